@@ -1,0 +1,36 @@
+"""The `gpu` marker, the `device` fixture and the hypothesis profile that all the tests share."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "attnmux", derandomize=True, deadline=None, database=None, print_blob=False, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("attnmux")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU; with ATTNMUX_REQUIRE_GPU=1, fails where it would skip")
+    config.addinivalue_line("markers", "memcheck: tiny calls on the fused kernels, for compute-sanitizer")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        reason = f"needs a GPU, and torch {torch.__version__} sees none"
+        if os.environ.get("ATTNMUX_REQUIRE_GPU") == "1":
+            pytest.fail(f"{reason} (ATTNMUX_REQUIRE_GPU=1)", pytrace=False)
+        pytest.skip(reason)
+
+
+def pytest_runtest_teardown(item):
+    # Parallel workers share one GPU, so none may sit on what a large case left in its cache.
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
