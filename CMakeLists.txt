@@ -1,0 +1,59 @@
+# Configured by tools/native.py, which writes generated/ in the build folder from the variant table.
+cmake_minimum_required(VERSION 3.25.2)
+
+set(GENERATED "${CMAKE_BINARY_DIR}/generated")
+if(NOT EXISTS "${GENERATED}/settings.cmake")
+  message(FATAL_ERROR "Build with `make build` or `pip install .`, which generate the kernel instances first.")
+endif()
+include("${GENERATED}/settings.cmake")
+
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+project(attnmux LANGUAGES CXX CUDA)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# The running torch has loaded libtorch_cpu already; a path to the build's torch would name the wrong one.
+set(CMAKE_SKIP_RPATH ON)
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_COMPILER_LAUNCHER sh "${PROJECT_SOURCE_DIR}/tools/keep_log.sh")
+
+include_directories(cuda)
+include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+add_compile_options(-O3
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-v>")
+if(ATTNMUX_DEBUG)
+  add_compile_definitions(ATTNMUX_DEBUG)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
+endif()
+
+file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS cuda/binding/*.cpp)
+
+foreach(name IN LISTS ATTNMUX_LIBRARIES)
+  # The binding alone sees torch. It is compiled once for each library, under that library's op namespace.
+  add_library(${name}_binding OBJECT ${BINDING_SOURCES})
+  set_target_properties(${name}_binding PROPERTIES CXX_STANDARD 17)
+  target_include_directories(${name}_binding PRIVATE "${GENERATED}/${name}")
+  target_include_directories(${name}_binding SYSTEM PRIVATE "${ATTNMUX_TORCH}/include")
+  target_compile_definitions(${name}_binding PRIVATE
+    USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000 ATTNMUX_OPS=_attnmux_${name})
+
+  set(folder "cuda/${ATTNMUX_${name}_FOLDER}")
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cu" "${folder}/*.cpp" "${GENERATED}/${name}/*.cu")
+  add_library(attnmux_${name} SHARED ${sources} $<TARGET_OBJECTS:${name}_binding>)
+  target_include_directories(attnmux_${name} PRIVATE "${GENERATED}/${name}")
+  foreach(code IN LISTS ATTNMUX_${name}_ARCHITECTURES)
+    string(REPLACE sm_ compute_ arch ${code})
+    target_compile_options(attnmux_${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=${arch},code=${code}>")
+  endforeach()
+  target_link_libraries(attnmux_${name} PRIVATE "${ATTNMUX_TORCH}/lib/libtorch_cpu.so" ${CMAKE_DL_LIBS})
+  # A missing symbol fails here and not at a user's first call, and our cudart stays apart from torch's.
+  target_link_options(attnmux_${name} PRIVATE "LINKER:--no-undefined,--exclude-libs,ALL")
+endforeach()

@@ -1,0 +1,52 @@
+# Every target sets up what it needs in .venv and brings the kernels up to date.
+# `make TARGET PYTHON=python3` instead takes that interpreter, and the kernels already built, as they are.
+VENV := .venv
+ifeq ($(origin PYTHON),command line)
+needs =
+else
+PYTHON := $(VENV)/bin/python
+needs = $(patsubst %,$(VENV)/.has-%,$(1)) $(2)
+endif
+
+.PHONY: demo test test-gpu memcheck build audit lint clean
+.NOTPARALLEL:
+
+demo: $(call needs,,build)
+	$(PYTHON) -m attnmux demo
+
+test: $(call needs,test,build)
+	$(PYTHON) -m pytest $(ARGS)
+
+test-gpu: $(call needs,test,build)
+	ATTNMUX_REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu $(ARGS)
+
+# Without the caching allocator every tensor is an allocation of its own, so an overrun cannot hide in a pool.
+memcheck: $(call needs,test,build)
+	@command -v compute-sanitizer >/dev/null || \
+	  { echo "attnmux: compute-sanitizer not found: put the CUDA toolkit's bin folder on PATH" >&2; exit 1; }
+	ATTNMUX_REQUIRE_GPU=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	  compute-sanitizer --tool memcheck --error-exitcode 1 $(PYTHON) -m pytest -m memcheck $(ARGS)
+
+build: $(call needs,build)
+	@$(if $(call needs,build),$(PYTHON) -m tools.provision nvcc)
+	$(PYTHON) -m tools.native $(if $(ONLY),--only $(foreach glob,$(ONLY),'$(glob)'))
+
+audit: $(call needs,,build)
+	$(PYTHON) -m tools.audit
+
+lint: $(call needs,lint test)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	find cuda -type f \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print0 | \
+	  PATH="$(VENV)/bin:$$PATH" xargs -0 clang-format --dry-run --Werror
+
+clean:
+	rm -rf build dist attnmux/lib
+
+$(VENV)/bin/pip:
+	python3 -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/bin/pip
+	$(PYTHON) -m tools.provision $*
+	@touch $@

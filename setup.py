@@ -1,0 +1,62 @@
+"""Adds the native build to setuptools. The metadata is in pyproject.toml."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any, ClassVar
+
+from setuptools import Command, Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build import build
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from tools import BuildError, native
+from tools.settings import read_settings
+
+# An isolated build takes headers from the torch that CI checks. The libraries run under any torch from 2.10 on.
+NATIVE_REQUIREMENTS = ["torch==2.13.0", "cmake>=3.25.2", "ninja>=1.11"]
+
+
+class BuildNative(Command):
+    description = "compile the kernels with CMake and Ninja"
+    user_options: ClassVar[list[Any]] = []
+    editable_mode = False
+
+    def initialize_options(self) -> None:
+        self.build_lib: Any = None
+
+    def finalize_options(self) -> None:
+        self.set_undefined_options("build_py", ("build_lib", "build_lib"))
+
+    def run(self) -> None:
+        if not self.editable_mode:
+            native.build(settings, Path(self.build_lib, "attnmux", "lib"))
+        elif not os.environ.get("_ATTNMUX_BUILT_BY_MAKE"):  # make builds next, where pip cannot hide the progress
+            native.build(settings, native.IN_PLACE)
+
+
+class Build(build):
+    sub_commands: ClassVar[list[Any]] = [*build.sub_commands, ("build_native", None)]
+
+
+class NativeDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return bool(settings.targets)
+
+
+class Wheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        # The libraries use no Python API, so only the platform matters.
+        return "py3", "none", super().get_tag()[2]
+
+
+try:
+    settings = read_settings()
+    setup(
+        distclass=NativeDistribution,
+        cmdclass={"build": Build, "build_native": BuildNative, "bdist_wheel": Wheel},
+        setup_requires=NATIVE_REQUIREMENTS if settings.targets else [],
+    )
+except BuildError as error:
+    sys.exit(f"attnmux: {error}")

@@ -1,0 +1,45 @@
+"""Installs the project, editable, into the Python that runs this. The Makefile calls it on a new .venv."""
+
+import argparse
+import importlib.util
+import os
+import subprocess
+import sys
+
+from tools import BuildError
+from tools.native import ROOT
+from tools.settings import read_settings, visible_gpus
+from tools.toolchain import find_nvcc
+
+CPU_TORCH = "torch==2.13.0"
+
+
+def _pip_install(*arguments: str) -> None:
+    command = [sys.executable, "-m", "pip", "install", "--quiet", *arguments]
+    print("pip install", *arguments, flush=True)
+    if subprocess.run(command, cwd=ROOT, env={**os.environ, "_ATTNMUX_BUILT_BY_MAKE": "1"}).returncode:
+        raise BuildError("pip failed; its output is above")
+
+
+def provision(extra: str) -> None:
+    read_settings()  # a bad setting should fail before the downloads
+    if importlib.util.find_spec("torch") is None and not visible_gpus():
+        _pip_install(CPU_TORCH)
+    _pip_install("setuptools>=77")
+    # Not isolated, or pip would fetch a second torch just for its headers.
+    _pip_install("--no-build-isolation", "--editable", f".[{extra}]")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.provision", description=__doc__)
+    parser.add_argument("extra", help="an extra from pyproject.toml; `nvcc` is installed only where it is needed")
+    extra = parser.parse_args().extra
+    try:
+        if extra != "nvcc" or (read_settings().targets and find_nvcc() is None):
+            provision(extra)
+    except BuildError as error:
+        sys.exit(f"attnmux: {error}")
+
+
+if __name__ == "__main__":
+    main()
