@@ -1,0 +1,27 @@
+"""One attention call that picks the best kernel for the device, and says which one it picked and why."""
+
+import torch as _torch
+
+__version__ = "0.1.0"
+
+if tuple(int(part) for part in _torch.__version__.split(".")[:2]) < (2, 10):
+    raise ImportError(
+        f"attnmux needs torch 2.10 or later, but found torch {_torch.__version__}. Run: pip install --upgrade torch"
+    )
+
+from attnmux import backends
+from attnmux.dispatch.explain import explain
+from attnmux.dispatch.explicit import attention_backward, attention_forward
+from attnmux.dispatch.record import record
+from attnmux.dispatch.sdpa import scaled_dot_product_attention
+from attnmux.dispatch.select import NoBackendError
+
+__all__ = [
+    "NoBackendError",
+    "attention_backward",
+    "attention_forward",
+    "backends",
+    "explain",
+    "record",
+    "scaled_dot_product_attention",
+]

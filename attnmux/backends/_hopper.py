@@ -1,0 +1,12 @@
+"""The `hopper` backend: our wgmma and TMA kernels."""
+
+from attnmux.backends._native import NativeBackend
+
+
+class Hopper(NativeBackend):
+    name = "hopper"
+    hardware = "an NVIDIA Hopper GPU (sm_90)"
+    build_flag = "TORCH_CUDA_ARCH_LIST=9.0"
+
+    def runs_on(self, arch: str) -> bool:
+        return arch == "sm_90"

@@ -1,0 +1,97 @@
+"""What a backend is given, and what it must provide."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from attnmux.problem import Extras, Problem
+
+
+@dataclass(slots=True)
+class Call:
+    """The numbers of one validated call. Cached and shared between threads, so never changed."""
+
+    scale: float
+    left: int  # the inclusive band around the diagonal; a side that excludes no key is OPEN
+    right: int
+    bottom_right: bool
+    dropout_p: float
+    softcap: float | None
+    deterministic: bool
+    out_shape: tuple[int, ...]
+    out_strides: tuple[int, ...]
+    out_like_query: bool  # the same shape and strides, which allows a cheaper allocation
+    stats_shape: tuple[int, ...]
+
+    def new_output(self, query: Tensor) -> Tensor:
+        if self.out_like_query:
+            return torch.empty_like(query)
+        return query.new_empty_strided(self.out_shape, self.out_strides)
+
+
+class Saved(NamedTuple):
+    """What forward leaves for backward: the same on every backend, so that they can be mixed.
+
+    `stats[..., 0]` is an offset near the row's largest score, and `stats[..., 1]` is log(sum(exp(score - offset))).
+    A row with no key holds (0, -inf). The two stay apart because their sum loses the second under a huge bias.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    out: Tensor
+    stats: Tensor
+    extras: Extras
+
+
+class Gradients(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+class Kernels(Protocol):
+    """A forward and a backward. Results are laid out as `_layout` says."""
+
+    def forward(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the output, which is `out` if that is given, and contiguous row statistics if `stats` is set."""
+
+    def backward(
+        self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
+    ) -> Gradients:
+        """Returns the gradients: the mask's and the sinks' only when asked for."""
+
+
+class Backend(Kernels, Protocol):
+    """Kernels for tensors of shape (batch, heads, length, head dim), with any strides.
+
+    The batch sizes are equal, and key and value have one head count, which divides query's. The mask is 4-D and the
+    ALiBi slopes are 2-D; in those two any dimension may be 1.
+    """
+
+    name: str
+
+    def unavailable(self, device: torch.device) -> list[str]:
+        """Every reason why no call on `device` can be served."""
+
+    def refusals(self, problem: Problem) -> list[str]:
+        """Every reason why `problem` cannot be served, those of `unavailable` included."""
+
+
+def refuse_extras(problem: Problem) -> list[str]:
+    """The refusals of kernels that compute plain attention only."""
+    features = {
+        "attn_mask": problem.mask_dtype is not None,
+        "dropout": problem.dropout,
+        "softcap": problem.softcap,
+        "alibi_slopes": problem.alibi,
+        "sinks": problem.sinks,
+        "torch.func transforms, forward-mode AD or double backward": problem.transformed,
+    }
+    return [f"does not support {feature}" for feature, used in features.items() if used]

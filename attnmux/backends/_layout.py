@@ -1,0 +1,43 @@
+"""The one rule for the strides of outputs and gradients, shared by every backend and by the fake kernels."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def dense_strides(shape: Sequence[int], model_strides: Sequence[int]) -> tuple[int, ...]:
+    """Strides without gaps for `shape`, in the memory order of a model tensor, with the last dimension innermost.
+
+    Dimensions that the model lacks or broadcasts keep their place. Sizes and strides may be symbolic.
+    """
+    rank = len(shape)
+    model = (0,) * (rank - len(model_strides)) + tuple(model_strides)
+    places = [dim for dim in range(rank - 1) if model[dim] != 0]
+    order = list(range(rank))
+    for place, dim in zip(places, sorted(places, key=model.__getitem__, reverse=True), strict=True):
+        order[place] = dim
+    strides = [0] * rank
+    step = 1
+    for dim in reversed(order):
+        strides[dim] = step
+        size = shape[dim]
+        step = step * (max(size, 1) if type(size) is int else torch.sym_max(size, 1))
+    return tuple(strides)
+
+
+cached_dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
+
+
+def new_gradient(tensor: Tensor) -> Tensor:
+    """An uninitialised gradient for a real tensor."""
+    shape = tensor.shape
+    return tensor.new_empty_strided(shape, cached_dense_strides(shape, tensor.stride()))
+
+
+def as_gradient(values: Tensor, tensor: Tensor) -> Tensor:
+    """`values` in the dtype and layout of a gradient for `tensor`, copied only if they differ."""
+    if values.dtype == tensor.dtype and values.stride() == cached_dense_strides(tensor.shape, tensor.stride()):
+        return values
+    return new_gradient(tensor).copy_(values)

@@ -1,0 +1,137 @@
+"""The `math` backend: every feature, dtype and device, in PyTorch ops, with memory linear in length."""
+
+import torch
+from torch import Tensor
+
+from attnmux.backends._interface import Call, Gradients, Saved
+from attnmux.backends._layout import as_gradient, new_gradient
+from attnmux.backends._tiles import Rows, Tiles, broadcast_part
+from attnmux.problem import Extras, Problem
+
+
+def _offset(peak: Tensor) -> Tensor:
+    """What to subtract from a row's scores: their maximum, or 0 while the row has no key."""
+    return torch.where(peak == -torch.inf, 0.0, peak)
+
+
+def _attend(tiles: Tiles, rows: Rows, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and statistics of a block of queries, by online softmax. Differentiable to any order."""
+    query = query[rows.index].to(tiles.dtype)
+    weighted = query.new_zeros(*query.shape[:3], value.shape[3])
+    total = query.new_zeros(*query.shape[:3], 1)
+    peak = total - torch.inf
+    if (sinks := tiles.sinks(rows)) is not None:
+        peak = torch.maximum(peak, sinks.detach())
+        total = torch.exp(sinks - _offset(peak))
+    for keys in tiles.key_blocks(rows):
+        scores = tiles.masked(tiles.capped_scores(query, key[rows.key_index(keys)]), rows, keys)
+        old_peak, peak = peak, torch.maximum(peak, scores.detach().amax(-1, keepdim=True))
+        offset = _offset(peak)
+        weights, decay = (scores - offset).exp_(), torch.exp(old_peak - offset)
+        total = total * decay + weights.sum(-1, keepdim=True)
+        if (factors := tiles.dropout_factors(rows, keys)) is not None:
+            weights = weights * factors
+        weighted = weighted * decay + tiles.times_shared(weights, value[rows.key_index(keys)])
+    no_key = total == 0
+    total = torch.where(no_key, 1.0, total)
+    return weighted / total, torch.cat((_offset(peak), torch.where(no_key, -torch.inf, total.log())), -1)
+
+
+def differentiable_forward(
+    call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras
+) -> tuple[Tensor, Tensor]:
+    """The forward pass in a form that autograd and torch.func can see through."""
+    tiles = Tiles(call, query, key, value, extras)
+    with torch._C._DisableAutocast():
+        out, stats = _attend(tiles, tiles.all_rows(), query, key.to(tiles.dtype), value.to(tiles.dtype))
+    return out.to(query.dtype), stats
+
+
+def _backward_rows(
+    tiles: Tiles, rows: Rows, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, grads: Gradients
+) -> None:
+    """Writes the gradient of a block of queries, and adds the block's share to the other gradients."""
+    call = tiles.call
+    query, grad_out = saved.query[rows.index].to(tiles.dtype), grad_out[rows.index].to(tiles.dtype)
+    offset, log_total = saved.stats[rows.index].split(1, -1)
+    delta = (grad_out * saved.out[rows.index]).sum(-1, keepdim=True)
+    if grad_lse is not None:
+        delta -= grad_lse[rows.index].unsqueeze(-1)
+    no_key = log_total == -torch.inf
+    log_total, delta = torch.where(no_key, 0.0, log_total), torch.where(no_key, 0.0, delta)
+
+    if grads.sinks is not None and (sinks := tiles.sinks(rows)) is not None:
+        grads.sinks[rows.heads].sub_((torch.exp(sinks - offset - log_total) * delta).sum((0, 2, 3)))
+    grad_query = torch.zeros_like(query)
+    for keys in tiles.key_blocks(rows):
+        index = rows.key_index(keys)
+        key = saved.key[index].to(tiles.dtype)
+        capped = tiles.capped_scores(query, key)
+        probs = (tiles.masked(capped, rows, keys) - offset).sub_(log_total).exp_()
+        grad_probs = tiles.times_shared(grad_out, saved.value[index].mT)
+        kept = probs
+        if (factors := tiles.dropout_factors(rows, keys)) is not None:
+            kept, grad_probs = probs * factors, grad_probs.mul_(factors)
+        grads.value[index].add_(tiles.sum_over_queries(rows, kept, grad_out))
+        grad_scores = grad_probs.sub_(delta).mul_(probs)
+        if grads.attn_mask is not None:
+            part = broadcast_part(grads.attn_mask, (*rows.index, keys))
+            part.add_(grad_scores.sum_to_size(part.shape))
+        if call.softcap is not None:
+            grad_scores *= 1 - (capped / call.softcap).square_()
+        grad_query += tiles.times_shared(grad_scores, key)
+        grads.key[index].add_(tiles.sum_over_queries(rows, grad_scores, query), alpha=call.scale)
+    grads.query[rows.index].copy_(grad_query * call.scale)
+
+
+class Math:
+    name = "math"
+
+    def unavailable(self, device: torch.device) -> list[str]:
+        return []
+
+    def refusals(self, problem: Problem) -> list[str]:
+        return []
+
+    def forward(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        tiles = Tiles(call, query, key, value, extras)
+        if out is None:
+            out = call.new_output(query)
+        row_stats = query.new_empty(call.stats_shape, dtype=tiles.dtype) if stats else None
+        with torch.no_grad(), torch._C._DisableAutocast():
+            for rows in tiles.row_blocks():
+                block_out, block_stats = _attend(tiles, rows, query, key, value)
+                out[rows.index].copy_(block_out)
+                if row_stats is not None:
+                    row_stats[rows.index].copy_(block_stats)
+        return out, row_stats
+
+    def backward(
+        self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
+    ) -> Gradients:
+        query, key, value, _, _, extras = saved
+        tiles = Tiles(call, query, key, value, extras)
+        mask, sinks = extras.attn_mask if mask_grad else None, extras.sinks if sinks_grad else None
+
+        def zeros(like: Tensor) -> Tensor:
+            return like.new_zeros(like.shape, dtype=tiles.dtype)
+
+        sums = Gradients(
+            new_gradient(query),
+            zeros(key),
+            zeros(value),
+            None if mask is None else zeros(mask),
+            None if sinks is None else zeros(sinks),
+        )
+        with torch.no_grad(), torch._C._DisableAutocast():
+            for rows in tiles.row_blocks():
+                _backward_rows(tiles, rows, saved, grad_out, grad_lse, sums)
+        return Gradients(
+            sums.query,
+            as_gradient(sums.key, key),
+            as_gradient(sums.value, value),
+            None if mask is None or sums.attn_mask is None else as_gradient(sums.attn_mask, mask),
+            None if sinks is None or sums.sinks is None else as_gradient(sums.sinks, sinks),
+        )

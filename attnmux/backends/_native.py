@@ -1,0 +1,129 @@
+"""Backends whose kernels are in a native library of ours, which is loaded on first use."""
+
+import functools
+import json
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnmux.backends._interface import Call, Gradients, Saved, refuse_extras
+from attnmux.backends._layout import new_gradient
+from attnmux.problem import Extras, Problem
+
+LIBRARY_DIR = Path(__file__).resolve().parent.parent / "lib"
+
+
+def read_build_info(directory: Path) -> dict[str, Any]:
+    """The build's record of itself. One that cannot be read lists no backend, and has the cause under "error"."""
+    path = directory / "build_info.json"
+    nothing_built: dict[str, Any] = {"backends": {}, "cuda": None, "torch": None, "debug": False}
+    try:
+        info = json.loads(path.read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        return nothing_built
+    except (OSError, ValueError) as error:
+        return {**nothing_built, "error": f"cannot read {path}: {error}"}
+    if not isinstance(info, dict) or not isinstance(info.get("backends"), dict):
+        return {**nothing_built, "error": f"cannot read {path}: it has no table of backends"}
+    return info
+
+
+def architecture(device: torch.device) -> str:
+    """Such as "sm_90" or "gfx942"; for a device that is no GPU, its type."""
+    if device.type != "cuda":
+        return device.type
+    if not torch.cuda.is_available():
+        return "a GPU that torch cannot see"
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]
+    return f"sm_{properties.major}{properties.minor}"
+
+
+class NativeBackend:
+    """Serves calls through the `forward` and `backward` ops that a library registers in `_attnmux_<name>`."""
+
+    name: str
+    hardware: str  # the devices that `runs_on` accepts, in words
+    build_flag: str  # the setting that builds the library
+
+    _forward: Callable[..., None]
+    _backward: Callable[..., None]
+
+    def __init__(self, directory: Path = LIBRARY_DIR) -> None:
+        self._directory = directory
+        self._load_lock = threading.Lock()
+
+    def runs_on(self, arch: str) -> bool:
+        """Whether the kernels' source is written for this architecture."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _build_info(self) -> dict[str, Any]:
+        return read_build_info(self._directory)
+
+    @functools.cached_property
+    def _load_failure(self) -> str | None:
+        path = self._directory / self._build_info["backends"][self.name]["library"]
+        if not path.is_file():
+            return f"its library {path} is missing; reinstall attnmux with {self.build_flag}"
+        try:
+            with self._load_lock:
+                torch.ops.load_library(str(path))
+                ops = getattr(torch.ops, f"_attnmux_{self.name}")
+                # The callables under the overloads: each Python wrapper above them costs host time on every call.
+                self._forward, self._backward = ops.forward.default._op, ops.backward.default._op
+        except (OSError, RuntimeError, AttributeError) as error:
+            return f"its library {path} does not load: {error.__cause__ or error}"
+        return None
+
+    def unavailable(self, device: torch.device) -> list[str]:
+        arch = architecture(device)
+        reasons = [] if self.runs_on(arch) else [f"needs {self.hardware}, got {arch}"]
+        built = self._build_info["backends"].get(self.name)
+        if built is None:
+            return [*reasons, self._build_info.get("error", f"was not built; reinstall attnmux with {self.build_flag}")]
+        if reasons:
+            return reasons
+        if arch not in built["architectures"] and f"{arch}a" not in built["architectures"]:
+            targets = ", ".join(built["architectures"])
+            return [f"was built for {targets}, not {arch}; reinstall attnmux with {self.build_flag}"]
+        return [self._load_failure] if self._load_failure else []
+
+    def refusals(self, problem: Problem) -> list[str]:
+        reasons = self.unavailable(problem.device)
+        built = self._build_info["backends"].get(self.name, {})
+        dtypes, max_head_dim = built.get("dtypes", ["bfloat16", "float16"]), built.get("max_head_dim", 256)
+        dtype = str(problem.dtype).removeprefix("torch.")
+        if dtype not in dtypes:
+            reasons.append(f"needs {' or '.join(dtypes)}, got {dtype}")
+        if (head_dim := max(problem.head_dim, problem.value_dim)) > max_head_dim:
+            reasons.append(f"needs head dims up to {max_head_dim}, got {head_dim}")
+        if problem.huge:
+            reasons.append("needs lengths, and batch times heads, below 2^30")
+        return reasons + refuse_extras(problem)
+
+    def forward(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if out is None:
+            out = call.new_output(query)
+        row_stats = query.new_empty(call.stats_shape, dtype=torch.float32) if stats else None
+        self._forward(query, key, value, out, row_stats, call.scale, call.left, call.right, call.bottom_right)
+        return out, row_stats
+
+    def backward(
+        self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
+    ) -> Gradients:
+        query, key, value, out, stats, _ = saved
+        grads = new_gradient(query), new_gradient(key), new_gradient(value)
+        deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
+        band = call.left, call.right, call.bottom_right
+        self._backward(
+            grad_out, query, key, value, out, stats.contiguous(), grad_lse, *grads, call.scale, *band, deterministic
+        )
+        return Gradients(*grads)

@@ -1,0 +1,65 @@
+"""Which backend would serve a call, and why not the others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from attnmux.backends import _registry
+from attnmux.dispatch import arguments, plan, select
+from attnmux.dispatch.autograd import is_transformed, wants_gradient
+from attnmux.problem import check_flag
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    backend: str | None  # None when every backend refuses
+    refusals: dict[str, list[str]]  # all the reasons of each backend that refuses
+
+    def __repr__(self) -> str:
+        rows = [("backend", "verdict", "reasons")]
+        for name in _registry.BACKENDS:
+            verdict = "chosen" if name == self.backend else "refuses" if name in self.refusals else "accepts"
+            first, *rest = self.refusals[name] if verdict == "refuses" else [""]
+            rows += [(name, verdict, first), *(("", "", reason) for reason in rest)]
+        width = max(len(row[0]) for row in rows)
+        return "\n".join(f"{name:{width}}  {verdict:7}  {reason}".rstrip() for name, verdict, reason in rows)
+
+
+def explain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    out: Tensor | None = None,
+    backend: str | Sequence[str] | None = None,
+) -> Explanation:
+    """Says how `scaled_dot_product_attention` would serve these arguments, without running it.
+
+    Returns:
+        An object that prints as a table. `.backend` is the chosen backend's name, or None if all refuse;
+        `.refusals` maps the name of each backend that refuses to all its reasons.
+    """
+    query, key, value, extras, options, geometry = arguments.parse(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+        causal_align, window, softcap, alibi_slopes, sinks, deterministic, backend,
+    )  # fmt: skip
+    check_flag("return_lse", return_lse)
+    needs_grad = wants_gradient(query, key, value, extras)
+    if out is not None:
+        arguments.check_out(out, query, geometry.out_shape, needs_grad)
+    _, problem = plan.describe(geometry, query, extras, options, needs_grad)
+    problem = problem._replace(transformed=is_transformed(query, key, value, *extras))
+    return Explanation(*select.survey(problem, plan.allowed_names(options)))

@@ -1,0 +1,118 @@
+"""Forward and backward as two calls with no autograd, for compilers and hand-written training steps."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnmux.backends._dropout import draw_state
+from attnmux.backends._interface import Saved
+from attnmux.dispatch import arguments, ops
+from attnmux.problem import check_exactly, check_flag
+
+
+class State(NamedTuple):
+    """What `attention_backward` needs from `attention_forward`. The seed and offset are None without dropout."""
+
+    stats: Tensor
+    seed: Tensor | None
+    offset: Tensor | None
+
+
+def _detached(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.detach() for tensor in tensors]
+
+
+def attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool | None = None,
+    backend: str | Sequence[str] | None = None,
+) -> tuple[Tensor, Tensor, State]:
+    """The forward pass of `scaled_dot_product_attention`, with the same arguments, outside autograd.
+
+    Returns:
+        (out, lse, state), where state is the named tuple (stats, seed, offset) for `attention_backward`.
+    """
+    query, key, value, extras, options, _ = arguments.parse(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+        causal_align, window, softcap, alibi_slopes, sinks, deterministic, backend,
+    )  # fmt: skip
+    seed = offset = None
+    if options.dropout_p > 0:
+        rng_state = draw_state(query.device)
+        extras, seed, offset = arguments.with_rng_state(extras, rng_state), rng_state[0], rng_state[1]
+    out, stats = ops.forward(*_detached(query, key, value, *extras), *options, True)
+    return out, stats.sum(-1), State(stats, seed, offset)
+
+
+def attention_backward(
+    grad_out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    state: Sequence[Tensor | None],
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool | None = None,
+    backend: str | Sequence[str] | None = None,
+    grad_lse: Tensor | None = None,
+    return_mask_grad: bool = False,
+    return_sinks_grad: bool = False,
+) -> tuple[Tensor, ...]:
+    """The gradients of an `attention_forward` call. Repeat that call's arguments; only `backend` may differ.
+
+    Args:
+        grad_out: the gradient of `out`.
+        out: what `attention_forward` returned first.
+        state: what `attention_forward` returned last.
+        grad_lse: the gradient of the LSE, if it was used.
+        return_mask_grad: also return the gradient of a floating-point `attn_mask`.
+        return_sinks_grad: also return the gradient of `sinks`.
+
+    Returns:
+        The gradients of query, key and value, followed by those of the mask and the sinks if asked for.
+    """
+    query, key, value, extras, options, geometry = arguments.parse(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+        causal_align, window, softcap, alibi_slopes, sinks, deterministic, backend,
+    )  # fmt: skip
+    if not isinstance(state, (tuple, list)) or len(state) != 3:
+        raise TypeError(f"state must be the (stats, seed, offset) from attention_forward, got {type(state).__name__}")
+    stats, seed, offset = state
+    if (seed is not None) != (options.dropout_p > 0):
+        made = "without" if seed is None else "with"
+        raise ValueError(f"dropout_p is {dropout_p}, but state comes from a forward call {made} dropout")
+    if seed is not None:
+        check_exactly("state.seed", seed, query.device, torch.int64, ())
+        check_exactly("state.offset", offset, query.device, torch.int64, ())
+        extras = arguments.with_rng_state(extras, torch.stack((seed, offset)))
+    wanted = check_flag("return_mask_grad", return_mask_grad), check_flag("return_sinks_grad", return_sinks_grad)
+    saved = Saved(query, key, value, out, stats, extras)
+    arguments.check_backward_tensors(saved, geometry.out_shape, grad_out, grad_lse, *wanted)
+    with torch.no_grad():
+        grads = ops.call_backward(saved, options, grad_out, grad_lse, *wanted)
+    return tuple([grad for grad in grads if grad is not None])

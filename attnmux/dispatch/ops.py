@@ -1,0 +1,113 @@
+"""The registered ops, `attnmux::forward` and `attnmux::backward`, which compilers and tensor subclasses see.
+
+They take tensors as the user gave them and choose the backend when they run. Exported programs name them, so their
+schemas may grow only by trailing arguments with defaults.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnmux.backends._interface import Gradients, Saved
+from attnmux.backends._layout import dense_strides
+from attnmux.dispatch import select
+from attnmux.dispatch.arguments import autocast, check_backward_tensors, check_rng_state
+from attnmux.dispatch.plan import cached_plan
+from attnmux.problem import Extras, Options, check_tensors, stats_dtype
+
+# The fields of `Extras`, then those of `Options`.
+_SHARED_ARGUMENTS = (
+    "Tensor? attn_mask, Tensor? alibi_slopes, Tensor? sinks, Tensor? rng_state, "
+    "float dropout_p, float? scale, bool enable_gqa, SymInt left, SymInt right, bool bottom_right, float? softcap, "
+    "bool deterministic, str? backend"
+)
+# Results follow the inputs' memory order, so a compiler must not change it.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+
+library = torch.library.Library("attnmux", "DEF")
+library.define(
+    f"forward(Tensor query, Tensor key, Tensor value, {_SHARED_ARGUMENTS}, bool needs_grad)"
+    " -> (Tensor out, Tensor stats)",
+    tags=_TAGS,
+)
+library.define(
+    "backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor stats, Tensor query, Tensor key, Tensor value, "
+    f"{_SHARED_ARGUMENTS}, bool mask_grad, bool sinks_grad)"
+    " -> (Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_mask, Tensor grad_sinks)",
+    tags=_TAGS,
+)
+forward = torch.ops.attnmux.forward.default
+backward = torch.ops.attnmux.backward.default
+
+
+def split_forward_args(args: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor, Extras, Options]:
+    extras, options = Extras(*args[3:7]), Options(*args[7:16])
+    check_rng_state(extras.rng_state, options.dropout_p, args[0].device)
+    return args[0], args[1], args[2], extras, options
+
+
+def _split_backward_args(args: tuple[Any, ...]) -> tuple[Saved, Options, Tensor, Tensor | None, bool, bool]:
+    grad_out, grad_lse, out, stats = args[:4]
+    query, key, value, extras, options = split_forward_args(args[4:])
+    return Saved(query, key, value, out, stats, extras), options, grad_out, grad_lse, args[20], args[21]
+
+
+def call_backward(
+    saved: Saved, options: Options, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
+) -> Gradients:
+    query, key, value, out, stats, extras = saved
+    grads = backward(grad_out, grad_lse, out, stats, query, key, value, *extras, *options, mask_grad, sinks_grad)
+    return Gradients(grads[0], grads[1], grads[2], grads[3] if mask_grad else None, grads[4] if sinks_grad else None)
+
+
+def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
+    query, key, value, extras, options = split_forward_args(args)
+    plan = cached_plan(query, key, value, extras, options, needs_grad=args[16])
+    plan.announce()
+    return plan.kernels.forward(plan.call, query, key, value, extras, None, True)
+
+
+def _run_backward(*args: Any) -> tuple[Tensor, ...]:
+    saved, options, *gradients = _split_backward_args(args)
+    plan = cached_plan(saved.query, saved.key, saved.value, saved.extras, options, needs_grad=True)
+    check_backward_tensors(saved, plan.call.out_shape, *args[:2], *args[20:22])
+    if plan.fallback is not None:
+        select.report_fallback(plan.fallback)
+    grads = plan.kernels.backward(plan.call, saved, *gradients)  # type: ignore[arg-type]
+    return tuple(saved.query.new_empty(0) if grad is None else grad for grad in grads)
+
+
+def _fake_forward(*args: Any) -> tuple[Tensor, Tensor]:
+    query, key, value, extras, options = split_forward_args(args)
+    shape = check_tensors(query, key, value, extras, options.enable_gqa).out_shape
+    out = query.new_empty_strided(shape, dense_strides(shape, query.stride()))
+    return out, query.new_empty((*shape[:-1], 2), dtype=stats_dtype(query.dtype))
+
+
+def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
+    saved, options, grad_out, grad_lse, mask_grad, sinks_grad = _split_backward_args(args)
+    query, key, value, _, _, extras = saved
+    shape = check_tensors(query, key, value, extras, options.enable_gqa).out_shape
+    check_backward_tensors(saved, shape, grad_out, grad_lse, mask_grad, sinks_grad)
+    inputs = (query, key, value, extras.attn_mask if mask_grad else None, extras.sinks if sinks_grad else None)
+    return tuple(
+        query.new_empty(0) if t is None else t.new_empty_strided(t.shape, dense_strides(t.shape, t.stride()))
+        for t in inputs
+    )
+
+
+def _autocast_forward(key: torch.DispatchKey, *args: Any) -> Any:
+    """For exported programs that run under autocast; the public functions cast before they reach the op."""
+    tensors = autocast(*args[:4])
+    with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(key)):
+        return forward(*tensors, *args[4:])
+
+
+library.impl("forward", _run_forward, "CompositeExplicitAutograd")
+library.impl("backward", _run_backward, "CompositeExplicitAutograd")
+torch.library.register_fake("attnmux::forward", _fake_forward, lib=library)
+torch.library.register_fake("attnmux::backward", _fake_backward, lib=library)
+for _key in (torch.DispatchKey.AutocastCPU, torch.DispatchKey.AutocastCUDA):
+    library.impl("forward", functools.partial(_autocast_forward, _key), _key.name)

@@ -1,0 +1,132 @@
+"""A plan is all that can be worked out about a call before it runs. Plans are cached by the call's shapes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnmux.backends import _math, _registry
+from attnmux.backends._interface import Call, Kernels
+from attnmux.backends._layout import dense_strides
+from attnmux.dispatch import record, reshape, select
+from attnmux.problem import OPEN, Extras, Geometry, Options, Problem, check_tensors
+
+_SMALLEST_FP32 = torch.finfo(torch.float32).tiny
+
+_plans = _registry.new_cache()
+
+
+@dataclass(slots=True)
+class Plan:
+    kernels: Kernels
+    call: Call
+    options: Options
+    backend: str
+    fallback: select.Refusals | None
+
+    def announce(self) -> None:
+        """Reports a forward call that is about to run. Needed only with a fallback, or while something records."""
+        if self.fallback is not None:
+            select.report_fallback(self.fallback)
+        record.count(self.backend)
+
+
+def describe(
+    geometry: Geometry, query: Tensor, extras: Extras, options: Options, needs_grad: bool
+) -> tuple[Call, Problem]:
+    """The numbers that the kernels need, and the facts that the choice of backend needs."""
+    batch, heads, _, _, queries, keys, head_dim, value_dim, out_shape = geometry
+    batch_size = math.prod(batch)
+    scale = 1 / math.sqrt(max(head_dim, 1)) if options.scale is None else options.scale
+
+    # A band that excludes nothing is dropped, so that more backends accept the call and no side exceeds the lengths.
+    diagonal = keys - queries if options.bottom_right else 0
+    left = OPEN if options.left >= queries - 1 + diagonal else options.left
+    right = OPEN if options.right >= keys - 1 - diagonal else options.right
+    alibi = extras.alibi_slopes is not None
+    bottom_right = bool(diagonal != 0 and (left != OPEN or right != OPEN or alibi))
+
+    query_strides = query.stride()
+    out_strides = dense_strides(out_shape, query_strides)
+    call = Call(
+        scale,
+        left,
+        right,
+        bottom_right,
+        options.dropout_p,
+        options.softcap,
+        options.deterministic,
+        out_shape,
+        out_strides,
+        out_like_query=out_strides == query_strides and out_shape == query.shape,
+        stats_shape=(batch_size, heads, queries, 2),
+    )
+    problem = Problem(
+        query.device,
+        query.dtype,
+        int(head_dim),
+        int(value_dim),
+        mask_dtype=None if extras.attn_mask is None else extras.attn_mask.dtype,
+        causal=bool(right == 0),
+        window=bool(left != OPEN or right > 0),
+        bottom_right=bottom_right,
+        dropout=options.dropout_p > 0,
+        softcap=options.softcap is not None,
+        alibi=alibi,
+        sinks=extras.sinks is not None,
+        positive_scale=bool(scale >= _SMALLEST_FP32),
+        needs_grad=needs_grad,
+        huge=bool(max(queries, keys, batch_size * heads) >= 2**30),
+        empty=0 in (batch_size, heads, queries, keys, head_dim, value_dim),
+    )
+    return call, problem
+
+
+def allowed_names(options: Options) -> str | None:
+    return options.backend or (_registry.scoped_names() if _registry.open_scopes else None)
+
+
+def make_plan(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool) -> Plan:
+    geometry = check_tensors(query, key, value, extras, options.enable_gqa)
+    call, problem = describe(geometry, query, extras, options, needs_grad)
+    allowed = allowed_names(options)
+    backend, fallback = select.choose(problem, allowed)
+    kernels = backend if reshape.is_4d(geometry, query, key, value, extras) else reshape.Reshaped(backend, geometry)
+    if allowed != options.backend:
+        options = options._replace(backend=allowed)
+    return Plan(kernels, call, options, backend.name, fallback)
+
+
+def signature(*tensors: Tensor | None) -> tuple[Any, ...]:
+    """What a plan depends on, of tensors other than the query."""
+    return tuple([None if t is None else (t.shape, t.dtype, t.device, t.layout) for t in tensors])
+
+
+def cached_plan(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool) -> Plan:
+    """For real, dense tensors and checked options."""
+    cache_key = (signature(query, key, value, *extras), query.stride(), options, allowed_names(options), needs_grad)
+    plan: Plan | None = _plans.get(cache_key)
+    if plan is None:
+        with _registry.preferences_lock:
+            plan = make_plan(query, key, value, extras, options, needs_grad)
+            _registry.remember(_plans, cache_key, plan)
+    return plan
+
+
+def transformable_forward(
+    query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, counted: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The output and statistics from plain PyTorch ops, for vmap, forward-mode AD and double backward."""
+    geometry = check_tensors(query, key, value, extras, options.enable_gqa)
+    call, problem = describe(geometry, query, extras, options, needs_grad=False)
+    backend, fallback = select.choose(problem._replace(transformed=True), allowed_names(options))
+    if fallback is not None:
+        select.report_fallback(fallback)
+    if counted:
+        record.count(backend.name)
+    out, stats = _math.differentiable_forward(call, *reshape.to_4d(geometry, query, key, value, extras))
+    order = sorted(range(len(call.out_shape)), key=call.out_strides.__getitem__, reverse=True)
+    out = out.reshape(call.out_shape).permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+    return out, stats.reshape(*call.out_shape[:-1], 2)

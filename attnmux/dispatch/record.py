@@ -1,0 +1,31 @@
+"""Counting calls by backend."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator
+
+recorders: dict[int, Counter[str]] = {}
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Counter[str]]:
+    """Counts the forward calls made during the block, in any thread, by the name of the backend that served them.
+
+    Calls inside compiled models count. Backward passes and replays of a CUDA graph do not.
+    """
+    calls: Counter[str] = Counter()
+    with _lock:
+        recorders[id(calls)] = calls
+    try:
+        yield calls
+    finally:
+        with _lock:
+            del recorders[id(calls)]
+
+
+def count(backend: str) -> None:
+    with _lock:
+        for calls in recorders.values():
+            calls[backend] += 1

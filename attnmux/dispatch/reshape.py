@@ -1,0 +1,105 @@
+"""Brings calls of any rank, with any broadcasting, to the 4-D form that backends take, and the results back."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from attnmux.backends._interface import Call, Gradients, Kernels, Saved
+from attnmux.backends._layout import as_gradient
+from attnmux.problem import Extras, Geometry
+
+
+def is_4d(geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> bool:
+    """Whether a backend can take the tensors as they are."""
+    return (
+        query.dim() == key.dim() == value.dim() == 4
+        and query.shape[0] == key.shape[0] == value.shape[0]
+        and query.shape[1] == geometry.heads
+        and geometry.key_heads == geometry.value_heads
+        and (extras.attn_mask is None or extras.attn_mask.dim() == 4)
+        and (extras.alibi_slopes is None or extras.alibi_slopes.dim() == 2)
+    )
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor[(None,) * (rank - tensor.dim())]
+
+
+def _merge_batch(tensor: Tensor, batch: tuple[int, ...], inner_rank: int, may_broadcast: bool = False) -> Tensor:
+    """Makes the batch dimensions one. This copies only if there are several and their strides do not merge."""
+    tensor = _with_rank(tensor, len(batch) + inner_rank)
+    outer, inner = tensor.shape[: len(batch)], tensor.shape[len(batch) :]
+    if may_broadcast and math.prod(outer) == 1:
+        return tensor.reshape(1, *inner)
+    return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    batch, own_heads, *inner = tensor.shape
+    if own_heads == heads:
+        return tensor
+    return tensor.unsqueeze(2).expand(batch, own_heads, heads // own_heads, *inner).flatten(1, 2)
+
+
+def to_4d(
+    geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras
+) -> tuple[Tensor, Tensor, Tensor, Extras]:
+    batch = geometry.batch
+    kv_heads = math.lcm(geometry.key_heads, geometry.value_heads)
+    mask, slopes, sinks, rng_state = extras
+    return (
+        _repeat_heads(_merge_batch(query, batch, 3), geometry.heads),
+        _repeat_heads(_merge_batch(key, batch, 3), kv_heads),
+        _repeat_heads(_merge_batch(value, batch, 3), kv_heads),
+        Extras(
+            None if mask is None else _merge_batch(mask, batch, 3, may_broadcast=True),
+            None if slopes is None else _merge_batch(slopes, batch, 1, may_broadcast=True),
+            sinks,
+            rng_state,
+        ),
+    )
+
+
+def _fold_gradient(grad: Tensor, tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """Sums a 4-D gradient over everything that `to_4d` repeated."""
+    shape = _with_rank(tensor, len(batch) + 3).shape
+    outer = batch if grad.shape[0] == math.prod(batch) else shape[:-3]
+    grad = grad.reshape(*outer, shape[-3], grad.shape[1] // max(shape[-3], 1), *shape[-2:])
+    return as_gradient(grad.sum_to_size(*shape[:-2], 1, *shape[-2:]).reshape(tensor.shape), tensor)
+
+
+@dataclass(slots=True)
+class Reshaped:
+    """Kernels for tensors as the user gave them, over kernels for 4-D ones."""
+
+    kernels: Kernels
+    geometry: Geometry
+
+    def forward(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if out is None:
+            out = call.new_output(query)
+        out_4d = _merge_batch(out, self.geometry.batch, 3)
+        _, row_stats = self.kernels.forward(call, *to_4d(self.geometry, query, key, value, extras), out_4d, stats)
+        if out_4d.data_ptr() != out.data_ptr():
+            out.copy_(out_4d.reshape(out.shape))
+        return out, None if row_stats is None else row_stats.view(*out.shape[:-1], 2)
+
+    def backward(
+        self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
+    ) -> Gradients:
+        batch, mask = self.geometry.batch, saved.extras.attn_mask
+        query, key, value, extras = to_4d(self.geometry, saved.query, saved.key, saved.value, saved.extras)
+        out, stats, grad_out = (_merge_batch(tensor, batch, 3) for tensor in (saved.out, saved.stats, grad_out))
+        grad_lse = None if grad_lse is None else _merge_batch(grad_lse, batch, 2)
+        saved_4d = Saved(query, key, value, out, stats, extras)
+        grads = self.kernels.backward(call, saved_4d, grad_out, grad_lse, mask_grad, sinks_grad)
+        return Gradients(
+            _fold_gradient(grads.query, saved.query, batch),
+            _fold_gradient(grads.key, saved.key, batch),
+            _fold_gradient(grads.value, saved.value, batch),
+            None if mask is None or grads.attn_mask is None else _fold_gradient(grads.attn_mask, mask, batch),
+            grads.sinks,
+        )

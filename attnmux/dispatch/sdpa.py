@@ -1,0 +1,193 @@
+"""The dense attention call.
+
+An eager call on plain tensors is one key, one dict lookup and one kernel, because for small inputs the host's time is
+all there is. Whatever traces or intercepts ops goes through the registered op instead.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from attnmux.backends import _registry
+from attnmux.backends._dropout import draw_state
+from attnmux.backends._registry import open_scopes, scoped_names
+from attnmux.dispatch import arguments, ops
+from attnmux.dispatch.autograd import apply_attention, wants_gradient
+from attnmux.dispatch.overlap import check_no_overlap
+from attnmux.dispatch.plan import Plan, cached_plan, make_plan, signature
+from attnmux.dispatch.record import recorders
+from attnmux.problem import NO_EXTRAS, Extras, Geometry, Options, check_flag, check_tensors, parse_options
+
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_OR_NONE = _PLAIN | {type(None)}
+
+_plans = _registry.new_cache()
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    out: Tensor | None = None,
+    backend: str | Sequence[str] | None = None,
+) -> Any:
+    """Attention on the best backend that accepts the call. Up to `enable_gqa`, the arguments are torch's.
+
+    Args:
+        query: (..., H, Sq, D). The dimensions before the last two broadcast with those of key and value.
+        key: (..., Hk, Sk, D).
+        value: (..., Hv, Sk, Dv).
+        attn_mask: broadcasts to (..., H, Sq, Sk). True keeps a score; a float mask is added to the scores.
+        dropout_p: the chance that a probability is dropped. It applies whenever it is above 0.
+        is_causal: hides the keys after each query's diagonal. Combines with `attn_mask`.
+        scale: multiplies the scores; 1 / sqrt(D) by default.
+        enable_gqa: lets Hk and Hv be divisors of H.
+        causal_align: "top_left" or "bottom_right": the corner that the diagonal of `is_causal`, `window` and
+            `alibi_slopes` touches.
+        window: (left, right), how far from the diagonal a query sees, inclusive. None or -1 opens a side.
+        softcap: c, which turns a scaled score s into c * tanh(s / c).
+        alibi_slopes: (H,) or (..., H). Adds -slope * |distance from the diagonal|.
+        sinks: (H,). One more logit for each head, with no value.
+        return_lse: also return each row's log-sum-exp, (..., H, Sq), which is differentiable.
+        deterministic: True makes gradients bitwise repeatable, as torch's global switch does.
+        out: where to write the output, for inference only. Any strides.
+        backend: a name, or several to try in order.
+
+    Returns:
+        The output, (..., H, Sq, Dv), in query's memory order; with `return_lse`, (output, lse).
+
+    Raises:
+        ValueError, TypeError: an argument is wrong.
+        NoBackendError: every allowed backend refuses the call.
+    """
+    bare = attn_mask is None and alibi_slopes is None and sinks is None and out is None
+    if (
+        is_dynamo_compiling()
+        or type(query) not in _PLAIN
+        or type(key) not in _PLAIN
+        or type(value) not in _PLAIN
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+        or not (bare or {type(attn_mask), type(alibi_slopes), type(sinks), type(out)} <= _PLAIN_OR_NONE)
+    ):
+        parsed = arguments.parse(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+            causal_align, window, softcap, alibi_slopes, sinks, deterministic, backend,
+        )  # fmt: skip
+        return _through_op(*parsed, check_flag("return_lse", return_lse), out)
+
+    if _is_any_autocast_enabled():
+        query, key, value, attn_mask = arguments.autocast(query, key, value, attn_mask)
+    if bare:
+        extras = NO_EXTRAS
+        needs_grad = (query.requires_grad or key.requires_grad or value.requires_grad) and is_grad_enabled()
+    else:
+        extras = Extras(attn_mask, alibi_slopes, sinks)
+        needs_grad = wants_gradient(query, key, value, extras)
+    try:
+        cache_key = (
+            query.shape, key.shape, value.shape, query.stride(),
+            query.dtype, key.dtype, value.dtype, query.device, key.device, value.device,
+            dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, return_lse, deterministic, backend,
+            needs_grad, bare or signature(attn_mask, alibi_slopes, sinks), scoped_names() if open_scopes else None,
+        )  # fmt: skip
+        plan = _plans.get(cache_key)
+    except (TypeError, RuntimeError):  # a list cannot be hashed, and a nested or sparse tensor has no strides
+        cache_key = plan = None
+    if plan is None:
+        check_flag("return_lse", return_lse)
+        scalars = (dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, deterministic)
+        plan = _plan_call(cache_key, query, key, value, extras, scalars, backend, needs_grad)
+
+    if out is not None:
+        _prepare_out(out, plan, query, key, value, extras, needs_grad)
+    if recorders or plan.fallback is not None:
+        plan.announce()
+    if dropout_p:
+        extras = arguments.with_rng_state(extras, draw_state(query.device))
+    if not needs_grad:
+        result, stats = plan.kernels.forward(plan.call, query, key, value, extras, out, return_lse)
+    elif return_lse:
+        result, stats = apply_attention(plan, True, query, key, value, *extras)
+    elif extras is NO_EXTRAS:
+        return apply_attention(plan, False, query, key, value)
+    else:
+        return apply_attention(plan, False, query, key, value, *extras)
+    return (result, stats.sum(-1)) if return_lse else result
+
+
+def _plan_call(
+    cache_key: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: Extras,
+    scalars: tuple[Any, Any, Any, Any, Any, Any, Any, Any],
+    backend: str | Sequence[str] | None,
+    needs_grad: bool,
+) -> Plan:
+    options = parse_options(*scalars, None if backend is None else _registry.join_names(backend))
+    if cache_key is None:
+        check_tensors(query, key, value, extras, options.enable_gqa)
+        return cached_plan(query, key, value, extras, options, needs_grad)
+    with _registry.preferences_lock:
+        plan = make_plan(query, key, value, extras, options, needs_grad)
+        _registry.remember(_plans, cache_key, plan)
+    return plan
+
+
+def _prepare_out(
+    out: Tensor, plan: Plan, query: Tensor, key: Tensor, value: Tensor, extras: Extras, needs_grad: bool
+) -> None:
+    arguments.check_out(out, query, plan.call.out_shape, needs_grad)
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("out was made in inference mode, so it can be written only in inference mode")
+    check_no_overlap(out, query=query, key=key, value=value, **extras._asdict())
+    # Autograd must learn of the write, in case it saved this tensor for some other backward.
+    torch.autograd.graph.increment_version(out)
+
+
+def _through_op(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: Extras,
+    options: Options,
+    geometry: Geometry,
+    return_lse: bool,
+    out: Tensor | None,
+) -> Any:
+    needs_grad = wants_gradient(query, key, value, extras)
+    if out is not None:
+        arguments.check_out(out, query, geometry.out_shape, needs_grad)
+    if options.dropout_p > 0:
+        extras = arguments.with_rng_state(extras, draw_state(query.device))
+    result, stats = ops.forward(query, key, value, *extras, *options, needs_grad)
+    if out is not None:
+        result = out.copy_(result)
+    return (result, stats.sum(-1)) if return_lse else result

@@ -1,0 +1,241 @@
+"""What a call asks for, validated once.
+
+`Options` holds the scalar arguments, `Geometry` the sizes, and `Problem` the part of both that decides which
+backends can serve the call. The checks run under `torch.compile` too, so they only ever compare lengths for equality:
+anything more would recompile for each length.
+"""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+OPEN = -1  # a side of the band that has no limit
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Options(NamedTuple):
+    """The scalar arguments, in the order of the ops' schemas. Causal and window are folded into one band."""
+
+    dropout_p: float
+    scale: float | None
+    enable_gqa: bool
+    left: int
+    right: int
+    bottom_right: bool
+    softcap: float | None
+    deterministic: bool
+    backend: str | None  # names joined by commas
+
+
+class Extras(NamedTuple):
+    """The optional tensors, in the order of the ops' schemas."""
+
+    attn_mask: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    rng_state: Tensor | None = None  # int64 (seed, offset), present only with dropout
+
+
+NO_EXTRAS = Extras()
+
+
+class Geometry(NamedTuple):
+    """The sizes of a call after broadcasting."""
+
+    batch: tuple[int, ...]  # the dimensions before the heads
+    heads: int
+    key_heads: int
+    value_heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    value_dim: int
+    out_shape: tuple[int, ...]
+
+
+class Problem(NamedTuple):
+    """All that a backend may base a refusal on. It holds no length, so one choice serves every length."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim: int
+    value_dim: int
+    mask_dtype: torch.dtype | None = None
+    causal: bool = False
+    window: bool = False
+    bottom_right: bool = False  # only when that differs from top-left
+    dropout: bool = False
+    softcap: bool = False
+    alibi: bool = False
+    sinks: bool = False
+    positive_scale: bool = True
+    needs_grad: bool = False
+    transformed: bool = False  # under vmap, forward-mode AD or double backward
+    huge: bool = False  # a length, or batch times heads, reaches 2^30
+    empty: bool = False  # some dimension is 0
+
+
+def stats_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the row statistics and the LSE for inputs of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, torch.SymBool)):
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+    return bool(value)
+
+
+def _check_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    number = float(value)
+    if not -math.inf < number < math.inf:
+        raise ValueError(f"{name} must be finite, got {number}")
+    return number
+
+
+def _check_window_side(side: Any) -> int:
+    if side is None:
+        return OPEN
+    if isinstance(side, bool) or not isinstance(side, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"each side of window must be an int or None, got {type(side).__name__}")
+    if side < OPEN:
+        raise ValueError(f"each side of window must be at least 0, or -1 or None for no limit, got {side}")
+    return side if isinstance(side, (int, torch.SymInt)) else int(side)  # type: ignore[return-value]
+
+
+def parse_options(
+    dropout_p: Any,
+    is_causal: Any,
+    scale: Any,
+    enable_gqa: Any,
+    causal_align: Any,
+    window: Any,
+    softcap: Any,
+    deterministic: Any,
+    backend: str | None,
+) -> Options:
+    """Checks the scalar arguments as the user gave them."""
+    dropout_p = _check_number("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
+    if softcap is not None:
+        softcap = _check_number("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    if causal_align not in ("top_left", "bottom_right"):
+        raise ValueError(f"causal_align must be 'top_left' or 'bottom_right', got {causal_align!r}")
+    left = right = OPEN
+    if window is not None:
+        if not isinstance(window, (tuple, list)):
+            raise TypeError(f"window must be a pair (left, right), got {type(window).__name__}")
+        if len(window) != 2:
+            raise ValueError(f"window must be a pair (left, right), got {len(window)} values")
+        left, right = _check_window_side(window[0]), _check_window_side(window[1])
+    return Options(
+        dropout_p,
+        None if scale is None else _check_number("scale", scale),
+        check_flag("enable_gqa", enable_gqa),
+        left,
+        0 if check_flag("is_causal", is_causal) else right,
+        causal_align == "bottom_right",
+        softcap,
+        deterministic is not None and check_flag("deterministic", deterministic),
+        backend,
+    )
+
+
+def check_tensor(name: str, tensor: Any, device: torch.device | None, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if tensor.is_nested else tensor.layout} one")
+    if tensor.dtype not in dtypes:
+        expected = " or ".join(dict.fromkeys([str(dtype) for dtype in dtypes]))
+        raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} must be on query's device, {device}, got {tensor.device}")
+
+
+def check_exactly(name: str, tensor: Any, device: torch.device, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    check_tensor(name, tensor, device, (dtype,))
+    if tuple(tensor.shape) != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
+
+
+def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
+    if len(first) == len(second) and first == second:
+        return first
+    rank = max(len(first), len(second))
+    result = []
+    for a, b in zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True):
+        if a != 1 and b != 1 and a != b:
+            return None
+        result.append(b if a == 1 else a)
+    return tuple(result)
+
+
+def _check_broadcasts_to(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
+    if _broadcast(shape, tuple(tensor.shape)) != shape:
+        raise ValueError(f"{name} must broadcast to {meaning} = {shape}, got shape {tuple(tensor.shape)}")
+
+
+def _count_heads(query_heads: int, key_heads: int, value_heads: int, enable_gqa: bool) -> int:
+    if query_heads == key_heads and query_heads == value_heads:
+        return query_heads
+    if enable_gqa:
+        if key_heads == 0 or value_heads == 0 or query_heads % key_heads != 0 or query_heads % value_heads != 0:
+            raise ValueError(
+                f"with enable_gqa, the heads of key ({key_heads}) and value ({value_heads}) "
+                f"must divide the heads of query ({query_heads})"
+            )
+        return query_heads
+    heads = _broadcast((query_heads,), (key_heads,))
+    heads = None if heads is None else _broadcast(heads, (value_heads,))
+    if heads is None:
+        raise ValueError(
+            f"the heads of query ({query_heads}), key ({key_heads}) and value ({value_heads}) must be equal or 1; "
+            "pass enable_gqa=True for grouped-query attention"
+        )
+    return heads[0]
+
+
+def check_tensors(query: Tensor, key: Tensor, value: Tensor, extras: Extras, enable_gqa: bool) -> Geometry:
+    """Checks every tensor argument's type, device and shape."""
+    check_tensor("query", query, None, DTYPES)
+    device, dtypes = query.device, (query.dtype,)
+    check_tensor("key", key, device, dtypes)
+    check_tensor("value", value, device, dtypes)
+    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    if len(q) < 2 or len(k) < 2 or len(v) < 2:
+        raise ValueError(f"query, key and value need at least 2 dimensions (length, head dim), got {q}, {k} and {v}")
+    if k[-1] != q[-1]:
+        raise ValueError(f"key must have query's head dim, {q[-1]}, got {k[-1]}")
+    if v[-2] != k[-2]:
+        raise ValueError(f"value must have key's length, {k[-2]}, got {v[-2]}")
+    batch = _broadcast(q[:-3], k[:-3])
+    batch = None if batch is None else _broadcast(batch, v[:-3])
+    if batch is None:
+        raise ValueError(
+            f"the batch dimensions of query {q[:-3]}, key {k[:-3]} and value {v[:-3]} must be equal or broadcast"
+        )
+    key_heads, value_heads = k[-3] if len(k) > 2 else 1, v[-3] if len(v) > 2 else 1
+    heads = _count_heads(q[-3] if len(q) > 2 else 1, key_heads, value_heads, enable_gqa)
+    rows = (*batch, heads, q[-2]) if len(q) > 2 or len(k) > 2 or len(v) > 2 else (q[-2],)
+
+    if extras.attn_mask is not None:
+        check_tensor("attn_mask", extras.attn_mask, device, (torch.bool, torch.float32, query.dtype))
+        _check_broadcasts_to("attn_mask", extras.attn_mask, (*rows, k[-2]), "(..., heads, queries, keys)")
+    if extras.alibi_slopes is not None:
+        check_tensor("alibi_slopes", extras.alibi_slopes, device, DTYPES)
+        _check_broadcasts_to("alibi_slopes", extras.alibi_slopes, (*batch, heads), "(..., heads)")
+    if extras.sinks is not None:
+        check_tensor("sinks", extras.sinks, device, DTYPES)
+        if tuple(extras.sinks.shape) != (heads,):
+            raise ValueError(f"sinks must have shape (heads,) = ({heads},), got {tuple(extras.sinks.shape)}")
+    return Geometry(batch, heads, key_heads, value_heads, q[-2], k[-2], q[-1], v[-1], (*rows, v[-1]))
