@@ -1,0 +1,97 @@
+// The scalar and warp instructions that cuda/common is written against, for NVIDIA.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "common/params.h"
+
+namespace attnmux::arch {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+
+// Tells the compiler that every lane holds the same value, which lets it use uniform registers and branches.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
+__device__ __forceinline__ bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+
+template <typename Value>
+__device__ __forceinline__ Value shuffle_xor(Value value, int distance) {
+  return __shfl_xor_sync(kAllLanes, value, distance);
+}
+
+__device__ __forceinline__ float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Rounds to nearest even.
+template <typename Element>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <typename Element>
+__device__ __forceinline__ float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  } else {
+    float2 values;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+  }
+}
+
+// Keeps the compiler from moving any use of these registers across this point.
+template <int kValues>
+__device__ __forceinline__ void pin(float (&values)[kValues]) {
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <int kValues>
+__device__ __forceinline__ void pin(uint32_t (&values)[kValues]) {
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
+
+// Programmatic dependent launch: a chained kernel may set itself up early, and must then wait before it reads.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace attnmux::arch

@@ -1,0 +1,71 @@
+// Asynchronous warpgroup products over 128-byte-swizzled shared memory (see hopper/shared_tile.cuh).
+#pragma once
+
+#include "arch/intrinsics.cuh"
+#include "arch/wgmma_shapes.cuh"
+
+namespace attnmux::arch {
+
+constexpr int kPanelColumns = 64;
+constexpr int kPanelRowBytes = 128;
+
+enum class SumOver { Columns, Rows };
+
+// A product's operand in a tile of kTileRows rows, and the tile axis that the product sums over.
+template <int kTileRows, SumOver kAxis>
+class SharedOperand {
+  static constexpr uint32_t kPanelBytes = kTileRows * kPanelRowBytes;
+
+ public:
+  static constexpr int kTransposed = kAxis == SumOver::Rows;
+
+  explicit __device__ __forceinline__ SharedOperand(uint32_t address)
+      : low_word_((address >> 4) + ((kTransposed ? kPanelBytes >> 4 : 1) << 16)) {}
+
+  // The descriptor of the step'th slice of 16 along the summed axis.
+  __device__ __forceinline__ uint64_t descriptor(int step) const {
+    constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowStride = uint64_t(8 * kPanelRowBytes >> 4) << 32;
+    const uint32_t offset = kTransposed ? step * 16 * kPanelRowBytes : step / 4 * kPanelBytes + step % 4 * 32;
+    return kSwizzle128 | kEightRowStride | (low_word_ + (offset >> 4));
+  }
+
+ private:
+  uint32_t low_word_;  // the start address, and the distance between panels
+};
+
+// Starts sum (+)= a * b, kDepth deep, as one group. `a` is a SharedOperand or an array from `to_operand`.
+template <typename Element, int kDepth, int kValues, typename A, typename B>
+__device__ __forceinline__ void start_product(float (&sum)[kValues], A&& a, const B& b, bool accumulate) {
+  using Left = std::remove_reference_t<A>;
+  using Instruction = Wgmma<2 * kValues>;
+  if constexpr (std::is_array_v<Left>) pin(a);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    if constexpr (std::is_array_v<Left>) {
+      Instruction::template issue<Element, B::kTransposed>(sum, &a[4 * step], b.descriptor(step),
+                                                           accumulate || step > 0);
+    } else {
+      Instruction::template issue<Element, Left::kTransposed, B::kTransposed>(
+          sum, a.descriptor(step), b.descriptor(step), accumulate || step > 0);
+    }
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Makes the next `finish_products` come after whatever computes `never_negative`. ptxas otherwise moves the wait above
+// plain arithmetic, volatile or not, and the arithmetic no longer overlaps the product. It does keep a wait after a
+// store, even one that never happens.
+__device__ __forceinline__ void keep_next_wait_after(float never_negative) {
+  asm volatile("{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p st.volatile.shared.f32 [0], %0; }" ::"f"(never_negative)
+               : "memory");
+}
+
+// Waits until at most the kStillRunning latest products are unfinished. Name the sums that this makes readable.
+template <int kStillRunning, typename... Sums>
+__device__ __forceinline__ void finish_products(Sums&... sums) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
+  (pin(sums), ...);
+}
+
+}  // namespace attnmux::arch

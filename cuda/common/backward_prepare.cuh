@@ -1,0 +1,110 @@
+// Backward's workspace, and the pass that fills it before the main kernel.
+#pragma once
+
+#include "common/softmax_gradient.cuh"
+
+namespace attnmux {
+
+// Everything is linear in the sequence length.
+template <int kQueries, int kHeadDim>
+struct BackwardWorkspace {
+  static constexpr int kSumsPerBlock = kQueries * kHeadDim;
+
+  float* grad_query_sums;  // kSumsPerBlock for each block, in whatever order the main kernel likes
+  QueryBlock<kQueries>* blocks;
+  float* offsets;      // kQueries for each block
+  unsigned* counters;  // zero when the main kernel starts
+  int64_t counter_count;
+  int blocks_per_head, block_count;
+
+  static BackwardWorkspace allocate(const TensorView& query, int64_t counter_count, const Launch& launch) {
+    BackwardWorkspace self;
+    self.blocks_per_head = ceil_div(query.length, kQueries);
+    self.block_count = query.batch * query.heads * self.blocks_per_head;
+    self.counter_count = counter_count;
+    const size_t count = self.block_count;
+    const size_t block_bytes = (kSumsPerBlock + kQueries) * sizeof(float) + sizeof(QueryBlock<kQueries>);
+    self.grad_query_sums = static_cast<float*>(launch.allocate(count * block_bytes + counter_count * sizeof(unsigned)));
+    self.blocks = reinterpret_cast<QueryBlock<kQueries>*>(self.grad_query_sums + count * kSumsPerBlock);
+    self.offsets = reinterpret_cast<float*>(self.blocks + count);
+    self.counters = reinterpret_cast<unsigned*>(self.offsets + count * kQueries);
+    return self;
+  }
+
+  struct Place {
+    int batch, head, first_query, index;
+  };
+
+  // The query block of this thread block, in a pass with one for each. Heads vary fastest, as they do in most models'
+  // memory. The order is reversed so that each pass starts on what the one before it left in L2.
+  __device__ __forceinline__ Place place_of_thread_block(unsigned heads) const {
+    const unsigned order = gridDim.x - 1 - blockIdx.x;
+    const int head = order % heads, position = order / heads % blocks_per_head, batch = order / heads / blocks_per_head;
+    return {batch, head, position * kQueries, int((batch * heads + head) * blocks_per_head + position)};
+  }
+};
+
+constexpr int kPrepareLanesPerQuery = 4;
+
+// One thread block for each query block, with kPrepareLanesPerQuery threads for each query.
+template <typename Element, int kQueries, int kHeadDim, int kValueDim, int kTileKeys>
+__global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
+    backward_prepare_kernel(const BackwardParams params, const BackwardWorkspace<kQueries, kHeadDim> workspace,
+                            const ScoreScale scale) {
+  constexpr int kLanes = kPrepareLanesPerQuery, kThreads = kQueries * kLanes, kPieces = kValueDim / 8 / kLanes;
+  arch::let_next_kernel_start();
+  const TensorView& out = params.forward.out;
+  const auto place = workspace.place_of_thread_block(out.heads);
+  const int row = threadIdx.x / kLanes, lane = threadIdx.x % kLanes, query = place.first_query + row;
+  const bool is_real = query < out.length;
+
+  uint4 outs[kPieces] = {}, grads[kPieces] = {};
+#pragma unroll
+  for (int piece = 0; piece < kPieces; ++piece) {
+    const int column = (piece * kLanes + lane) * 8;
+    if (is_real && column < out.width) {
+      outs[piece] = *reinterpret_cast<const uint4*>(out.row(place.batch, place.head, query) + column);
+      grads[piece] = *reinterpret_cast<const uint4*>(params.grad_out.row(place.batch, place.head, query) + column);
+    }
+  }
+  const int64_t flat_query = (int64_t(place.batch) * out.heads + place.head) * out.length + query;
+  const RowStats stats = is_real ? params.forward.stats[flat_query] : RowStats{0.f, -INFINITY};
+  const float grad_lse = is_real && params.grad_lse != nullptr ? params.grad_lse[flat_query] : 0.f;
+
+  float4* sums = reinterpret_cast<float4*>(workspace.grad_query_sums + int64_t(place.index) * kQueries * kHeadDim);
+#pragma unroll
+  for (int i = 0; i < kHeadDim / 4 / kLanes; ++i) sums[i * kThreads + threadIdx.x] = make_float4(0.f, 0.f, 0.f, 0.f);
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  for (int64_t i = thread; i < workspace.counter_count; i += int64_t(gridDim.x) * kThreads) workspace.counters[i] = 0;
+
+  float delta = 0.f;
+  const auto add_pair = [&](uint32_t out_pair, uint32_t grad_pair) {
+    const float2 a = arch::unpack<Element>(out_pair), b = arch::unpack<Element>(grad_pair);
+    delta = fmaf(a.x, b.x, fmaf(a.y, b.y, delta));
+  };
+#pragma unroll
+  for (int piece = 0; piece < kPieces; ++piece) {
+    add_pair(outs[piece].x, grads[piece].x);
+    add_pair(outs[piece].y, grads[piece].y);
+    add_pair(outs[piece].z, grads[piece].z);
+    add_pair(outs[piece].w, grads[piece].w);
+  }
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) delta += arch::shuffle_xor(delta, distance);
+
+  const bool is_empty = stats.log_sum == -INFINITY;
+  const float offset = is_empty ? 0.f : stats.offset;
+  const bool is_unfolded = __syncthreads_or(scale.is_early || fabsf(offset) * kLog2E > kLargestFoldedOffset);
+  QueryBlock<kQueries>& block = workspace.blocks[place.index];
+  if (lane == 0) {
+    block.exponent_bias[row] = is_empty ? -INFINITY : -((is_unfolded ? 0.f : offset) + stats.log_sum) * kLog2E;
+    block.delta[row] = is_empty ? 0.f : delta - grad_lse;
+    if (is_unfolded) workspace.offsets[int64_t(place.index) * kQueries + row] = offset;
+  }
+  if (threadIdx.x == 0) {
+    const Range key_tiles = params.forward.band.keys_seen_by(place.first_query, kQueries).blocks(kTileKeys);
+    block.header = {place.index, place.first_query, is_unfolded, key_tiles.begin};
+  }
+}
+
+}  // namespace attnmux

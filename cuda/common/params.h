@@ -1,0 +1,59 @@
+// What the binding hands to a kernel family. Plain data: nothing here sees torch or a GPU runtime.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#include "common/band.h"
+
+namespace attnmux {
+
+struct BFloat16 {};
+struct Float16 {};
+enum class ElementType { BFloat16, Float16 };
+
+// A (batch, heads, length, width) tensor of 16-bit elements. Every row is contiguous, starts on a 16-byte boundary and
+// holds a multiple of 8 elements. Strides count elements.
+struct TensorView {
+  uint16_t* data;
+  int64_t batch_stride, head_stride, row_stride;
+  int batch, heads, length, width;
+
+  ATTNMUX_INLINE uint16_t* row(int batch_index, int head, int position) const {
+    return data + batch_index * batch_stride + head * head_stride + position * row_stride;
+  }
+};
+
+// A query's LSE is `offset + log_sum`. They are kept apart because their sum loses `log_sum` when scores are huge.
+struct alignas(8) RowStats {
+  float offset, log_sum;
+};
+
+struct ForwardParams {
+  ElementType element;
+  TensorView query, key, value, out;
+  RowStats* stats;  // contiguous (batch, heads, queries); null when nobody will read it
+  Band band;
+  float scale;
+};
+
+struct BackwardParams {
+  ForwardParams forward;
+  TensorView grad_out, grad_query, grad_key, grad_value;
+  const float* grad_lse;  // contiguous (batch, heads, queries), or null
+  bool deterministic;
+};
+
+struct Launch {
+  int device;
+  void* stream;
+  // Uninitialised device memory, aligned to 256 bytes, for the work that this call puts on the stream.
+  std::function<void*(size_t bytes)> allocate;
+};
+
+// Each native library defines these two. They throw on failure.
+void run_forward(const ForwardParams& params, const Launch& launch);
+void run_backward(const BackwardParams& params, const Launch& launch);
+
+}  // namespace attnmux

@@ -1,0 +1,102 @@
+#include "hopper/host.h"
+
+#include <cudaTypedefs.h>
+
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <unordered_map>
+
+namespace attnmux::hopper {
+namespace {
+
+constexpr size_t kStreamCounters = 1024;
+__device__ unsigned stream_counters[kStreamCounters];
+
+// Found through the runtime, so that the library loads on a machine with no driver.
+PFN_cuTensorMapEncodeTiled_v12000 find_map_encoder() {
+  void* encoder = nullptr;
+  cudaDriverEntryPointQueryResult result;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encoder, 12000, cudaEnableDefault, &result),
+        "finding the tensor-map encoder");
+  if (result != cudaDriverEntryPointSuccess) throw std::runtime_error("attnmux: this driver has no tensor maps");
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encoder);
+}
+
+// Kernels on one stream never overlap, so they can share a counter. Null once the counters run out.
+unsigned* counter_of_stream(int device, cudaStream_t stream) {
+  static std::mutex mutex;
+  static std::unordered_map<unsigned long long, unsigned*> counters_by_device[kMostDevices];
+  unsigned long long stream_id;
+  check(cudaStreamGetId(stream, &stream_id), "identifying the stream");
+  const std::lock_guard lock(mutex);
+  auto& counters = counters_by_device[device];
+  if (const auto found = counters.find(stream_id); found != counters.end()) return found->second;
+  if (counters.size() == kStreamCounters) return nullptr;
+  void* first;
+  check(cudaGetSymbolAddress(&first, stream_counters), "finding the ticket counters");
+  unsigned* counter = static_cast<unsigned*>(first) + counters.size();
+  counters.emplace(stream_id, counter);
+  return counter;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("attnmux: CUDA error while ") + action + ": " + cudaGetErrorString(status));
+}
+
+const DeviceFacts& device_facts(int device) {
+  static std::once_flag is_known[kMostDevices];
+  static DeviceFacts facts[kMostDevices];
+  std::call_once(is_known[device], [device] {
+    check(cudaDeviceGetAttribute(&facts[device].multiprocessors, cudaDevAttrMultiProcessorCount, device),
+          "counting SMs");
+    check(cudaDeviceGetAttribute(&facts[device].cache_bytes, cudaDevAttrL2CacheSize, device), "reading the L2 size");
+  });
+  return facts[device];
+}
+
+CUtensorMap tensor_map(const TensorView& tensor, int box_rows) {
+  static const auto encode = find_map_encoder();
+  const auto bytes = [](int64_t elements) { return cuuint64_t(elements) * sizeof(uint16_t); };
+  const cuuint64_t sizes[] = {cuuint64_t(tensor.width), cuuint64_t(tensor.length), cuuint64_t(tensor.heads),
+                              cuuint64_t(tensor.batch)};
+  const cuuint64_t strides[] = {bytes(tensor.row_stride), bytes(tensor.head_stride), bytes(tensor.batch_stride)};
+  const cuuint32_t box[] = {64, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, sizes, strides, box, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("attnmux: the driver refused a tensor map, with error " + std::to_string(status));
+  }
+  return map;
+}
+
+unsigned* ticket_counter(const Launch& launch) {
+  const auto stream = static_cast<cudaStream_t>(launch.stream);
+  cudaStreamCaptureStatus capture;
+  check(cudaStreamIsCapturing(stream, &capture), "asking whether the stream is being captured");
+  // A graph may replay on any stream, beside other work, so it clears a counter of its own.
+  if (capture == cudaStreamCaptureStatusNone) {
+    if (unsigned* counter = counter_of_stream(launch.device, stream)) return counter;
+  }
+  void* counter = launch.allocate(sizeof(unsigned));
+  check(cudaMemsetAsync(counter, 0, sizeof(unsigned), stream), "clearing the ticket counter");
+  return static_cast<unsigned*>(counter);
+}
+
+void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments) {
+  cudaLaunchAttribute chained;
+  chained.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  chained.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads),
+                                  shape.shared_bytes, static_cast<cudaStream_t>(launch.stream),
+                                  &chained,           shape.is_chained ? 1u : 0u};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+}  // namespace attnmux::hopper

@@ -1,0 +1,109 @@
+// Rings of shared-memory slots between a producer and its consumers.
+#pragma once
+
+#include <bit>
+
+#include "arch/barrier.cuh"
+
+namespace attnmux::hopper {
+
+// Where one party stands in a ring. Each party keeps its own.
+template <int kStages>
+class Cursor {
+  static constexpr uint32_t kLap = std::bit_ceil(unsigned(kStages));
+
+ public:
+  __device__ __forceinline__ uint32_t stage() const { return count_ % kLap; }
+  __device__ __forceinline__ uint32_t parity() const { return count_ / kLap % 2; }
+  __device__ __forceinline__ void advance() { count_ += stage() + 1 == kStages ? kLap - kStages + 1 : 1; }
+
+ private:
+  uint32_t count_ = 0;  // skips the stages that do not exist, so that reading it takes no division
+};
+
+// The barriers of a ring: a slot is `full` once written, and `empty` once every consumer warp has released it.
+template <int kStages>
+class Pipe {
+ public:
+  using At = Cursor<kStages>;
+
+  __device__ __forceinline__ void init(int producers, int consumer_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(producers);
+      empty_[stage].init(consumer_warps);
+    }
+  }
+
+  __device__ __forceinline__ arch::Barrier& full(const At& at) { return full_[at.stage()]; }
+  __device__ __forceinline__ arch::Barrier& empty(const At& at) { return empty_[at.stage()]; }
+  __device__ __forceinline__ void wait_until_full(const At& at) { full(at).wait(at.parity()); }
+  __device__ __forceinline__ void wait_until_empty(const At& at) { empty(at).wait(at.parity() ^ 1); }
+
+  // For a loader: waits for the slot, and gives the barrier on which `bytes` must now land.
+  __device__ __forceinline__ arch::Barrier& claim(const At& at, int bytes) {
+    wait_until_empty(at);
+    full(at).arrive_expecting(bytes);
+    return full(at);
+  }
+
+  // For a whole consumer warp.
+  __device__ __forceinline__ void release(At& at) {
+    empty(at).arrive_as_warp();
+    at.advance();
+  }
+
+  // In a debug build a loader stays until all its slots are back. Named barriers cannot time out, but a warp stuck at
+  // one still holds a slot, so this wait bounds them too.
+  __device__ __forceinline__ void drain(At at) {
+    if constexpr (arch::kBoundedWaits) {
+      for (int stage = 0; stage < kStages; ++stage, at.advance()) wait_until_empty(at);
+    }
+  }
+
+ private:
+  arch::Barrier full_[kStages], empty_[kStages];
+};
+
+// Passes the tiles that one thread draws on to the block's other roles. `Work` is a struct of ints.
+template <typename Work>
+class WorkQueue {
+  static constexpr int kStages = 2;
+
+ public:
+  using At = Cursor<kStages>;
+
+  __device__ __forceinline__ void init(int readers) { pipe_.init(1, readers); }
+
+  __device__ __forceinline__ void publish(At& at, const Work& work) {
+    pipe_.wait_until_empty(at);
+    slots_[at.stage()] = work;
+    pipe_.full(at).arrive();
+    at.advance();
+  }
+
+  __device__ __forceinline__ Work take_as_thread(At& at) {
+    pipe_.wait_until_full(at);
+    const Work work = slots_[at.stage()];
+    pipe_.empty(at).arrive();
+    at.advance();
+    return work;
+  }
+
+  __device__ __forceinline__ Work take_as_warp(At& at) {
+    pipe_.wait_until_full(at);
+    Work work = slots_[at.stage()];
+#pragma unroll
+    for (int i = 0; i < sizeof(Work) / sizeof(int); ++i) {
+      int& field = reinterpret_cast<int*>(&work)[i];
+      field = arch::uniform(field);
+    }
+    pipe_.release(at);
+    return work;
+  }
+
+ private:
+  Work slots_[kStages];
+  Pipe<kStages> pipe_;
+};
+
+}  // namespace attnmux::hopper

@@ -1,0 +1,105 @@
+// A tile of 16-bit elements in shared memory, in the one layout that TMA and wgmma both understand: panels of 64
+// columns, each row of a panel 128 bytes long, with its 16-byte chunks permuted by the row's low three bits.
+#pragma once
+
+#include "arch/tma.cuh"
+#include "arch/wgmma.cuh"
+
+namespace attnmux::hopper {
+
+using arch::kPanelColumns;
+using arch::kPanelRowBytes;
+using arch::SumOver;
+
+template <int kRows, int kColumns>
+class alignas(1024) SharedTile {
+  static_assert(kRows % 8 == 0, "the swizzle repeats every 8 rows");
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+
+ public:
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  // `row` is a multiple of 8.
+  template <SumOver kAxis>
+  __device__ __forceinline__ auto operand(int row = 0, int panel = 0) const {
+    return arch::SharedOperand<kRows, kAxis>(address(row, panel));
+  }
+
+  // The map's box is one panel. The barrier must already expect kBytes.
+  __device__ __forceinline__ void load(const CUtensorMap& map, int batch, int head, int row, arch::Barrier& full) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      arch::load_box(address(0, panel), map, {batch, head, row, panel * kPanelColumns}, full);
+    }
+  }
+
+  static __device__ __forceinline__ void prefetch(const CUtensorMap& map, int batch, int head, int row) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) arch::prefetch_box(map, {batch, head, row, panel * kPanelColumns});
+  }
+
+  // Sends a warp's 16 accumulator rows to a tensor by way of the tile's rows from `tile_row`, which stay in use until
+  // the elected lane's `wait_for_store_reads`. The map's box is 16 rows of a panel.
+  template <int kPairs>
+  __device__ __forceinline__ void store_through(int tile_row, const uint32_t (&pairs)[kPairs], const CUtensorMap& map,
+                                                int batch, int head, int row) {
+    const int lane = arch::lane_index();
+    const uint32_t lane_address = address(tile_row, 0) + lane % 16 * kPanelRowBytes + ((lane / 16) ^ (lane % 8)) * 16;
+#pragma unroll
+    for (int i = 0; i < kPairs / 4; ++i) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       (lane_address ^ (i % 4 * 32)) + i / 4 * kPanelBytes),
+                   "r"(pairs[4 * i]), "r"(pairs[4 * i + 1]), "r"(pairs[4 * i + 2]), "r"(pairs[4 * i + 3])
+                   : "memory");
+    }
+    arch::fence_for_async_reads();
+    __syncwarp();
+    if (arch::is_elected()) {
+#pragma unroll
+      for (int panel = 0; panel < ceil_div(kPairs * 4, kPanelColumns); ++panel) {
+        arch::store_box(map, {batch, head, row, panel * kPanelColumns}, address(tile_row, panel));
+      }
+      arch::commit_stores();
+    }
+  }
+
+  // Writes a warpgroup's accumulator transposed: its 64 rows become a panel's columns, and its columns the rows from
+  // `row` on.
+  template <int kPairs>
+  __device__ __forceinline__ void write_transposed(const uint32_t (&pairs)[kPairs], int row, int panel) {
+    const int lane = arch::lane_index(),
+              chunk = threadIdx.x / arch::kWarpSize % arch::kWarpgroupWarps * 2 + lane / 8 % 2;
+    const uint32_t lane_address = address(row + lane / 16 * 8 + lane % 8, panel) + (chunk ^ (lane % 8)) * 16;
+#pragma unroll
+    for (int i = 0; i < kPairs / 4; ++i) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       lane_address + i * 16 * kPanelRowBytes),
+                   "r"(pairs[4 * i]), "r"(pairs[4 * i + 1]), "r"(pairs[4 * i + 2]), "r"(pairs[4 * i + 3])
+                   : "memory");
+    }
+    if constexpr (kPairs % 4 != 0) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(
+                       lane_address + kPairs / 4 * 16 * kPanelRowBytes),
+                   "r"(pairs[kPairs - 2]), "r"(pairs[kPairs - 1])
+                   : "memory");
+    }
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t address(int row, int panel) const {
+    return arch::shared_address(bytes_) + panel * kPanelBytes + row * kPanelRowBytes;
+  }
+
+  unsigned char bytes_[kBytes];
+};
+
+// The kernel's dynamic shared memory, as one struct.
+template <typename Storage>
+__device__ __forceinline__ Storage& shared_storage() {
+  static_assert(sizeof(Storage) <= 227 * 1024, "more shared memory than a Hopper SM gives one block");
+  extern __shared__ __align__(1024) unsigned char dynamic_shared[];
+  return *reinterpret_cast<Storage*>(dynamic_shared);
+}
+
+}  // namespace attnmux::hopper
