@@ -1,0 +1,27 @@
+"""The `attnmux` command."""
+
+import argparse
+from collections.abc import Sequence
+
+import attnmux
+from attnmux.cli import _bench, _demo, _doctor
+from attnmux.cli._common import UsageError
+
+__all__ = ["main"]
+
+_COMMANDS = {"demo": _demo, "doctor": _doctor, "bench": _bench}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. A bad argument exits with status 2."""
+    # No abbreviations: one that works today would break when an option is added.
+    parser = argparse.ArgumentParser(prog="attnmux", description="Try, inspect and time attnmux.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"attnmux {attnmux.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False))
+    arguments = parser.parse_args(argv)
+    try:
+        return _COMMANDS[arguments.command].run(arguments)
+    except UsageError as error:
+        parser.exit(2, f"attnmux {arguments.command}: error: {error}\n")

@@ -1,0 +1,113 @@
+"""The benchmark's cells, as data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+import torch
+
+from attnmux.cli._common import UsageError
+
+FORWARD, BACKWARD = "forward", "backward"
+AUTOGRAD = "autograd"  # a forward call that records its graph
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    suite: str
+    batch: int
+    heads: int
+    queries: int
+    head_dim: int
+    kv_heads: int = 0  # this and the next two default to their query-side twins
+    keys: int = 0
+    value_dim: int = 0
+    causal: bool = False
+    window: int | None = None  # keys to the left of the diagonal, in a causal cell
+    softcap: float | None = None
+    dropout: float = 0.0
+    mask: Literal["key padding", "left padding", "documents"] | None = None
+    bias: bool = False
+    dtype: torch.dtype | None = None  # bfloat16 on a GPU and float32 on the CPU, unless given
+    passes: tuple[str, ...] = (FORWARD, BACKWARD)
+
+    def __post_init__(self) -> None:
+        for name, twin in (("kv_heads", self.heads), ("keys", self.queries), ("value_dim", self.head_dim)):
+            object.__setattr__(self, name, getattr(self, name) or twin)
+
+    @property
+    def changes_scores(self) -> bool:
+        """True beyond full and causal attention."""
+        return bool(self.window is not None or self.softcap or self.mask or self.bias)
+
+    def describe(self) -> str:
+        def pair(first: int, second: int) -> str:
+            return str(first) if first == second else f"{first}:{second}"
+
+        parts = [
+            f"B{self.batch}",
+            f"H{pair(self.heads, self.kv_heads)}",
+            f"S{pair(self.queries, self.keys)}",
+            f"d{pair(self.head_dim, self.value_dim)}",
+            self.causal and "causal",
+            self.window is not None and f"window ({self.window}, 0)",
+            self.softcap and f"softcap {self.softcap:g}",
+            self.dropout and f"dropout {self.dropout:g}",
+            self.mask and f"{self.mask} mask",
+            self.bias and "bias with its gradient",
+            self.dtype and str(self.dtype).removeprefix("torch."),
+        ]
+        return ", ".join(str(part) for part in parts if part)
+
+
+def _dense(head_dim: int, kind: str, length: int) -> Cell:
+    name = f"d{head_dim}-{kind}-{length // 1024}k"
+    return Cell(name, "dense", 16384 // length, 2048 // head_dim, length, head_dim, causal=kind == "causal")
+
+
+def _decode(batch: int, keys: int) -> Cell:
+    return Cell(f"decode-{batch}x{keys // 1024}k", "decode", batch, 32, 1, 128, 8, keys, passes=(FORWARD,))
+
+
+CELLS = (
+    *(_dense(d, kind, length) for d in (64, 128, 256) for kind in ("full", "causal") for length in (1024, 4096, 16384)),
+    Cell("llama", "models", 2, 32, 8192, 128, kv_heads=8, causal=True),
+    Cell("gpt2-dropout", "models", 32, 12, 1024, 64, causal=True, dropout=0.1),
+    Cell("vit", "models", 256, 12, 197, 64),
+    Cell("dit", "models", 1, 24, 4608, 128),
+    Cell("cross", "models", 16, 10, 4096, 64, keys=77),
+    Cell("mla-prefill", "models", 2, 32, 4096, 192, value_dim=128, causal=True),
+    Cell("window", "models", 1, 32, 16384, 128, kv_heads=8, causal=True, window=1023),
+    Cell("softcap", "models", 2, 16, 4096, 256, kv_heads=8, causal=True, softcap=50.0),
+    Cell("bert-keypad", "models", 64, 12, 512, 64, dropout=0.1, mask="key padding"),
+    Cell("leftpad", "models", 8, 32, 2048, 128, mask="left padding"),
+    Cell("docs-mask", "models", 2, 32, 8192, 128, mask="documents"),
+    Cell("t5-bias", "models", 32, 12, 512, 64, bias=True),
+    Cell("fp32", "models", 8, 16, 2048, 64, dtype=torch.float32),
+    _decode(1, 4096),
+    _decode(1, 131072),
+    _decode(16, 8192),
+    _decode(128, 2048),
+    Cell("cpu-full", "cpu", 2, 8, 512, 64),
+    Cell("cpu-causal", "cpu", 1, 8, 1024, 64, causal=True),
+    Cell("cpu-gqa", "cpu", 1, 8, 512, 128, kv_heads=2, causal=True),
+    Cell("cpu-decode", "cpu", 4, 8, 1, 128, kv_heads=2, keys=2048, passes=(FORWARD,)),
+    Cell("host-tiny", "host", 1, 2, 32, 64, causal=True, passes=(FORWARD, AUTOGRAD)),
+    Cell("memory-32k", "memory", 1, 1, 32768, 64, causal=True),
+)
+GPU_SUITES = ("dense", "models", "decode")
+CPU_SUITES = ("cpu", "host")
+SUITES = tuple(dict.fromkeys(cell.suite for cell in CELLS))
+
+
+def select(patterns: Sequence[str]) -> list[Cell]:
+    """The cells that any pattern names, by suite or by a glob on the name, in the table's order."""
+    chosen: set[Cell] = set()
+    for pattern in patterns:
+        matches = {cell for cell in CELLS if cell.suite == pattern or fnmatchcase(cell.name, pattern)}
+        if not matches:
+            raise UsageError(f"{pattern!r} is no suite ({', '.join(SUITES)}) and matches no cell (see --list)")
+        chosen |= matches
+    return [cell for cell in CELLS if cell in chosen]

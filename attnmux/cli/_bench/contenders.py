@@ -1,0 +1,140 @@
+"""Ways to run a workload: through attnmux, and through each peer."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import attnmux
+from attnmux.cli._bench.cells import Cell
+from attnmux.cli._bench.workload import Workload, dense_mask, predicate
+
+Call = Callable[[], Tensor]
+
+OURS = "attnmux"
+
+
+class Refused(Exception):
+    """The contender cannot run this cell; the message says why."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    bind: Callable[[Workload], Call]  # does what need not be timed, such as building a mask
+    ours: bool = False
+    takes: Callable[[Cell], bool] = lambda cell: True
+
+
+def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
+    """attnmux with one backend, or with the one that it chooses."""
+
+    def bind(work: Workload) -> Call:
+        keywords = work.keywords()
+        if backend:
+            keywords["backend"] = backend
+        elif not (math_on_gpu or work.query.is_cpu):
+            explanation = attnmux.explain(work.query, work.key, work.value, **keywords)
+            if explanation.backend == "math":
+                raise Refused("only `math` accepts it, which is timed on a GPU only with --backends math")
+        return partial(attnmux.scaled_dot_product_attention, work.query, work.key, work.value, **keywords)
+
+    return Contender(f"{OURS}:{backend}" if backend else OURS, bind, ours=True)
+
+
+def _torch(kernel: SDPBackend | None, work: Workload) -> Call:
+    keywords = work.keywords()
+    if "softcap" in keywords:
+        raise Refused("it has no softcap")
+    if keywords.pop("window", None):
+        keywords.update(attn_mask=dense_mask(work.cell, work.query.device), is_causal=False)
+    call = partial(F.scaled_dot_product_attention, work.query, work.key, work.value, **keywords)
+    if kernel is None:
+        return call
+
+    def call_with_kernel() -> Tensor:
+        try:
+            with sdpa_kernel(kernel):
+                return call()
+        except RuntimeError as error:
+            if "No available kernel" in str(error) or "No viable backend" in str(error):
+                raise Refused("torch does not offer this kernel for the call") from error
+            raise
+
+    return call_with_kernel
+
+
+def _flex(work: Workload) -> Call:
+    from torch._functorch import config
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    cell, device, bias = work.cell, work.query.device, work.attn_mask
+    if cell.dropout:
+        raise Refused("it has no dropout")
+    block_mask = None
+    if keep := predicate(cell, device):
+        block_mask = create_block_mask(keep, cell.batch, None, cell.queries, cell.keys, device=device)
+    score_mod = None
+    if cap := cell.softcap:
+        score_mod = lambda score, batch, head, query, key: cap * torch.tanh(score / cap)  # noqa: E731
+    elif cell.bias and bias is not None:
+        score_mod = lambda score, batch, head, query, key: score + bias[0, head, query, key]  # noqa: E731
+    torch.compiler.reset()  # after a few shapes, torch would stop recompiling and quietly run it eagerly
+    compiled = torch.compile(flex_attention, dynamic=False)
+
+    def call() -> Tensor:
+        with config.patch(donated_buffer=False):  # a donated buffer forbids a second backward on the graph
+            grouped = cell.kv_heads != cell.heads
+            return _first(compiled(work.query, work.key, work.value, score_mod, block_mask, enable_gqa=grouped))
+
+    return call
+
+
+def import_fa3() -> ModuleType | None:
+    try:
+        return importlib.import_module("flash_attn_interface")
+    except (ImportError, OSError):
+        return None
+
+
+def _fa3(work: Workload) -> Call:
+    cell, module = work.cell, import_fa3()
+    if module is None:
+        raise Refused("flash_attn_interface cannot be imported")
+    if work.attn_mask is not None or cell.dropout or work.query.dtype == torch.float32:
+        raise Refused("it has no mask, bias, dropout or float32")
+    window = (-1, -1) if cell.window is None else (cell.window, 0)
+    inputs = [tensor.transpose(1, 2) for tensor in (work.query, work.key, work.value)]
+    call = partial(module.flash_attn_func, *inputs, causal=cell.causal, window_size=window, softcap=cell.softcap or 0.0)
+    return lambda: _first(call()).transpose(1, 2)
+
+
+def _first(result: Tensor | tuple) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
+
+
+PEERS = {
+    peer.name: peer
+    for peer in (
+        Contender("torch", partial(_torch, None)),
+        Contender("cudnn", partial(_torch, SDPBackend.CUDNN_ATTENTION)),
+        Contender("flash", partial(_torch, SDPBackend.FLASH_ATTENTION)),
+        Contender("efficient", partial(_torch, SDPBackend.EFFICIENT_ATTENTION)),
+        Contender("flex", _flex),
+        Contender("fa3", _fa3),
+    )
+}
+
+
+def default_peers(device: torch.device) -> list[Contender]:
+    if device.type == "cpu":
+        return [PEERS["torch"]]
+    # Compiling takes seconds a row, and on full and causal attention the fixed kernels lead.
+    flex = Contender("flex", _flex, takes=lambda cell: cell.changes_scores)
+    return [PEERS["cudnn"], PEERS["flash"], PEERS["efficient"], flex, *([PEERS["fa3"]] if import_fa3() else [])]

@@ -1,0 +1,135 @@
+"""A run's results, as text and as JSON."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from attnmux.cli._bench.contenders import OURS, Contender
+from attnmux.cli._bench.memory import Peak
+from attnmux.cli._bench.rows import Result, Row
+from attnmux.cli._common import format_table
+
+BEST = "best peer"
+LEGEND = (
+    "Each entry is microseconds / rate. A ratio is the peer's time over ours: above 1, attnmux is faster.\n"
+    "! breaks the accuracy rule. (Brackets): not served by our own kernels, so it has no ratio."
+)
+
+
+@dataclass
+class Mean:
+    suite: str
+    direction: str
+    contender: str
+    against: str
+    ratio: float
+    rows: int
+    of_rows: int
+
+
+@dataclass
+class Report:
+    environment: dict[str, Any]
+    device: str
+    rounds: int
+    rows: list[Row] = field(default_factory=list)
+    memory: list[Peak] = field(default_factory=list)
+    stopped: str | None = None  # why the run ended early
+
+    def means(self) -> list[Mean]:
+        """Geometric means of the ratios, over the rows that both sides ran."""
+        means = []
+        for suite, direction in dict.fromkeys((row.suite, row.direction) for row in self.rows):
+            rows = [row for row in self.rows if (row.suite, row.direction) == (suite, direction)]
+            peers = list(dict.fromkeys(name for row in rows for name in row.peers))
+            for contender in rows[0].ours:
+                for peer in [*peers, None] if len(peers) > 1 else peers:
+                    if ratios := [ratio for row in rows if (ratio := row.ratio(contender, peer))]:
+                        mean = statistics.geometric_mean(ratios)
+                        means.append(Mean(suite, direction, contender, peer or BEST, mean, len(ratios), len(rows)))
+        return means
+
+    @property
+    def passed(self) -> bool:
+        results = (result for row in self.rows for result in row.ours.values())
+        return self.stopped is None and all(result.status in ("ok", "refused") for result in results)
+
+    def to_json(self) -> str:
+        document = asdict(self) | {"means": [asdict(mean) for mean in self.means()]}
+        for row, entry in zip(self.rows, document["rows"], strict=True):
+            for name, result in entry["ours"].items():
+                result["ratio"] = row.ratio(name)
+        return json.dumps(_finite(document), indent=2) + "\n"
+
+    def closing_lines(self) -> Iterator[str]:
+        """What follows the tables: why entries are missing or marked, then the means."""
+        notes: dict[tuple[str, str, str], list[str]] = {}
+        for row in self.rows:
+            for name, result in (row.ours | row.peers).items():
+                if result.detail:
+                    place = row.cell if result.status == "refused" else f"{row.cell} {row.direction}"
+                    notes.setdefault((name, result.status, result.detail), []).append(place)
+        if self.rows:
+            yield f"\n{LEGEND}"
+        for (name, status, detail), places in notes.items():
+            yield f"{name} {status} ({', '.join(dict.fromkeys(places))}): {detail}"
+        if means := self.means():
+            header = ["suite", "pass", "contender", "against", "geometric mean", "rows"]
+            body = [
+                [m.suite, m.direction, m.contender, m.against, f"{m.ratio:.3f}", f"{m.rows} of {m.of_rows}"]
+                for m in means
+            ]
+            yield f"\n{format_table([header, *body])}"
+
+
+class Table:
+    """One suite's table. Its columns are fixed first, so that each row can be printed as it is measured."""
+
+    def __init__(self, contenders: Sequence[Contender]) -> None:
+        self.contenders = contenders
+
+    def header(self, suite: str) -> str:
+        ratios = [f"{c.name.removeprefix(OURS).lstrip(':')} ratio".strip() for c in self.contenders if c.ours]
+        return self._line(f"[{suite}]", "pass", "rate", [c.name for c in self.contenders], ratios, "served by")
+
+    def line(self, row: Row) -> str:
+        results = row.ours | row.peers
+        entries = [_entry(results.get(contender.name)) for contender in self.contenders]
+        ratios = [f"{ratio:.2f}" if (ratio := row.ratio(name)) else "-" for name in row.ours]
+        served = ", ".join(result.backend or "-" for result in row.ours.values())
+        return self._line(row.cell, row.direction, row.rate_unit or "-", entries, ratios, served)
+
+    @staticmethod
+    def _line(cell: str, direction: str, unit: str, entries: list[str], ratios: list[str], served: str) -> str:
+        columns = [*(f"{entry:>16}" for entry in entries), *(f"{ratio:>12}" for ratio in ratios)]
+        return f"{cell:<15} {direction:<8} {unit:<7} {' '.join(columns)}  {served}"
+
+
+def describe_peak(peak: Peak) -> str:
+    megabytes = peak.bytes_above_inputs / 1e6
+    return (
+        f"{peak.cell} ({peak.shape}): forward and backward on {peak.backend} peak {megabytes:.0f} MB above the inputs"
+    )
+
+
+def _entry(result: Result | None) -> str:
+    if result is None:
+        return "-"
+    if result.microseconds is None:
+        return result.status
+    text = " / ".join(f"{n:.{0 if n >= 100 else 1}f}" for n in (result.microseconds, result.rate) if n is not None)
+    if result.status == "inaccurate":
+        return f"!{text}"
+    return text if result.counted else f"({text})"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and a broken kernel's error may be one."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,166 @@
+"""One row of the table: each contender checked, then all timed together."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+import attnmux
+from attnmux._accuracy import Formula, Sample, Verdict, judge
+from attnmux.cli._bench.cells import BACKWARD, FORWARD
+from attnmux.cli._bench.clocks import LaunchError, clock_for, median_seconds, synchronize
+from attnmux.cli._bench.contenders import Contender, Refused
+from attnmux.cli._bench.workload import Workload
+
+_NOT_OUR_KERNELS = {"cudnn", "torch", "math"}
+
+
+class DeviceLost(Exception):
+    """A kernel faulted, and every later call on the device would fail too."""
+
+
+@dataclass
+class Result:
+    status: Literal["ok", "inaccurate", "refused", "failed"]
+    detail: str = ""
+    microseconds: float | None = None
+    rate: float | None = None
+    backend: str | None = None  # which of our backends served
+    counted: bool = False  # whether its time enters the ratios
+    accuracy: list[Verdict] = field(default_factory=list)
+
+
+@dataclass
+class Row:
+    cell: str
+    suite: str
+    shape: str
+    dtype: str
+    direction: str
+    rate_unit: str | None
+    ours: dict[str, Result]
+    peers: dict[str, Result]
+
+    def ratio(self, contender: str, peer: str | None = None) -> float | None:
+        """A peer's time over ours: by default the best peer's."""
+        mine = self.ours[contender]
+        theirs = [r.microseconds for name, r in self.peers.items() if r.microseconds and peer in (None, name)]
+        return min(theirs) / mine.microseconds if theirs and mine.counted and mine.microseconds else None
+
+
+def measure(work: Workload, direction: str, contenders: Sequence[Contender], rounds: int) -> Row:
+    cell = work.cell
+    results, launches = {}, {}
+    contenders = [contender for contender in contenders if contender.takes(cell)]
+    for contender in contenders:
+        results[contender.name], launch = _admit(contender, work, direction)
+        if launch is not None:
+            launches[contender.name] = launch
+    amount, unit = _work_done(work, direction)
+    for name, seconds in _time(launches, results, work, rounds).items():
+        results[name].microseconds = seconds * 1e6
+        results[name].rate = amount / seconds if unit else None
+    return Row(
+        cell.name,
+        cell.suite,
+        cell.describe(),
+        str(work.query.dtype).removeprefix("torch."),
+        direction,
+        unit,
+        ours={contender.name: results[contender.name] for contender in contenders if contender.ours},
+        peers={contender.name: results[contender.name] for contender in contenders if not contender.ours},
+    )
+
+
+def _admit(contender: Contender, work: Workload, direction: str) -> tuple[Result, Callable[[], object] | None]:
+    """Runs the contender once and judges it. Returns the launch to time, if there is one."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns once for each kernel that it passes over
+        try:
+            with attnmux.record() as calls:
+                launch = _launch(contender, work, direction)
+                returned = launch()
+            if work.cell.dropout:  # a peer's random mask cannot be known
+                work = work.without_dropout()
+                returned = _launch(contender, work, direction)()
+            synchronize(work.query.device)
+            verdicts = _judge(work, returned)
+        except (Refused, attnmux.NoBackendError) as refusal:
+            return Result("refused", _one_line(refusal)), None
+        except Exception as error:
+            return _failure(contender.name, error, work.query.device), None
+    faults = [str(verdict) for verdict in verdicts if not verdict.passed]
+    # An inaccurate peer still counts, so that no ratio is raised by dropping a rival.
+    result = Result("inaccurate" if faults else "ok", "; ".join(faults), counted=True, accuracy=verdicts)
+    if contender.ours:
+        result.backend = "+".join(sorted(calls))
+        result.counted = not faults and is_our_speed(calls, work.query.device)
+    return result, launch
+
+
+def is_our_speed(backends: Iterable[str], device: torch.device) -> bool:
+    """On a GPU only our own kernels are. The CPU has none, and there a ratio shows what attnmux adds to torch."""
+    return device.type == "cpu" or _NOT_OUR_KERNELS.isdisjoint(backends)
+
+
+def _launch(contender: Contender, work: Workload, direction: str) -> Callable[[], Tensor | tuple[Tensor, ...]]:
+    if direction == FORWARD:
+        return contender.bind(work)
+    work = work.with_gradients()
+    call = contender.bind(work)
+    if direction == BACKWARD:
+        return partial(torch.autograd.grad, call(), list(work.leaves.values()), work.grad_out, retain_graph=True)
+    return call
+
+
+def _judge(work: Workload, returned: Tensor | tuple[Tensor, ...]) -> list[Verdict]:
+    keywords = work.keywords()
+    keywords.pop("enable_gqa", None)
+    if isinstance(returned, Tensor):
+        results = {"out": returned}
+    else:  # a bias's gradient sums over the batch, so a sample cannot check it
+        results = dict(zip(("grad_query", "grad_key", "grad_value"), returned, strict=False))
+    formula = Formula(work.query, work.key, work.value, grad_out=work.grad_out, **keywords)
+    return judge(formula, results, Sample.spread(work.query, work.key, batches=2))
+
+
+def _time(
+    launches: dict[str, Callable[[], object]], results: dict[str, Result], work: Workload, rounds: int
+) -> dict[str, float]:
+    """One that fails only when repeated is dropped, and the others start again."""
+    device = work.query.device
+    while launches:
+        try:
+            return median_seconds(launches, clock_for(work.cell.suite, device), rounds)
+        except LaunchError as error:
+            results[error.name] = _failure(error.name, error.__cause__ or error, device)
+            del launches[error.name]
+    return {}
+
+
+def _failure(name: str, error: BaseException, device: torch.device) -> Result:
+    detail = f"{type(error).__name__}: {_one_line(error)}"
+    try:
+        synchronize(device)
+    except RuntimeError:
+        raise DeviceLost(f"the device became unusable while {name} ran: {detail}") from error
+    return Result("failed", detail)
+
+
+def _work_done(work: Workload, direction: str) -> tuple[float, str | None]:
+    """The numerator of the row's rate, and the rate's unit."""
+    if work.cell.suite == "host":
+        return 0.0, None
+    if work.cell.queries == 1:
+        return work.cache_bytes() / 1e9, "GB/s"
+    flops = work.flops(direction)
+    return (flops / 1e9, "GFLOP/s") if work.query.is_cpu else (flops / 1e12, "TFLOP/s")
+
+
+def _one_line(error: BaseException) -> str:
+    return re.sub(r"\s+", " ", str(error)).strip()[:400]
