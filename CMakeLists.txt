@@ -7,6 +7,12 @@ if(NOT EXISTS "${GENERATED}/settings.cmake")
 endif()
 include("${GENERATED}/settings.cmake")
 
+# NVIDIA's Python packages keep the runtime in lib, where their own nvcc does not look.
+get_filename_component(toolkit "${CMAKE_CUDA_COMPILER}/../.." ABSOLUTE)
+if(EXISTS "${toolkit}/lib/libcudart_static.a")
+  set(ENV{LIBRARY_PATH} "${toolkit}/lib")
+  link_directories("${toolkit}/lib")
+endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 project(attnmux LANGUAGES CXX CUDA)
 

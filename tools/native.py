@@ -90,7 +90,7 @@ def generate(settings: Settings, toolchain: Toolchain, folder: Path) -> None:
         "ATTNMUX_TORCH": str(toolchain.torch),
         "ATTNMUX_DEBUG": "ON" if settings.debug else "OFF",
     }
-    files = {}
+    files: dict[Path, str] = {}
     for target in settings.targets:
         library = target.library
         variables[f"ATTNMUX_{library.name}_FOLDER"] = library.folder

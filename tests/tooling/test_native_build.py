@@ -1,0 +1,99 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tools import native
+from tools.settings import Settings
+from tools.toolchain import Toolchain
+from tools.variants import LIBRARIES, Target, generated_files
+
+HOPPER = next(library for library in LIBRARIES if library.name == "hopper")
+TOOLCHAIN = Toolchain(Path("nvcc"), "13.0", Path("torch"), "2.13.0", "cmake", "ninja")
+
+
+def settings_for(library):
+    return Settings((Target(library, ("sm_90a",)),), notes=(), debug=False, jobs=1)
+
+
+def stamps(folder):
+    return {path.name: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+def test_each_instance_has_a_file_and_a_place_in_the_header_smallest_first():
+    library = replace(HOPPER, dtypes=("float16",), dims={"forward": ((192, 128), (64, 64)), "backward": ((64, 64),)})
+    files = generated_files(library)
+    assert sorted(files) == [
+        "backward_float16_64_64.cu",
+        "forward_float16_192_128.cu",
+        "forward_float16_64_64.cu",
+        "hopper_instances.h",
+    ]
+    assert "FORWARD_INSTANCES(X) X(Float16, 64, 64) X(Float16, 192, 128)\n" in files["hopper_instances.h"]
+    assert "BACKWARD_INSTANCES(X) X(Float16, 64, 64)\n" in files["hopper_instances.h"]
+    assert (
+        "launch_forward<attnmux::Float16, 192, 128>(const attnmux::ForwardParams&"
+        in files["forward_float16_192_128.cu"]
+    )
+    assert Target(library, ("sm_90a",)).info() == {
+        "library": "libattnmux_hopper.so",
+        "architectures": ["sm_90a"],
+        "dtypes": ["float16"],
+        "max_head_dim": 192,
+    }
+
+
+def test_a_changed_table_rewrites_only_what_changed_and_removes_the_rest(tmp_path):
+    native.generate(settings_for(HOPPER), TOOLCHAIN, tmp_path)
+    for path in tmp_path.rglob("*"):
+        os.utime(path, ns=(1, 1))
+    before = stamps(tmp_path)
+    native.generate(settings_for(replace(HOPPER, dtypes=("bfloat16",))), TOOLCHAIN, tmp_path)
+    after = stamps(tmp_path)
+    assert set(after) == {name for name in before if "_float16" not in name} != set(before)
+    assert [name for name in after if after[name] != before[name]] == ["hopper_instances.h"]
+
+
+def test_installing_spares_a_loaded_library_and_leaves_no_stale_one(tmp_path):
+    destination = tmp_path / "lib"
+    destination.mkdir()
+    (destination / "libkept.so").write_text("old")
+    (destination / "libstale.so").write_text("old")
+    (tmp_path / "libkept.so").write_text("new")
+    with open(destination / "libkept.so") as loaded:
+        native.install([tmp_path / "libkept.so"], destination)
+        assert loaded.read() == "old"
+    assert {path.name: path.read_text() for path in destination.iterdir()} == {"libkept.so": "new"}
+
+
+def test_a_wheel_without_kernels_needs_no_tools_and_holds_no_stale_library(tmp_path):
+    pytest.importorskip("setuptools", minversion="77")
+    for folder in ("attnmux", "tools"):
+        shutil.copytree(native.ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("lib", "__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "LICENSE"):
+        shutil.copy(native.ROOT / name, tmp_path)
+    (tmp_path / "README.md").touch()
+    for folder in ("attnmux/lib", "build/lib/attnmux/lib"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "libstale.so").touch()
+
+    def backend(code, architectures):
+        environment = os.environ | {"TORCH_CUDA_ARCH_LIST": architectures, "CUDA_VISIBLE_DEVICES": "", "PATH": ""}
+        command = [sys.executable, "-c", f"from setuptools.build_meta import *; {code}"]
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+
+    requirements = "print(get_requires_for_build_wheel())"
+    assert "torch" in backend(requirements, "9.0").stdout.splitlines()[-1]
+    result = backend(f"build_wheel('dist'); {requirements}", "")
+    assert result.stdout.splitlines()[-1] == "[]"
+    assert "building no native code" in result.stderr
+    (wheel,) = (tmp_path / "dist").glob("*-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    assert "attnmux/cli/_bench/cells.py" in names
+    assert not [name for name in names if name.startswith(("attnmux/lib/", "tools/"))]
