@@ -138,9 +138,10 @@ def _verdict(name: str, result: Tensor, exact: Tensor, rounded: Tensor, dtype: t
     factor = GRADIENT_FACTOR if name.startswith("grad_") else OUTPUT_FACTOR
     largest = exact.abs().masked_fill(exact.isinf(), 0).max()
     allowed = factor * errors(rounded).max() + FLOORS[dtype] * largest
-    error, position = errors(result).max(dim=0)
-    where = tuple(int(index) for index in torch.unravel_index(position.cpu(), exact.shape))
-    return Verdict(name, float(error), float(allowed), where)
+    worst, index = errors(result).max(dim=0)
+    error, allowance, position = torch.stack([worst, allowed, index.double()]).tolist()
+    where = tuple(int(each) for each in torch.unravel_index(torch.tensor(int(position)), exact.shape))
+    return Verdict(name, error, allowance, where)
 
 
 def _select(tensor: Tensor, dim: int, indices: Tensor | Sequence[int]) -> Tensor:

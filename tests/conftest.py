@@ -12,11 +12,6 @@ settings.register_profile(
 settings.load_profile("attnmux")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU; with ATTNMUX_REQUIRE_GPU=1, fails where it would skip")
-    config.addinivalue_line("markers", "memcheck: tiny calls on the fused kernels, for compute-sanitizer")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         reason = f"needs a GPU, and torch {torch.__version__} sees none"
