@@ -11,7 +11,7 @@ from tools.native import ROOT
 from tools.settings import read_settings, visible_gpus
 from tools.toolchain import find_nvcc
 
-CPU_TORCH = "torch==2.13.0"
+TESTED_TORCH = "torch==2.13.0"  # with a GPU, pip chooses
 
 
 def _pip_install(*arguments: str) -> None:
@@ -24,8 +24,8 @@ def _pip_install(*arguments: str) -> None:
 def provision(extra: str) -> None:
     read_settings()  # a bad setting should fail before the downloads
     if importlib.util.find_spec("torch") is None and not visible_gpus():
-        _pip_install(CPU_TORCH)
-    _pip_install("setuptools>=77")
+        _pip_install(TESTED_TORCH)
+    _pip_install("setuptools>=77", "numpy")  # without NumPy, torch warns at every import
     # Not isolated, or pip would fetch a second torch just for its headers.
     _pip_install("--no-build-isolation", "--editable", f".[{extra}]")
 

@@ -1,6 +1,8 @@
 """The `attnmux` command."""
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
 import attnmux
@@ -22,6 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False))
     arguments = parser.parse_args(argv)
     try:
-        return _COMMANDS[arguments.command].run(arguments)
+        status = _COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as under `| head`; Python's own last flush must not meet it again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except UsageError as error:
         parser.exit(2, f"attnmux {arguments.command}: error: {error}\n")
