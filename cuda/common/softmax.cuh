@@ -57,6 +57,13 @@ class OnlineSoftmax {
 
   // Turns prepared scores into unnormalised weights, in place. Call `rescale` before adding their product with V.
   __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], const ScoreScale& scale) {
+    exponentiate(scores, scale, [] {});
+  }
+
+  // A loop whose output is at rest can `rescale` in `when_moved`; no branch then parts the weights from their product.
+  template <typename Action>
+  __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], const ScoreScale& scale,
+                                               Action when_moved) {
     float largest[kQueries], offset[kQueries];
     reduce(scores, largest, [](float a, float b) { return fmaxf(a, b); });
     bool is_unusual = false;
@@ -66,7 +73,10 @@ class OnlineSoftmax {
       is_unusual |= largest[q] * scale.folded_log2 > offset[q] + kSlack || fabsf(offset[q]) > kLargestFoldedOffset;
     }
     has_moved_ = kSlack < 0 || arch::any_lane(is_unusual);
-    if (has_moved_) move_reference(scores, largest, offset, scale);
+    if (has_moved_) {
+      move_reference(scores, largest, offset, scale);
+      when_moved();
+    }
 
 #pragma unroll
     for (int i = 0; i < Map::kValues; ++i) {

@@ -1,0 +1,30 @@
+// The part of common/host.h that is NVIDIA's own.
+#include "common/host.h"
+
+#include "arch/families.h"
+
+namespace attnmux::arch {
+
+DeviceFacts describe_device(int device) {
+  const auto attribute = [device](cudaDeviceAttr name) {
+    int value;
+    check(cudaDeviceGetAttribute(&value, name, device), "reading the device's properties");
+    return value;
+  };
+  const int shared_limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  int family = kFamilies - 1;
+  while (family > 0 && shared_bytes(Family(family)) > shared_limit) --family;
+  return {attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrL2CacheSize), 1, Family(family)};
+}
+
+void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments) {
+  cudaLaunchAttribute chained;
+  chained.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  chained.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads),
+                                  shape.shared_bytes, static_cast<cudaStream_t>(launch.stream),
+                                  &chained,           shape.is_chained ? 1u : 0u};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+}  // namespace attnmux::arch

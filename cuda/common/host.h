@@ -1,0 +1,51 @@
+// Host services for every launcher. arch/host.cu, of which each vendor has one, defines what hipify cannot translate.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+
+#include "common/params.h"
+
+namespace attnmux {
+
+namespace arch {
+enum class Family;
+}
+
+void check(cudaError_t status, const char* action);
+
+constexpr int kMostDevices = 128;
+
+struct DeviceFacts {
+  int multiprocessors, cache_bytes;
+  int chiplets;  // each has an L2 of `cache_bytes`
+  arch::Family family;
+};
+const DeviceFacts& device_facts(int device);
+
+struct LaunchShape {
+  int blocks, threads;
+  size_t shared_bytes = 0;
+  bool is_chained = false;  // may start before the previous kernel ends: see arch::wait_for_previous_kernel
+};
+
+namespace arch {
+DeviceFacts describe_device(int device);
+void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments);
+}  // namespace arch
+
+template <auto kKernel, typename... Arguments>
+void launch_kernel(const LaunchShape& shape, const Launch& launch, const Arguments&... arguments) {
+  const void* kernel = reinterpret_cast<const void*>(kKernel);
+  static std::atomic<bool> is_configured[kMostDevices];
+  if (shape.shared_bytes > 0 && !is_configured[launch.device]) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
+          "reserving shared memory");
+    is_configured[launch.device] = true;
+  }
+  void* pointers[] = {const_cast<Arguments*>(&arguments)...};
+  arch::launch_untyped(kernel, shape, launch, pointers);
+}
+
+}  // namespace attnmux

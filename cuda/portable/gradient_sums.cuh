@@ -1,0 +1,71 @@
+// Gradients that several blocks contribute to, kept in fp32 and in register order until a last kernel rounds them.
+#pragma once
+
+#include "common/host.h"
+#include "portable/product.cuh"
+
+namespace attnmux::portable {
+
+struct alignas(arch::kAddWidth * sizeof(float)) SumVector {
+  float values[arch::kAddWidth];
+};
+
+// A matrix of kColumns is a row-major grid of spans, and a span is a row of vectors for each lane in turn, so that a
+// warp's accesses are contiguous. Calls `visit(place, values)` for each of this lane's vectors of `sums`, which start
+// at `row` and `column`.
+template <int kColumns, int kOwn, int kInner, typename Visit>
+__device__ __forceinline__ void for_each_vector(Sums<kOwn, kInner>& sums, float* matrix, int row, int column,
+                                                Visit visit) {
+  float* first = matrix + (row * kColumns + column * 16 + arch::lane_index() * arch::kAddWidth);
+#pragma unroll
+  for (int own = 0; own < kOwn / 16; ++own) {
+#pragma unroll
+    for (int i = 0; i < kInner / 16 * Tile::kValues; i += arch::kAddWidth) {
+      visit(first + own * 16 * kColumns + i * arch::kWarpSize, sums.tile(own, 0) + i);
+    }
+  }
+}
+
+// `parts` matrices for each head, each of `rows` (a multiple of 16), whose sum times `scale` is the head's gradient.
+struct GradientSums {
+  float* sums;
+  TensorView gradient;
+  int rows, parts;
+  float scale;
+};
+
+constexpr int kFinishThreads = 256, kFinishColumns = 64;
+
+// Each warp takes 16 rows of kFinishColumns. The last come first, because they are the likeliest to be in L2.
+template <typename Element, int kColumns>
+__global__ void __launch_bounds__(kFinishThreads) backward_finish_kernel(const GradientSums args) {
+  constexpr int kPanels = kColumns / kFinishColumns;
+  const TensorView& gradient = args.gradient;
+  const int64_t warp = int64_t(gridDim.x - 1 - blockIdx.x) * (kFinishThreads / arch::kWarpSize) + arch::warp_index();
+  const unsigned strip = warp / kPanels, head_strips = ceil_div(gradient.length, 16), flat_head = strip / head_strips;
+  const int row = strip % head_strips * 16, column = warp % kPanels * kFinishColumns;
+  if (flat_head >= unsigned(gradient.batch * gradient.heads) || column >= gradient.width) return;
+
+  Sums<16, kFinishColumns> total;
+  for (int part = 0; part < args.parts; ++part) {
+    float* rows = args.sums + ((int64_t(flat_head) * args.parts + part) * args.rows + row) * kColumns;
+    for_each_vector<kColumns>(total, rows, 0, column, [](const float* place, float* values) {
+      const SumVector vector = *reinterpret_cast<const SumVector*>(place);
+#pragma unroll
+      for (int i = 0; i < arch::kAddWidth; ++i) values[i] += vector.values[i];
+    });
+  }
+#pragma unroll
+  for (float& value : total.values) value *= args.scale;
+  store_sums<Element>(total, gradient, flat_head / gradient.heads, flat_head % gradient.heads, row, column);
+}
+
+template <typename Element, int kColumns>
+void launch_finish(const GradientSums& args, int warp_size, const Launch& launch) {
+  const TensorView& gradient = args.gradient;
+  const int64_t strips = int64_t(gradient.batch) * gradient.heads * ceil_div(gradient.length, 16);
+  const int blocks = ceil_div<int64_t>(strips * (kColumns / kFinishColumns), kFinishThreads / warp_size);
+  launch_kernel<backward_finish_kernel<Element, kColumns>>({blocks, kFinishThreads}, launch, args);
+}
+
+}  // namespace attnmux::portable

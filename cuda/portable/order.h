@@ -1,0 +1,33 @@
+// Which tile each block of a launch takes.
+#pragma once
+
+#include <numeric>
+
+#include "common/host.h"
+#include "common/schedule.h"
+
+namespace attnmux::portable {
+
+// A GPU made of chiplets deals consecutive blocks to them in turn, and each has an L2 of its own. So the heads are cut
+// into equal shares, one for each chiplet if they divide evenly, and each share is ordered by itself.
+struct BlockOrder {
+  TileOrder share;
+  int shares;
+
+  // The arguments are those of TileOrder::plan; `blocks` of them fit one multiprocessor.
+  static BlockOrder plan(const Band& band, int heads, int ranks, int sharing, int64_t streamed_bytes,
+                         const DeviceFacts& device, int blocks) {
+    const int shares = std::gcd(heads, device.chiplets);
+    const int workers = ceil_div(device.multiprocessors * blocks, shares);
+    return {TileOrder::plan(band, heads / shares, ranks, sharing, streamed_bytes, workers, device.cache_bytes), shares};
+  }
+
+  int tiles() const { return share.tiles() * shares; }
+
+  ATTNMUX_INLINE TileOrder::Position at(unsigned ticket) const {
+    const TileOrder::Position position = share.at(ticket / shares);
+    return {int(ticket % shares) * share.heads + position.head, position.rank};
+  }
+};
+
+}  // namespace attnmux::portable

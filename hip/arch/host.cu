@@ -1,0 +1,34 @@
+// The part of common/host.h that is AMD's own.
+#include "common/host.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "arch/families.h"
+
+namespace attnmux::arch {
+
+DeviceFacts describe_device(int device) {
+  hipDeviceProp_t properties;
+  check(hipGetDeviceProperties(&properties, device), "reading the device's properties");
+  const std::string full_name = properties.gcnArchName, name = full_name.substr(0, full_name.find(':'));
+  const int units = properties.multiProcessorCount;
+  const auto facts = [&](Family family, int chiplets) {
+    return DeviceFacts{units, properties.l2CacheSize, larger(chiplets, 1), family};
+  };
+  // Chiplets are counted from the compute units, so that a partition of a GPU gets its own number.
+  if (name == "gfx90a") return facts(Family::Cdna2, 1);
+  if (name == "gfx942") return facts(Family::Cdna2, units / 38);
+  if (name == "gfx950") return facts(Family::Cdna4, units / 32);
+  if (name == "gfx1100") return facts(Family::Rdna3, 1);
+  if (name == "gfx1201") return facts(Family::Rdna4, 1);
+  throw std::runtime_error("attnmux: there are no ck kernels for " + name);
+}
+
+void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments) {
+  check(hipLaunchKernel(kernel, dim3(shape.blocks), dim3(shape.threads), arguments, shape.shared_bytes,
+                        static_cast<hipStream_t>(launch.stream)),
+        "launching a kernel");
+}
+
+}  // namespace attnmux::arch

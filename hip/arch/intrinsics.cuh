@@ -1,0 +1,59 @@
+// The scalar and wave instructions that cuda/common is written against, for AMD. All are builtins rather than assembly,
+// so that the compiler looks after wait counts and hazards.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "arch/families.h"
+#include "common/params.h"
+
+namespace attnmux::arch {
+
+constexpr int kWarpSize = warp_size(kFamily);
+
+template <typename Value, int kCount>
+using Vector = Value __attribute__((ext_vector_type(kCount)));
+
+template <typename Element>
+using Native = std::conditional_t<std::is_same_v<Element, BFloat16>, __bf16, _Float16>;
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+
+// Tells the compiler that every lane holds the same value, which lets it use scalar registers and branches.
+__device__ __forceinline__ int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
+__device__ __forceinline__ bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
+
+template <typename Value>
+__device__ __forceinline__ Value shuffle_xor(Value value, int distance) {
+  const int source = (lane_index() ^ distance) * sizeof(int);
+  return __builtin_bit_cast(Value, __builtin_amdgcn_ds_bpermute(source, __builtin_bit_cast(int, value)));
+}
+
+__device__ __forceinline__ float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+__device__ __forceinline__ float log2(float x) { return __builtin_amdgcn_logf(x); }
+__device__ __forceinline__ float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+// Rounds to nearest even.
+template <typename Element>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  return __builtin_bit_cast(uint32_t, __builtin_convertvector(Vector<float, 2>{low, high}, Vector<Native<Element>, 2>));
+}
+
+template <typename Element>
+__device__ __forceinline__ float2 unpack(uint32_t pair) {
+  const auto halves = __builtin_bit_cast(Vector<Native<Element>, 2>, pair);
+  return {float(halves.x), float(halves.y)};
+}
+
+// Kernels on an AMD stream never overlap.
+__device__ __forceinline__ void let_next_kernel_start() {}
+__device__ __forceinline__ void wait_for_previous_kernel() {}
+
+}  // namespace attnmux::arch
