@@ -27,6 +27,7 @@ class Options(NamedTuple):
     right: int
     bottom_right: bool
     softcap: float | None
+    return_lse: bool
     deterministic: bool
     backend: str | None  # names joined by commas
 
@@ -117,6 +118,7 @@ def parse_options(
     causal_align: Any,
     window: Any,
     softcap: Any,
+    return_lse: Any,
     deterministic: Any,
     backend: str | None,
 ) -> Options:
@@ -145,6 +147,7 @@ def parse_options(
         0 if check_flag("is_causal", is_causal) else right,
         causal_align == "bottom_right",
         softcap,
+        check_flag("return_lse", return_lse),
         deterministic is not None and check_flag("deterministic", deterministic),
         backend,
     )

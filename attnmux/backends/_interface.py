@@ -19,6 +19,7 @@ class Call:
     bottom_right: bool
     dropout_p: float
     softcap: float | None
+    return_lse: bool  # the user will see the LSE, so it needs full fp32 precision
     deterministic: bool
     out_shape: tuple[int, ...]
     out_strides: tuple[int, ...]

@@ -7,6 +7,15 @@ import torch
 from torch import Tensor
 
 
+def _compare_strides(a: int, b: int) -> int:
+    if type(a) is int and type(b) is int:
+        return a - b
+    # Imported here because it is slow to import, and only a compiler has symbolic strides.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return -1 if guard_or_false(a < b) else 0  # sorting asks only "less?"; if that depends on data, the order stays
+
+
 def dense_strides(shape: Sequence[int], model_strides: Sequence[int]) -> tuple[int, ...]:
     """Strides without gaps for `shape`, in the memory order of a model tensor, with the last dimension innermost.
 
@@ -14,9 +23,11 @@ def dense_strides(shape: Sequence[int], model_strides: Sequence[int]) -> tuple[i
     """
     rank = len(shape)
     model = (0,) * (rank - len(model_strides)) + tuple(model_strides)
-    places = [dim for dim in range(rank - 1) if model[dim] != 0]
+    places = [dim for dim in range(rank - 1) if type(model[dim]) is not int or model[dim] != 0]
+    by_stride = functools.cmp_to_key(_compare_strides)
+    outermost_first = sorted(places, key=lambda dim: by_stride(model[dim]), reverse=True)
     order = list(range(rank))
-    for place, dim in zip(places, sorted(places, key=model.__getitem__, reverse=True), strict=True):
+    for place, dim in zip(places, outermost_first, strict=True):
         order[place] = dim
     strides = [0] * rank
     step = 1

@@ -16,7 +16,7 @@ def _offset(peak: Tensor) -> Tensor:
 
 def _attend(tiles: Tiles, rows: Rows, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """The output and statistics of a block of queries, by online softmax. Differentiable to any order."""
-    query = query[rows.index].to(tiles.dtype)
+    query = query[rows.query_index].to(tiles.dtype)
     weighted = query.new_zeros(*query.shape[:3], value.shape[3])
     total = query.new_zeros(*query.shape[:3], 1)
     peak = total - torch.inf
@@ -52,16 +52,16 @@ def _backward_rows(
 ) -> None:
     """Writes the gradient of a block of queries, and adds the block's share to the other gradients."""
     call = tiles.call
-    query, grad_out = saved.query[rows.index].to(tiles.dtype), grad_out[rows.index].to(tiles.dtype)
-    offset, log_total = saved.stats[rows.index].split(1, -1)
-    delta = (grad_out * saved.out[rows.index]).sum(-1, keepdim=True)
-    if grad_lse is not None:
-        delta -= grad_lse[rows.index].unsqueeze(-1)
+    query, grad_out = saved.query[rows.query_index].to(tiles.dtype), grad_out[rows.query_index].to(tiles.dtype)
+    offset, log_total = saved.stats[rows.query_index].split(1, -1)
     no_key = log_total == -torch.inf
-    log_total, delta = torch.where(no_key, 0.0, log_total), torch.where(no_key, 0.0, delta)
+    log_total = torch.where(no_key, 0.0, log_total)
+    grad_lse = torch.zeros_like(offset) if grad_lse is None else grad_lse[rows.query_index].unsqueeze(-1)
+    grad_lse = torch.where(no_key, 0.0, grad_lse)
+    delta = (grad_out * saved.out[rows.query_index]).sum(-1, keepdim=True) - grad_lse
 
-    if grads.sinks is not None and (sinks := tiles.sinks(rows)) is not None:
-        grads.sinks[rows.heads].sub_((torch.exp(sinks - offset - log_total) * delta).sum((0, 2, 3)))
+    # A sink's gradient sums delta over every row, so it takes delta from the probabilities, not the rounded output.
+    exact_delta = torch.zeros_like(delta)
     grad_query = torch.zeros_like(query)
     for keys in tiles.key_blocks(rows):
         index = rows.key_index(keys)
@@ -73,15 +73,19 @@ def _backward_rows(
         if (factors := tiles.dropout_factors(rows, keys)) is not None:
             kept, grad_probs = probs * factors, grad_probs.mul_(factors)
         grads.value[index].add_(tiles.sum_over_queries(rows, kept, grad_out))
+        if grads.sinks is not None:
+            exact_delta += (probs * grad_probs).sum(-1, keepdim=True)
         grad_scores = grad_probs.sub_(delta).mul_(probs)
         if grads.attn_mask is not None:
-            part = broadcast_part(grads.attn_mask, (*rows.index, keys))
+            part = broadcast_part(grads.attn_mask, (*rows.query_index, keys))
             part.add_(grad_scores.sum_to_size(part.shape))
         if call.softcap is not None:
             grad_scores *= 1 - (capped / call.softcap).square_()
         grad_query += tiles.times_shared(grad_scores, key)
         grads.key[index].add_(tiles.sum_over_queries(rows, grad_scores, query), alpha=call.scale)
-    grads.query[rows.index].copy_(grad_query * call.scale)
+    grads.query[rows.query_index].copy_(grad_query * call.scale)
+    if grads.sinks is not None and (sinks := tiles.sinks(rows)) is not None:
+        grads.sinks[rows.heads].add_((torch.exp(sinks - offset - log_total) * (grad_lse - exact_delta)).sum((0, 2, 3)))
 
 
 class Math:
@@ -103,9 +107,9 @@ class Math:
         with torch.no_grad(), torch._C._DisableAutocast():
             for rows in tiles.row_blocks():
                 block_out, block_stats = _attend(tiles, rows, query, key, value)
-                out[rows.index].copy_(block_out)
+                out[rows.query_index].copy_(block_out)
                 if row_stats is not None:
-                    row_stats[rows.index].copy_(block_stats)
+                    row_stats[rows.query_index].copy_(block_stats)
         return out, row_stats
 
     def backward(

@@ -32,7 +32,7 @@ class Rows(NamedTuple):
     kv_heads: slice
 
     @property
-    def index(self) -> tuple[slice, slice, slice]:
+    def query_index(self) -> tuple[slice, slice, slice]:
         return self.batches, self.heads, self.queries
 
     def key_index(self, keys: slice) -> tuple[slice, slice, slice]:
@@ -134,7 +134,7 @@ class Tiles:
             slopes = broadcast_part(slopes, (rows.batches, rows.heads)).to(self.dtype)
             scores = scores - slopes[:, :, None, None] * self._distance(rows, keys).abs()
         if mask is not None:
-            mask = broadcast_part(mask, (*rows.index, keys))
+            mask = broadcast_part(mask, (*rows.query_index, keys))
             scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask
         left, right = self.call.left, self.call.right
         if right != OPEN and keys.stop - 1 > rows.queries.start + self._diagonal + right:
@@ -152,4 +152,4 @@ class Tiles:
         state, p = self.extras.rng_state, self.call.dropout_p
         if state is None or p == 0:
             return None
-        return _dropout.keep_mask(state, p, *rows.index, keys).to(self.dtype) * _dropout.keep_scale(p)
+        return _dropout.keep_mask(state, p, *rows.query_index, keys).to(self.dtype) * _dropout.keep_scale(p)

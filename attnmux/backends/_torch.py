@@ -6,16 +6,18 @@ from torch.nn.functional import pad
 
 from attnmux.backends._interface import Call, Gradients, Saved, refuse_extras
 from attnmux.backends._layout import as_gradient
-from attnmux.problem import Extras, Problem
+from attnmux.problem import DTYPES, Extras, Problem
 
 _fused_forward = torch._scaled_dot_product_flash_attention_for_cpu
 _fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default._op
 
+# With fewer keys than a vector holds, the kernel turns a row of NaN scores into zeros, unless it is given a bias.
+_VECTOR_WIDTH = 16
+_ZERO_BIAS = {dtype: torch.zeros(1, 1, dtype=dtype, device="cpu") for dtype in DTYPES}
+
 
 def _readable(tensor: Tensor) -> Tensor:
     """The kernel hands rows to BLAS unchecked: their elements must be adjacent, and rows must not overlap."""
-    if tensor.is_contiguous():
-        return tensor
     strides = tensor.stride()
     return tensor if strides[3] == 1 and strides[2] >= tensor.shape[3] else tensor.contiguous()
 
@@ -28,7 +30,7 @@ class Torch:
 
     def refusals(self, problem: Problem) -> list[str]:
         reasons = self.unavailable(problem.device)
-        if problem.head_dim != problem.value_dim:
+        if problem.head_dim != problem.value_dim and not problem.empty:
             reasons.append(f"needs one head dim for query and value, got {problem.head_dim} and {problem.value_dim}")
         if problem.window:
             reasons.append("does not support window")
@@ -41,28 +43,38 @@ class Torch:
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
     ) -> tuple[Tensor, Tensor | None]:
-        result, lse = _fused_forward(
-            _readable(query), _readable(key), _readable(value), 0.0, call.right == 0, scale=call.scale
-        )
+        if call.return_lse and query.element_size() == 2:
+            # In 16 bits the kernel takes a coarse exponential, which is good for the output but not for the LSE.
+            out = call.new_output(query) if out is None else out
+            query, key, value = query.float(), key.float(), value.float()
+        if not (query.is_contiguous() and key.is_contiguous() and value.is_contiguous()):
+            query, key, value = _readable(query), _readable(key), _readable(value)
+        if key.shape[2] < _VECTOR_WIDTH:
+            zero = _ZERO_BIAS[query.dtype]
+            result, lse = _fused_forward(query, key, value, 0.0, call.right == 0, attn_mask=zero, scale=call.scale)
+        else:
+            result, lse = _fused_forward(query, key, value, 0.0, call.right == 0, scale=call.scale)
         if out is not None:
             result = out.copy_(result)
         elif result.stride() != call.out_strides:
             result = call.new_output(query).copy_(result)
-        # With no bias the LSE is itself a good offset, and leaves a log-sum of 0.
-        return result, pad(lse.unsqueeze(-1), (0, 1)) if stats else None
+        if not stats:
+            return result, None
+        # With no bias the LSE is itself a good offset and leaves a log-sum of 0: the pair that a complex cast gives.
+        return result, torch.view_as_real(lse.to(lse.dtype.to_complex(), memory_format=torch.contiguous_format))
 
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
         lse = saved.stats.sum(-1)
         # In 16 bits the kernel rounds the gradients after every block, so its error grows with the length.
-        grad_out, query, key, value, out = (_readable(tensor.to(lse.dtype)) for tensor in (grad_out, *saved[:4]))
+        grad_out, query, key, value, out = [tensor.to(lse.dtype) for tensor in (grad_out, *saved[:4])]
         if grad_lse is not None:
             # The kernel takes no LSE gradient. One more column subtracts it from rowsum(dO * O), and does nothing else.
             grad_out, out = torch.cat((grad_out, grad_lse.unsqueeze(-1)), -1), pad(out, (0, 1), value=-1.0)
             query, key, value = (pad(tensor, (0, 1)) for tensor in (query, key, value))
-            grad_out, query, key, value, out = map(_readable, (grad_out, query, key, value, out))
-        grads = _fused_backward(grad_out, query, key, value, out, lse, 0.0, call.right == 0, scale=call.scale)
+        tensors = map(_readable, (grad_out, query, key, value, out))
+        grads = _fused_backward(*tensors, lse, 0.0, call.right == 0, scale=call.scale)
         if grad_lse is not None:
             grads = [grad[..., :-1] for grad in grads]
         return Gradients(*map(as_gradient, grads, saved[:3]))

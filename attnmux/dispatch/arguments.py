@@ -86,6 +86,7 @@ def parse(
     softcap: float | None,
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
+    return_lse: bool,
     deterministic: bool | None,
     backend: str | Sequence[str] | None,
 ) -> tuple[Tensor, Tensor, Tensor, Extras, Options, Geometry]:
@@ -96,8 +97,9 @@ def parse(
         attn_mask, is_causal = None, True
     if torch._C._is_any_autocast_enabled():
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    names = join_backend(backend)
     options = parse_options(
-        dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, deterministic, join_backend(backend)
+        dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, return_lse, deterministic, names
     )
     extras = Extras(attn_mask, alibi_slopes, sinks, None)
     return query, key, value, extras, options, check_tensors(query, key, value, extras, options.enable_gqa)

@@ -21,7 +21,7 @@ def wants_gradient(query: Tensor, key: Tensor, value: Tensor, extras: Extras) ->
     if extras.alibi_slopes is not None and extras.alibi_slopes.requires_grad:
         raise ValueError("alibi_slopes takes no gradient, but it requires one; detach it, or put the bias in attn_mask")
     tensors = (query, key, value, extras.attn_mask, extras.sinks)
-    return any([tensor is not None and tensor.requires_grad for tensor in tensors])
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def is_transformed(*tensors: Tensor | None) -> bool:

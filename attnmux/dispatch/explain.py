@@ -8,7 +8,6 @@ from torch import Tensor
 from attnmux.backends import _registry
 from attnmux.dispatch import arguments, plan, select
 from attnmux.dispatch.autograd import is_transformed, wants_gradient
-from attnmux.problem import check_flag
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,9 +53,8 @@ def explain(
     """
     query, key, value, extras, options, geometry = arguments.parse(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
-        causal_align, window, softcap, alibi_slopes, sinks, deterministic, backend,
+        causal_align, window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend,
     )  # fmt: skip
-    check_flag("return_lse", return_lse)
     needs_grad = wants_gradient(query, key, value, extras)
     if out is not None:
         arguments.check_out(out, query, geometry.out_shape, needs_grad)

@@ -49,7 +49,7 @@ def attention_forward(
     """
     query, key, value, extras, options, _ = arguments.parse(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
-        causal_align, window, softcap, alibi_slopes, sinks, deterministic, backend,
+        causal_align, window, softcap, alibi_slopes, sinks, True, deterministic, backend,
     )  # fmt: skip
     seed = offset = None
     if options.dropout_p > 0:
@@ -65,7 +65,7 @@ def attention_backward(
     key: Tensor,
     value: Tensor,
     out: Tensor,
-    state: Sequence[Tensor | None],
+    state: Sequence[Any],
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -98,7 +98,7 @@ def attention_backward(
     """
     query, key, value, extras, options, geometry = arguments.parse(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
-        causal_align, window, softcap, alibi_slopes, sinks, deterministic, backend,
+        causal_align, window, softcap, alibi_slopes, sinks, True, deterministic, backend,
     )  # fmt: skip
     if not isinstance(state, (tuple, list)) or len(state) != 3:
         raise TypeError(f"state must be the (stats, seed, offset) from attention_forward, got {type(state).__name__}")

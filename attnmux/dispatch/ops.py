@@ -21,7 +21,7 @@ from attnmux.problem import Extras, Options, check_tensors, stats_dtype
 _SHARED_ARGUMENTS = (
     "Tensor? attn_mask, Tensor? alibi_slopes, Tensor? sinks, Tensor? rng_state, "
     "float dropout_p, float? scale, bool enable_gqa, SymInt left, SymInt right, bool bottom_right, float? softcap, "
-    "bool deterministic, str? backend"
+    "bool return_lse, bool deterministic, str? backend"
 )
 # Results follow the inputs' memory order, so a compiler must not change it.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -43,7 +43,7 @@ backward = torch.ops.attnmux.backward.default
 
 
 def split_forward_args(args: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor, Extras, Options]:
-    extras, options = Extras(*args[3:7]), Options(*args[7:16])
+    extras, options = Extras(*args[3:7]), Options(*args[7:17])
     check_rng_state(extras.rng_state, options.dropout_p, args[0].device)
     return args[0], args[1], args[2], extras, options
 
@@ -51,7 +51,7 @@ def split_forward_args(args: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor, E
 def _split_backward_args(args: tuple[Any, ...]) -> tuple[Saved, Options, Tensor, Tensor | None, bool, bool]:
     grad_out, grad_lse, out, stats = args[:4]
     query, key, value, extras, options = split_forward_args(args[4:])
-    return Saved(query, key, value, out, stats, extras), options, grad_out, grad_lse, args[20], args[21]
+    return Saved(query, key, value, out, stats, extras), options, grad_out, grad_lse, args[21], args[22]
 
 
 def call_backward(
@@ -64,18 +64,18 @@ def call_backward(
 
 def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
     query, key, value, extras, options = split_forward_args(args)
-    plan = cached_plan(query, key, value, extras, options, needs_grad=args[16])
+    plan = cached_plan(query, key, value, extras, options, needs_grad=args[17])
     plan.announce()
     return plan.kernels.forward(plan.call, query, key, value, extras, None, True)
 
 
 def _run_backward(*args: Any) -> tuple[Tensor, ...]:
-    saved, options, *gradients = _split_backward_args(args)
+    saved, options, grad_out, grad_lse, mask_grad, sinks_grad = _split_backward_args(args)
     plan = cached_plan(saved.query, saved.key, saved.value, saved.extras, options, needs_grad=True)
-    check_backward_tensors(saved, plan.call.out_shape, *args[:2], *args[20:22])
+    check_backward_tensors(saved, plan.call.out_shape, grad_out, grad_lse, mask_grad, sinks_grad)
     if plan.fallback is not None:
         select.report_fallback(plan.fallback)
-    grads = plan.kernels.backward(plan.call, saved, *gradients)  # type: ignore[arg-type]
+    grads = plan.kernels.backward(plan.call, saved, grad_out, grad_lse, mask_grad, sinks_grad)
     return tuple(saved.query.new_empty(0) if grad is None else grad for grad in grads)
 
 

@@ -13,6 +13,7 @@ from attnmux.backends._layout import dense_strides
 from attnmux.dispatch import record, reshape, select
 from attnmux.problem import OPEN, Extras, Geometry, Options, Problem, check_tensors
 
+_HUGE = 2**30
 _SMALLEST_FP32 = torch.finfo(torch.float32).tiny
 
 _plans = _registry.new_cache()
@@ -25,6 +26,7 @@ class Plan:
     options: Options
     backend: str
     fallback: select.Refusals | None
+    long_keys: range  # key lengths beyond the band's reach, which all give one plan if there is no mask
 
     def announce(self) -> None:
         """Reports a forward call that is about to run. Needed only with a fallback, or while something records."""
@@ -57,6 +59,7 @@ def describe(
         bottom_right,
         options.dropout_p,
         options.softcap,
+        options.return_lse,
         options.deterministic,
         out_shape,
         out_strides,
@@ -78,7 +81,7 @@ def describe(
         sinks=extras.sinks is not None,
         positive_scale=bool(scale >= _SMALLEST_FP32),
         needs_grad=needs_grad,
-        huge=bool(max(queries, keys, batch_size * heads) >= 2**30),
+        huge=bool(max(queries, keys, batch_size * heads) >= _HUGE),
         empty=0 in (batch_size, heads, queries, keys, head_dim, value_dim),
     )
     return call, problem
@@ -96,7 +99,8 @@ def make_plan(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options
     kernels = backend if reshape.is_4d(geometry, query, key, value, extras) else reshape.Reshaped(backend, geometry)
     if allowed != options.backend:
         options = options._replace(backend=allowed)
-    return Plan(kernels, call, options, backend.name, fallback)
+    long_keys = range(geometry.queries + max(options.left, options.right, 0) + 2, _HUGE)
+    return Plan(kernels, call, options, backend.name, fallback, long_keys)
 
 
 def signature(*tensors: Tensor | None) -> tuple[Any, ...]:

@@ -26,12 +26,13 @@ from attnmux.dispatch.autograd import apply_attention, wants_gradient
 from attnmux.dispatch.overlap import check_no_overlap
 from attnmux.dispatch.plan import Plan, cached_plan, make_plan, signature
 from attnmux.dispatch.record import recorders
-from attnmux.problem import NO_EXTRAS, Extras, Geometry, Options, check_flag, check_tensors, parse_options
+from attnmux.problem import NO_EXTRAS, Extras, Geometry, Options, check_tensors, parse_options
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_OR_NONE = _PLAIN | {type(None)}
 
 _plans = _registry.new_cache()
+_plans_for_long_keys = _registry.new_cache()
 
 
 def scaled_dot_product_attention(
@@ -97,9 +98,9 @@ def scaled_dot_product_attention(
     ):
         parsed = arguments.parse(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
-            causal_align, window, softcap, alibi_slopes, sinks, deterministic, backend,
+            causal_align, window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend,
         )  # fmt: skip
-        return _through_op(*parsed, check_flag("return_lse", return_lse), out)
+        return _through_op(*parsed, out)
 
     if _is_any_autocast_enabled():
         query, key, value, attn_mask = arguments.autocast(query, key, value, attn_mask)
@@ -109,9 +110,10 @@ def scaled_dot_product_attention(
     else:
         extras = Extras(attn_mask, alibi_slopes, sinks)
         needs_grad = wants_gradient(query, key, value, extras)
+    cache_key: Any
     try:
         cache_key = (
-            query.shape, key.shape, value.shape, query.stride(),
+            key.shape, value.shape, query.shape, query.stride(),
             query.dtype, key.dtype, value.dtype, query.device, key.device, value.device,
             dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, return_lse, deterministic, backend,
             needs_grad, bare or signature(attn_mask, alibi_slopes, sinks), scoped_names() if open_scopes else None,
@@ -120,8 +122,7 @@ def scaled_dot_product_attention(
     except (TypeError, RuntimeError):  # a list cannot be hashed, and a nested or sparse tensor has no strides
         cache_key = plan = None
     if plan is None:
-        check_flag("return_lse", return_lse)
-        scalars = (dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, deterministic)
+        scalars = (dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, return_lse, deterministic)
         plan = _plan_call(cache_key, query, key, value, extras, scalars, backend, needs_grad)
 
     if out is not None:
@@ -130,6 +131,7 @@ def scaled_dot_product_attention(
         plan.announce()
     if dropout_p:
         extras = arguments.with_rng_state(extras, draw_state(query.device))
+    stats: Any
     if not needs_grad:
         result, stats = plan.kernels.forward(plan.call, query, key, value, extras, out, return_lse)
     elif return_lse:
@@ -147,16 +149,28 @@ def _plan_call(
     key: Tensor,
     value: Tensor,
     extras: Extras,
-    scalars: tuple[Any, Any, Any, Any, Any, Any, Any, Any],
+    scalars: tuple[Any, Any, Any, Any, Any, Any, Any, Any, Any],
     backend: str | Sequence[str] | None,
     needs_grad: bool,
 ) -> Plan:
-    options = parse_options(*scalars, None if backend is None else _registry.join_names(backend))
+    def options() -> Options:
+        return parse_options(*scalars, None if backend is None else _registry.join_names(backend))
+
     if cache_key is None:
-        check_tensors(query, key, value, extras, options.enable_gqa)
-        return cached_plan(query, key, value, extras, options, needs_grad)
+        checked = options()
+        check_tensors(query, key, value, extras, checked.enable_gqa)
+        return cached_plan(query, key, value, extras, checked, needs_grad)
+
+    # Decoding brings a new key length on every step, so look for a plan made for another length first.
+    k, v = tuple(cache_key[0]), tuple(cache_key[1])
+    keys = k[-2] if extras.attn_mask is None and len(k) > 1 and k[-2:-1] == v[-2:-1] else -1
+    any_length_key = (k[:-2], k[-1:], v[:-2], v[-1:], cache_key[2:])
     with _registry.preferences_lock:
-        plan = make_plan(query, key, value, extras, options, needs_grad)
+        plan: Plan | None = _plans_for_long_keys.get(any_length_key)
+        if plan is None or keys not in plan.long_keys:
+            plan = make_plan(query, key, value, extras, options(), needs_grad)
+            if keys in plan.long_keys:
+                _registry.remember(_plans_for_long_keys, any_length_key, plan)
         _registry.remember(_plans, cache_key, plan)
     return plan
 
@@ -179,7 +193,6 @@ def _through_op(
     extras: Extras,
     options: Options,
     geometry: Geometry,
-    return_lse: bool,
     out: Tensor | None,
 ) -> Any:
     needs_grad = wants_gradient(query, key, value, extras)
@@ -187,7 +200,8 @@ def _through_op(
         arguments.check_out(out, query, geometry.out_shape, needs_grad)
     if options.dropout_p > 0:
         extras = arguments.with_rng_state(extras, draw_state(query.device))
-    result, stats = ops.forward(query, key, value, *extras, *options, needs_grad)
+    # The op's autograd kernel sets needs_grad when it runs, which may differ from how the call was traced.
+    result, stats = ops.forward(query, key, value, *extras, *options, False)
     if out is not None:
         result = out.copy_(result)
-    return (result, stats.sum(-1)) if return_lse else result
+    return (result, stats.sum(-1)) if options.return_lse else result

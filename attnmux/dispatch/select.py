@@ -77,6 +77,6 @@ def report_fallback(refusals: Refusals) -> None:
     if not reasons <= _warned:
         _warned.update(reasons)
         warnings.warn(
-            f"attnmux is using its slow math backend for a GPU call (backend='math' silences this):{_listing(refusals)}",
+            f"a GPU call fell back to attnmux's slow math backend (backend='math' silences this):{_listing(refusals)}",
             stacklevel=_caller_level(),
         )

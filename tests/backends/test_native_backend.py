@@ -1,0 +1,114 @@
+"""The Python side of native backends, on a stand-in library whose ops run on the CPU."""
+
+import json
+
+import pytest
+import torch
+
+import attnmux
+from attnmux.backends import _native, _registry
+from attnmux.backends._hopper import Hopper
+from attnmux.problem import Problem
+
+CPU = torch.device("cpu")
+PROBLEM = Problem(CPU, torch.bfloat16, 64, 64)
+BAND = "float scale, int left, int right, bool bottom_right"
+
+
+class StandIn(Hopper):
+    name = "stand_in"
+
+
+def install(directory, architectures=("sm_90a",), library=b"not a library"):
+    entry = {"library": "lib.so", "architectures": architectures, "dtypes": ["bfloat16"], "max_head_dim": 128}
+    (directory / "build_info.json").write_text(json.dumps({"backends": {"stand_in": entry}}))
+    if library is not None:
+        (directory / "lib.so").write_bytes(library)
+    return StandIn(directory)
+
+
+@pytest.fixture
+def on_hopper(monkeypatch):
+    monkeypatch.setattr(_native, "architecture", lambda device: "sm_90")
+
+
+def test_not_built_and_wrong_device_are_both_reported(tmp_path):
+    assert StandIn(tmp_path).unavailable(CPU) == [
+        "needs an NVIDIA Hopper GPU (sm_90), got cpu",
+        "was not built; reinstall attnmux with TORCH_CUDA_ARCH_LIST=9.0",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({}, "lib.so does not load: "), ({"library": None}, "lib.so is missing"), ({"architectures": ["sm_80"]}, "sm_80")],
+)
+def test_a_library_that_cannot_serve_is_a_refusal_with_its_cause(tmp_path, on_hopper, options, cause):
+    (reason,) = install(tmp_path, **options).refusals(PROBLEM)
+    assert cause in reason
+
+
+@pytest.mark.parametrize("text", ["{", "[]"])
+def test_damaged_build_info_is_a_refusal(tmp_path, on_hopper, text):
+    (tmp_path / "build_info.json").write_text(text)
+    (reason,) = StandIn(tmp_path).refusals(PROBLEM)
+    assert reason.startswith("cannot read")
+
+
+@pytest.fixture
+def launches(tmp_path, on_hopper, monkeypatch):
+    """Makes the stand-in a backend, and lists the arguments that its ops receive."""
+    seen, library = [], torch.library.Library("_attnmux_stand_in", "FRAGMENT")
+
+    def load(path):
+        inputs = "Tensor query, Tensor key, Tensor value"
+        library.define(f"forward({inputs}, Tensor(a!) out, Tensor(b!)? stats, {BAND}) -> ()")
+        library.define(
+            f"backward(Tensor grad_out, {inputs}, Tensor out, Tensor stats, Tensor? grad_lse, Tensor(a!) grad_query, "
+            f"Tensor(b!) grad_key, Tensor(c!) grad_value, {BAND}, bool deterministic) -> ()"
+        )
+        for op in ("forward", "backward"):
+            library.impl(op, lambda *args: seen.append(args), "CPU")
+
+    monkeypatch.setattr(torch.ops, "load_library", load)
+    monkeypatch.setattr(_registry, "BACKENDS", {"stand_in": install(tmp_path)})
+    yield seen
+    attnmux.backends.enable("stand_in")  # forgets the plans that point at it
+    library._destroy()
+
+
+def test_limits_come_from_the_build(launches):
+    backend = _registry.BACKENDS["stand_in"]
+    assert backend.refusals(PROBLEM) == []
+    assert backend.refusals(PROBLEM._replace(dtype=torch.float16, value_dim=129, huge=True, sinks=True)) == [
+        "needs bfloat16, got float16",
+        "needs head dims up to 128, got 129",
+        "needs lengths, and batch times heads, below 2^30",
+        "does not support sinks",
+    ]
+
+
+def test_inference_passes_no_statistics_and_marks_out_as_written(launches):
+    query, out = torch.zeros(2, 1, 2, 5, 64, dtype=torch.bfloat16).unbind()
+    attnmux.scaled_dot_product_attention(query, query, query, window=(2**40, 1), out=out, backend="stand_in")
+    ((*_, written, stats, scale, left, right, bottom_right),) = launches
+    assert written is out
+    assert out._version > 0
+    assert (stats, scale, left, right, bottom_right) == (None, 0.125, -1, 1, False)
+
+
+def test_training_hands_backward_what_forward_wrote(launches):
+    query, key = (torch.zeros(4, length, 64, dtype=torch.bfloat16, requires_grad=True) for length in (5, 9))
+    options = {"is_causal": True, "causal_align": "bottom_right", "return_lse": True, "deterministic": True}
+    out, lse = attnmux.scaled_dot_product_attention(
+        query, key[:2], key[2:], enable_gqa=True, backend="stand_in", **options
+    )
+    (out.sum() + 3 * lse.sum()).backward()
+    forward, backward = launches
+    assert [tuple(tensor.shape) for tensor in forward[:5]] == [
+        (1, 4, 5, 64), (1, 2, 9, 64), (1, 2, 9, 64), (1, 4, 5, 64), (1, 4, 5, 2),
+    ]  # fmt: skip
+    assert [tensor.data_ptr() for tensor in backward[1:6]] == [tensor.data_ptr() for tensor in forward[:5]]
+    assert torch.equal(backward[6], torch.full((1, 4, 5), 3.0))
+    assert [tensor.shape for tensor in backward[7:10]] == [tensor.shape for tensor in forward[:3]]
+    assert backward[10:] == (0.125, -1, 0, True, True)

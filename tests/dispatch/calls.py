@@ -1,0 +1,53 @@
+"""Inputs for the dispatch tests, and the backend that must serve them."""
+
+import contextlib
+
+import torch
+
+import attnmux
+
+
+def fused_backend(device):
+    if device.type == "cpu":
+        return "torch"
+    return "hopper" if torch.cuda.get_device_capability(device) == (9, 0) else "math"
+
+
+def usual_dtype(device):
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def randn(device, *shapes, dtype=None, grad=False, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    dtype = dtype or usual_dtype(device)
+    return [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_(grad) for shape in shapes]
+
+
+def qkv(device, queries=24, keys=40, *, batch=2, heads=4, kv_heads=4, dim=16, **options):
+    shared = (batch, kv_heads, keys, dim)
+    return randn(device, (batch, heads, queries, dim), shared, shared, **options)
+
+
+def with_gradients(function, inputs):
+    """The function's results, then the gradients of a fixed weighted sum of them."""
+    results = function(*inputs)
+    results = list(results) if isinstance(results, tuple) else [results]
+    weights = [randn(each.device, each.shape, dtype=each.dtype, seed=9)[0] for each in results]
+    return [*results, *torch.autograd.grad(results, [each for each in inputs if each.requires_grad], weights)]
+
+
+def assert_same(actual, expected):
+    """For two routes to the same formula, which may differ by rounding. The accuracy tests hold each to the rule."""
+    assert len(actual) == len(expected)
+    for a, b in zip(actual, expected, strict=True):
+        tolerance = {torch.float64: 1e-11, torch.float32: 2e-5}.get(b.dtype, 2**-6)
+        largest = b.detach().nan_to_num(neginf=0).abs().max().item() if b.numel() else 0
+        torch.testing.assert_close(a, b, rtol=0, atol=tolerance * largest)
+
+
+@contextlib.contextmanager
+def served_by(backend, calls=None):
+    with attnmux.record() as counts:
+        yield
+    assert set(counts) == {backend}
+    assert calls is None or counts[backend] == calls
