@@ -88,6 +88,7 @@ def _modifier(text):
 
 
 def _operand(text):
+    text = re.sub(r"^lit\((.+)\)$", r"\1", text)
     if match := re.fullmatch(r"-?(0x[0-9a-f]+|\d+)|(-?\d+\.\d+)", text):
         return Operand("constant", value=float(text) if match[2] else int(text, 0))
     for flag, pattern in (

@@ -66,7 +66,8 @@ def compile_hip(source, library, architectures, *flags):
     """Build one HIP source file into a shared library with the pinned toolchain."""
     prefix = rocm_toolchain.default_prefix()
     hip = ["-x", "hip", f"--rocm-path={prefix}", f"--offload-arch={','.join(architectures)}"]
-    _compile([source], Path(library), [*hip, f"-L{prefix}/lib", "-lamdhip64", *flags])
+    # Not -L: that folder also holds conda's libgcc, which is newer than the one we run with.
+    _compile([source], Path(library), [*hip, f"-Wl,{prefix}/lib/libamdhip64.so", *flags])
 
 
 @functools.cache

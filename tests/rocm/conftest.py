@@ -1,7 +1,6 @@
 """The tests in this folder need the pinned HIP toolchain. They skip without it, unless ATTNMUX_REQUIRE_ROCM=1."""
 
 import ctypes
-import functools
 import os
 from pathlib import Path
 
@@ -29,10 +28,9 @@ def architecture(request):
 def build_library(tmp_path_factory):
     """Compile kernels/NAME.hip for every target, and load it over the stand-in runtime."""
 
-    @functools.cache
-    def build(name):
+    def build(name, *flags):
         library = tmp_path_factory.mktemp(name) / f"lib{name}.so"
-        emulator.compile_hip(Path(__file__).parent / f"kernels/{name}.hip", library, emulator.TARGETS)
+        emulator.compile_hip(Path(__file__).parent / f"kernels/{name}.hip", library, emulator.TARGETS, *flags)
         emulator.load_runtime()
         return ctypes.CDLL(str(library))
 

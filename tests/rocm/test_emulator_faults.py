@@ -11,7 +11,7 @@ from tests.emulator import Fault, OutOfBounds, Race, Uninitialised, Unsupported
 THREADS = 128
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def launch(build_library):
     library = build_library("planted_bugs")
 
