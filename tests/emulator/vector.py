@@ -43,7 +43,7 @@ def _result_writer(decoded, destination, kind, high, sources):
     if not _is_half(kind) or is_sdwa:
         return writer(destination, kind)
     # CDNA's older 16-bit instructions clear the other half. Those with three sources keep it, as all of RDNA's do.
-    is_older = sources < 3 or decoded.name.startswith(("v_mad_legacy", "v_fmac"))
+    is_older = sources < 3 or decoded.name.startswith("v_mad_legacy")
     keep_rest = decoded.target.generation > 9 or not is_older
     return writer(destination, kind, _HALVES[high or destination.half or 0], keep_rest)
 

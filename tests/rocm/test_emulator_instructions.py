@@ -80,7 +80,7 @@ def test_cross_lane_moves(run, architecture):
 
 def test_atomics(run):
     out, added = run("atomics").ravel(), A % 256
-    sums = [(A >> 24)[A % 2 == parity].sum() for parity in (0, 1)]
+    sums = [(A >> 24)[np.equal(A % 2, parity)].sum() for parity in (0, 1)]
     assert out[:2].tolist() == [added.sum(), A.max()]
     assert out[2:4].view(np.float32).tolist() == out[4:6].tolist() == sums
     # Whatever the order of the threads, each must have found what the one before it left.
