@@ -1,4 +1,7 @@
-"""Prints each kernel's registers from the build's ptxas logs, and fails on what would quietly slow it."""
+"""Prints each kernel's resources, and fails on what would quietly slow it or keep it from launching.
+
+Hopper's kernels are judged by the build's ptxas logs, and the portable ones by their machine code.
+"""
 
 import argparse
 import re
@@ -6,9 +9,11 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tools import BuildError
+from tools.machine_code import checks
 from tools.native import build_folder, object_files, source_name
 from tools.toolchain import find_toolchain
 
@@ -64,6 +69,25 @@ def audit(objects: list[Path]) -> list[str]:
     return faults if kernels or faults else ["the logs report no kernel"]
 
 
+def audit_machine_code(objects: list[Path]) -> list[str]:
+    """Prints the table for instances of the portable kernels, from either vendor, and returns the faults."""
+    faults = []
+    print(checks.HEADER)
+    for path in objects:
+        source = source_name(path)
+        found = checks.check(path, source, _readable) if path.exists() else ["not compiled"]
+        faults += [f"{source}: {fault}" for fault in found]
+    return faults
+
+
+def audit_build(objects: list[Path]) -> list[str]:
+    hopper = [path for path in objects if "attnmux_hopper.dir" in path.parts and path.name.endswith(".cu.o")]
+    portable = [path for path in objects if path not in hopper and checks.head_dim(source_name(path))]
+    if not hopper and not portable:
+        return ["there is no kernel to audit"]
+    return (audit(hopper) if hopper else []) + (audit_machine_code(portable) if portable else [])
+
+
 def _readable(symbol: str) -> str:
     if shutil.which("c++filt") is None:
         return symbol
@@ -71,16 +95,24 @@ def _readable(symbol: str) -> str:
     return re.sub(r"(?:\w+|\(anonymous namespace\))::", "", name) or symbol
 
 
-def main() -> None:
-    argparse.ArgumentParser(prog="python -m tools.audit", description=__doc__).parse_args()
+def _objects_of_build() -> list[Path]:
     folder = build_folder(debug=False)
+    if not (folder / "build.ninja").exists():
+        raise BuildError("there is no build to audit: run `TORCH_CUDA_ARCH_LIST=9.0 make build`")
+    return object_files(find_toolchain().ninja, folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.audit", description=__doc__)
+    parser.add_argument("objects", nargs="*", type=Path, help="object files; by default those of the release build")
+    parser.add_argument("--only", nargs="+", metavar="GLOB", default=["*"], help="just the sources that match")
+    arguments = parser.parse_args()
     try:
-        if not (folder / "build.ninja").exists():
-            raise BuildError("there is no build to audit: run `TORCH_CUDA_ARCH_LIST=9.0 make build`")
-        objects = object_files(find_toolchain().ninja, folder)
+        objects = arguments.objects or _objects_of_build()
+        faults = audit_build([o for o in objects if any(fnmatchcase(source_name(o), glob) for glob in arguments.only)])
     except BuildError as error:
         sys.exit(f"attnmux: {error}")
-    if faults := audit([path for path in objects if path.name.endswith(".cu.o")]):
+    if faults:
         sys.exit("\n".join(f"attnmux: {fault}" for fault in faults))
 
 

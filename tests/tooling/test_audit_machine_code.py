@@ -1,0 +1,101 @@
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tools import audit, rocm_toolchain
+from tools.machine_code.kernel import Instruction, Loop, main_loop
+from tools.toolchain import find_nvcc
+
+SOURCE = Path(__file__).with_name("audited_kernels.cu")
+# Whether 99 KB and four bytes fit, and the occupancy of 128 threads with 32 KB.
+TARGETS = {
+    "sm_80": (True, 4),
+    "sm_120": (False, 3),
+    "gfx942": (False, 1),
+    "gfx950": (True, 2.5),
+    "gfx1100": (False, 4),
+}
+
+
+def compiler(target):
+    if target.startswith("sm"):
+        if (nvcc := find_nvcc()) is None:
+            pytest.skip("needs nvcc")
+        return [nvcc, f"-gencode=arch={target.replace('sm', 'compute')},code={target}", "-Xcudafe=--diag_suppress=177"]
+    prefix = rocm_toolchain.default_prefix()
+    if not rocm_toolchain.is_installed(prefix):
+        pytest.skip("needs the HIP toolchain: run `make test-rocm`")
+    return [prefix / "llvm/bin/clang++", "-O2", "-x", "hip", f"--rocm-path={prefix}", f"--offload-arch={target}"]
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def compiled(request, tmp_path_factory):
+    output = tmp_path_factory.mktemp(request.param) / "forward_float16_128_128.cu.o"
+    subprocess.run([*compiler(request.param), "-c", SOURCE, "-o", output], check=True)
+    return request.param, output
+
+
+def test_each_planted_fault_is_found_and_nothing_else(compiled, capsys):
+    target, path = compiled
+    greedy_fits, occupancy = TARGETS[target]
+    faults = sorted(audit.audit_build([path]))
+    expected = {
+        **({} if greedy_fits else {"greedy": "needs 101380 bytes of shared memory"}),
+        "scalar_loop": "has no matrix instruction in a loop",
+        "secretive": "uses dynamic shared memory and does not state its size",
+        "spilling": r"spills 2\d\d bytes",
+    }
+    assert len(faults) == len(expected), faults
+    for fault, (kernel, problem) in zip(faults, expected.items(), strict=True):
+        assert re.match(f"forward_float16_128_128: {kernel} on {target} {problem}", fault)
+
+    rows = {row.split()[-1]: row.split() for row in capsys.readouterr().out.splitlines()}
+    assert "placeholder" not in rows
+    registers, spills, shared, waves, loop, matrix, per_matrix = map(float, rows["sound"][2:-1])
+    assert (spills, shared, waves, matrix, per_matrix) == (0, 32768, occupancy, 3, round(loop / 3, 1))
+    assert 4 < registers < 80
+
+
+def test_wide_heads_may_spill(compiled, tmp_path):
+    wide = Path(shutil.copy(compiled[1], tmp_path / "forward_float16_256_256.cu.o"))
+    faults = audit.audit_build([wide])
+    assert faults
+    assert not any("spills" in fault for fault in faults)
+
+
+def test_an_architecture_with_only_placeholders_is_a_fault(tmp_path):
+    source, output = tmp_path / "stub.cu", tmp_path / "backward_float16_64_64.cu.o"
+    source.write_text("__global__ void backward_kernel() { __trap(); }")
+    subprocess.run([*compiler("sm_80"), "-c", source, "-o", output], check=True)
+    assert audit.audit_build([output]) == ["backward_float16_64_64: has no attention kernel for sm_80"]
+
+
+def test_nothing_to_audit_is_a_fault(tmp_path):
+    assert audit.audit_build([]) == ["there is no kernel to audit"]
+    assert audit.audit_build([tmp_path / "forward_float16_64_64.cu.o"]) == ["forward_float16_64_64: not compiled"]
+
+
+def program(text):
+    """`m` multiplies, `.` is anything else, `e` ends, `?N` may jump to instruction N and `!N` does."""
+    return [
+        Instruction(n, word == "m", False, False, int(word[1:]) if word[1:] else None, word[0] not in "!e")
+        for n, word in enumerate(text.split())
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "loop"),
+    [
+        (". m . m ?1 m m m e", Loop(4, 2)),
+        (". m . m m ?3 . ?1 e", Loop(3, 2)),  # the inner of two
+        (". m . ?2 m ?1 e", Loop(5, 2)),  # an inner loop with no product does not count as one
+        (". m ?1 m m . . ?3 m m ?8 e", Loop(3, 2)),  # the most products, then the fewest instructions
+        ("?4 m m e . !1", None),  # a rare block that jumps back is no loop
+        (". m ?5 ?1 e . !3", Loop(5, 1)),  # but it is part of the loop that it returns to
+    ],
+)
+def test_main_loop(text, loop):
+    assert main_loop(program(text)) == loop

@@ -1,0 +1,62 @@
+"""The rules that a portable instance's machine code is held to, and its rows in the audit's table."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from tools.amd_code import BUNDLE_MAGIC
+from tools.machine_code import amd, nvidia
+from tools.machine_code.kernel import DYNAMIC_SHARED, Kernel, main_loop
+
+LARGEST_SPILL_FREE_HEAD_DIM = 128
+_INSTANCE = re.compile(r"(?:forward|backward)_[a-z0-9]+_(\d+)_\d+")
+# Passes around the main kernels that multiply no matrices. Every other kernel of an instance must.
+_ELEMENTWISE = re.compile(r"_(prepare|finish)_kernel")
+_ROW = "{:<26} {:<8} {:>9} {:>6} {:>7} {:>9} {:>6} {:>6} {:>10}  {}"
+HEADER = _ROW.format(
+    "source", "target", "registers", "spills", "shared", "occupancy", "loop", "matrix", "per matrix", "kernel"
+)
+
+
+def head_dim(source: str) -> int | None:
+    """Of a kernel instance, by its file's name; None for any other source."""
+    match = _INSTANCE.match(source)
+    return int(match[1]) if match else None
+
+
+def may_spill(source: str) -> bool:
+    return (head_dim(source) or 0) > LARGEST_SPILL_FREE_HEAD_DIM
+
+
+def check(path: Path, source: str, readable: Callable[[str], str]) -> list[str]:
+    """Prints a row for each kernel of an instance's object file, and returns the faults."""
+    kernels = list((amd if BUNDLE_MAGIC in path.read_bytes() else nvidia).read_kernels(path))
+    faults = [] if kernels else ["holds no kernel"]
+    served = set()
+    for kernel in kernels:
+        if kernel.is_placeholder:
+            continue
+        name, loop = readable(kernel.symbol), main_loop(kernel.instructions)
+        problems = _resource_faults(kernel, source)
+        if not _ELEMENTWISE.search(kernel.symbol):
+            served.add(kernel.architecture)
+            if loop is None:
+                problems.append("has no matrix instruction in a loop")
+        faults += [f"{name} on {kernel.architecture} {problem}" for problem in problems]
+        counts = (*loop, f"{loop.instructions / loop.matrix_instructions:.1f}") if loop else ("-", "-", "-")
+        shared = "?" if kernel.shared_bytes is None else kernel.shared_bytes
+        resources = kernel.registers, kernel.spill_bytes, shared, f"{kernel.occupancy:g}"
+        print(_ROW.format(source, kernel.architecture, *resources, *counts, name), flush=True)
+    unserved = {kernel.architecture for kernel in kernels} - served
+    return faults + [f"has no attention kernel for {architecture}" for architecture in sorted(unserved)]
+
+
+def _resource_faults(kernel: Kernel, source: str) -> list[str]:
+    faults = []
+    if kernel.spill_bytes and not may_spill(source):
+        faults.append(f"spills {kernel.spill_bytes} bytes")
+    if kernel.shared_bytes is None:
+        faults.append(f"uses dynamic shared memory and does not state its size in `{DYNAMIC_SHARED}`")
+    elif kernel.shared_bytes > kernel.shared_limit:
+        faults.append(f"needs {kernel.shared_bytes} bytes of shared memory; the limit is {kernel.shared_limit}")
+    return faults
