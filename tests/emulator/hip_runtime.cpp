@@ -26,7 +26,7 @@ struct Request {
 // Mirrored by _Device in runtime.py.
 struct Device {
   const char* architecture;
-  int lanes, lds_bytes, compute_units;
+  int ordinal, lanes, lds_bytes, compute_units;
   bool (*launch)(const Request*);
   bool (*may_access)(const void*, size_t);
 };
@@ -48,6 +48,8 @@ struct Configuration {
   hipStream_t stream;
 };
 
+constexpr int kCacheBytes = 4 << 20;
+
 const Device* device = nullptr;
 std::map<const void*, Function> functions_by_host_stub;
 thread_local Configuration configuration;
@@ -55,13 +57,15 @@ thread_local hipError_t last_error = hipSuccess;
 
 hipError_t fail(hipError_t error) { return last_error = error; }
 
+hipError_t check_open() { return device ? hipSuccess : fail(hipErrorNoDevice); }
+
 hipError_t check_device(int ordinal) {
-  if (!device) return fail(hipErrorNoDevice);
-  return ordinal == 0 ? hipSuccess : fail(hipErrorInvalidDevice);
+  if (hipError_t error = check_open()) return error;
+  return ordinal == device->ordinal ? hipSuccess : fail(hipErrorInvalidDevice);
 }
 
 hipError_t launch(const Function& function, Request request) {
-  if (hipError_t error = check_device(0)) return error;
+  if (hipError_t error = check_open()) return error;
   request.image = function.image;
   request.image_size = function.image_size;
   request.name = function.name.c_str();
@@ -114,7 +118,7 @@ hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 block, void** argum
 }
 
 hipError_t hipFuncSetAttribute(const void* stub, hipFuncAttribute attribute, int value) {
-  if (hipError_t error = check_device(0)) return error;
+  if (hipError_t error = check_open()) return error;
   if (!functions_by_host_stub.count(stub)) return fail(hipErrorInvalidDeviceFunction);
   const bool too_large = attribute == hipFuncAttributeMaxDynamicSharedMemorySize && value > device->lds_bytes;
   return too_large ? fail(hipErrorInvalidValue) : hipSuccess;
@@ -154,21 +158,21 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned grid_x, unsign
   return launch(*reinterpret_cast<const Function*>(function), request);
 }
 
-// The one device.
+// Only the open device answers.
 
 hipError_t hipGetDeviceCount(int* count) {
-  *count = device ? 1 : 0;
-  return check_device(0);
+  *count = device ? device->ordinal + 1 : 0;
+  return check_open();
 }
 
 hipError_t hipGetDevice(int* ordinal) {
-  *ordinal = 0;
-  return check_device(0);
+  *ordinal = device ? device->ordinal : 0;
+  return check_open();
 }
 
 hipError_t hipSetDevice(int ordinal) { return check_device(ordinal); }
-hipError_t hipDeviceSynchronize() { return check_device(0); }
-hipError_t hipStreamSynchronize(hipStream_t) { return check_device(0); }
+hipError_t hipDeviceSynchronize() { return check_open(); }
+hipError_t hipStreamSynchronize(hipStream_t) { return check_open(); }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int ordinal) {
   if (hipError_t error = check_device(ordinal)) return error;
@@ -178,6 +182,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int ordinal) {
   properties->warpSize = device->lanes;
   properties->multiProcessorCount = device->compute_units;
   properties->sharedMemPerBlock = properties->sharedMemPerBlockOptin = device->lds_bytes;
+  properties->l2CacheSize = kCacheBytes;
   properties->maxThreadsPerBlock = 1024;
   return hipSuccess;
 }
@@ -185,6 +190,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int ordinal) {
 hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int ordinal) {
   if (hipError_t error = check_device(ordinal)) return error;
   const std::map<hipDeviceAttribute_t, int> known{{hipDeviceAttributeWarpSize, device->lanes},
+                                                  {hipDeviceAttributeL2CacheSize, kCacheBytes},
                                                   {hipDeviceAttributeMultiprocessorCount, device->compute_units},
                                                   {hipDeviceAttributeMaxSharedMemoryPerBlock, device->lds_bytes},
                                                   {hipDeviceAttributeSharedMemPerBlockOptin, device->lds_bytes}};
@@ -194,7 +200,7 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int
 }
 
 hipError_t hipMemsetAsync(void* destination, int value, size_t size, hipStream_t) {
-  if (hipError_t error = check_device(0)) return error;
+  if (hipError_t error = check_open()) return error;
   if (!device->may_access(destination, size)) return fail(hipErrorInvalidValue);
   std::memset(destination, value, size);
   return hipSuccess;

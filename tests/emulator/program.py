@@ -23,6 +23,8 @@ _CONDITIONS = {
     "s_cbranch_execnz": lambda w: w.mask(EXEC).any(1),
 }
 _EVENTS = {"s_endpgm": "end", "s_barrier": "barrier", "s_barrier_wait": "barrier", "s_sleep": "sleep"}
+# On gfx11 the compiler follows s_trap with a sequence that signals the host and halts.
+_REST_OF_TRAP = ("(MSG_RTN_GET_DOORBELL)", "(MSG_INTERRUPT)", "s_sethalt 5")
 
 
 class Block(NamedTuple):
@@ -83,7 +85,7 @@ class Program:
         if name in _CONDITIONS:
             condition, destination = _CONDITIONS[name], line.branch_target
             return None, lambda w: np.where(condition(w), destination, following), None
-        if name == "s_trap":
+        if line.text.startswith("s_trap") or line.text.endswith(_REST_OF_TRAP):
             return _trap, None, "end"
         if name in ("s_getpc_b64", "s_setpc_b64", "s_swappc_b64"):
             return *self._decode_call(name, Instruction(line.text, self.target).operands, following), None

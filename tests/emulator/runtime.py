@@ -20,6 +20,7 @@ from .targets import TARGETS
 _HERE = Path(__file__).parent
 _BUILD = _HERE.parents[1] / "build" / "emulator"
 _UNBOUNDED = 1 << 40
+_ordinals = {}
 
 
 class _Request(ctypes.Structure):
@@ -43,6 +44,7 @@ _AccessCallback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_size_t, ctypes.c_size
 class _Device(ctypes.Structure):
     _fields_ = (
         ("architecture", ctypes.c_char_p),
+        ("ordinal", ctypes.c_int),
         ("lanes", ctypes.c_int),
         ("lds_bytes", ctypes.c_int),
         ("compute_units", ctypes.c_int),
@@ -105,17 +107,18 @@ def _code_object(image, image_size, architecture):
 class Device:
     """The GPU that HIP libraries see inside a `with` block. `options` go to `Kernel.run`.
 
-    `architecture` may carry features, as in "gfx90a:sramecc+:xnack-".
+    `architecture` may carry features, as in "gfx90a:sramecc+:xnack-". Each kind of device has an `ordinal` of its own,
+    which hipGetDevice returns, so that host code may cache facts by device as it would on a machine with several.
     """
 
     def __init__(self, architecture, compute_units=8, **options):
         self.target = TARGETS[architecture.partition(":")[0]]
+        self.ordinal = _ordinals.setdefault((architecture, compute_units), len(_ordinals))
         self.launches = []
         self._options, self._declared, self._failure = options, [], None
         callbacks = _LaunchCallback(self._guarded(self._launch)), _AccessCallback(self._guarded(self._check_access))
-        self._native = _Device(
-            architecture.encode(), self.target.lanes, self.target.lds_bytes, compute_units, *callbacks
-        )
+        facts = self.ordinal, self.target.lanes, self.target.lds_bytes, compute_units
+        self._native = _Device(architecture.encode(), *facts, *callbacks)
 
     def __enter__(self):
         load_runtime().emulator_set_device(ctypes.byref(self._native))

@@ -1,20 +1,25 @@
 """The emulator can fail: each kernel is right as written, and caught with a bug planted."""
 
 import ctypes
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests import emulator
 from tests.emulator import Fault, OutOfBounds, Race, Uninitialised, Unsupported
+from tools import amd_code
 
 THREADS = 128
 
 
 @pytest.fixture(scope="module")
-def launch(build_library):
-    library = build_library("planted_bugs")
+def library(build_library):
+    return build_library("planted_bugs")
 
+
+@pytest.fixture
+def launch(library):
     def launch(kernel, source, out, bug=0, blocks=1, dynamic_lds=0):
         pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (source, out))
         return getattr(library, f"launch_{kernel}")(*pointers, len(source), bug, blocks, dynamic_lds)
@@ -103,3 +108,44 @@ def test_an_impossible_launch_is_refused(launch, architecture, shape, message):
 def test_there_is_no_device_outside_the_block(launch):
     hip_error_no_device = 100
     assert launch("mirror", torch.zeros(1), torch.zeros(1)) == hip_error_no_device
+
+
+def test_a_memset_has_bounds():
+    memset = emulator.load_runtime().hipMemsetAsync
+    with pytest.raises(OutOfBounds, match="memset"), emulator.Device("gfx942"):
+        out = torch.ones(4)
+        memset(ctypes.c_void_p(out.data_ptr()), 0, ctypes.c_size_t(8), None)
+        memset(ctypes.c_void_p(out.data_ptr()), 0, ctypes.c_size_t(17), None)
+    assert out.tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_module_runs_only_on_its_own_architecture(library, packed):
+    (code,) = (code for code in amd_code.code_objects(Path(library._name)) if code.architecture == "gfx1201")
+    (name,) = (name for name in code.kernels if "mirror" in name)
+
+    def run(architecture, name):
+        with emulator.Device(architecture):
+            tensors = torch.arange(float(THREADS)), torch.zeros(THREADS)
+            pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors)
+            return library.launch_from_image(code.image, name.encode(), *pointers, packed), tensors[1].unique().tolist()
+
+    hip_error_not_found = 500
+    assert run("gfx1201", name) == (0, [THREADS - 1])
+    assert run("gfx1201", "absent") == (hip_error_not_found, [0])
+    with pytest.raises(Fault, match="module for gfx1201 was launched on gfx1100"):
+        run("gfx1100", name)
+
+
+def test_each_kind_of_device_has_its_own_ordinal(library):
+    text, ordinals = ctypes.create_string_buffer(100), []
+    for architecture, units, lanes in (("gfx90a:sramecc+:xnack-", 104, 64), ("gfx1100", 48, 32), ("gfx1100", 40, 32)):
+        with emulator.Device(architecture, compute_units=units):
+            ordinals.append(library.describe_device(text, ctypes.c_size_t(len(text))))
+        assert text.value.decode() == f"{architecture} {units} {lanes}"
+    assert len(set(ordinals)) == 3
+
+
+def test_unsupported_instructions_are_listed_without_running(library):
+    for code in amd_code.code_objects(Path(library._name)):
+        assert emulator.unsupported_instructions(code) == ["unknown instruction: s_sethalt 1"]

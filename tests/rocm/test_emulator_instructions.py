@@ -92,6 +92,10 @@ def test_buffer_descriptors_clip(run):
     assert run("buffers").ravel()[:THREADS].tolist() == [*(INPUTS.ravel()[:100] + 1), *[1] * 20, *[0] * 8]
 
 
+def test_loads_straight_into_lds(run):
+    assert run("through_lds").ravel()[: INPUTS.size].tolist() == INPUTS[::-1].ravel().tolist()
+
+
 def test_three_dimensional_launch_with_a_partial_wave(run):
     expected = [4 << 16 | block << 8 | thread for block in range(24) for thread in range(105)]
     assert run("coordinates").ravel()[: len(expected) + 1].tolist() == [*expected, 0]

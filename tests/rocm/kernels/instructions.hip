@@ -124,6 +124,25 @@ __global__ void buffers(const u32* in, u32* out) {
   __builtin_amdgcn_raw_buffer_store_b32(value + 1, destination, 4 * threadIdx.x, 0, 0);
 }
 
+// Copies the input, reversed in pieces of four words, through loads that land in LDS where the target has them.
+__global__ void through_lds(const u32* in, u32* out) {
+  __shared__ alignas(16) u32 tile[4 * kThreads];
+  [[maybe_unused]] const int first = __builtin_amdgcn_readfirstlane(threadIdx.x);
+  const u32* source = in + 4 * (kThreads - 1 - threadIdx.x);
+#if defined(__gfx950__)
+  __builtin_amdgcn_global_load_lds(const_cast<u32*>(source), tile + 4 * first, 16, 0, 0);
+#elif defined(__GFX9__)
+  for (int word = threadIdx.x; word < 4 * kThreads; word += kThreads) {
+    source = in + 4 * (kThreads - 1 - word / 4) + word % 4;
+    __builtin_amdgcn_global_load_lds(const_cast<u32*>(source), tile + word - threadIdx.x + first, 4, 0, 0);
+  }
+#else
+  for (int word = 0; word < 4; ++word) tile[4 * threadIdx.x + word] = source[word];
+#endif
+  __syncthreads();
+  for (int word = threadIdx.x; word < 4 * kThreads; word += kThreads) out[word] = tile[word];
+}
+
 __global__ void coordinates(const u32*, u32* out) {
   const u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   const u32 thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
@@ -138,6 +157,7 @@ LAUNCHER(per_wave, kThreads, 1)
 LAUNCHER(cross_lane, 1, kThreads)
 LAUNCHER(atomics, 1, kThreads)
 LAUNCHER(buffers, 1, kThreads)
+LAUNCHER(through_lds, 1, kThreads)
 LAUNCHER(coordinates, dim3(2, 3, 4), dim3(5, 7, 3))
 
 extern "C" void launch_on_host(const u32* in, u32* out) {

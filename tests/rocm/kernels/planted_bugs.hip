@@ -2,6 +2,8 @@
 
 #include <hip/hip_runtime.h>
 
+#include <cstdio>
+
 constexpr int kThreads = 128;
 
 // out[i] = in[i] + in[mirror of i in its block], passed through LDS twice.
@@ -55,3 +57,32 @@ LAUNCHER(mirror)
 LAUNCHER(private_lookup)
 LAUNCHER(wave_sum)
 LAUNCHER(take_turns)
+
+// Launches from an image through the module API, with the arguments listed or packed.
+extern "C" int launch_from_image(const void* image, const char* name, const float* in, float* out, bool packed) {
+  hipModule_t module;
+  hipFunction_t function;
+  if (hipError_t error = hipModuleLoadData(&module, image)) return error;
+  if (hipError_t error = hipModuleGetFunction(&function, module, name)) return error;
+  struct {
+    const float* in;
+    float* out;
+    int count, bug;
+  } arguments{in, out, kThreads, 0};
+  size_t size = sizeof arguments;
+  void* list[] = {&arguments.in, &arguments.out, &arguments.count, &arguments.bug};
+  void* extra[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, &arguments, HIP_LAUNCH_PARAM_BUFFER_SIZE, &size,
+                   HIP_LAUNCH_PARAM_END};
+  return hipModuleLaunchKernel(function, 1, 1, 1, kThreads, 1, 1, 0, nullptr, packed ? nullptr : list,
+                               packed ? extra : nullptr);
+}
+
+// Returns the current device's ordinal, and writes what it is.
+extern "C" int describe_device(char* text, size_t size) {
+  int device = -1, lanes = 0;
+  hipDeviceProp_t properties;
+  if (hipGetDevice(&device) || hipGetDeviceProperties(&properties, device)) return -1;
+  if (hipDeviceGetAttribute(&lanes, hipDeviceAttributeWarpSize, device)) return -1;
+  snprintf(text, size, "%s %d %d", properties.gcnArchName, properties.multiProcessorCount, lanes);
+  return device;
+}
