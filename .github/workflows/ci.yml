@@ -44,8 +44,8 @@ jobs:
       - uses: ./.github/actions/environment
         with:
           torch: ${{ matrix.torch }}
-      - run: make audit
       - run: make test
+      - run: make audit
 
   rocm:
     name: ROCm ${{ matrix.architecture }}, torch ${{ matrix.torch }}
@@ -58,15 +58,11 @@ jobs:
         architecture: [gfx90a, gfx942, gfx950, gfx1100, gfx1201]
         torch: [2.10.0, 2.13.0]
     env:
-      USE_ROCM: "1"
       PYTORCH_ROCM_ARCH: ${{ matrix.architecture }}
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/environment
         with:
           torch: ${{ matrix.torch }}
-      - run: |
-          prefix=$(.venv/bin/python -m tools.rocm_toolchain)
-          echo "ROCM_PATH=$prefix" >>"$GITHUB_ENV"
-      - run: make audit
+      # Builds, audits and emulates.
       - run: make test-rocm ARGS="-k $PYTORCH_ROCM_ARCH"
