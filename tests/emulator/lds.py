@@ -25,6 +25,14 @@ class _Access(NamedTuple):
         written = None if self.written is None else self.written[chosen]
         return _Access(self.line, self.offsets[chosen], self.owners[chosen], self.size, written)
 
+    def covers(self, offset, owner):
+        return ((self.offsets <= offset) & (offset < self.offsets + self.size) & (self.owners[:, 0] == owner)).any()
+
+    def describe(self, owner):
+        return (
+            f"{'a wave' if owner == _ATOMIC else f'wave {owner - 1}'} runs `{self.line.text}` at {self.line.address:#x}"
+        )
+
 
 class Lds:
     def __init__(self, groups, waves_per_group, lanes, size, check_initialised):
@@ -66,30 +74,27 @@ class Lds:
             accesses = [access.subset(chosen) for access, chosen in passing if chosen.any()]
             self._log = [access.subset(~chosen) for access, chosen in passing if not chosen.all()]
         writes = [access for access in accesses if access.written is not None]
-        if not writes:
-            return
-        last_writer = Bytes(np.zeros_like(self._bytes.array))
+        # Waves may all write the same value. Crediting the first writer as well shows that nothing else came between.
+        if writes and self._check(accesses, writes):
+            self._check(accesses, writes[::-1])
+
+    def _check(self, accesses, writes):
+        """Raise if a wave touched a byte whose last writer is another. Return whether equal writes were excused."""
+        last_writer, excused = Bytes(np.zeros_like(self._bytes.array)), False
         for write in writes:
             last_writer.scatter(write.offsets, np.broadcast_to(write.owners, write.written.shape))
         for access in accesses:
             writer = last_writer.gather(access.offsets, access.size)
             clash = (writer != _NOBODY) & (writer != access.owners)
-            if access.written is not None and clash.any():  # waves may all write the same value
+            if access.written is not None and clash.any():
                 clash &= access.written != self._bytes.gather(access.offsets, access.size)
+                excused = True
             if clash.any():
                 thread, byte = np.argwhere(clash)[0]
-                raise Race(self._describe(access, thread, access.offsets[thread] + byte, writer[thread, byte], writes))
-
-    def _describe(self, access, thread, offset, writer, writes):
-        other = next(
-            write
-            for write in writes
-            if (
-                (write.offsets <= offset) & (offset < write.offsets + write.size) & (write.owners[:, 0] == writer)
-            ).any()
-        )
-        return (
-            f"LDS race at offset {offset % self._size}: wave {writer - 1} runs `{other.line.text}` at "
-            f"{other.line.address:#x} and wave {access.owners[thread, 0] - 1} runs `{access.line.text}` at "
-            f"{access.line.address:#x}, with no barrier between"
-        )
+                offset, owner = access.offsets[thread] + byte, writer[thread, byte]
+                other = next(write for write in writes if write.covers(offset, owner))
+                raise Race(
+                    f"LDS race at offset {offset % self._size}: {other.describe(owner)} and "
+                    f"{access.describe(access.owners[thread, 0])}, with no barrier between"
+                )
+        return excused

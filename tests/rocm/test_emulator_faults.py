@@ -60,6 +60,15 @@ def test_planted_bug_is_caught(launch, architecture, bug, fault, message):
     assert status != 0, "the host code must hear of it too"
 
 
+def test_equal_writes_are_no_race_unless_an_atomic_may_come_between(launch, architecture):
+    with emulator.Device(architecture):
+        source, out = torch.eye(THREADS)[77].clone(), torch.empty(THREADS)
+        launch("any_set", source, out)
+    assert out.unique().tolist() == [1]
+    with pytest.raises(Race, match="ds_or"), emulator.Device(architecture):
+        launch("any_set", source.zero_(), out, bug=1)
+
+
 def test_scratch_has_bounds(launch, architecture):
     with emulator.Device(architecture):
         source, out = torch.arange(float(THREADS)), torch.empty(THREADS)

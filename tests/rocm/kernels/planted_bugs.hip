@@ -22,6 +22,16 @@ __global__ void mirror(const float* in, float* out, int count, int bug) {
   if (bug == 9) asm volatile("s_sethalt 1");
 }
 
+// Every wave may clear the flag, as they agree on the value. Input of zeros leaves it as it was cleared.
+__global__ void any_set(const float* in, float* out, int, int bug) {
+  __shared__ int flag;
+  flag = 0;
+  if (!bug) __syncthreads();  // 1: a wave may clear what another has set
+  atomicOr(&flag, in[threadIdx.x] != 0);
+  __syncthreads();
+  out[threadIdx.x] = flag;
+}
+
 // Indexing a private array at run time puts it in scratch.
 __global__ void private_lookup(const float* in, float* out, int, int bug) {
   volatile float table[40];
@@ -54,6 +64,7 @@ __global__ void take_turns(const float*, float* out, int, int bug) {
   }
 
 LAUNCHER(mirror)
+LAUNCHER(any_set)
 LAUNCHER(private_lookup)
 LAUNCHER(wave_sum)
 LAUNCHER(take_turns)
