@@ -7,21 +7,29 @@ if(NOT EXISTS "${GENERATED}/settings.cmake")
 endif()
 include("${GENERATED}/settings.cmake")
 
-# NVIDIA's Python packages keep the runtime in lib, where their own nvcc does not look.
-get_filename_component(toolkit "${CMAKE_CUDA_COMPILER}/../.." ABSOLUTE)
-if(EXISTS "${toolkit}/lib/libcudart_static.a")
-  set(ENV{LIBRARY_PATH} "${toolkit}/lib")
-  link_directories("${toolkit}/lib")
+set(GPU ${ATTNMUX_LANGUAGE})
+if(GPU STREQUAL "HIP")
+  set(CMAKE_HIP_ARCHITECTURES ${ATTNMUX_ck_ARCHITECTURES})
+  # A runtime from conda needs a newer libstdc++ than the linker finds; it finds its own when it is loaded.
+  set(CMAKE_HIP_FLAGS_INIT "--rocm-path=${CMAKE_HIP_COMPILER_ROCM_ROOT} -Wl,--allow-shlib-undefined")
+  string(APPEND CMAKE_HIP_FLAGS_INIT " -Wno-unused-command-line-argument")
+else()
+  # NVIDIA's Python packages keep the runtime in lib, where their own nvcc does not look.
+  get_filename_component(toolkit "${CMAKE_CUDA_COMPILER}/../.." ABSOLUTE)
+  if(EXISTS "${toolkit}/lib/libcudart_static.a")
+    set(ENV{LIBRARY_PATH} "${toolkit}/lib")
+    link_directories("${toolkit}/lib")
+  endif()
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 endif()
-set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-project(attnmux LANGUAGES CXX CUDA)
+project(attnmux LANGUAGES CXX ${GPU})
 
 set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_${GPU}_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_${GPU}_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
@@ -30,11 +38,19 @@ set(CMAKE_SKIP_RPATH ON)
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 set(CMAKE_CUDA_COMPILER_LAUNCHER sh "${PROJECT_SOURCE_DIR}/tools/keep_log.sh")
 
-include_directories(cuda)
+if(GPU STREQUAL "HIP")
+  set(ARCH_ROOT "${PROJECT_SOURCE_DIR}/hip")
+else()
+  set(ARCH_ROOT "${PROJECT_SOURCE_DIR}/cuda")
+endif()
+include_directories("${ARCH_ROOT}" "${ATTNMUX_KERNEL_TREE}")
 include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 add_compile_options(-O3
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-v>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-v>"
+  # Products that must be rounded stay apart from the sums after them, LDS is read under several types, and fp32
+  # atomics use the hardware's addition.
+  "$<$<COMPILE_LANGUAGE:HIP>:-ffp-contract=on;-fno-strict-aliasing;-munsafe-fp-atomics>")
 if(ATTNMUX_DEBUG)
   add_compile_definitions(ATTNMUX_DEBUG)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
@@ -46,13 +62,14 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
   # The binding alone sees torch. It is compiled once for each library, under that library's op namespace.
   add_library(${name}_binding OBJECT ${BINDING_SOURCES})
   set_target_properties(${name}_binding PROPERTIES CXX_STANDARD 17)
-  target_include_directories(${name}_binding PRIVATE "${GENERATED}/${name}")
+  target_include_directories(${name}_binding PRIVATE cuda)
   target_include_directories(${name}_binding SYSTEM PRIVATE "${ATTNMUX_TORCH}/include")
   target_compile_definitions(${name}_binding PRIVATE
     USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000 ATTNMUX_OPS=_attnmux_${name})
 
-  set(folder "cuda/${ATTNMUX_${name}_FOLDER}")
-  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cu" "${folder}/*.cpp" "${GENERATED}/${name}/*.cu")
+  file(GLOB sources CONFIGURE_DEPENDS "${ARCH_ROOT}/arch/*.cu" "${ATTNMUX_KERNEL_TREE}/common/*.cu"
+    "${ATTNMUX_KERNEL_TREE}/${ATTNMUX_${name}_FOLDER}/*.cu" "${GENERATED}/${name}/*.cu")
+  set_source_files_properties(${sources} PROPERTIES LANGUAGE ${GPU})
   add_library(attnmux_${name} SHARED ${sources} $<TARGET_OBJECTS:${name}_binding>)
   target_include_directories(attnmux_${name} PRIVATE "${GENERATED}/${name}")
   foreach(code IN LISTS ATTNMUX_${name}_ARCHITECTURES)

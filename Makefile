@@ -8,7 +8,7 @@ PYTHON := $(VENV)/bin/python
 needs = $(patsubst %,$(VENV)/.has-%,$(1)) $(2)
 endif
 
-.PHONY: demo test test-gpu memcheck build audit lint clean
+.PHONY: demo test test-gpu test-rocm test-full memcheck build audit lint clean
 .NOTPARALLEL:
 
 demo: $(call needs,,build)
@@ -19,6 +19,19 @@ test: $(call needs,test,build)
 
 test-gpu: $(call needs,test,build)
 	ATTNMUX_REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu $(ARGS)
+
+# Builds `ck` into build/emulated with the pinned toolchain, audits it, and runs its machine code on the CPU.
+ROCM_ARCHITECTURES := $(or $(PYTORCH_ROCM_ARCH),gfx90a gfx942 gfx950 gfx1100 gfx1201)
+test-rocm: $(call needs,build test)
+	ROCM_PATH=$$($(PYTHON) -m tools.rocm_toolchain) && export ROCM_PATH USE_ROCM=1 PYTORCH_ROCM_ARCH='$(ROCM_ARCHITECTURES)' && \
+	  $(PYTHON) -m tools.native --emulated && $(PYTHON) -m tools.audit
+	ATTNMUX_REQUIRE_ROCM=1 $(PYTHON) -m pytest tests/rocm $(ARGS)
+
+# Every architecture and every test that needs no GPU, and those that do if there is one.
+test-full:
+	USE_ROCM=0 TORCH_CUDA_ARCH_LIST=All $(MAKE) audit
+	$(MAKE) test ARGS='--ignore=tests/rocm'
+	$(MAKE) test-rocm ARGS="-m ''"
 
 # Without the caching allocator every tensor is an allocation of its own, so an overrun cannot hide in a pool.
 memcheck: $(call needs,test,build)
@@ -38,7 +51,7 @@ lint: $(call needs,lint test)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	find cuda -type f \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print0 | \
+	find cuda hip -type f \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print0 | \
 	  PATH="$(VENV)/bin:$$PATH" xargs -0 clang-format --dry-run --Werror
 
 clean:

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from tools import BuildError
 from tools.machine_code import checks
-from tools.native import build_folder, object_files, source_name
+from tools.native import build_folder, in_place_architectures, object_files, source_name
+from tools.settings import read_settings
 from tools.toolchain import find_toolchain
 
 _PROPERTIES = re.compile(
@@ -96,10 +97,11 @@ def _readable(symbol: str) -> str:
 
 
 def _objects_of_build() -> list[Path]:
-    folder = build_folder(debug=False)
+    platform = read_settings(fallback=in_place_architectures()).platform
+    folder = build_folder(False, platform)
     if not (folder / "build.ninja").exists():
         raise BuildError("there is no build to audit: run `TORCH_CUDA_ARCH_LIST=9.0 make build`")
-    return object_files(find_toolchain().ninja, folder)
+    return object_files(find_toolchain(platform).ninja, folder)
 
 
 def main() -> None:

@@ -14,17 +14,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tools import BuildError
-from tools.settings import Settings, parse_architectures, read_settings
-from tools.toolchain import Toolchain, find_toolchain
-from tools.variants import generated_files
+from tools.files import remove_others, write_if_changed
+from tools.hipify import hipify
+from tools.settings import Settings, read_settings
+from tools.toolchain import Toolchain, check_architectures, find_toolchain
+from tools.variants import Platform, generated_files
 
 ROOT = Path(__file__).resolve().parent.parent
 IN_PLACE = ROOT / "attnmux" / "lib"
+EMULATED = ROOT / "build" / "emulated"  # where the tests keep `ck`, apart from this machine's own kernels
 INFO = "build_info.json"
 
 
-def build_folder(debug: bool) -> Path:
-    return ROOT / "build" / ("debug" if debug else "release")
+def build_folder(debug: bool, platform: Platform = "cuda") -> Path:
+    return ROOT / "build" / (("hip-" if platform == "hip" else "") + ("debug" if debug else "release"))
 
 
 def build(settings: Settings, destination: Path) -> None:
@@ -38,7 +41,8 @@ def build(settings: Settings, destination: Path) -> None:
         _ninja(toolchain, folder, settings.jobs)
         info = {
             "backends": {target.library.name: target.info() for target in settings.targets},
-            "cuda": toolchain.cuda_version,
+            "cuda": toolchain.version if settings.platform == "cuda" else None,
+            "hip": toolchain.version if settings.platform == "hip" else None,
             "torch": toolchain.torch_version,
             "debug": settings.debug,
         }
@@ -51,7 +55,9 @@ def build(settings: Settings, destination: Path) -> None:
 def compile_only(settings: Settings, patterns: Sequence[str]) -> None:
     """Compiles the sources whose names match; links and installs nothing."""
     if not settings.targets:
-        raise BuildError("nothing to compile: set TORCH_CUDA_ARCH_LIST to an architecture with kernels, such as 9.0")
+        raise BuildError(
+            "nothing to compile: set TORCH_CUDA_ARCH_LIST or PYTORCH_ROCM_ARCH, to 9.0 or gfx942 for example"
+        )
     with _configured(settings) as (folder, toolchain):
         known = object_files(toolchain.ninja, folder)
         chosen = []
@@ -74,19 +80,12 @@ def source_name(object_file: Path) -> str:
     return Path(object_file.stem).stem
 
 
-def write_if_changed(path: Path, text: str) -> bool:
-    """An untouched file keeps its time stamp, so that nothing is rebuilt."""
-    if path.exists() and path.read_text() == text:
-        return False
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    return True
-
-
-def generate(settings: Settings, toolchain: Toolchain, folder: Path) -> None:
+def generate(settings: Settings, toolchain: Toolchain, folder: Path, kernel_tree: Path = ROOT / "cuda") -> None:
     """Writes the instances and the settings that CMakeLists.txt reads, and removes those no longer wanted."""
     variables = {
         "ATTNMUX_LIBRARIES": ";".join(target.library.name for target in settings.targets),
+        "ATTNMUX_LANGUAGE": settings.platform.upper(),
+        "ATTNMUX_KERNEL_TREE": str(kernel_tree),
         "ATTNMUX_TORCH": str(toolchain.torch),
         "ATTNMUX_DEBUG": "ON" if settings.debug else "OFF",
     }
@@ -99,9 +98,7 @@ def generate(settings: Settings, toolchain: Toolchain, folder: Path) -> None:
     files[folder / "settings.cmake"] = "".join(f"set({name} [=[{value}]=])\n" for name, value in variables.items())
     for path, text in files.items():
         write_if_changed(path, text)
-    for path in list(folder.rglob("*")):
-        if path.is_file() and path not in files:
-            path.unlink()
+    remove_others(folder, files)
 
 
 def install(files: Sequence[Path], destination: Path) -> None:
@@ -118,22 +115,31 @@ def install(files: Sequence[Path], destination: Path) -> None:
 @contextmanager
 def _configured(settings: Settings) -> Iterator[tuple[Path, Toolchain]]:
     """The build folder, configured, and locked against other builds."""
-    toolchain = find_toolchain()
-    folder = build_folder(settings.debug)
+    toolchain = find_toolchain(settings.platform)
+    check_architectures(toolchain, (code for target in settings.targets for code in target.architectures))
+    language = settings.platform.upper()
+    folder = build_folder(settings.debug, settings.platform)
     folder.mkdir(parents=True, exist_ok=True)
     for target in settings.targets:
         kind = "debug" if settings.debug else "release"
         _say(
             f"building {target.library.name} for {', '.join(target.architectures)} "
-            f"({kind}, CUDA {toolchain.cuda_version}, {settings.jobs} at a time)"
+            f"({kind}, {language} {toolchain.version}, {settings.jobs} at a time)"
         )
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        generate(settings, toolchain, folder / "generated")
+        kernel_tree = ROOT / "cuda"
+        if settings.platform == "hip":
+            # hip/arch takes the place of cuda/arch, and the binding makes no call to a GPU runtime.
+            nvidia_only = [kernel_tree / name for name in ("arch", "hopper", "binding")]
+            (kernel_tree,) = hipify([kernel_tree], folder / "hipified", leave_out=nvidia_only)
+        generate(settings, toolchain, folder / "generated", kernel_tree)
         command = [toolchain.cmake, "-S", str(ROOT), "-B", str(folder), "-G", "Ninja"]
-        command += [f"-DCMAKE_MAKE_PROGRAM={toolchain.ninja}", f"-DCMAKE_CUDA_COMPILER={toolchain.nvcc}"]
+        command += [f"-DCMAKE_MAKE_PROGRAM={toolchain.ninja}", f"-DCMAKE_{language}_COMPILER={toolchain.compiler}"]
+        if toolchain.rocm:
+            command.append(f"-DCMAKE_HIP_COMPILER_ROCM_ROOT={toolchain.rocm}")
         # CMake's cache cannot follow a moved checkout or another compiler.
-        compilers = [toolchain.nvcc, toolchain.cuda_version, os.environ.get("CXX"), os.environ.get("CUDAHOSTCXX")]
+        compilers = [toolchain.compiler, toolchain.version, os.environ.get("CXX"), os.environ.get("CUDAHOSTCXX")]
         if write_if_changed(folder / "origin", f"{ROOT} {compilers}\n"):
             command.append("--fresh")
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -148,10 +154,10 @@ def _ninja(toolchain: Toolchain, folder: Path, jobs: int, targets: Sequence[str]
         raise BuildError("compiling failed; the compiler's output is above")
 
 
-def _in_place_capabilities() -> list[int]:
+def in_place_architectures() -> list[str]:
     try:
         backends = json.loads((IN_PLACE / INFO).read_text())["backends"].values()
-        return parse_architectures(" ".join(name for backend in backends for name in backend["architectures"]))
+        return [name for backend in backends for name in backend["architectures"]]
     except (OSError, ValueError, KeyError):
         return []
 
@@ -163,14 +169,15 @@ def _say(message: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.native", description="Build the kernels in place.")
     parser.add_argument("--only", nargs="+", metavar="GLOB", help="just compile these sources, e.g. 'forward_bf*_64'")
+    parser.add_argument("--emulated", action="store_true", help=f"build into {EMULATED.relative_to(ROOT)} instead")
     arguments = parser.parse_args()
     try:
         # With no GPU and no list, an earlier build for another machine is brought up to date, not thrown away.
-        settings = read_settings(fallback=_in_place_capabilities())
+        settings = read_settings(fallback=in_place_architectures())
         if arguments.only:
             compile_only(settings, arguments.only)
         else:
-            build(settings, IN_PLACE)
+            build(settings, EMULATED if arguments.emulated else IN_PLACE)
     except BuildError as error:
         sys.exit(f"attnmux: {error}")
 

@@ -8,7 +8,7 @@ import sys
 
 from tools import BuildError
 from tools.native import ROOT
-from tools.settings import read_settings, visible_gpus
+from tools.settings import read_settings, visible_amd_gpus, visible_gpus
 from tools.toolchain import find_nvcc
 
 TESTED_TORCH = "torch==2.13.0"  # with a GPU, pip chooses
@@ -22,12 +22,19 @@ def _pip_install(*arguments: str) -> None:
 
 
 def provision(extra: str) -> None:
-    read_settings()  # a bad setting should fail before the downloads
+    settings = read_settings()  # a bad setting should fail before the downloads
     if importlib.util.find_spec("torch") is None and not visible_gpus():
+        if settings.platform == "hip" and settings.targets and visible_amd_gpus():
+            raise BuildError(f"PyPI's torch cannot use an AMD GPU: install a ROCm torch with {sys.executable} -m pip")
         _pip_install(TESTED_TORCH)
     _pip_install("setuptools>=77", "numpy")  # without NumPy, torch warns at every import
     # Not isolated, or pip would fetch a second torch just for its headers.
     _pip_install("--no-build-isolation", "--editable", f".[{extra}]")
+
+
+def _lacks_nvcc() -> bool:
+    settings = read_settings()
+    return settings.platform == "cuda" and bool(settings.targets) and find_nvcc() is None
 
 
 def main() -> None:
@@ -35,7 +42,7 @@ def main() -> None:
     parser.add_argument("extra", help="an extra from pyproject.toml; `nvcc` is installed only where it is needed")
     extra = parser.parse_args().extra
     try:
-        if extra != "nvcc" or (read_settings().targets and find_nvcc() is None):
+        if extra != "nvcc" or _lacks_nvcc():
             provision(extra)
     except BuildError as error:
         sys.exit(f"attnmux: {error}")

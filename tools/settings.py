@@ -5,9 +5,11 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tools import BuildError
-from tools.variants import LIBRARIES, Target
+from tools.toolchain import find_hip_compiler, find_nvcc
+from tools.variants import LIBRARIES, Platform, Target, supported_architectures
 
 # The family names that torch accepts in TORCH_CUDA_ARCH_LIST.
 _FAMILIES = {
@@ -21,6 +23,8 @@ _FAMILIES = {
     "blackwell": (100, 103, 120, 121),
 }
 _ARCHITECTURE = re.compile(r"(?:sm_?|compute_)?([1-9]\d?)\.?(\d)[af]?")
+_AMD_ARCHITECTURE = re.compile(r"(gfx[0-9a-f]{3,4}|gfx[\d-]+generic)(?::\w+[+-])*")
+_AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 _ON, _OFF = ("1", "on", "true", "yes"), ("", "0", "off", "false", "no")
 
@@ -31,24 +35,84 @@ class Settings:
     notes: tuple[str, ...]
     debug: bool
     jobs: int
+    platform: Platform = "cuda"
 
 
-def read_settings(fallback: Sequence[int] = ()) -> Settings:
-    """`fallback` holds the compute capabilities to use when there is neither a list nor a GPU."""
-    capabilities = parse_architectures(os.environ.get("TORCH_CUDA_ARCH_LIST", "")) or visible_gpus() or fallback
+def read_settings(fallback: Sequence[str] = ()) -> Settings:
+    """`fallback` holds the architectures to use when there is neither a list nor a GPU."""
+    platform, wanted = _choose_architectures(fallback)
     targets = []
     for library in LIBRARIES:
-        if architectures := tuple(name for cc, name in library.architectures.items() if cc in capabilities):
-            targets.append(Target(library, architectures))
-    notes = [
-        f"skipping sm_{cc}: there are no kernels for it"
-        for cc in capabilities
-        if not any(cc in library.architectures for library in LIBRARIES)
-    ]
+        if codes := tuple(dict.fromkeys(code for name, code in library.architectures.items() if name in wanted)):
+            targets.append(Target(library, codes))
+    supported = supported_architectures(platform)
+    notes = [f"skipping {name}: there are no kernels for it" for name in wanted if name not in supported]
     if not targets:
-        cause = "" if capabilities else "no GPU is visible and TORCH_CUDA_ARCH_LIST is not set: "
+        cause = "" if wanted else "no GPU is visible, and neither TORCH_CUDA_ARCH_LIST nor PYTORCH_ROCM_ARCH applies: "
         notes.append(f"{cause}building no native code; the `torch` and `math` backends need none")
-    return Settings(tuple(targets), tuple(notes), _switch("ATTNMUX_DEBUG"), _jobs())
+    return Settings(tuple(targets), tuple(notes), _switch("ATTNMUX_DEBUG"), _jobs(), platform)
+
+
+def _choose_architectures(fallback: Sequence[str]) -> tuple[Platform, list[str]]:
+    """One build serves one vendor. Lists come before GPUs, and GPUs before the fallback."""
+    listed: dict[Platform, list[str]] = {}
+    forced = bool(os.environ.get("USE_ROCM", "").strip())
+    if not (forced and _switch("USE_ROCM")):
+        listed["cuda"] = [f"sm_{cc}" for cc in parse_architectures(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))]
+    if not forced or _switch("USE_ROCM"):
+        listed["hip"] = parse_amd_architectures(os.environ.get("PYTORCH_ROCM_ARCH", ""))
+    candidates = [platform for platform in listed if listed[platform]] or list(listed)
+    found = {platform: _visible(platform) for platform in candidates}
+    built = {*fallback, *(name.removesuffix("a") for name in fallback)}
+    earlier = {each: [name for name in supported_architectures(each) if name in built] for each in candidates}
+
+    def rank(platform: Platform) -> tuple[bool, ...]:
+        # An unsupported GPU, such as one inside the processor, must not outrank a supported one.
+        has_usable_gpu = any(name in supported_architectures(platform) for name in found[platform])
+        has_compiler = len(candidates) > 1 and any((listed[platform], found[platform])) and _has_compiler(platform)
+        return has_usable_gpu, has_compiler, bool(found[platform]), bool(earlier[platform])
+
+    platform = max(candidates, key=rank)
+    wanted = listed[platform] or found[platform] or earlier[platform]
+    if not wanted and platform == "hip":
+        raise BuildError("USE_ROCM is on, but no AMD GPU is visible: set PYTORCH_ROCM_ARCH, to gfx942 for example")
+    return platform, wanted
+
+
+def _visible(platform: Platform) -> list[str]:
+    return visible_amd_gpus() if platform == "hip" else [f"sm_{cc}" for cc in visible_gpus()]
+
+
+def _has_compiler(platform: Platform) -> bool:
+    try:
+        return (find_hip_compiler() if platform == "hip" else find_nvcc()) is not None
+    except BuildError:
+        return False
+
+
+def parse_amd_architectures(text: str) -> list[str]:
+    """Names from a list written for torch. Features such as `:xnack-` are dropped: our code runs with any."""
+    names = []
+    for word in filter(None, re.split(r"[;,\s]+", text)):
+        match = _AMD_ARCHITECTURE.fullmatch(word.lower())
+        if match is None:
+            raise BuildError(f"PYTORCH_ROCM_ARCH holds {word!r}; expected entries such as gfx942 or gfx90a:xnack-")
+        names.append(match[1])
+    return list(dict.fromkeys(names))
+
+
+def visible_amd_gpus() -> list[str]:
+    """Architectures from the kernel driver's topology, which needs no ROCm to read."""
+    names = set()
+    for path in _AMD_TOPOLOGY.glob("*/properties"):
+        try:
+            match = re.search(r"^gfx_target_version ([1-9]\d*)$", path.read_text(), re.MULTILINE)
+        except OSError:
+            continue  # a container may not read the GPUs that it was not given
+        if match:
+            version = int(match[1])
+            names.add(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
+    return sorted(names)
 
 
 def parse_architectures(text: str) -> list[int]:
@@ -57,7 +121,7 @@ def parse_architectures(text: str) -> list[int]:
     for word in filter(None, re.split(r"[;,\s]+", text)):
         name = word.lower().removesuffix("+ptx").removesuffix("+tegra")
         if name in ("all", "common"):
-            capabilities.update(cc for library in LIBRARIES for cc in library.architectures)
+            capabilities.update(int(each.removeprefix("sm_")) for each in supported_architectures("cuda"))
         elif name in _FAMILIES:
             capabilities.update(_FAMILIES[name])
         elif match := _ARCHITECTURE.fullmatch(name):

@@ -1,4 +1,4 @@
-"""Finds nvcc, CMake, Ninja and torch's headers."""
+"""Finds nvcc or ROCm's compiler, CMake, Ninja and torch's headers."""
 
 import importlib.metadata
 import importlib.util
@@ -8,26 +8,42 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from tools import BuildError
+from tools.variants import Platform
 
 MIN_CUDA = (12, 5)  # the first with cudaGetDriverEntryPointByVersion
+MIN_HIP = (6, 4)  # the first with gfx950 and gfx1201 in its compiler
 MIN_TORCH = (2, 10)
+_FIRST_CUDA = {"sm_100": (12, 8), "sm_120": (12, 8)}
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    nvcc: Path
-    cuda_version: str
+    compiler: Path
+    version: str  # of CUDA or HIP
     torch: Path
     torch_version: str
     cmake: str
     ninja: str
+    rocm: Path | None = None
 
 
-def find_toolchain() -> Toolchain:
+def find_toolchain(platform: Platform = "cuda") -> Toolchain:
+    if platform == "hip":
+        clang = find_hip_compiler()
+        if clang is None:
+            raise BuildError(
+                f"ROCm not found: install ROCm {_dotted(MIN_HIP)} or later (the rocm-hip-runtime-dev package) "
+                "and set ROCM_PATH, or set USE_ROCM=0 for no AMD kernels"
+            )
+        rocm = _rocm_folder()
+        return Toolchain(
+            clang, _hip_version(rocm), *_find_torch(), _find_program("cmake"), _find_program("ninja"), rocm
+        )
     nvcc = find_nvcc()
     if nvcc is None:
         raise BuildError(
@@ -46,6 +62,43 @@ def find_nvcc() -> Path | None:
     folders = [*os.get_exec_path(), "/usr/local/cuda/bin", *(f"{entry}/nvidia/cu13/bin" for entry in sys.path)]
     found = shutil.which("nvcc", path=os.pathsep.join(folders))
     return Path(found).absolute() if found else None
+
+
+def find_hip_compiler() -> Path | None:
+    """ROCm's clang: in ROCM_PATH if that is set; else beside a hipcc on PATH, or in /opt/rocm."""
+    rocm = _rocm_folder()
+    if found := shutil.which("clang++", path=f"{rocm}/llvm/bin{os.pathsep}{rocm}/lib/llvm/bin"):
+        return Path(found)
+    if chosen := os.environ.get("ROCM_PATH"):
+        raise BuildError(f"ROCM_PATH is {chosen!r}, which holds no llvm/bin/clang++: correct it or unset it")
+    return None
+
+
+def _rocm_folder() -> Path:
+    if chosen := os.environ.get("ROCM_PATH"):
+        return Path(chosen).absolute()
+    hipcc = shutil.which("hipcc")
+    return Path(hipcc).resolve().parent.parent if hipcc else Path("/opt/rocm")
+
+
+def _hip_version(rocm: Path) -> str:
+    header = rocm / "include/hip/hip_version.h"
+    parts = re.findall(r"#define HIP_VERSION_(?:MAJOR|MINOR) (\d+)", header.read_text() if header.is_file() else "")
+    if len(parts) != 2:
+        raise BuildError(f"{rocm} has no HIP headers: install the rocm-hip-runtime-dev package, or set ROCM_PATH")
+    version = (int(parts[0]), int(parts[1]))
+    if version < MIN_HIP:
+        raise BuildError(f"{rocm} is HIP {_dotted(version)}: set ROCM_PATH to ROCm {_dotted(MIN_HIP)} or later")
+    return _dotted(version)
+
+
+def check_architectures(toolchain: Toolchain, codes: Iterable[str]) -> None:
+    for code in codes:
+        needed = _FIRST_CUDA.get(code)
+        if needed and tuple(map(int, toolchain.version.split("."))) < needed:
+            raise BuildError(
+                f"CUDA {toolchain.version} cannot compile for {code}: set CUDA_HOME to CUDA {_dotted(needed)} or later"
+            )
 
 
 def _cuda_version(nvcc: Path) -> str:

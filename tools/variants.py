@@ -1,9 +1,12 @@
 """The variant table: which native libraries exist, and which kernel instances each holds."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 ELEMENTS = {"bfloat16": "BFloat16", "float16": "Float16"}
 DIRECTIONS = ("forward", "backward")
+
+Platform = Literal["cuda", "hip"]
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,12 @@ class Instance:
 
 @dataclass(frozen=True)
 class Library:
-    """One native backend: `cuda/binding`, the sources in `cuda/<folder>`, and its instances."""
+    """One native backend: the binding, the shared host code, the sources in `cuda/<folder>`, and its instances."""
 
     name: str
     folder: str
-    architectures: dict[int, str]  # compute capability (90 for 9.0) -> nvcc's name for the machine code
+    platform: Platform
+    architectures: dict[str, str]  # a GPU's architecture -> the compiler's name for machine code that runs on it
     dtypes: tuple[str, ...]
     dims: dict[str, tuple[tuple[int, int], ...]]  # direction -> (head dim, value dim) buckets
 
@@ -39,18 +43,46 @@ class Library:
         return [Instance(direction, dtype, *dims) for dims in sorted(self.dims[direction]) for dtype in self.dtypes]
 
 
+_SQUARE = ((64, 64), (128, 128), (256, 256))
+
 LIBRARIES = (
     Library(
         name="hopper",
         folder="hopper",
-        architectures={90: "sm_90a"},
+        platform="cuda",
+        architectures={"sm_90": "sm_90a"},
         dtypes=("bfloat16", "float16"),
         dims={
             "forward": ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256)),
             "backward": ((64, 64), (128, 128), (256, 256)),
         },
     ),
+    Library(
+        name="cuda",
+        folder="portable",
+        platform="cuda",
+        architectures={
+            **{name: name for name in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")},
+            "sm_103": "sm_100",
+            "sm_121": "sm_120",
+        },
+        dtypes=("bfloat16", "float16"),
+        dims={"forward": _SQUARE, "backward": _SQUARE},
+    ),
+    Library(
+        name="ck",
+        folder="portable",
+        platform="hip",
+        architectures={name: name for name in ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")},
+        dtypes=("bfloat16", "float16"),
+        dims={"forward": _SQUARE, "backward": _SQUARE},
+    ),
 )
+
+
+def supported_architectures(platform: Platform) -> list[str]:
+    names = (name for library in LIBRARIES if library.platform == platform for name in library.architectures)
+    return list(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)
@@ -73,7 +105,7 @@ class Target:
 def generated_files(library: Library) -> dict[str, str]:
     """File name -> text, for each instance and for the header that lists them."""
     files = {}
-    header = ["#pragma once"]
+    header = ["#pragma once", f"#define ATTNMUX_KERNELS {library.folder}"]
     for direction in DIRECTIONS:
         entries = []
         for instance in library.instances(direction):
@@ -85,5 +117,5 @@ def generated_files(library: Library) -> dict[str, str]:
                 f"(const attnmux::{direction.title()}Params&, const attnmux::Launch&);\n"
             )
         header.append(f"#define ATTNMUX_{direction.upper()}_INSTANCES(X) {' '.join(entries)}")
-    files[f"{library.folder}_instances.h"] = "\n".join(header) + "\n"
+    files["instances.h"] = "\n".join(header) + "\n"
     return {name: f"// Generated from tools/variants.py.\n{text}" for name, text in files.items()}

@@ -20,7 +20,7 @@ LIBRARY_DIR = Path(__file__).resolve().parent.parent / "lib"
 def read_build_info(directory: Path) -> dict[str, Any]:
     """The build's record of itself. One that cannot be read lists no backend, and has the cause under "error"."""
     path = directory / "build_info.json"
-    nothing_built: dict[str, Any] = {"backends": {}, "cuda": None, "torch": None, "debug": False}
+    nothing_built: dict[str, Any] = {"backends": {}, "cuda": None, "hip": None, "torch": None, "debug": False}
     try:
         info = json.loads(path.read_text(encoding="utf-8"))
     except FileNotFoundError:
@@ -62,6 +62,14 @@ class NativeBackend:
         """Whether the kernels' source is written for this architecture."""
         raise NotImplementedError
 
+    def code_runs_on(self, code: str, arch: str) -> bool:
+        """Whether machine code built under the first name runs on this architecture."""
+        return code in (arch, f"{arch}a")
+
+    def runtime_conflict(self) -> str | None:
+        """Why the library must not be loaded into this process, if so."""
+        return None
+
     @functools.cached_property
     def _build_info(self) -> dict[str, Any]:
         return read_build_info(self._directory)
@@ -89,10 +97,11 @@ class NativeBackend:
             return [*reasons, self._build_info.get("error", f"was not built; reinstall attnmux with {self.build_flag}")]
         if reasons:
             return reasons
-        if arch not in built["architectures"] and f"{arch}a" not in built["architectures"]:
+        if not any(self.code_runs_on(code, arch) for code in built["architectures"]):
             targets = ", ".join(built["architectures"])
             return [f"was built for {targets}, not {arch}; reinstall attnmux with {self.build_flag}"]
-        return [self._load_failure] if self._load_failure else []
+        failure = self.runtime_conflict() or self._load_failure
+        return [failure] if failure else []
 
     def refusals(self, problem: Problem) -> list[str]:
         reasons = self.unavailable(problem.device)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from attnmux.backends._ck import Ck
+from attnmux.backends._cuda import Cuda
 from attnmux.backends._hopper import Hopper
 from attnmux.backends._interface import Backend
 from attnmux.backends._math import Math
@@ -13,6 +15,8 @@ from attnmux.backends._torch import Torch
 
 _IN_ORDER_OF_PREFERENCE: tuple[Backend, ...] = (
     Hopper(),
+    Cuda(),
+    Ck(),
     Torch(),
     Math(),
 )

@@ -56,7 +56,8 @@ def _build_lines(build: dict[str, Any]) -> Iterator[str]:
     if not build["backends"]:
         yield f"Native code: {build.get('error', 'none was built')}"
         return
-    yield f"Native code: built with CUDA {build['cuda']} and the headers of torch {build['torch']}"
+    toolkit = f"HIP {build['hip']}" if build.get("hip") else f"CUDA {build['cuda']}"
+    yield f"Native code: built with {toolkit} and the headers of torch {build['torch']}"
     for name, entry in build["backends"].items():
         architectures, dtypes = ", ".join(entry["architectures"]), ", ".join(entry["dtypes"])
         yield f"  {name}: {architectures}; {dtypes}; head dims up to {entry['max_head_dim']}"

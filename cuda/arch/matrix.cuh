@@ -136,6 +136,10 @@ __device__ __forceinline__ void multiply_tile(float* sums, const Operand& left, 
 
 #undef ATTNMUX_MMA
 
+// Marks the end of a product, for a compiler that would otherwise put it off until its sums are needed.
+template <int kValues>
+__device__ __forceinline__ void end_product(float (&)[kValues]) {}
+
 // Rounds a span's two tiles and writes them to global memory, where `rows` and `columns` exist from `corner` on.
 template <typename Element>
 __device__ __forceinline__ void store_span(const float* values, uint16_t* corner, int64_t row_stride, int rows,

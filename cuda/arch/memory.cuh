@@ -11,6 +11,10 @@ __device__ __forceinline__ void trap() { __trap(); }
 template <typename Storage>
 constexpr size_t kDynamicSharedBytes = sizeof(Storage);
 
+// Machine code does not say how much dynamic shared memory it needs, so a kernel leaves the size for tools/audit.py.
+#define ATTNMUX_STATE_SHARED_BYTES(Storage) \
+  [[gnu::used]] static __device__ const int dynamic_shared_bytes = sizeof(Storage)
+
 template <typename Storage>
 __device__ __forceinline__ Storage& block_storage() {
   extern __shared__ uint4 dynamic_storage[];

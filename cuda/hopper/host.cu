@@ -42,23 +42,6 @@ unsigned* counter_of_stream(int device, cudaStream_t stream) {
 
 }  // namespace
 
-void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  throw std::runtime_error(std::string("attnmux: CUDA error while ") + action + ": " + cudaGetErrorString(status));
-}
-
-const DeviceFacts& device_facts(int device) {
-  static std::once_flag is_known[kMostDevices];
-  static DeviceFacts facts[kMostDevices];
-  std::call_once(is_known[device], [device] {
-    check(cudaDeviceGetAttribute(&facts[device].multiprocessors, cudaDevAttrMultiProcessorCount, device),
-          "counting SMs");
-    check(cudaDeviceGetAttribute(&facts[device].cache_bytes, cudaDevAttrL2CacheSize, device), "reading the L2 size");
-  });
-  return facts[device];
-}
-
 CUtensorMap tensor_map(const TensorView& tensor, int box_rows) {
   static const auto encode = find_map_encoder();
   const auto bytes = [](int64_t elements) { return cuuint64_t(elements) * sizeof(uint16_t); };
@@ -87,16 +70,6 @@ unsigned* ticket_counter(const Launch& launch) {
   void* counter = launch.allocate(sizeof(unsigned));
   check(cudaMemsetAsync(counter, 0, sizeof(unsigned), stream), "clearing the ticket counter");
   return static_cast<unsigned*>(counter);
-}
-
-void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments) {
-  cudaLaunchAttribute chained;
-  chained.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  chained.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads),
-                                  shape.shared_bytes, static_cast<cudaStream_t>(launch.stream),
-                                  &chained,           shape.is_chained ? 1u : 0u};
-  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 
 }  // namespace attnmux::hopper

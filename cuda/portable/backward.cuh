@@ -306,6 +306,7 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
 template <typename Element, typename Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks)
     backward_kernel(const BackwardArguments<Tiles> args) {
+  ATTNMUX_STATE_SHARED_BYTES(BackwardStorage<Tiles>);
   if constexpr (Tiles::kIsTargeted) {
     backward_tile<Element, Tiles>(args);
   } else {

@@ -53,7 +53,6 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   const int tile_query = (args.order.share.ranks - 1 - rank) * Tiles::kQueries;
   const int warp_row = arch::warp_index() * Tiles::kWarpQueries, warp_query = tile_query + warp_row;
   const Range blocks = band.keys_seen_by(tile_query, Tiles::kQueries).blocks(Tiles::kKeys);
-  const Range warp_keys = band.keys_seen_by(warp_query, Tiles::kWarpQueries);
 
   const auto queries = [&] {
     if constexpr (Tiles::kHoldsQueries) {
@@ -80,23 +79,20 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   softmax.reset();
 #pragma unroll 1
   for (int first_key = keys.begin; first_key < keys.end; first_key += Tiles::kKeys) {
-    const bool is_seen = !Tiles::kSkips || (first_key < warp_keys.end && first_key + Tiles::kKeys > warp_keys.begin);
     Scores scores;
     value_copy.start(shared.value, keys.end - first_key);
     value_copy.advance(Tiles::kKeys * params.value.row_stride);
     key_copy.advance(Tiles::kKeys * params.key.row_stride);
-    if (is_seen) add_product_transposed<Element, Tiles::kHeadDim>(scores, queries, shared.key.from(0));
+    add_product_transposed<Element, Tiles::kHeadDim>(scores, queries, shared.key.from(0));
     value_copy.finish(shared.value);
     arch::wait_for_copies();
 
     // After the last block this reads nothing, which is cheaper than a branch.
     key_copy.start(shared.key, keys.end - first_key - Tiles::kKeys);
-    if (is_seen) {
-      prepare_scores<ScoreMap>(scores.values, args.scale, band,
-                               {warp_query, Tiles::kWarpQueries, first_key, Tiles::kKeys});
-      softmax.exponentiate(scores.values, args.scale, [&] { softmax.template rescale<OutMap>(out.values); });
-      add_product<Element, Tiles::kKeys>(out, rounded<Element>(scores), shared.value.from(0));
-    }
+    prepare_scores<ScoreMap>(scores.values, args.scale, band,
+                             {warp_query, Tiles::kWarpQueries, first_key, Tiles::kKeys});
+    softmax.exponentiate(scores.values, args.scale, [&] { softmax.template rescale<OutMap>(out.values); });
+    add_product<Element, Tiles::kKeys>(out, rounded<Element>(scores), shared.value.from(0));
     key_copy.finish(shared.key);
     arch::wait_for_copies();
   }
@@ -111,6 +107,7 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
 
 template <typename Element, typename Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) forward_kernel(const ForwardArguments args) {
+  ATTNMUX_STATE_SHARED_BYTES(ForwardStorage<Tiles>);
   if constexpr (Tiles::kIsTargeted) {
     forward_tile<Element, Tiles>(args);
   } else {

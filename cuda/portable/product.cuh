@@ -149,6 +149,7 @@ __device__ __forceinline__ void add_product_transposed(Sums<kOwn, kInner>& sums,
       }
     }
   }
+  arch::end_product(sums.values);
 }
 
 // sums += left * right. The order of the columns inside each span is the architecture's: see `store_sums`.
@@ -170,6 +171,7 @@ __device__ __forceinline__ void add_product(Sums<kOwn, kInner>& sums, const Left
       }
     }
   }
+  arch::end_product(sums.values);
 }
 
 // Rounds the result of `add_product` and writes the part of it that lies inside the tensor.

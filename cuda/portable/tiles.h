@@ -43,7 +43,7 @@ struct ForwardTiles {
   static constexpr int kHeadDim = kQK, kValueDim = kV, kSharedLimit = arch::shared_bytes(kFamily);
   static constexpr int kThreads = kShape.warps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
   static constexpr int kWarpQueries = kShape.warp_queries, kQueries = kShape.warps * kWarpQueries, kKeys = kShape.keys;
-  static constexpr bool kHoldsQueries = kShape.holds_queries, kSkips = true;
+  static constexpr bool kHoldsQueries = kShape.holds_queries;
 };
 
 template <Family kFamily, int kQK, int kV>

@@ -118,6 +118,15 @@ __device__ __forceinline__ void multiply_tile(float* sums, const Operand& left, 
   for (int i = 0; i < TileLayout::kValues; ++i) sums[i] = tile[i];
 }
 
+// Clang sinks a product below later branches but leaves its loads above them, which RDNA has too few registers for.
+template <int kValues>
+__device__ __forceinline__ void end_product(float (&sums)[kValues]) {
+  if constexpr (is_rdna(kFamily)) {
+#pragma unroll
+    for (float& sum : sums) asm volatile("" : "+v"(sum));
+  }
+}
+
 template <typename Element>
 __device__ __forceinline__ void store_span(const float* values, uint16_t* corner, int64_t row_stride, int rows,
                                            int columns) {

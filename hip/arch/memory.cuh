@@ -10,6 +10,7 @@ __device__ __forceinline__ void trap() { __builtin_trap(); }
 // LDS is static, so that the compiler checks its size and knows the occupancy.
 template <typename Storage>
 constexpr size_t kDynamicSharedBytes = 0;
+#define ATTNMUX_STATE_SHARED_BYTES(Storage)
 
 template <typename Storage>
 __device__ __forceinline__ Storage& block_storage() {

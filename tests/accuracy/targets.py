@@ -1,5 +1,6 @@
 """The (device, backend) pairs that every accuracy test runs on, and the calls that each one must serve."""
 
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import attnmux
+from attnmux.backends._native import architecture
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 MASKS_AND_SCORE_CHANGES = ("attn_mask", "dropout_p", "softcap", "alibi_slopes", "sinks")
@@ -44,7 +46,7 @@ class Target:
     backend: str
     must_serve: Callable
     is_default: bool = False  # if so the call names no backend, so that the choice is tested too
-    capability: tuple[int, int] | None = None  # the only GPUs that it runs on
+    architectures: str = ""  # a pattern for the only GPUs that it runs on
 
     def __str__(self):
         return f"{self.device}-{self.backend}"
@@ -70,7 +72,9 @@ TARGETS = [
     Target("cpu", "math", any_call),
     Target("cpu", "torch", plain_call, is_default=True),
     Target("cuda", "math", any_call),
-    Target("cuda", "hopper", fused_call, is_default=True, capability=(9, 0)),
+    Target("cuda", "hopper", fused_call, is_default=True, architectures="sm_90"),
+    Target("cuda", "cuda", fused_call, architectures=r"sm_(8|9|10|12)\d"),
+    Target("cuda", "ck", fused_call, is_default=True, architectures="gfx"),
 ]
 
 
@@ -78,8 +82,8 @@ def _parametrize(targets):
     def marks(target):
         if target.device == "cpu":
             return []
-        other_gpu = torch.cuda.is_available() and target.capability not in (None, torch.cuda.get_device_capability())
-        return [pytest.mark.gpu, pytest.mark.skipif(other_gpu, reason=f"needs compute capability {target.capability}")]
+        other_gpu = torch.cuda.is_available() and not re.match(target.architectures, architecture(torch.device("cuda")))
+        return [pytest.mark.gpu, pytest.mark.skipif(other_gpu, reason=f"needs a GPU that is {target.architectures}")]
 
     return pytest.mark.parametrize("target", [pytest.param(each, id=str(each), marks=marks(each)) for each in targets])
 

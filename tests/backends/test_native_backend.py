@@ -7,6 +7,8 @@ import torch
 
 import attnmux
 from attnmux.backends import _native, _registry
+from attnmux.backends._ck import Ck
+from attnmux.backends._cuda import Cuda
 from attnmux.backends._hopper import Hopper
 from attnmux.problem import Problem
 
@@ -53,6 +55,32 @@ def test_damaged_build_info_is_a_refusal(tmp_path, on_hopper, text):
     (tmp_path / "build_info.json").write_text(text)
     (reason,) = StandIn(tmp_path).refusals(PROBLEM)
     assert reason.startswith("cannot read")
+
+
+@pytest.mark.parametrize(
+    ("kind", "built", "arch", "hip", "cause"),
+    [
+        (Cuda, "sm_80", "sm_89", None, "is missing"),  # accepted, so the library is looked for
+        (Cuda, "sm_100", "sm_103", None, "is missing"),
+        (Cuda, "sm_86", "sm_80", None, "was built for sm_86, not sm_80"),
+        (Cuda, "sm_100", "sm_120", None, "was built for sm_100, not sm_120"),
+        (Cuda, "sm_80", "sm_75", None, "needs an NVIDIA GPU"),
+        (Cuda, "sm_80", "gfx942", "7.1.0", "needs an NVIDIA GPU"),
+        (Ck, "gfx942", "gfx942", "7.0.51831", "is missing"),
+        (Ck, "gfx942", "gfx942", "6.4.43484", "was built with HIP 7.1, and torch uses HIP 6.4"),
+        (Ck, "gfx942", "gfx950", "7.1.0", "was built for gfx942, not gfx950"),
+        (Ck, "gfx942", "gfx1030", "7.1.0", "needs an AMD GPU"),
+    ],
+)
+def test_portable_libraries_serve_the_gpus_that_their_code_runs_on(
+    tmp_path, monkeypatch, kind, built, arch, hip, cause
+):
+    info = {"backends": {kind.name: {"library": "lib.so", "architectures": [built]}}, "hip": "7.1"}
+    (tmp_path / "build_info.json").write_text(json.dumps(info))
+    monkeypatch.setattr(_native, "architecture", lambda device: arch)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    (reason,) = kind(tmp_path).refusals(PROBLEM)
+    assert cause in reason
 
 
 @pytest.fixture

@@ -10,7 +10,10 @@ import attnmux
 def fused_backend(device):
     if device.type == "cpu":
         return "torch"
-    return "hopper" if torch.cuda.get_device_capability(device) == (9, 0) else "math"
+    if torch.version.hip:
+        return "ck"
+    major, _ = torch.cuda.get_device_capability(device)
+    return "hopper" if major == 9 else "cuda" if major in (8, 10, 12) else "math"
 
 
 def usual_dtype(device):

@@ -32,10 +32,10 @@ def test_each_instance_has_a_file_and_a_place_in_the_header_smallest_first():
         "backward_float16_64_64.cu",
         "forward_float16_192_128.cu",
         "forward_float16_64_64.cu",
-        "hopper_instances.h",
+        "instances.h",
     ]
-    assert "FORWARD_INSTANCES(X) X(Float16, 64, 64) X(Float16, 192, 128)\n" in files["hopper_instances.h"]
-    assert "BACKWARD_INSTANCES(X) X(Float16, 64, 64)\n" in files["hopper_instances.h"]
+    assert "FORWARD_INSTANCES(X) X(Float16, 64, 64) X(Float16, 192, 128)\n" in files["instances.h"]
+    assert "BACKWARD_INSTANCES(X) X(Float16, 64, 64)\n" in files["instances.h"]
     assert (
         "launch_forward<attnmux::Float16, 192, 128>(const attnmux::ForwardParams&"
         in files["forward_float16_192_128.cu"]
@@ -56,7 +56,7 @@ def test_a_changed_table_rewrites_only_what_changed_and_removes_the_rest(tmp_pat
     native.generate(settings_for(replace(HOPPER, dtypes=("bfloat16",))), TOOLCHAIN, tmp_path)
     after = stamps(tmp_path)
     assert set(after) == {name for name in before if "_float16" not in name} != set(before)
-    assert [name for name in after if after[name] != before[name]] == ["hopper_instances.h"]
+    assert [name for name in after if after[name] != before[name]] == ["instances.h"]
 
 
 def test_installing_spares_a_loaded_library_and_leaves_no_stale_one(tmp_path):
@@ -83,7 +83,12 @@ def test_a_wheel_without_kernels_needs_no_tools_and_holds_no_stale_library(tmp_p
         (tmp_path / folder / "libstale.so").touch()
 
     def backend(code, architectures):
-        environment = os.environ | {"TORCH_CUDA_ARCH_LIST": architectures, "CUDA_VISIBLE_DEVICES": "", "PATH": ""}
+        environment = os.environ | {
+            "USE_ROCM": "0",
+            "TORCH_CUDA_ARCH_LIST": architectures,
+            "CUDA_VISIBLE_DEVICES": "",
+            "PATH": "",
+        }
         command = [sys.executable, "-c", f"from setuptools.build_meta import *; {code}"]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
 

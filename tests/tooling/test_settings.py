@@ -1,14 +1,19 @@
 import ctypes
+from pathlib import Path
 
 import pytest
 
 from tools import BuildError, settings, toolchain
 
+ROCM_VARIABLES = ("USE_ROCM", "PYTORCH_ROCM_ARCH", "ROCM_PATH")
+FOR_H100 = {"hopper": ("sm_90a",), "cuda": ("sm_90",)}
+
 
 @pytest.fixture(autouse=True)
-def bare_machine(monkeypatch):
-    for name in ("TORCH_CUDA_ARCH_LIST", "ATTNMUX_DEBUG", "MAX_JOBS", "CUDA_HOME"):
+def bare_machine(monkeypatch, tmp_path):
+    for name in ("TORCH_CUDA_ARCH_LIST", "ATTNMUX_DEBUG", "MAX_JOBS", "CUDA_HOME", *ROCM_VARIABLES):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(settings, "_AMD_TOPOLOGY", tmp_path / "nodes")
     monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver([]))
 
 
@@ -38,7 +43,8 @@ def built(fallback=()):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        *((spelling, [90]) for spelling in ("9.0", "9.0a", "90", "sm_90", "sm_90a", "9.0+PTX", "Hopper", "All")),
+        *((spelling, [90]) for spelling in ("9.0", "9.0a", "90", "sm_90", "sm_90a", "9.0+PTX", "Hopper")),
+        ("All", [80, 86, 89, 90, 100, 103, 120, 121]),
         ("8.0;8.6 9.0a, 12.0+PTX", [80, 86, 90, 120]),
         ("100 10.3f", [100, 103]),
         (" ", []),
@@ -53,6 +59,8 @@ def test_architectures_are_read_as_people_type_them(text, expected):
     [
         ("TORCH_CUDA_ARCH_LIST", "h100"),
         ("TORCH_CUDA_ARCH_LIST", "9"),
+        ("PYTORCH_ROCM_ARCH", "mi300"),
+        ("USE_ROCM", "maybe"),
         ("MAX_JOBS", "0"),
         ("MAX_JOBS", "many"),
         ("ATTNMUX_DEBUG", "2"),
@@ -67,21 +75,21 @@ def test_a_bad_setting_is_named(monkeypatch, name, value):
 def test_with_no_gpu_and_no_list_nothing_is_built_and_it_says_so():
     result = settings.read_settings()
     assert result.targets == ()
-    assert "no GPU is visible and TORCH_CUDA_ARCH_LIST is not set" in result.notes[0]
+    assert "no GPU is visible, and neither TORCH_CUDA_ARCH_LIST nor PYTORCH_ROCM_ARCH" in result.notes[0]
 
 
 def test_visible_gpus_are_built_for_and_others_skipped_with_a_note(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver([(7, 5), (9, 0), (9, 0)]))
-    assert built() == {"hopper": ("sm_90a",)}
+    assert built() == FOR_H100
     assert settings.read_settings().notes == ("skipping sm_75: there are no kernels for it",)
 
 
 def test_the_list_comes_before_the_gpus_and_the_gpus_before_the_fallback(monkeypatch):
-    assert built(fallback=[90]) == {"hopper": ("sm_90a",)}
+    assert built(fallback=["sm_90a"]) == FOR_H100
     monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver([(7, 5)]))
-    assert built(fallback=[90]) == {}
+    assert built(fallback=["sm_90a"]) == {}
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
-    assert built() == {"hopper": ("sm_90a",)}
+    assert built() == FOR_H100
 
 
 def test_debug_and_jobs(monkeypatch):
@@ -107,3 +115,88 @@ def test_a_wrong_or_old_cuda_home_is_named(monkeypatch, tmp_path):
     nvcc.chmod(0o755)
     with pytest.raises(BuildError, match=r"is CUDA 11\.8"):
         toolchain.find_toolchain()
+
+
+def test_minor_versions_share_machine_code(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Blackwell;8.9")
+    assert built() == {"cuda": ("sm_89", "sm_100", "sm_120")}
+
+
+def test_an_nvcc_too_old_for_an_architecture_is_named():
+    old = toolchain.Toolchain(Path("nvcc"), "12.6", Path("torch"), "2.13.0", "cmake", "ninja")
+    toolchain.check_architectures(old, ["sm_80", "sm_90a"])
+    with pytest.raises(BuildError, match=r"CUDA 12\.6 cannot compile for sm_120"):
+        toolchain.check_architectures(old, ["sm_120"])
+
+
+def plug_in_amd(*versions):
+    """Topology nodes as the kernel driver lists them; the processor's has version 0."""
+    for index, version in enumerate((0, *versions)):
+        node = settings._AMD_TOPOLOGY / str(index)
+        node.mkdir(parents=True)
+        (node / "properties").write_text(f"simd_count 4\ngfx_target_version {version}\nvendor_id 4098\n")
+
+
+def test_amd_gpus_are_found_without_rocm():
+    plug_in_amd(90010, 90402, 90402, 120001, 100306)
+    assert built() == {"ck": ("gfx90a", "gfx942", "gfx1201")}
+    assert settings.read_settings().notes == ("skipping gfx1036: there are no kernels for it",)
+
+
+def test_graphics_inside_the_processor_do_not_outrank_a_gpu(monkeypatch):
+    plug_in_amd(100306)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver([(9, 0)]))
+    assert built() == FOR_H100
+
+
+@pytest.mark.parametrize(
+    ("variables", "compilers", "expected"),
+    [
+        ({"PYTORCH_ROCM_ARCH": "gfx942:xnack-,gfx90a"}, ["cuda"], {"ck": ("gfx90a", "gfx942")}),
+        ({"PYTORCH_ROCM_ARCH": "gfx950", "USE_ROCM": "0"}, ["hip"], {}),
+        ({"PYTORCH_ROCM_ARCH": "gfx950", "TORCH_CUDA_ARCH_LIST": "9.0"}, ["cuda", "hip"], FOR_H100),
+        ({"PYTORCH_ROCM_ARCH": "gfx950", "TORCH_CUDA_ARCH_LIST": "9.0"}, ["hip"], {"ck": ("gfx950",)}),
+        (
+            {"PYTORCH_ROCM_ARCH": "gfx950", "TORCH_CUDA_ARCH_LIST": "9.0", "USE_ROCM": "ON"},
+            ["cuda"],
+            {"ck": ("gfx950",)},
+        ),
+        ({}, ["hip"], {}),
+    ],
+)
+def test_the_vendor_follows_the_switch_then_the_lists_then_the_compilers(monkeypatch, variables, compilers, expected):
+    monkeypatch.setattr(settings, "_has_compiler", compilers.__contains__)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert built() == expected
+
+
+def test_an_earlier_amd_build_is_kept_up_to_date():
+    assert built(fallback=["gfx90a"]) == {"ck": ("gfx90a",)}
+
+
+def test_asking_for_rocm_with_nothing_to_build_for_is_an_error(monkeypatch):
+    monkeypatch.setenv("USE_ROCM", "1")
+    with pytest.raises(BuildError, match="set PYTORCH_ROCM_ARCH"):
+        settings.read_settings()
+
+
+def test_a_missing_rocm_is_one_line(monkeypatch):
+    monkeypatch.setattr(toolchain.shutil, "which", lambda *args, **kwargs: None)
+    with pytest.raises(BuildError, match=r"^ROCm not found: install ROCm [^\n]*$"):
+        toolchain.find_toolchain("hip")
+
+
+def test_a_wrong_incomplete_or_old_rocm_path_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    with pytest.raises(BuildError, match="holds no llvm/bin/clang"):
+        toolchain.find_toolchain("hip")
+    clang, header = tmp_path / "llvm/bin/clang++", tmp_path / "include/hip/hip_version.h"
+    clang.parent.mkdir(parents=True)
+    clang.touch(mode=0o755)
+    with pytest.raises(BuildError, match="has no HIP headers"):
+        toolchain.find_toolchain("hip")
+    header.parent.mkdir(parents=True)
+    header.write_text("#define HIP_VERSION_MAJOR 6\n#define HIP_VERSION_MINOR 2\n")
+    with pytest.raises(BuildError, match=r"is HIP 6\.2"):
+        toolchain.find_toolchain("hip")

@@ -1,0 +1,48 @@
+// Picks the smallest built instance that holds a call's head dims. The build writes instances.h for each library.
+#include <stdexcept>
+
+#include "common/host.h"
+#include "instances.h"
+
+namespace attnmux {
+
+namespace ATTNMUX_KERNELS {
+// The build instantiates these once for each row of the variant table.
+template <typename Element, int kHeadDim, int kValueDim>
+void launch_forward(const ForwardParams& params, const Launch& launch);
+template <typename Element, int kHeadDim, int kValueDim>
+void launch_backward(const BackwardParams& params, const Launch& launch);
+}  // namespace ATTNMUX_KERNELS
+
+namespace {
+
+bool fits(const ForwardParams& params, ElementType element, int head_dim, int value_dim) {
+  return params.element == element && params.query.width <= head_dim && params.value.width <= value_dim;
+}
+
+// A new thread has no current context until the runtime binds one, and the tensor-map encoder needs it.
+void bind_context(const Launch& launch) { check(cudaSetDevice(launch.device), "selecting the device"); }
+
+}  // namespace
+
+void run_forward(const ForwardParams& params, const Launch& launch) {
+  bind_context(launch);
+#define ATTNMUX_TRY(Element, head_dim, value_dim)              \
+  if (fits(params, ElementType::Element, head_dim, value_dim)) \
+    return ATTNMUX_KERNELS::launch_forward<Element, head_dim, value_dim>(params, launch);
+  ATTNMUX_FORWARD_INSTANCES(ATTNMUX_TRY)
+#undef ATTNMUX_TRY
+  throw std::invalid_argument("attnmux: no forward kernel was built for this dtype and these head dims");
+}
+
+void run_backward(const BackwardParams& params, const Launch& launch) {
+  bind_context(launch);
+#define ATTNMUX_TRY(Element, head_dim, value_dim)                      \
+  if (fits(params.forward, ElementType::Element, head_dim, value_dim)) \
+    return ATTNMUX_KERNELS::launch_backward<Element, head_dim, value_dim>(params, launch);
+  ATTNMUX_BACKWARD_INSTANCES(ATTNMUX_TRY)
+#undef ATTNMUX_TRY
+  throw std::invalid_argument("attnmux: no backward kernel was built for this dtype and these head dims");
+}
+
+}  // namespace attnmux
