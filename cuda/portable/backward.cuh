@@ -55,6 +55,7 @@ struct BackwardStorage {
   Stage stages[Tiles::kStages];
   std::conditional_t<(Tiles::kTeamSize > 1), Scores, Unused> weights;
   unsigned ticket;
+  int flat_head, part;  // parked for the epilogue, because the loop has no registers to spare
 };
 
 // One part of a key tile's steps: it starts at `head` and `block`. A head's query blocks go from last to first, so that
@@ -104,7 +105,7 @@ class StepLoader {
     const bool is_head_done = steps_.block == steps_.blocks.begin;
     const int blocks = is_head_done ? steps_.blocks.size() - 1 : -1;
     const auto distance = [&](const TensorView& tensor) {
-      return (is_head_done ? tensor.head_stride : 0) + blocks * Tiles::kQueries * tensor.row_stride;
+      return (is_head_done ? tensor.head_stride : 0) + (blocks - 1) * Tiles::kQueries * tensor.row_stride;
     };
     query_copy_.advance(distance(args_.query));
     grad_out_copy_.advance(distance(args_.grad_out));
@@ -268,6 +269,7 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
   const auto [flat_head, rank] = args.order.at(ticket);
   const int batch = unsigned(flat_head) / args.key.heads, kv_head = unsigned(flat_head) % args.key.heads;
   const int key_tile = unsigned(rank) / args.grad_key.parts, part = unsigned(rank) % args.grad_key.parts;
+  if (threadIdx.x == 0) shared.flat_head = flat_head, shared.part = part;
 
   const int first_key = key_tile * Tiles::kKeys, keys = args.band.keys - first_key;
   RowCopy<typename Storage::Key, Tiles::kThreads> key_copy(args.key, batch, kv_head, first_key);
@@ -300,7 +302,7 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
     loader.finish(next);
     arch::wait_for_copies();
   }
-  warp.store(flat_head, part);
+  warp.store(shared.flat_head, shared.part);
 }
 
 template <typename Element, typename Tiles>

@@ -33,6 +33,7 @@ struct ForwardStorage {
   std::conditional_t<Tiles::kHoldsQueries, Unused, Query> query;
   Key key;
   Value value;
+  int batch, head;  // parked for the epilogue, because the loop has no registers to spare
 };
 
 template <typename Element, typename Tiles>
@@ -49,6 +50,7 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
 
   const auto [flat_head, rank] = args.order.at(blockIdx.x);
   const int batch = unsigned(flat_head) / params.query.heads, head = unsigned(flat_head) % params.query.heads;
+  if (threadIdx.x == 0) shared.batch = batch, shared.head = head;
   const int kv_head = unsigned(head) / args.group;
   const int tile_query = (args.order.share.ranks - 1 - rank) * Tiles::kQueries;
   const int warp_row = arch::warp_index() * Tiles::kWarpQueries, warp_query = tile_query + warp_row;
@@ -81,8 +83,6 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   for (int first_key = keys.begin; first_key < keys.end; first_key += Tiles::kKeys) {
     Scores scores;
     value_copy.start(shared.value, keys.end - first_key);
-    value_copy.advance(Tiles::kKeys * params.value.row_stride);
-    key_copy.advance(Tiles::kKeys * params.key.row_stride);
     add_product_transposed<Element, Tiles::kHeadDim>(scores, queries, shared.key.from(0));
     value_copy.finish(shared.value);
     arch::wait_for_copies();
@@ -98,11 +98,11 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   }
 
   float normaliser[ScoreMap::kQueries];
-  RowStats* head_stats = params.stats ? params.stats + int64_t(flat_head) * band.queries : nullptr;
-  softmax.finish(normaliser, args.scale, head_stats, warp_query, band.queries);
+  const int64_t head_start = int64_t(shared.batch * params.out.heads + shared.head) * band.queries;
+  softmax.finish(normaliser, args.scale, params.stats ? params.stats + head_start : nullptr, warp_query, band.queries);
 #pragma unroll
   for (int i = 0; i < Output::kValues; ++i) out.values[i] *= normaliser[OutMap::query_slot(i)];
-  store_sums<Element>(out, params.out, batch, head, warp_query, 0);
+  store_sums<Element>(out, params.out, shared.batch, shared.head, warp_query, 0);
 }
 
 template <typename Element, typename Tiles>

@@ -39,13 +39,17 @@ class RowCopy {
   __device__ __forceinline__ RowCopy(const TensorView& tensor, int batch, int head, int first_row)
       : tensor_(tensor), source_(tensor.row(batch, head, first_row + own_row()) + own_column()) {}
 
-  __device__ __forceinline__ void advance(int64_t elements) { source_ += elements; }
+  __device__ __forceinline__ void advance(int64_t elements) {
+    source_ += elements;
+    arch::hide_origin(source_);  // or the compiler keeps a pointer for each round, in registers that the loops lack
+  }
 
-  // Only the first `rows` are read.
+  // Takes the next Matrix::kRows rows, of which only the first `rows` are read.
   __device__ __forceinline__ void start(Matrix& target, int rows) {
     for_each_chunk(target, [&](int chunk, uint16_t* place, int row, int column) {
       const bool is_real = (row < rows - own_row()) & (column < tensor_.width - own_column());
-      copies_.start(chunk, place, source_ + row * tensor_.row_stride + column, is_real);
+      copies_.start(chunk, place, source_ + column, is_real);
+      if (chunk % kPanels == kPanels - 1) advance(smaller(kRowsAtOnce, Matrix::kRows) * tensor_.row_stride);
     });
   }
 

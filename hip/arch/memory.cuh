@@ -18,6 +18,9 @@ __device__ __forceinline__ Storage& block_storage() {
   return storage;
 }
 
+// Clang needs no such hint, and would lose track of the address space.
+__device__ __forceinline__ void hide_origin(const uint16_t*&) {}
+
 // Chunks wait in registers between `start` and `finish`, unless there are too many of them for that.
 template <int kChunks>
 class ChunkCopies {
