@@ -7,6 +7,7 @@ else
 PYTHON := $(VENV)/bin/python
 needs = $(patsubst %,$(VENV)/.has-%,$(1)) $(2)
 endif
+only = $(if $(ONLY),--only $(foreach glob,$(ONLY),'$(glob)'))
 
 .PHONY: demo test test-gpu test-rocm test-full memcheck build audit lint clean
 .NOTPARALLEL:
@@ -42,10 +43,10 @@ memcheck: $(call needs,test,build)
 
 build: $(call needs,build)
 	@$(if $(call needs,build),$(PYTHON) -m tools.provision nvcc)
-	$(PYTHON) -m tools.native $(if $(ONLY),--only $(foreach glob,$(ONLY),'$(glob)'))
+	$(PYTHON) -m tools.native $(only)
 
-audit: $(call needs,,build)
-	$(PYTHON) -m tools.audit
+audit: $(call needs,audit,build)
+	$(PYTHON) -m tools.audit $(only)
 
 lint: $(call needs,lint test)
 	$(PYTHON) -m ruff check .
