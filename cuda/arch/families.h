@@ -1,4 +1,5 @@
 // The tile table of the portable kernels on NVIDIA. GPUs are told apart by the shared memory that a block may have.
+// Rows were timed on an H100 only.
 #pragma once
 
 #include "portable/shapes.h"
@@ -33,17 +34,17 @@ constexpr bool is_targeted([[maybe_unused]] Family family) {
 
 constexpr portable::ForwardShape forward_shape(Family family, int head_dim) {
   // warps, warp_queries, keys, holds_queries, blocks
-  if (head_dim <= 64) return {4, 32, 128, false, 2};
-  if (head_dim <= 128) return {4, 32, 64, false, 2};
+  if (head_dim <= 64) return {4, 32, 48, false, 3};
+  if (head_dim <= 128) return {4, 32, 48, false, 2};
   if (family == Family::Shared99K) return {4, 16, 32, false, 1};
-  return {8, 16, 64, false, 1};
+  return {8, 16, family == Family::Shared227K ? 96 : 64, false, 1};
 }
 
 constexpr portable::BackwardShape backward_shape(Family family, int head_dim) {
   // teams, team_keys, team_size, slice, slices, stages, blocks
-  if (head_dim <= 64) return {4, 32, 1, 32, 2, 2, 2};
+  if (head_dim <= 64) return {4, 32, 1, 32, 2, 1, 2};
   if (family == Family::Shared99K) {
-    if (head_dim <= 128) return {4, 16, 2, 32, 1, 1, 1};
+    if (head_dim <= 128) return {2, 32, 2, 16, 1, 2, 1};
     return {2, 16, 2, 16, 1, 1, 1};
   }
   const int stages = family == Family::Shared227K ? 2 : 1;

@@ -11,9 +11,9 @@
 //
 // Shared memory: K, V, dS, P if teams trade it, and one or two stages of Q, dO and their statistics.
 //
-// Barriers: two in a step. The first says that the step's stage has arrived, and that dS and the other stage are free.
-// The second says that P and dS are written. With one stage, the next is fetched while dQ runs, which takes a third
-// barrier if teams trade.
+// Barriers: two in a step. The first says that the step's stage has arrived and that P and dS are free, the second that
+// they are written. The next stage travels while dQ runs. If teams trade and there is only one stage, a third barrier
+// says that it is free.
 #pragma once
 
 #include "common/backward_prepare.cuh"
@@ -155,15 +155,12 @@ class BackwardWarp {
       const ScoreBlock position{header.first_query + query, Tiles::kSlice, first_key(), Tiles::kTeamKeys};
       recompute_weights<Map>(weights.values, stage.block, header, query, args_.workspace.offsets, args_.scale,
                              args_.band, position);
-      const auto add_grad_value = [&] {
-        const auto rounded_weights = rounded<Element>(weights);
-        add_product<Element, Tiles::kSlice>(grad_value_, rounded_weights, grad_out_columns(stage, query));
-        if constexpr (Tiles::kTeamSize > 1) rounded_weights.store(shared_.weights.from(team_row(), query));
-      };
-      if constexpr (Tiles::kOrder == 1) add_grad_value();
+      const auto rounded_weights = rounded<Element>(weights);
+      add_product<Element, Tiles::kSlice>(grad_value_, rounded_weights, grad_out_columns(stage, query));
+      if constexpr (Tiles::kTeamSize > 1) rounded_weights.store(shared_.weights.from(team_row(), query));
+
       add_product_transposed<Element, Tiles::kValueDim>(gradient, rows_of(shared_.value.from(team_row())),
                                                         stage.grad_out.from(query));
-      if constexpr (Tiles::kOrder == 0) add_grad_value();
       to_score_gradient<Map>(gradient.values, weights.values, stage.block, query);
       const auto grad_scores = rounded<Element>(gradient);
       grad_scores.store(shared_.grad_scores.from(team_row(), query));
@@ -288,16 +285,11 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
   for (int at = 0; loader.has_step(); at ^= Tiles::kStages - 1) {
     auto &stage = shared.stages[at], &next = shared.stages[at ^ (Tiles::kStages - 1)];
     const QueryBlockHeader header = stage.block.header;
-    if constexpr (Tiles::kStages == 2 && Tiles::kLoadAt == 0) loader.start(next);
     warp.take_own_queries(stage, header);
-    if constexpr (Tiles::kStages == 2 && Tiles::kLoadAt == 1) loader.start(next);
     __syncthreads();
     warp.take_team_queries(stage);
-    if constexpr (Tiles::kStages == 2 && Tiles::kLoadAt == 2) loader.start(next);
-    if constexpr (Tiles::kStages == 1) {
-      if constexpr (Tiles::kTeamSize > 1) __syncthreads();
-      loader.start(next);
-    }
+    if constexpr (Tiles::kStages == 1 && Tiles::kTeamSize > 1) __syncthreads();
+    loader.start(next);
     warp.add_grad_query(header);
     loader.finish(next);
     arch::wait_for_copies();

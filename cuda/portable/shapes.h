@@ -19,7 +19,7 @@ struct BackwardShape {
   int team_size;  // its warps split the queries of S and dP, and the columns of dK and dV
   int slice;      // the queries whose scores a warp holds at once
   int slices;     // for each warp in one step
-  int stages;     // of Q and dO in shared memory, 1 or 2
+  int stages;     // of Q and dO in shared memory, 1 or 2; the second spares a team one barrier
   int blocks;
 
   constexpr bool operator==(const BackwardShape&) const = default;

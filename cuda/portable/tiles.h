@@ -55,7 +55,7 @@ struct BackwardTiles {
   static constexpr int kThreads = kWarps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
   static constexpr int kTeamKeys = kShape.team_keys, kKeys = kShape.teams * kTeamKeys;
   static constexpr int kSlice = kShape.slice, kWarpQueries = kSlice * kShape.slices;
-  static constexpr int kQueries = kTeamSize * kWarpQueries, kStages = kShape.stages, kLoadAt = 1, kOrder = 0;
+  static constexpr int kQueries = kTeamSize * kWarpQueries, kStages = kShape.stages;
 };
 
 // Calls `visit` with the family as a type.

@@ -51,16 +51,16 @@ constexpr portable::ForwardShape forward_shape(Family family, int head_dim) {
 constexpr portable::BackwardShape backward_shape(Family family, int head_dim) {
   // teams, team_keys, team_size, slice, slices, stages, blocks
   if (family == Family::Cdna4) {
-    if (head_dim <= 64) return {8, 32, 1, 32, 1, 2, 1};
-    if (head_dim <= 128) return {8, 16, 1, 32, 1, 2, 1};
+    if (head_dim <= 64) return {8, 32, 1, 32, 1, 1, 1};
+    if (head_dim <= 128) return {8, 16, 1, 32, 1, 1, 1};
     return {2, 32, 2, 32, 1, 1, 1};
   }
   if (family == Family::Cdna2) {
-    if (head_dim <= 64) return {8, 16, 1, 32, 1, 2, 1};
+    if (head_dim <= 64) return {8, 16, 1, 32, 1, 1, 1};
     if (head_dim <= 128) return {4, 16, 2, 16, 1, 1, 1};
     return {2, 16, 1, 16, 1, 1, 1};
   }
-  if (head_dim <= 64) return {8, 16, 1, 32, 1, 2, 1};
+  if (head_dim <= 64) return {8, 16, 1, 32, 1, 1, 1};
   if (head_dim <= 128) return {4, 16, 2, 16, 1, 1, 1};
   return {1, 16, 2, 16, 1, 1, 1};
 }
