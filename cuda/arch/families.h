@@ -34,7 +34,8 @@ constexpr bool is_targeted([[maybe_unused]] Family family) {
 
 constexpr portable::ForwardShape forward_shape(Family family, int head_dim) {
   // warps, warp_queries, keys, holds_queries, blocks
-  if (head_dim <= 64) return {4, 32, 48, false, 3};
+  if (head_dim <= 64 && family == Family::Shared227K) return {4, 32, 48, false, 3};
+  if (head_dim <= 64) return {4, 32, 64, false, 2};
   if (head_dim <= 128) return {4, 32, 48, false, 2};
   if (family == Family::Shared99K) return {4, 16, 32, false, 1};
   return {8, 16, family == Family::Shared227K ? 96 : 64, false, 1};

@@ -2,7 +2,8 @@
 //   prepare   row statistics for each query block, and zeros for dQ's fp32 sums (common/backward_prepare.cuh)
 //   main      a block keeps one tile of keys, with their dK and dV in registers, while the query blocks of every head
 //             in the GQA group stream by. It adds each step's dQ to the sums.
-//   finish    scales and rounds dQ (gradient_sums.cuh); also dK and dV, if few key tiles had to be cut into parts
+//   finish    scales and rounds dQ (gradient_sums.cuh); also dK and dV, if few key tiles had to be cut into parts or
+//             their sums were too long for an accumulator (common/long_sum.cuh)
 //
 // Roles: a team of warps owns some of the keys. Keys are the own axis of S and dP, so P and dS are the left operands of
 // dV and dK as they stand. Where dK and dV would not fit one warp's registers, the team splits their columns; its warps
@@ -17,16 +18,20 @@
 #pragma once
 
 #include "common/backward_prepare.cuh"
+#include "common/long_sum.cuh"
 #include "portable/gradient_sums.cuh"
 #include "portable/order.h"
 #include "portable/tiles.h"
 
 namespace attnmux::portable {
 
+template <typename Element, typename Tiles>
+constexpr int kLongestSumSteps = kLongestSum<Element> / Tiles::kQueries;
+
 template <typename Tiles>
 struct BackwardArguments {
   TensorView query, key, value, grad_out;
-  GradientSums grad_key, grad_value;  // `sums` is used only if there are several parts
+  GradientSums grad_key, grad_value;  // `sums` is null if one block's accumulators can hold the whole sum
   BackwardWorkspace<Tiles::kQueries, Tiles::kHeadDim> workspace;
   Band band;
   ScoreScale scale;
@@ -55,7 +60,7 @@ struct BackwardStorage {
   Stage stages[Tiles::kStages];
   std::conditional_t<(Tiles::kTeamSize > 1), Scores, Unused> weights;
   unsigned ticket;
-  int flat_head, part;  // parked for the epilogue, because the loop has no registers to spare
+  int flat_head, part;  // kept here because the loop has no registers to spare
 };
 
 // One part of a key tile's steps: it starts at `head` and `block`. A head's query blocks go from last to first, so that
@@ -93,6 +98,7 @@ class StepLoader {
 
   // Whether the latest `start` found a step. If not, it read nothing.
   __device__ __forceinline__ bool has_step() const { return steps_.count >= 0; }
+  __device__ __forceinline__ unsigned steps_left() const { return steps_.count + 1; }  // counting that one
 
   __device__ __forceinline__ void start(Stage& stage) {
     --steps_.count;
@@ -143,25 +149,27 @@ class BackwardWarp {
       : args_(args), shared_(shared), key_tile_(key_tile), warp_(arch::warp_index()) {}
 
   // Computes P and dS for this warp's queries, leaves them for the others, and adds their share of dV and dK.
-  __device__ __forceinline__ void take_own_queries(Stage& stage, const QueryBlockHeader& header) {
+  __device__ __forceinline__ void take_own_queries(Stage& stage) {
     using Scores = Sums<Tiles::kTeamKeys, Tiles::kSlice>;
     using Map = OwnKeys<Scores>;
 #pragma unroll 1
     for (int done = 0; done < Tiles::kWarpQueries; done += Tiles::kSlice) {
       const int query = member() * Tiles::kWarpQueries + done;
+      const QueryBlockHeader header = stage.block.header;
       Scores weights, gradient;
       add_product_transposed<Element, Tiles::kHeadDim>(weights, rows_of(shared_.key.from(team_row())),
                                                        stage.query.from(query));
       const ScoreBlock position{header.first_query + query, Tiles::kSlice, first_key(), Tiles::kTeamKeys};
-      recompute_weights<Map>(weights.values, stage.block, header, query, args_.workspace.offsets, args_.scale,
-                             args_.band, position);
+      prepare_recomputed_scores<Map, Tiles::kQueries>(weights.values, header, args_.workspace.offsets, args_.scale,
+                                                      args_.band, position);
+      recompute_weights<Map>(weights.values, header, {stage.block.exponent_bias, query}, args_.scale);
       const auto rounded_weights = rounded<Element>(weights);
       add_product<Element, Tiles::kSlice>(grad_value_, rounded_weights, grad_out_columns(stage, query));
       if constexpr (Tiles::kTeamSize > 1) rounded_weights.store(shared_.weights.from(team_row(), query));
 
       add_product_transposed<Element, Tiles::kValueDim>(gradient, rows_of(shared_.value.from(team_row())),
                                                         stage.grad_out.from(query));
-      to_score_gradient<Map>(gradient.values, weights.values, stage.block, query);
+      to_score_gradient<Map>(gradient.values, weights.values, {stage.block.delta, query});
       const auto grad_scores = rounded<Element>(gradient);
       grad_scores.store(shared_.grad_scores.from(team_row(), query));
       add_product<Element, Tiles::kSlice>(grad_key_, grad_scores, query_columns(stage, query));
@@ -187,7 +195,7 @@ class BackwardWarp {
     constexpr int kPieceQueries = Tiles::kQueries / 32 * kSpans >= Tiles::kWarps ? 32 : 16;
     constexpr int kPieces = Tiles::kQueries / kPieceQueries * kSpans;
     const auto tiles_done = [&] {
-      return args_.workspace.counters + 1 + int64_t(header.index) * Tiles::kWarps + warp_;
+      return args_.workspace.counters + 1 + int64_t(header.index) * Tiles::kWarps + arch::not_hoisted(warp_);
     };
     float* block_sums = args_.workspace.grad_query_sums + int64_t(header.index) * args_.workspace.kSumsPerBlock;
 #pragma unroll
@@ -205,9 +213,15 @@ class BackwardWarp {
     if (args_.deterministic) arch::count_up(tiles_done());
   }
 
-  __device__ __forceinline__ void store(int flat_head, int part) {
-    store_gradient<Tiles::kValueDim>(grad_value_, args_.grad_value, flat_head, part);
-    store_gradient<Tiles::kHeadDim>(grad_key_, args_.grad_key, flat_head, part);
+  // Adds dK and dV to their sums in memory, and starts them again from zero.
+  __device__ __forceinline__ void park() {
+    park_gradient<Tiles::kValueDim>(grad_value_, args_.grad_value);
+    park_gradient<Tiles::kHeadDim>(grad_key_, args_.grad_key);
+  }
+
+  __device__ __forceinline__ void store() {
+    store_gradient(grad_value_, args_.grad_value);
+    store_gradient(grad_key_, args_.grad_key);
   }
 
  private:
@@ -222,24 +236,22 @@ class BackwardWarp {
     return stage.grad_out.from(query, member() * kValueColumns);
   }
 
+  // No other warp adds to these places, so the order of the additions is fixed.
   template <int kColumns, int kOwnColumns>
-  __device__ __forceinline__ void store_gradient(Sums<Tiles::kTeamKeys, kOwnColumns>& sums, const GradientSums& target,
-                                                 unsigned flat_head, int part) {
-    const int column = member() * kOwnColumns;
-    if (target.parts > 1) {
-      float* rows = target.sums + ((int64_t(flat_head) * target.parts + part) * target.rows + first_key()) * kColumns;
-      for_each_vector<kColumns>(sums, rows, 0, column, [](float* place, const float* values) {
-        SumVector vector;
-#pragma unroll
-        for (int i = 0; i < arch::kAddWidth; ++i) vector.values[i] = values[i];
-        *reinterpret_cast<SumVector*>(place) = vector;
-      });
-      return;
-    }
+  __device__ __forceinline__ void park_gradient(Sums<Tiles::kTeamKeys, kOwnColumns>& sums, const GradientSums& target) {
+    const int64_t row = (int64_t(shared_.flat_head) * target.parts + shared_.part) * target.rows + first_key();
+    for_each_vector<kColumns>(sums, target.sums + row * kColumns, 0, member() * kOwnColumns, arch::add_to_global);
+    sums = {};
+  }
+
+  template <int kOwnColumns>
+  __device__ __forceinline__ void store_gradient(Sums<Tiles::kTeamKeys, kOwnColumns>& sums,
+                                                 const GradientSums& target) {
 #pragma unroll
     for (float& value : sums.values) value *= target.scale;
-    const TensorView& gradient = target.gradient;
-    store_sums<Element>(sums, gradient, flat_head / gradient.heads, flat_head % gradient.heads, first_key(), column);
+    const unsigned flat_head = shared_.flat_head, heads = target.gradient.heads;
+    store_sums<Element>(sums, target.gradient, flat_head / heads, flat_head % heads, first_key(),
+                        member() * kOwnColumns);
   }
 
   const BackwardArguments<Tiles>& args_;
@@ -284,8 +296,8 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
 #pragma unroll 1
   for (int at = 0; loader.has_step(); at ^= Tiles::kStages - 1) {
     auto &stage = shared.stages[at], &next = shared.stages[at ^ (Tiles::kStages - 1)];
-    const QueryBlockHeader header = stage.block.header;
-    warp.take_own_queries(stage, header);
+    warp.take_own_queries(stage);
+    const QueryBlockHeader header = stage.block.header;  // before the stage is given up
     __syncthreads();
     warp.take_team_queries(stage);
     if constexpr (Tiles::kStages == 1 && Tiles::kTeamSize > 1) __syncthreads();
@@ -293,8 +305,9 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
     warp.add_grad_query(header);
     loader.finish(next);
     arch::wait_for_copies();
+    if (args.grad_key.sums != nullptr && loader.steps_left() % kLongestSumSteps<Element, Tiles> == 0) warp.park();
   }
-  warp.store(shared.flat_head, shared.part);
+  if (args.grad_key.sums == nullptr) warp.store();
 }
 
 template <typename Element, typename Tiles>
@@ -326,9 +339,12 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   const int64_t row_bytes = (kHeadDim + kValueDim) * sizeof(uint16_t) + kHeadDim * sizeof(float);
   args.order = BlockOrder::plan(args.band, kv_heads, key_tiles * parts, 1, row_bytes * query.length * args.group,
                                 device, Tiles::kBlocks);
+  const int64_t most_steps =
+      ceil_div<int64_t>(widest_reach(args.band, Tiles::kKeys, query.length), Tiles::kQueries) * args.group;
+  const bool is_parked = parts > 1 || most_steps > kLongestSumSteps<Element, Tiles>;
   const auto gradient_sums = [&](const TensorView& gradient, size_t columns, float scale) {
-    void* sums = parts > 1 ? launch.allocate(args.order.tiles() * columns * Tiles::kKeys * sizeof(float)) : nullptr;
-    return GradientSums{static_cast<float*>(sums), gradient, key_tiles * Tiles::kKeys, parts, scale};
+    float* sums = is_parked ? allocate_zeros(args.order.tiles() * columns * Tiles::kKeys, launch) : nullptr;
+    return GradientSums{sums, gradient, key_tiles * Tiles::kKeys, parts, scale};
   };
   args.grad_key = gradient_sums(params.grad_key, kHeadDim, forward.scale);
   args.grad_value = gradient_sums(params.grad_value, kValueDim, 1.f);
@@ -343,7 +359,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   launch_finish<Element, kHeadDim>(
       {args.workspace.grad_query_sums, params.grad_query, head_blocks * Tiles::kQueries, 1, forward.scale}, kWarpSize,
       launch);
-  if (parts == 1) return;
+  if (!is_parked) return;
   launch_finish<Element, kHeadDim>(args.grad_key, kWarpSize, launch);
   launch_finish<Element, kValueDim>(args.grad_value, kWarpSize, launch);
 }

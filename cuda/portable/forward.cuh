@@ -8,7 +8,7 @@
 // second says that V has arrived and K's buffer is free, so the next K travels during the softmax and P*V.
 #pragma once
 
-#include "common/softmax.cuh"
+#include "common/long_sum.cuh"
 #include "portable/order.h"
 #include "portable/product.cuh"
 #include "portable/tiles.h"
@@ -21,8 +21,19 @@ struct ForwardArguments {
   ForwardParams params;
   ScoreScale scale;
   BlockOrder order;
-  int group;  // query heads for each KV head
+  int group;         // query heads for each KV head
+  float* long_sums;  // a place for each warp of each block; null unless Tiles::kIsLong
 };
+
+struct ForwardWork {
+  int batch, head, kv_head;
+  Range keys;
+};
+
+// For one block: its output, and four references for each thread. The host cannot ask ParkedOutput, which
+// depends on the warp size.
+template <typename Tiles>
+constexpr size_t kParkedBytes = (Tiles::kQueries * Tiles::kValueDim + 4 * Tiles::kThreads) * sizeof(float);
 
 template <typename Tiles>
 struct ForwardStorage {
@@ -33,7 +44,7 @@ struct ForwardStorage {
   std::conditional_t<Tiles::kHoldsQueries, Unused, Query> query;
   Key key;
   Value value;
-  int batch, head;  // parked for the epilogue, because the loop has no registers to spare
+  ForwardWork work;  // kept here because the loop has no registers to spare
 };
 
 template <typename Element, typename Tiles>
@@ -43,6 +54,9 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   using Output = Sums<Tiles::kWarpQueries, Tiles::kValueDim>;
   using ScoreMap = OwnQueries<Scores>;
   using OutMap = OwnQueries<Output>;
+  constexpr int kLongestKeys = kLongestSum<Element> / Tiles::kKeys * Tiles::kKeys;
+  constexpr int kWarps = Tiles::kThreads / arch::kWarpSize;
+  static_assert(ParkedOutput<OutMap>::kBytes * kWarps == kParkedBytes<Tiles>);
   static_assert(sizeof(Storage) <= Tiles::kSharedLimit);
   auto& shared = arch::block_storage<Storage>();
   const ForwardParams& params = args.params;
@@ -50,11 +64,10 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
 
   const auto [flat_head, rank] = args.order.at(blockIdx.x);
   const int batch = unsigned(flat_head) / params.query.heads, head = unsigned(flat_head) % params.query.heads;
-  if (threadIdx.x == 0) shared.batch = batch, shared.head = head;
-  const int kv_head = unsigned(head) / args.group;
   const int tile_query = (args.order.share.ranks - 1 - rank) * Tiles::kQueries;
   const int warp_row = arch::warp_index() * Tiles::kWarpQueries, warp_query = tile_query + warp_row;
-  const Range blocks = band.keys_seen_by(tile_query, Tiles::kQueries).blocks(Tiles::kKeys);
+  ForwardWork work{batch, head, int(unsigned(head) / args.group), band.keys_seen_by(tile_query, Tiles::kQueries)};
+  if (threadIdx.x == 0) shared.work = work;
 
   const auto queries = [&] {
     if constexpr (Tiles::kHoldsQueries) {
@@ -69,40 +82,49 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
     }
   }();
 
-  const Range keys{blocks.begin * Tiles::kKeys, smaller(blocks.end * Tiles::kKeys, band.keys)};
-  RowCopy<typename Storage::Key, Tiles::kThreads> key_copy(params.key, batch, kv_head, keys.begin);
-  RowCopy<typename Storage::Value, Tiles::kThreads> value_copy(params.value, batch, kv_head, keys.begin);
-  key_copy.start(shared.key, keys.size());
-  key_copy.finish(shared.key);
-  arch::wait_for_copies();
-
   Output out;
   OnlineSoftmax<ScoreMap, kSoftmaxSlack> softmax;
   softmax.reset();
-#pragma unroll 1
-  for (int first_key = keys.begin; first_key < keys.end; first_key += Tiles::kKeys) {
-    Scores scores;
-    value_copy.start(shared.value, keys.end - first_key);
-    add_product_transposed<Element, Tiles::kHeadDim>(scores, queries, shared.key.from(0));
-    value_copy.finish(shared.value);
-    arch::wait_for_copies();
-
-    // After the last block this reads nothing, which is cheaper than a branch.
-    key_copy.start(shared.key, keys.end - first_key - Tiles::kKeys);
-    prepare_scores<ScoreMap>(scores.values, args.scale, band,
-                             {warp_query, Tiles::kWarpQueries, first_key, Tiles::kKeys});
-    softmax.exponentiate(scores.values, args.scale, [&] { softmax.template rescale<OutMap>(out.values); });
-    add_product<Element, Tiles::kKeys>(out, rounded<Element>(scores), shared.value.from(0));
+  // One turn, unless there are more keys than an accumulator may sum (common/long_sum.cuh).
+  for (int first_key = work.keys.begin;;) {
+    const int end_key = Tiles::kIsLong ? smaller(work.keys.end, first_key + kLongestKeys) : work.keys.end;
+    RowCopy<typename Storage::Key, Tiles::kThreads> key_copy(params.key, work.batch, work.kv_head, first_key);
+    RowCopy<typename Storage::Value, Tiles::kThreads> value_copy(params.value, work.batch, work.kv_head, first_key);
+    key_copy.start(shared.key, end_key - first_key);
     key_copy.finish(shared.key);
     arch::wait_for_copies();
+#pragma unroll 1
+    for (; first_key < end_key; first_key += Tiles::kKeys) {
+      Scores scores;
+      value_copy.start(shared.value, end_key - first_key);
+      add_product_transposed<Element, Tiles::kHeadDim>(scores, queries, shared.key.from(0));
+      value_copy.finish(shared.value);
+      arch::wait_for_copies();
+
+      // After the last block this reads nothing, which is cheaper than a branch.
+      key_copy.start(shared.key, end_key - first_key - Tiles::kKeys);
+      prepare_scores<ScoreMap>(scores.values, args.scale, band,
+                               {warp_query, Tiles::kWarpQueries, first_key, Tiles::kKeys});
+      softmax.exponentiate(scores.values, args.scale, [&] { softmax.template rescale<OutMap>(out.values); });
+      add_product<Element, Tiles::kKeys>(out, rounded<Element>(scores), shared.value.from(0));
+      key_copy.finish(shared.key);
+      arch::wait_for_copies();
+    }
+
+    work = shared.work;
+    if (!Tiles::kIsLong || work.keys.size() <= kLongestKeys) break;
+    const ParkedOutput<OutMap> parked(args.long_sums, blockIdx.x * kWarps + threadIdx.x / arch::kWarpSize);
+    if (first_key - work.keys.begin > kLongestKeys) parked.add_to(out.values, softmax, args.scale);
+    if (first_key >= work.keys.end) break;
+    parked.take(out.values, softmax);
   }
 
   float normaliser[ScoreMap::kQueries];
-  const int64_t head_start = int64_t(shared.batch * params.out.heads + shared.head) * band.queries;
+  const int64_t head_start = int64_t(work.batch * params.out.heads + work.head) * band.queries;
   softmax.finish(normaliser, args.scale, params.stats ? params.stats + head_start : nullptr, warp_query, band.queries);
 #pragma unroll
   for (int i = 0; i < Output::kValues; ++i) out.values[i] *= normaliser[OutMap::query_slot(i)];
-  store_sums<Element>(out, params.out, shared.batch, shared.head, warp_query, 0);
+  store_sums<Element>(out, params.out, work.batch, work.head, warp_query, 0);
 }
 
 template <typename Element, typename Tiles>
@@ -123,16 +145,22 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   const BlockOrder order =
       BlockOrder::plan(params.band, query.batch * query.heads, ceil_div(query.length, Tiles::kQueries), group, kv_bytes,
                        device_facts(launch.device), Tiles::kBlocks);
+  void* long_sums = Tiles::kIsLong ? launch.allocate(order.tiles() * kParkedBytes<Tiles>) : nullptr;
   launch_kernel<forward_kernel<Element, Tiles>>(
       {order.tiles(), Tiles::kThreads, arch::kDynamicSharedBytes<ForwardStorage<Tiles>>}, launch,
-      ForwardArguments{params, ScoreScale::of(params.scale), order, group});
+      ForwardArguments{params, ScoreScale::of(params.scale), order, group, static_cast<float*>(long_sums)});
 }
 
 template <typename Element, int kHeadDim, int kValueDim>
 void launch_forward(const ForwardParams& params, const Launch& launch) {
   visit_family(device_facts(launch.device).family, [&](auto family) {
     constexpr Family kFamily = first_alike(arch::forward_shape, wider(kHeadDim, kValueDim), decltype(family)::value);
-    launch_forward_tiled<Element, ForwardTiles<kFamily, kHeadDim, kValueDim>>(params, launch);
+    using Tiles = ForwardTiles<kFamily, kHeadDim, kValueDim>;
+    if (widest_reach(params.band, Tiles::kQueries, params.band.keys) <= kLongestSum<Element>) {
+      launch_forward_tiled<Element, Tiles>(params, launch);
+    } else {
+      launch_forward_tiled<Element, LongSums<Tiles>>(params, launch);
+    }
   });
 }
 

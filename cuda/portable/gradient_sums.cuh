@@ -16,7 +16,7 @@ struct alignas(arch::kAddWidth * sizeof(float)) SumVector {
 template <int kColumns, int kOwn, int kInner, typename Visit>
 __device__ __forceinline__ void for_each_vector(Sums<kOwn, kInner>& sums, float* matrix, int row, int column,
                                                 Visit visit) {
-  float* first = matrix + (row * kColumns + column * 16 + arch::lane_index() * arch::kAddWidth);
+  float* first = matrix + (row * kColumns + column * 16 + int(arch::not_hoisted(arch::lane_index())) * arch::kAddWidth);
 #pragma unroll
   for (int own = 0; own < kOwn / 16; ++own) {
 #pragma unroll
@@ -33,6 +33,12 @@ struct GradientSums {
   int rows, parts;
   float scale;
 };
+
+inline float* allocate_zeros(size_t count, const Launch& launch) {
+  void* sums = launch.allocate(count * sizeof(float));
+  check(cudaMemsetAsync(sums, 0, count * sizeof(float), static_cast<cudaStream_t>(launch.stream)), "clearing sums");
+  return static_cast<float*>(sums);
+}
 
 constexpr int kFinishThreads = 256, kFinishColumns = 64;
 

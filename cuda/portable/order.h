@@ -8,6 +8,11 @@
 
 namespace attnmux::portable {
 
+// The most positions of one axis, which has `length`, that a tile of the other axis meets inside the band.
+inline int widest_reach(const Band& band, int tile, int length) {
+  return int(std::min<int64_t>(int64_t(band.highest) - band.lowest + tile, length));
+}
+
 // A GPU made of chiplets deals consecutive blocks to them in turn, and each has an L2 of its own. So the heads are cut
 // into equal shares, one for each chiplet if they divide evenly, and each share is ordered by itself.
 struct BlockOrder {

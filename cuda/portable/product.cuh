@@ -34,13 +34,14 @@ struct Sums {
   }
 };
 
-// The fragment maps (see arch/fragment_map.cuh) of sums whose own axis is the queries, and the keys.
+// The fragment maps (see arch/fragment_map.cuh) of sums whose own axis is the queries, and the keys. What only masks
+// and epilogues need is not hoisted.
 template <typename Scores>
 struct OwnQueries {
   static constexpr int kValues = Scores::kValues, kQueries = Scores::kOwnTiles * Tile::kOwnSlots;
 
-  static __device__ __forceinline__ int lane_query() { return Tile::lane_own(); }
-  static __device__ __forceinline__ int lane_key() { return Tile::lane_inner(); }
+  static __device__ __forceinline__ int lane_query() { return arch::not_hoisted(Tile::lane_own()); }
+  static __device__ __forceinline__ int lane_key() { return arch::not_hoisted(Tile::lane_inner()); }
   static __device__ constexpr int query_slot(int i) { return Scores::own_slot(i); }
   static __device__ constexpr int query_offset(int slot) { return Scores::own_offset(slot); }
   static __device__ constexpr int key_offset(int i) { return Scores::inner_offset(Scores::inner_slot(i)); }
@@ -68,7 +69,7 @@ struct OwnKeys {
   static constexpr int kValues = Scores::kValues, kQueries = Scores::kInnerTiles * Tile::kInnerSlots;
 
   static __device__ __forceinline__ int lane_query() { return Tile::lane_inner(); }
-  static __device__ __forceinline__ int lane_key() { return Tile::lane_own(); }
+  static __device__ __forceinline__ int lane_key() { return arch::not_hoisted(Tile::lane_own()); }
   static __device__ constexpr int query_slot(int i) { return Scores::inner_slot(i); }
   static __device__ constexpr int query_offset(int slot) { return Scores::inner_offset(slot); }
   static __device__ constexpr int key_offset(int i) { return Scores::own_offset(Scores::own_slot(i)); }

@@ -43,7 +43,13 @@ struct ForwardTiles {
   static constexpr int kHeadDim = kQK, kValueDim = kV, kSharedLimit = arch::shared_bytes(kFamily);
   static constexpr int kThreads = kShape.warps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
   static constexpr int kWarpQueries = kShape.warp_queries, kQueries = kShape.warps * kWarpQueries, kKeys = kShape.keys;
-  static constexpr bool kHoldsQueries = kShape.holds_queries;
+  static constexpr bool kHoldsQueries = kShape.holds_queries, kIsLong = false;
+};
+
+// Forward for more keys than an accumulator may sum. It is a kernel apart, so that the plain one keeps its registers.
+template <typename Tiles>
+struct LongSums : Tiles {
+  static constexpr bool kIsLong = true;
 };
 
 template <Family kFamily, int kQK, int kV>

@@ -52,6 +52,15 @@ __device__ __forceinline__ float2 unpack(uint32_t pair) {
   return {float(halves.x), float(halves.y)};
 }
 
+// The same value, but what follows from it is not computed ahead of a loop, where it would tie up registers.
+__device__ __forceinline__ uint32_t not_hoisted(uint32_t value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
+// The portable kernels read back only what the same lane wrote, which any load sees.
+__device__ __forceinline__ float4 load_coherent(const float4* source) { return *source; }
+
 // Kernels on an AMD stream never overlap.
 __device__ __forceinline__ void let_next_kernel_start() {}
 __device__ __forceinline__ void wait_for_previous_kernel() {}

@@ -12,6 +12,7 @@ LARGEST_SPILL_FREE_HEAD_DIM = 128
 _INSTANCE = re.compile(r"(?:forward|backward)_[a-z0-9]+_(\d+)_\d+")
 # Passes around the main kernels that multiply no matrices. Every other kernel of an instance must.
 _ELEMENTWISE = re.compile(r"_(prepare|finish)_kernel")
+_NOT_PLAIN = "LongSums"  # forward over very many keys, which may spill a few registers
 _ROW = "{:<26} {:<8} {:>9} {:>6} {:>7} {:>9} {:>6} {:>6} {:>10}  {}"
 HEADER = _ROW.format(
     "source", "target", "registers", "spills", "shared", "occupancy", "loop", "matrix", "per matrix", "kernel"
@@ -53,7 +54,7 @@ def check(path: Path, source: str, readable: Callable[[str], str]) -> list[str]:
 
 def _resource_faults(kernel: Kernel, source: str) -> list[str]:
     faults = []
-    if kernel.spill_bytes and not may_spill(source):
+    if kernel.spill_bytes and not may_spill(source) and _NOT_PLAIN not in kernel.symbol:
         faults.append(f"spills {kernel.spill_bytes} bytes")
     if kernel.shared_bytes is None:
         faults.append(f"uses dynamic shared memory and does not state its size in `{DYNAMIC_SHARED}`")
