@@ -65,16 +65,18 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
-  // Returns once the phase of this parity has ended. On a fresh barrier, parity 1 counts as ended.
+  // Whether the phase of this parity has ended. On a fresh barrier, parity 1 counts as ended.
+  __device__ __forceinline__ bool has_ended(uint32_t parity) {
+    uint32_t result;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(result)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return result;
+  }
+
   __device__ __forceinline__ void wait(uint32_t parity) {
-    spin_until([&] {
-      uint32_t has_ended;
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                   : "=r"(has_ended)
-                   : "r"(address()), "r"(parity)
-                   : "memory");
-      return has_ended;
-    });
+    spin_until([&] { return has_ended(parity); });
   }
 
  private:

@@ -81,6 +81,22 @@ __device__ __forceinline__ void pin(uint32_t (&values)[kValues]) {
   for (int i = 0; i < kValues; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
+// The same value, but what follows from it is not computed ahead of a loop, where it would tie up registers.
+__device__ __forceinline__ uint32_t not_hoisted(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Reads from L2, where other blocks' writes are.
+__device__ __forceinline__ float4 load_coherent(const float4* source) {
+  float4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(source)
+               : "memory");
+  return v;
+}
+
 // Programmatic dependent launch: a chained kernel may set itself up early, and must then wait before it reads.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

@@ -43,6 +43,11 @@ __device__ __forceinline__ void load_bytes(uint32_t target, const void* source, 
                : "memory");
 }
 
+__device__ __forceinline__ void store_bytes(void* target, uint32_t source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(source), "r"(bytes)
+               : "memory");
+}
+
 __device__ __forceinline__ void add_floats(float* target, uint32_t source, int bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target), "r"(source),
                "r"(bytes)

@@ -20,7 +20,7 @@ class SharedOperand {
   static constexpr int kTransposed = kAxis == SumOver::Rows;
 
   explicit __device__ __forceinline__ SharedOperand(uint32_t address)
-      : low_word_((address >> 4) + ((kTransposed ? kPanelBytes >> 4 : 1) << 16)) {}
+      : low_word_(not_hoisted((address >> 4) + ((kTransposed ? kPanelBytes >> 4 : 1) << 16))) {}
 
   // The descriptor of the step'th slice of 16 along the summed axis.
   __device__ __forceinline__ uint64_t descriptor(int step) const {
@@ -51,14 +51,6 @@ __device__ __forceinline__ void start_product(float (&sum)[kValues], A&& a, cons
     }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-// Makes the next `finish_products` come after whatever computes `never_negative`. ptxas otherwise moves the wait above
-// plain arithmetic, volatile or not, and the arithmetic no longer overlaps the product. It does keep a wait after a
-// store, even one that never happens.
-__device__ __forceinline__ void keep_next_wait_after(float never_negative) {
-  asm volatile("{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p st.volatile.shared.f32 [0], %0; }" ::"f"(never_negative)
-               : "memory");
 }
 
 // Waits until at most the kStillRunning latest products are unfinished. Name the sums that this makes readable.

@@ -13,34 +13,40 @@ template <int kColumns>
 struct Wgmma;
 
 #define ATTNMUX_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define ATTNMUX_SLOTS_20 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19"
-#define ATTNMUX_VALUES_20 ATTNMUX_FOUR(0), ATTNMUX_FOUR(4), ATTNMUX_FOUR(8), ATTNMUX_FOUR(12), ATTNMUX_FOUR(16)
-#define ATTNMUX_SLOTS_32 ATTNMUX_SLOTS_20 ", %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define ATTNMUX_VALUES_32 ATTNMUX_VALUES_20, ATTNMUX_FOUR(20), ATTNMUX_FOUR(24), ATTNMUX_FOUR(28)
-#define ATTNMUX_SLOTS_40 ATTNMUX_SLOTS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define ATTNMUX_VALUES_40 ATTNMUX_VALUES_32, ATTNMUX_FOUR(32), ATTNMUX_FOUR(36)
-#define ATTNMUX_SLOTS_48 ATTNMUX_SLOTS_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define ATTNMUX_VALUES_48 ATTNMUX_VALUES_40, ATTNMUX_FOUR(40), ATTNMUX_FOUR(44)
-#define ATTNMUX_SLOTS_56 ATTNMUX_SLOTS_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define ATTNMUX_VALUES_56 ATTNMUX_VALUES_48, ATTNMUX_FOUR(48), ATTNMUX_FOUR(52)
-#define ATTNMUX_SLOTS_64 ATTNMUX_SLOTS_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define ATTNMUX_VALUES_64 ATTNMUX_VALUES_56, ATTNMUX_FOUR(56), ATTNMUX_FOUR(60)
-#define ATTNMUX_SLOTS_72 ATTNMUX_SLOTS_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define ATTNMUX_VALUES_72 ATTNMUX_VALUES_64, ATTNMUX_FOUR(64), ATTNMUX_FOUR(68)
-#define ATTNMUX_SLOTS_80 ATTNMUX_SLOTS_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define ATTNMUX_VALUES_80 ATTNMUX_VALUES_72, ATTNMUX_FOUR(72), ATTNMUX_FOUR(76)
-#define ATTNMUX_SLOTS_88 ATTNMUX_SLOTS_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define ATTNMUX_VALUES_88 ATTNMUX_VALUES_80, ATTNMUX_FOUR(80), ATTNMUX_FOUR(84)
-#define ATTNMUX_SLOTS_128                                                                                              \
-  ATTNMUX_SLOTS_88                                                                                                     \
-      ", %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, " \
-      "%108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, "   \
-      "%126, %127"
-#define ATTNMUX_VALUES_128                                                                                       \
-  ATTNMUX_VALUES_88, ATTNMUX_FOUR(88), ATTNMUX_FOUR(92), ATTNMUX_FOUR(96), ATTNMUX_FOUR(100), ATTNMUX_FOUR(104), \
-      ATTNMUX_FOUR(108), ATTNMUX_FOUR(112), ATTNMUX_FOUR(116), ATTNMUX_FOUR(120), ATTNMUX_FOUR(124)
-
 // clang-format off
+#define ATTNMUX_SLOTS_20 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+  ", %16, %17, %18, %19"
+#define ATTNMUX_VALUES_20 \
+  ATTNMUX_FOUR(0), ATTNMUX_FOUR(4), ATTNMUX_FOUR(8), ATTNMUX_FOUR(12), \
+  ATTNMUX_FOUR(16)
+#define ATTNMUX_SLOTS_32 ATTNMUX_SLOTS_20 \
+  ", %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define ATTNMUX_VALUES_32 ATTNMUX_VALUES_20, \
+  ATTNMUX_FOUR(20), ATTNMUX_FOUR(24), ATTNMUX_FOUR(28)
+#define ATTNMUX_SLOTS_40 ATTNMUX_SLOTS_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define ATTNMUX_VALUES_40 ATTNMUX_VALUES_32, \
+  ATTNMUX_FOUR(32), ATTNMUX_FOUR(36)
+#define ATTNMUX_SLOTS_48 ATTNMUX_SLOTS_40 \
+  ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define ATTNMUX_VALUES_48 ATTNMUX_VALUES_40, \
+  ATTNMUX_FOUR(40), ATTNMUX_FOUR(44)
+#define ATTNMUX_SLOTS_64 ATTNMUX_SLOTS_48 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define ATTNMUX_VALUES_64 ATTNMUX_VALUES_48, \
+  ATTNMUX_FOUR(48), ATTNMUX_FOUR(52), ATTNMUX_FOUR(56), ATTNMUX_FOUR(60)
+#define ATTNMUX_SLOTS_128 ATTNMUX_SLOTS_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define ATTNMUX_VALUES_128 ATTNMUX_VALUES_64, \
+  ATTNMUX_FOUR(64), ATTNMUX_FOUR(68), ATTNMUX_FOUR(72), ATTNMUX_FOUR(76), \
+  ATTNMUX_FOUR(80), ATTNMUX_FOUR(84), ATTNMUX_FOUR(88), ATTNMUX_FOUR(92), \
+  ATTNMUX_FOUR(96), ATTNMUX_FOUR(100), ATTNMUX_FOUR(104), ATTNMUX_FOUR(108), \
+  ATTNMUX_FOUR(112), ATTNMUX_FOUR(116), ATTNMUX_FOUR(120), ATTNMUX_FOUR(124)
+
 #define ATTNMUX_ISSUE(columns, values, operands, ...)                                                    \
   if constexpr (std::is_same_v<Element, BFloat16>) {                                                     \
     ATTNMUX_ISSUE_AS("bf16.bf16", columns, values, operands, __VA_ARGS__);                               \
@@ -73,11 +79,7 @@ ATTNMUX_WGMMA(40, 20, 21, 22, 23, 24, 25, 26)
 ATTNMUX_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 ATTNMUX_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 ATTNMUX_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
-ATTNMUX_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
 ATTNMUX_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
-ATTNMUX_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
-ATTNMUX_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
-ATTNMUX_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 ATTNMUX_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
 }  // namespace attnmux::arch

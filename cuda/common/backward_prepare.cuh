@@ -46,8 +46,10 @@ struct BackwardWorkspace {
 
 constexpr int kPrepareLanesPerQuery = 4;
 
-// One thread block for each query block, with kPrepareLanesPerQuery threads for each query.
-template <typename Element, int kQueries, int kHeadDim, int kValueDim, int kTileKeys>
+// One thread block for each query block, with kPrepareLanesPerQuery threads for each query. A main kernel whose
+// first visit to a block stores the sums needs no zeros there, but needs them in the dQ of a block that it never
+// visits.
+template <typename Element, int kQueries, int kHeadDim, int kValueDim, int kTileKeys, bool kClearsSums = true>
 __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
     backward_prepare_kernel(const BackwardParams params, const BackwardWorkspace<kQueries, kHeadDim> workspace,
                             const ScoreScale scale) {
@@ -71,9 +73,16 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
   const RowStats stats = is_real ? params.forward.stats[flat_query] : RowStats{0.f, -INFINITY};
   const float grad_lse = is_real && params.grad_lse != nullptr ? params.grad_lse[flat_query] : 0.f;
 
-  float4* sums = reinterpret_cast<float4*>(workspace.grad_query_sums + int64_t(place.index) * kQueries * kHeadDim);
+  const Range key_tiles = params.forward.band.keys_seen_by(place.first_query, kQueries).blocks(kTileKeys);
+  if constexpr (kClearsSums) {
+    float4* sums = reinterpret_cast<float4*>(workspace.grad_query_sums + int64_t(place.index) * kQueries * kHeadDim);
 #pragma unroll
-  for (int i = 0; i < kHeadDim / 4 / kLanes; ++i) sums[i * kThreads + threadIdx.x] = make_float4(0.f, 0.f, 0.f, 0.f);
+    for (int i = 0; i < kHeadDim / 4 / kLanes; ++i) sums[i * kThreads + threadIdx.x] = make_float4(0.f, 0.f, 0.f, 0.f);
+  } else if (key_tiles.size() == 0 && is_real) {
+    for (int column = lane * 8; column < params.grad_query.width; column += kLanes * 8) {
+      *reinterpret_cast<uint4*>(params.grad_query.row(place.batch, place.head, query) + column) = uint4{};
+    }
+  }
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   for (int64_t i = thread; i < workspace.counter_count; i += int64_t(gridDim.x) * kThreads) workspace.counters[i] = 0;
 
@@ -102,7 +111,6 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
     if (is_unfolded) workspace.offsets[int64_t(place.index) * kQueries + row] = offset;
   }
   if (threadIdx.x == 0) {
-    const Range key_tiles = params.forward.band.keys_seen_by(place.first_query, kQueries).blocks(kTileKeys);
     block.header = {place.index, place.first_query, is_unfolded, key_tiles.begin};
   }
 }

@@ -9,38 +9,30 @@
 namespace attnmux {
 
 // Maps a ticket to a head (counted across the batch) and a rank among that head's tiles; rank 0 is the longest tile.
-// Heads are taken in groups whose streamed operands stay in L2, and a group goes rank by rank, so that the launch ends
-// on short tiles. The group that is short of heads goes first for the same reason.
+// Heads go a group at a time, so that what they stream stays in L2, and a group goes rank by rank. Where tiles differ
+// in length, the last group is large enough that the launch ends on short tiles.
 struct TileOrder {
   int heads, ranks;
-  int group_size;
+  int group_size, leading_heads;  // the heads after `leading_heads` are the last group
 
   struct Position {
     int head, rank;
   };
 
-  // `sharing` consecutive heads stream the same `streamed_bytes`.
-  static TileOrder plan(const Band& band, int heads, int ranks, int sharing, int64_t streamed_bytes, int workers,
-                        int64_t cache_bytes) {
-    if (band.is_full()) return {heads, ranks, 1};
-    // A few tiles for each worker are enough to even out the end; a larger group only costs cache hits.
-    const int64_t enough = ceil_div<int64_t>(kTilesPerWorker * workers, int64_t(ranks) * sharing);
-    const int64_t fitting = std::max<int64_t>(cache_bytes / 2 / streamed_bytes, 1);
-    return {heads, ranks, int(std::min<int64_t>(std::min(enough, fitting) * sharing, heads))};
+  static TileOrder plan(const Band& band, int heads, int ranks, int workers, int group_size = 1) {
+    const int last_group = band.is_full() ? 0 : smaller(ceil_div(3 * workers / 2, ranks), heads);
+    return {heads, ranks, group_size, (heads - last_group) / group_size * group_size};
   }
 
   ATTNMUX_INLINE int tiles() const { return heads * ranks; }
 
   ATTNMUX_INLINE Position at(unsigned ticket) const {
-    const unsigned odd_heads = unsigned(heads) % group_size;
-    if (ticket < odd_heads * ranks) return {int(ticket % odd_heads), int(ticket / odd_heads)};
-    ticket -= odd_heads * ranks;
-    const unsigned row = ticket / group_size;
-    return {int(odd_heads + row / ranks * group_size + ticket % group_size), int(row % ranks)};
+    const bool is_leading = ticket < unsigned(leading_heads * ranks);
+    const unsigned size = is_leading ? group_size : heads - leading_heads;
+    if (!is_leading) ticket -= leading_heads * ranks;
+    const unsigned row = ticket / size;
+    return {int((is_leading ? row / ranks * size : leading_heads) + ticket % size), int(row % ranks)};
   }
-
- private:
-  static inline int kTilesPerWorker = 3;
 };
 
 // Into how many parts backward cuts each key tile's steps (one step for each query block of each head in a GQA group).

@@ -53,6 +53,7 @@ class OnlineSoftmax {
       reference_[q] = -FLT_MAX;  // finite, so that a query with no key yet never computes -inf + inf
       sum_[q] = 0.f;
     }
+    is_fresh_ = true;
   }
 
   // Turns prepared scores into unnormalised weights, in place. Call `rescale` before adding their product with V.
@@ -65,7 +66,9 @@ class OnlineSoftmax {
       offset[q] = reference_[q] * scale.folded_log2;
       is_unusual |= largest[q] * scale.folded_log2 > offset[q] + kSlack || fabsf(offset[q]) > kLargestFoldedOffset;
     }
-    has_moved_ = kSlack < 0 || arch::any_lane(is_unusual);
+    has_moved_ = arch::any_lane(is_unusual);
+    is_calm_ = !has_moved_ || is_fresh_;
+    is_fresh_ = false;
     if (has_moved_) move_reference(scores, largest, offset, scale);
 
 #pragma unroll
@@ -78,13 +81,35 @@ class OnlineSoftmax {
     for (int q = 0; q < kQueries; ++q) sum_[q] += block_sum[q];
   }
 
-  // Never negative, and depends on every exponential so far.
-  __device__ __forceinline__ float lane_total() const {
-    float total = sum_[0];
+  // A short cut for any block but the first: it bets that the references hold, looks for no maximum, and checks the
+  // sums afterwards. If it returns false, nothing has changed and the block must go through `exponentiate`.
+  template <typename Element>
+  __device__ __forceinline__ bool try_to_weigh(const float (&scores)[Map::kValues], uint32_t (&pairs)[Map::kValues / 2],
+                                               const ScoreScale& scale) {
+    // Only a weight above 2^kSlack can push a sum past this, and none below it overflows fp16.
+    constexpr float kLargestSum = Map::kValues / kQueries << kSlack;
+    static_assert(kLargestSum <= 32768.f);
+    if (!is_calm_) return false;
+    float weights[Map::kValues], block_sum[kQueries];
 #pragma unroll
-    for (int q = 1; q < kQueries; ++q) total += sum_[q];
-    return total;
+    for (int i = 0; i < Map::kValues; ++i) {
+      const float offset = reference_[Map::query_slot(i)] * scale.folded_log2;
+      weights[i] = arch::exp2(fmaf(scores[i], scale.folded_log2, -offset));
+    }
+    reduce(weights, block_sum, [](float a, float b) { return a + b; });
+#pragma unroll
+    for (int i = 0; i < Map::kValues; i += 2) pairs[i / 2] = arch::pack<Element>(weights[i], weights[i + 1]);
+    arch::pin(pairs);
+    bool has_outgrown = false;
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) has_outgrown |= block_sum[q] > kLargestSum;
+    if (arch::any_lane(has_outgrown)) return false;
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) sum_[q] += block_sum[q];
+    return true;
   }
+
+  __device__ __forceinline__ float reference(int slot) const { return reference_[slot]; }
 
   // Brings an output accumulator, laid out by `OutMap`, to the reference of the latest block.
   template <typename OutMap>
@@ -138,6 +163,7 @@ class OnlineSoftmax {
       is_huge |= fabsf(offset[q]) > kLargestFoldedOffset;
     }
     if (!arch::any_lane(is_huge)) return;
+    is_calm_ = false;
 #pragma unroll
     for (int i = 0; i < Map::kValues; ++i) scores[i] -= reference_[Map::query_slot(i)];
 #pragma unroll
@@ -147,7 +173,9 @@ class OnlineSoftmax {
   float reference_[kQueries];  // in the units of prepared scores
   float sum_[kQueries];        // this lane's share only, until `finish`
   float factor_[kQueries];
-  bool has_moved_;
+  bool has_moved_;  // in the latest call to `exponentiate`
+  bool is_fresh_;   // no block yet
+  bool is_calm_;    // the next block will probably leave the references where they are
 };
 
 }  // namespace attnmux

@@ -20,43 +20,52 @@ struct QueryBlock {
   float delta[kQueries];          // rowsum(dO * O), less the gradient of the LSE
 };
 
-// `header` is a copy of the block's, read while the scores were in flight. `block_query` is where the fragment starts
-// inside its query block. `offsets` has kQueries entries for every block.
-template <typename Map, int kQueries>
-__device__ __forceinline__ void recompute_weights(float (&scores)[Map::kValues], const QueryBlock<kQueries>& block,
-                                                  const QueryBlockHeader& header, int block_query, const float* offsets,
-                                                  const ScoreScale& scale, const Band& band,
-                                                  const ScoreBlock& position) {
-  const int lane_query = block_query + Map::lane_query();
-  const auto query_of = [&](int i) { return lane_query + Map::query_offset(Map::query_slot(i)); };
-  const bool is_unfolded = header.is_unfolded;
-  if (arch::any_lane(is_unfolded | position.needs_mask(band))) {
-    if (is_unfolded) {
-      // The product is rounded as forward rounded the offset, so a query's largest score comes out as exactly 0.
-      const float* block_offsets = offsets + int64_t(header.index) * kQueries;
+// A lane's share of one of a block's arrays. Loading it is a step of its own, so that it can happen under a product.
+template <typename Map>
+struct LaneValues {
+  float of_slot[Map::kQueries];
+
+  // `block_query` is where the fragment starts inside its query block.
+  __device__ __forceinline__ LaneValues(const float* per_query, int block_query) {
 #pragma unroll
-      for (int i = 0; i < Map::kValues; ++i) {
-        scores[i] = __fmul_rn(scores[i], scale.early * scale.folded) - block_offsets[query_of(i)];
-      }
-    }
-    mask_scores<Map>(scores, band, position);
+    for (int q = 0; q < Map::kQueries; ++q)
+      of_slot[q] = per_query[block_query + Map::lane_query() + Map::query_offset(q)];
   }
-  const float to_base_2 = is_unfolded ? kLog2E : scale.folded_log2;
+};
+
+// Readies raw scores for `recompute_weights`. `offsets` has kQueries entries for every block.
+template <typename Map, int kQueries>
+__device__ __forceinline__ void prepare_recomputed_scores(float (&scores)[Map::kValues], const QueryBlockHeader& header,
+                                                          const float* offsets, const ScoreScale& scale,
+                                                          const Band& band, const ScoreBlock& position) {
+  if (!arch::any_lane(header.is_unfolded | position.needs_mask(band))) return;
+  if (header.is_unfolded) {
+    // The product is rounded as forward rounded the offset, so a query's largest score comes out as exactly 0.
+    const LaneValues<Map> offset(offsets + int64_t(header.index) * kQueries, position.first_query - header.first_query);
+#pragma unroll
+    for (int i = 0; i < Map::kValues; ++i) {
+      scores[i] = __fmul_rn(scores[i], scale.early * scale.folded) - offset.of_slot[Map::query_slot(i)];
+    }
+  }
+  mask_scores<Map>(scores, band, position);
+}
+
+template <typename Map>
+__device__ __forceinline__ void recompute_weights(float (&scores)[Map::kValues], const QueryBlockHeader& header,
+                                                  const LaneValues<Map>& exponent_bias, const ScoreScale& scale) {
+  const float to_base_2 = header.is_unfolded ? kLog2E : scale.folded_log2;
 #pragma unroll
   for (int i = 0; i < Map::kValues; ++i) {
-    scores[i] = arch::exp2(fmaf(scores[i], to_base_2, block.exponent_bias[query_of(i)]));
+    scores[i] = arch::exp2(fmaf(scores[i], to_base_2, exponent_bias.of_slot[Map::query_slot(i)]));
   }
 }
 
 // Turns the weights' gradient into the scores', in place. The softmax scale is left for dQ's and dK's final stores.
-template <typename Map, int kQueries>
+template <typename Map>
 __device__ __forceinline__ void to_score_gradient(float (&gradient)[Map::kValues], const float (&weights)[Map::kValues],
-                                                  const QueryBlock<kQueries>& block, int block_query) {
+                                                  const LaneValues<Map>& delta) {
 #pragma unroll
-  for (int i = 0; i < Map::kValues; ++i) {
-    const int query = block_query + Map::lane_query() + Map::query_offset(Map::query_slot(i));
-    gradient[i] = weights[i] * (gradient[i] - block.delta[query]);
-  }
+  for (int i = 0; i < Map::kValues; ++i) gradient[i] = weights[i] * (gradient[i] - delta.of_slot[Map::query_slot(i)]);
 }
 
 }  // namespace attnmux

@@ -1,20 +1,21 @@
-// Attention backward on Hopper: three kernels, each chained to the one before it.
-//   prepare   row statistics for each query block, and zeros for dQ's fp32 sums (common/backward_prepare.cuh)
-//   main      one persistent block for each SM draws tiles of keys. It keeps their dK and dV in registers while the
-//             query blocks of every head in the GQA group stream by, and adds each step's dQ to the sums.
-//   finish    scales and rounds dQ
+// Attention backward on Hopper: a pass that prepares each query block's statistics (common/backward_prepare.cuh), and
+// the main kernel chained to it. There, one persistent block for each SM draws tiles of keys. It keeps their dK and dV
+// in registers while the query blocks of every head in the GQA group stream by, and adds each step's share to dQ.
 //
-// Roles in the main kernel
-//   warp 0, one thread     draws tickets, publishes each tile, and streams Q, its statistics and dO
-//   warp 1, one thread     loads each tile's K and V
-//   two maths warpgroups   backward_narrow.cuh or backward_wide.cuh
+// Roles
+//   warp 0, one thread      draws tickets, publishes each tile, and streams Q, its statistics and dO
+//   warp 1, one thread      loads each tile's K and V
+//   warps 2, 3, one thread  the clerks, who see each warpgroup's share of dQ out (backward_grad_query.cuh)
+//   two maths warpgroups    backward_narrow.cuh or backward_wide.cuh
 //
-// Shared memory (BackwardRings): K and V, rings of Q and dO, and the maths loop's scratch for dS.
+// Shared memory (backward_rings.cuh): K and V, rings of Q and dO, and the maths loop's scratch for dS and dQ.
 //
-// Barriers: each ring is a Pipe. Q and dO are released at every step, V after the tile's last dP, and K after its last
-// dQ, so the next tile's K and V arrive while dK and dV are stored.
+// Barriers: each ring is a Pipe. Q and dO are released at every step, K after the tile's last dQ, and V after its last
+// dP or, if dK and dV leave through it, once TMA has read them. A clerk's visit pipe is full when its warpgroup may
+// send dQ, and empty when it has.
 #pragma once
 
+#include "hopper/backward_loaders.cuh"
 #include "hopper/backward_narrow.cuh"
 #include "hopper/backward_wide.cuh"
 #include "hopper/host.h"
@@ -22,8 +23,10 @@
 
 namespace attnmux::hopper {
 
+constexpr int kBackwardThreads = (kBackwardWarpgroups + 1) * arch::kWarpgroupSize;
+
 template <typename Element, typename Tiles>
-__global__ void __launch_bounds__(3 * arch::kWarpgroupSize, 1)
+__global__ void __launch_bounds__(kBackwardThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArguments<Tiles> args) {
   auto& shared = shared_storage<BackwardRings<Tiles>>();
   if (threadIdx.x == 0) {
@@ -36,7 +39,9 @@ __global__ void __launch_bounds__(3 * arch::kWarpgroupSize, 1)
     shared.query_pipe.init(1, kBackwardWarps);
     shared.grad_out_pipe.init(1, kBackwardWarps);
     shared.score_pipe.init(kBackwardWarps, kBackwardWarps);
+    for (auto& pipe : shared.visit_pipe) pipe.init(1, arch::kWarpgroupWarps);
     shared.work.init(kBackwardWarps + 1);
+    shared.visits.init(kBackwardWarpgroups);
     arch::fence_for_async_reads();
   }
   __syncthreads();
@@ -45,11 +50,17 @@ __global__ void __launch_bounds__(3 * arch::kWarpgroupSize, 1)
   const int warp = arch::warp_index();
   if (warp < arch::kWarpgroupWarps) {
     arch::shrink_registers<24>();
-    if (warp == 0 && arch::is_elected()) {
+    if (!arch::is_elected()) return;
+    if (warp == 0) {
       load_query_blocks(args, shared);
       arch::let_next_kernel_start();
+    } else if (warp == 1) {
+      load_key_tiles(args, shared);
+    } else if constexpr (Tiles::kIsWide) {
+      wide_clerk(args, shared, warp - 2);
+    } else {
+      narrow_clerk(args, shared, warp - 2);
     }
-    if (warp == 1 && arch::is_elected()) load_key_tiles(args, shared);
   } else {
     arch::grow_registers<240>();
     if constexpr (Tiles::kIsWide) {
@@ -60,24 +71,23 @@ __global__ void __launch_bounds__(3 * arch::kWarpgroupSize, 1)
   }
 }
 
-// One thread block for each query block, and one warp for each strip.
-template <typename Element, typename Tiles>
-__global__ void __launch_bounds__(Tiles::kHeadDim / 16 * arch::kWarpSize)
-    backward_finish_kernel(const BackwardWorkspace<Tiles::kQueries, Tiles::kHeadDim> workspace,
-                           const TensorView grad_query, const float scale) {
-  const auto place = workspace.place_of_thread_block(grad_query.heads);
-  const int strip = arch::warp_index();
-  const float4* sums = grad_query_strip<Tiles>(workspace, place.index, strip) + arch::lane_index();
-  arch::wait_for_previous_kernel();
-  uint32_t pairs[Tiles::kQueries / 4];
-#pragma unroll
-  for (int i = 0; i < Tiles::kQueries / 8; ++i) {
-    const float4 sum = __ldcs(sums + i * arch::kWarpSize);
-    pairs[2 * i] = arch::pack<Element>(sum.x * scale, sum.y * scale);
-    pairs[2 * i + 1] = arch::pack<Element>(sum.z * scale, sum.w * scale);
+// Decides how the key tiles meet at dQ, and so in which order they start.
+template <typename Tiles>
+void plan_traffic(BackwardArguments<Tiles>& args, int kv_heads, int key_tiles, int workers) {
+  const Band& band = args.band;
+  const int64_t band_width = int64_t(band.highest) - band.lowest + Tiles::kQueries;
+  args.has_line = args.deterministic || std::min<int64_t>(band_width, band.keys) <= Tiles::kLongestLine * Tiles::kKeys;
+  // Diagonals only one query block apart are too close to keep tiles out of each other's way.
+  args.is_spread = args.has_line && !args.deterministic && Tiles::kKeys > Tiles::kQueries;
+
+  // Tiles that queue on one path should start two steps apart, so other heads take the tickets between them.
+  int group_size = 1;
+  if (args.has_line && !args.is_spread) {
+    const Range middle = band.queries_seeing(key_tiles / 2 * Tiles::kKeys, Tiles::kKeys);
+    const int64_t typical_steps = int64_t(middle.blocks(Tiles::kQueries).size()) * args.group;
+    group_size = std::clamp<int64_t>(2 * workers / std::max<int64_t>(typical_steps, 1), 1, kv_heads);
   }
-  arch::store_rows_transposed(pairs,
-                              arch::Corner::of(grad_query, place.batch, place.head, place.first_query, strip * 16));
+  args.order = TileOrder::plan(band, kv_heads, key_tiles * args.parts, workers, group_size);
 }
 
 template <typename Element, typename Tiles>
@@ -90,36 +100,52 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.key_map = tensor_map(key, Tiles::kKeys);
   args.value_map = tensor_map(forward.value, Tiles::kKeys);
   args.grad_out_map = tensor_map(params.grad_out, Tiles::kQueries);
+  if constexpr (!Tiles::kIsWide) {
+    args.grad_query_map = tensor_map(params.grad_query, kShareQueries);
+    args.grad_key_map = tensor_map(params.grad_key, 16);
+    args.grad_value_map = tensor_map(params.grad_value, 16);
+  }
+  args.grad_query = params.grad_query;
   args.grad_key = params.grad_key;
   args.grad_value = params.grad_value;
   args.band = forward.band;
   args.scale = ScoreScale::of(forward.scale);
   args.group = query.heads / key.heads;
+  args.deterministic = params.deterministic;
 
   const int kv_heads = key.batch * key.heads, key_tiles = ceil_div(key.length, Tiles::kKeys);
+  const int blocks_per_head = ceil_div(query.length, Tiles::kQueries);
   args.parts = choose_parts(args.band, kv_heads, args.group, Tiles::kQueries, Tiles::kKeys, device.multiprocessors);
-  const int64_t row_bytes = (Tiles::kHeadDim + Tiles::kValueDim) * sizeof(uint16_t) + Tiles::kHeadDim * sizeof(float);
-  args.order = TileOrder::plan(args.band, kv_heads, key_tiles * args.parts, 1, row_bytes * query.length * args.group,
-                               device.multiprocessors, device.cache_bytes);
-  constexpr size_t kPartBytes = Tiles::kKeys * (Tiles::kHeadDim + Tiles::kValueDim) * sizeof(float);
-  args.part_sums = args.parts > 1 ? static_cast<float*>(launch.allocate(args.order.tiles() * kPartBytes)) : nullptr;
+  plan_traffic(args, kv_heads, key_tiles, device.multiprocessors);
+  const int blocks = smaller(args.order.tiles(), device.multiprocessors);
 
-  const int64_t query_blocks = int64_t(query.batch) * query.heads * ceil_div(query.length, Tiles::kQueries);
+  const auto key_sums = [&](size_t count) {
+    return static_cast<float*>(launch.allocate(count * kBackwardWarps * KeySumParking<Tiles>::kBytes));
+  };
+  args.part_sums = args.parts > 1 ? key_sums(args.order.tiles()) : nullptr;
+  args.long_sums =
+      int64_t(blocks_per_head) * args.group > kLongestSumSteps<Element, Tiles> ? key_sums(blocks) : nullptr;
+
+  const int64_t visit_counters = int64_t(query.batch) * query.heads * blocks_per_head * 2;
   const int64_t part_counters = args.parts > 1 ? kv_heads * key_tiles * kBackwardWarps : 0;
-  const int64_t turn_counters = params.deterministic ? query_blocks * kBackwardWarps : 0;
-  args.workspace = decltype(args.workspace)::allocate(query, 1 + part_counters + turn_counters, launch);
-  args.tickets = args.workspace.counters;
+  args.workspace = decltype(args.workspace)::allocate(query, visit_counters + 1 + part_counters, launch);
+  args.visits = reinterpret_cast<VisitCounts*>(args.workspace.counters);
+  args.tickets = args.workspace.counters + visit_counters;
   args.parts_done = args.tickets + 1;
-  args.tiles_done = params.deterministic ? args.parts_done + part_counters : nullptr;
 
-  const int blocks = args.workspace.block_count;
-  launch_kernel<backward_prepare_kernel<Element, Tiles::kQueries, Tiles::kHeadDim, Tiles::kValueDim, Tiles::kKeys>>(
-      {blocks, Tiles::kQueries * kPrepareLanesPerQuery}, launch, params, args.workspace, args.scale);
-  launch_kernel<backward_kernel<Element, Tiles>>({smaller(args.order.tiles(), device.multiprocessors),
-                                                  3 * arch::kWarpgroupSize, sizeof(BackwardRings<Tiles>), true},
-                                                 launch, args);
-  launch_kernel<backward_finish_kernel<Element, Tiles>>({blocks, Tiles::kHeadDim / 16 * arch::kWarpSize, 0, true},
-                                                        launch, args.workspace, params.grad_query, forward.scale);
+  const auto prepare = [&]<bool kClearsSums>() {
+    launch_kernel<backward_prepare_kernel<Element, Tiles::kQueries, Tiles::kHeadDim, Tiles::kValueDim, Tiles::kKeys,
+                                          kClearsSums>>(
+        {args.workspace.block_count, Tiles::kQueries * kPrepareLanesPerQuery}, launch, params, args.workspace,
+        args.scale);
+  };
+  args.has_line ? prepare.template operator()<false>() : prepare.template operator()<true>();
+  launch_kernel<backward_kernel<Element, Tiles>>({blocks, kBackwardThreads, sizeof(BackwardRings<Tiles>), true}, launch,
+                                                 args);
+  if (args.has_line) return;
+  launch_kernel<backward_finish_kernel<Element, Tiles>>(
+      {args.workspace.block_count, kShares<Tiles> * arch::kWarpgroupSize, 0, true}, launch, args.workspace,
+      params.grad_query, forward.scale);
 }
 
 template <typename Element, int kHeadDim, int kValueDim>

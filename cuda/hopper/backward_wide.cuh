@@ -1,10 +1,13 @@
 // Backward's maths for head dims above 128, where dK and dV of 64 keys would not fit one warpgroup's registers.
 //
 // The warpgroups split S and dP by key, and trade P and dS through shared memory, meeting at one named barrier a step.
-// They split dV, dK and dQ by column, two panels each, and compute all three transposed.
+// They split dV, dK and dQ by column, two panels each, and compute all three transposed. No shared memory is left for
+// dQ, so it goes from registers to global memory, and the clerks only wait and signal.
 #pragma once
 
-#include "hopper/backward_pipeline.cuh"
+#include "arch/fragment_store.cuh"
+#include "hopper/backward_grad_query.cuh"
+#include "hopper/backward_key_sums.cuh"
 
 namespace attnmux::hopper {
 
@@ -14,6 +17,62 @@ struct BackwardScratch<Tiles, true> {
   SharedTile<Tiles::kKeys, Tiles::kQueries> weights[2], grad_scores[2];
 };
 
+template <typename Tiles>
+__device__ __forceinline__ void wide_clerk(const BackwardArguments<Tiles>& args, BackwardRings<Tiles>& shared,
+                                           int warpgroup) {
+  Pipe<1>& pipe = shared.visit_pipe[warpgroup];
+  typename BackwardRings<Tiles>::VisitQueue::At queue_at;
+  Cursor<1> at;
+  OwedReport report;
+  for (Visit visit; (visit = shared.visits.take_as_thread(queue_at)).index >= 0;) {
+    if (visit.awaited > 0) {
+      report.settle(args.visits);
+      await_turn(args.visits, visit);
+    }
+    pipe.full(at).arrive();
+    report.settle(args.visits);
+    at.advance();
+    pipe.wait_until_empty(at);
+    report.owe(visit);
+  }
+  report.settle(args.visits);
+}
+
+// Sends out one panel of a warpgroup's share of dQ. `column` is this warp's first.
+template <typename Element, typename Tiles, int kValues>
+__device__ __forceinline__ void send_grad_query(const BackwardArguments<Tiles>& args, const Visit& visit, int warpgroup,
+                                                int panel, int column, float (&share)[kValues]) {
+  float4* sums = reinterpret_cast<float4*>(own_sums(args, visit, warpgroup)) +
+                 panel * kValues / 4 * arch::kWarpgroupSize + arch::not_hoisted(threadIdx.x) % arch::kWarpgroupSize;
+  const auto for_each_vector = [&](auto visit_vector) {
+#pragma unroll
+    for (int i = 0; i < kValues; i += 4) {
+      visit_vector(sums + i / 4 * arch::kWarpgroupSize, share[i], share[i + 1], share[i + 2], share[i + 3]);
+    }
+  };
+  const auto kind = VisitKind(arch::uniform(int(visit.kind)));
+  if (completes(kind)) {
+    if (kind == VisitKind::Last) {
+      for_each_vector([](float4* vector, float& x, float& y, float& z, float& w) {
+        const float4 sum = __ldcg(vector);
+        x += sum.x, y += sum.y, z += sum.z, w += sum.w;
+      });
+    }
+    uint32_t pairs[kValues / 2];
+    round_scaled<Element>(share, args.scale, pairs);
+    arch::store_rows_transposed(pairs,
+                                arch::Corner::of(args.grad_query, visit.batch, visit.head, visit.first_query, column));
+  } else if (kind == VisitKind::First) {
+    for_each_vector([](float4* vector, float x, float y, float z, float w) { __stcg(vector, float4{x, y, z, w}); });
+  } else {
+    for_each_vector([](float4* vector, float x, float y, float z, float w) {
+      asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(vector), "f"(x), "f"(y), "f"(z),
+                   "f"(w)
+                   : "memory");
+    });
+  }
+}
+
 template <typename Element, typename Tiles>
 __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args, BackwardRings<Tiles>& shared,
                                            int warp) {
@@ -21,25 +80,26 @@ __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args,
   constexpr int kOwnKeys = Tiles::kKeys / 2;
   using Map = arch::QueriesAsRows<kOwnKeys, arch::kWarpgroupWarps>;
   const int warpgroup = warp / arch::kWarpgroupWarps, own_key = warpgroup * kOwnKeys, own_panel = warpgroup * 2;
-  const int own_strip = own_panel * arch::kWarpgroupWarps + warp % arch::kWarpgroupWarps;
-  WorkQueue<BackwardWork>::At work_at;
+  const auto own_column = [&](int i) { return (own_panel + i) * kPanelColumns + warp % arch::kWarpgroupWarps * 16; };
+  TileQueue::At work_at;
   Cursor<Tiles::kKeyStages> key_at;
   Cursor<Tiles::kQueryStages> query_at;
   Cursor<Tiles::kGradOutStages> grad_out_at;
   Cursor<2> trade_at;
+  Cursor<1> visit_at;
 
-  for (BackwardWork work; (work = shared.work.take_as_warp(work_at)).steps >= 0;) {
+  for (int steps; (steps = arch::uniform(shared.work.peek(work_at).steps)) >= 0;) {
     const auto& key = shared.key[key_at.stage()];
     const auto& value = shared.value[key_at.stage()];
-    const int first_key = work.key_tile * Tiles::kKeys;
+    const int first_key = arch::uniform(shared.work.peek(work_at).key_tile) * Tiles::kKeys;
     float grad_key[2][Tiles::kKeys / 2], grad_value[2][Tiles::kKeys / 2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) clear(grad_key[i]), clear(grad_value[i]);
 
-    shared.value_pipe.wait_until_full(key_at);
-    shared.key_pipe.wait_until_full(key_at);
+    wait_until_both_full(shared.key_pipe, key_at, shared.value_pipe, key_at);
 #pragma unroll 1
-    for (int step = 0; step < work.steps; ++step, trade_at.advance()) {
+    for (int step = 0; step < steps; ++step, trade_at.advance()) {
+      park_if_long<Element>(args, step, warp, grad_key[0], grad_key[1], grad_value[0], grad_value[1]);
       const auto& query = shared.query[query_at.stage()];
       const auto& block = shared.block[query_at.stage()];
       const auto& grad_out = shared.grad_out[grad_out_at.stage()];
@@ -48,19 +108,22 @@ __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args,
       float weights[Map::kValues], gradient[Map::kValues];
       uint32_t pairs[Map::kValues / 2];
       shared.query_pipe.wait_until_full(query_at);
+      const QueryBlockHeader header = block.header;
+      const LaneValues<Map> bias(block.exponent_bias, 0), delta(block.delta, 0);
       arch::start_product<Element, Tiles::kHeadDim>(weights, query.template operand<SumOver::Columns>(),
                                                     key.template operand<SumOver::Columns>(own_key), false);
       shared.grad_out_pipe.wait_until_full(grad_out_at);
       arch::start_product<Element, Tiles::kValueDim>(gradient, grad_out.template operand<SumOver::Columns>(),
                                                      value.template operand<SumOver::Columns>(own_key), false);
-      const QueryBlockHeader header = block.header;
       const ScoreBlock position{header.first_query, Tiles::kQueries, first_key + own_key, kOwnKeys};
       arch::finish_products<1>(weights);
-      recompute_weights<Map>(weights, block, header, 0, args.workspace.offsets, args.scale, args.band, position);
+      prepare_recomputed_scores<Map, Tiles::kQueries>(weights, header, args.workspace.offsets, args.scale, args.band,
+                                                      position);
+      recompute_weights<Map>(weights, header, bias, args.scale);
       arch::to_operand<Element>(weights, pairs);
       all_weights.write_transposed(pairs, own_key, 0);
       arch::finish_products<0>(gradient);
-      to_score_gradient<Map>(gradient, weights, block, 0);
+      to_score_gradient<Map>(gradient, weights, delta);
       arch::to_operand<Element>(gradient, pairs);
       all_grad_scores.write_transposed(pairs, own_key, 0);
       arch::fence_for_async_reads();
@@ -73,7 +136,6 @@ __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args,
                                                       grad_out.template operand<SumOver::Rows>(0, own_panel + i),
                                                       all_weights.template operand<SumOver::Columns>(), true);
       }
-      const AdditionTurn turn{header.index, work.key_tile - header.first_key_tile};
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         float grad_query[Tiles::kQueries / 2];
@@ -86,31 +148,29 @@ __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args,
         arch::start_product<Element, Tiles::kQueries>(grad_key[i],
                                                       query.template operand<SumOver::Rows>(0, own_panel + i),
                                                       all_grad_scores.template operand<SumOver::Columns>(), true);
+        if (i == 0) shared.visit_pipe[warpgroup].wait_until_full(visit_at);
         arch::finish_products<1>(grad_query);
-        if (i == 0) turn.wait(args.tiles_done, warp);
-        if (!Tiles::kAblate || args.parts > 100)
-          add_from_registers(
-              grad_query_strip<Tiles>(args.workspace, turn.block_index, own_strip + i * arch::kWarpgroupWarps),
-              grad_query);
+        send_grad_query<Element>(args, shared.visit[query_at.stage()], warpgroup, i, own_column(i), grad_query);
       }
+      __syncwarp();
+      shared.visit_pipe[warpgroup].release(visit_at);
       arch::finish_products<0>(grad_key[0], grad_key[1]);
       shared.query_pipe.release(query_at);
-      turn.pass(args.tiles_done, warp);
     }
     shared.value_pipe.empty(key_at).arrive_as_warp();
     shared.key_pipe.release(key_at);
 
-    if (gather_parts(args, work, warp, grad_key[0], grad_key[1], grad_value[0], grad_value[1])) {
+    const BackwardWork work = shared.work.take_as_warp(work_at);
+    if (complete_sums<Element>(args, work, warp, grad_key[0], grad_key[1], grad_value[0], grad_value[1])) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int column = (own_strip + i * arch::kWarpgroupWarps) * 16;
         uint32_t pairs[Tiles::kKeys / 4];
         arch::to_operand<Element>(grad_value[i], pairs);
-        arch::store_rows_transposed(pairs,
-                                    arch::Corner::of(args.grad_value, work.batch, work.kv_head, first_key, column));
-        to_scaled_operand<Element>(grad_key[i], args.scale.early * args.scale.folded, pairs);
-        arch::store_rows_transposed(pairs,
-                                    arch::Corner::of(args.grad_key, work.batch, work.kv_head, first_key, column));
+        arch::store_rows_transposed(
+            pairs, arch::Corner::of(args.grad_value, work.batch, work.kv_head, first_key, own_column(i)));
+        round_scaled<Element>(grad_key[i], args.scale, pairs);
+        arch::store_rows_transposed(
+            pairs, arch::Corner::of(args.grad_key, work.batch, work.kv_head, first_key, own_column(i)));
       }
     }
   }

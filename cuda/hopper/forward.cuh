@@ -3,8 +3,8 @@
 // Roles
 //   warp 0, one thread   draws tickets, publishes each tile, and loads its Q and its K blocks
 //   warp 1, one thread   loads V blocks; being apart from K, it never holds back a key that is needed sooner
-//   maths warpgroups     start Q*K for block j together with P*V for block j-1, and exponentiate block j while P*V
-//                        runs. They take turns to start products, so that one's softmax runs under another's products.
+//   maths warpgroups     start Q*K for block j together with P*V for block j-1, then take the softmax of block j.
+//                        They take turns to start products, so that one's softmax runs under another's products.
 //
 // Shared memory: rings of Q, K and V tiles. With two Q stages, O leaves through the rows that held its Q.
 //
@@ -17,8 +17,8 @@
 
 #include "arch/fragment_map.cuh"
 #include "arch/fragment_store.cuh"
+#include "common/long_sum.cuh"
 #include "common/schedule.h"
-#include "common/softmax.cuh"
 #include "hopper/host.h"
 #include "hopper/pipe.cuh"
 #include "hopper/shared_tile.cuh"
@@ -34,8 +34,13 @@ struct ForwardArguments {
   ScoreScale scale;
   TileOrder order;
   int group;          // query heads for each KV head
+  float* long_sums;   // null when no tile is too long for one sum
   unsigned* tickets;  // null when every block has one tile
 };
+
+// A second Q stage lets the next tile's first product start early, and lets O leave through the first.
+template <typename Tiles>
+constexpr bool kHasSpareQuery = Tiles::kQueryStages > 1;
 
 struct ForwardWork {
   int batch, head, first_query;
@@ -51,10 +56,10 @@ struct ForwardStorage {
 
   QueryTile query[Tiles::kQueryStages];
   KeyTile key[Tiles::kKeyStages];
-  ValueTile value[Tiles::kValueStages];
+  ValueTile value[Tiles::kKeyStages];
   Pipe<Tiles::kQueryStages> query_pipe;
   Pipe<Tiles::kKeyStages> key_pipe;
-  Pipe<Tiles::kValueStages> value_pipe;
+  Pipe<Tiles::kKeyStages> value_pipe;
   WorkQueue<ForwardWork> work;
 };
 
@@ -80,7 +85,7 @@ __device__ __forceinline__ void load_queries_and_keys(const ForwardArguments& ar
     };
     // A single Q stage comes free only after the slot for the first K does.
     int block = blocks.end - 1;
-    if constexpr (Tiles::kQueryStages == 1) {
+    if constexpr (!kHasSpareQuery<Tiles>) {
       Storage::QueryTile::prefetch(args.query_map, batch, head, first_query);
       load_key(block--);
     }
@@ -99,7 +104,7 @@ __device__ __forceinline__ void load_queries_and_keys(const ForwardArguments& ar
 template <typename Tiles>
 __device__ __forceinline__ void load_values(const ForwardArguments& args, ForwardStorage<Tiles>& shared) {
   WorkQueue<ForwardWork>::At work_at;
-  Cursor<Tiles::kValueStages> value_at;
+  Cursor<Tiles::kKeyStages> value_at;
   for (ForwardWork work; (work = shared.work.take_as_thread(work_at)).key_blocks.size() > 0;) {
     const int kv_head = unsigned(work.head) / args.group;
 #pragma unroll 1
@@ -119,6 +124,9 @@ class ForwardWarpgroup {
   using OutMap = arch::QueriesAsRows<Tiles::kValueDim, arch::kWarpgroupWarps>;
 
  public:
+  using Parked = ParkedOutput<OutMap>;
+  static constexpr int kLongestSumBlocks = std::bit_floor(unsigned(kLongestSum<Element> / Tiles::kKeys));
+
   __device__ __forceinline__ ForwardWarpgroup(const ForwardArguments& args, ForwardStorage<Tiles>& shared, int warp)
       : args_(args), shared_(shared), warp_(warp), index_(warp / arch::kWarpgroupWarps) {}
 
@@ -127,32 +135,39 @@ class ForwardWarpgroup {
     ForwardWork work = shared_.work.take_as_warp(work_at_);
     open_tile(work);
     while (true) {
-      int block = top_block(work);
+      const int top = top_block(work);
       softmax_.reset();
-      exponentiate(work, block);
-      release_output_rows();
+      accept_scores(work, top);
+      softmax_.exponentiate(scores_, args_.scale);
       arch::to_operand<Element>(scores_, weights_);
+      release_output_rows();
 
-      bool has_output = false;
 #pragma unroll 1
-      while (--block >= work.key_blocks.begin) {
+      for (int summed = 1; summed <= top - work.key_blocks.begin; ++summed) {
+        shared_.key_pipe.wait_until_full(key_at_);
         start_scores();
-        start_output(has_output);
+        start_output(summed > 1);
         pass_turn();
         arch::finish_products<1>(scores_);
-        exponentiate(work, block);
-        if constexpr (Tiles::kHoldOrder == 1) shared_.value_pipe.wait_until_full(value_at_);
-        if constexpr (Tiles::kHoldOrder == 2) arch::keep_next_wait_after(softmax_.lane_total());
+        accept_scores(work, top - summed);
         arch::finish_products<0>(out_);
         shared_.value_pipe.release(value_at_);
-        softmax_.template rescale<OutMap>(out_);
-        arch::to_operand<Element>(scores_, weights_);
-        has_output = true;
+        if (!softmax_.template try_to_weigh<Element>(scores_, weights_, args_.scale)) {
+          softmax_.exponentiate(scores_, args_.scale);
+          softmax_.template rescale<OutMap>(out_);
+          arch::to_operand<Element>(scores_, weights_);
+        }
+        if (summed % kLongestSumBlocks == 0) {
+          if (summed > kLongestSumBlocks) parked_output().add_to(out_, softmax_, args_.scale);
+          parked_output().take(out_, softmax_);
+          arch::pin(out_);
+        }
       }
 
+      const bool has_output = top > work.key_blocks.begin;
       const ForwardWork next = shared_.work.take_as_warp(work_at_);
       const bool has_next = next.key_blocks.size() > 0;
-      if (Tiles::kOverlapsTiles && has_next && top_block(next) == next.key_blocks.end - 1) {
+      if (kHasSpareQuery<Tiles> && has_next && top_block(next) == next.key_blocks.end - 1) {
         start_output(has_output);
         start_first_scores();
         arch::finish_products<1>(out_);
@@ -179,17 +194,18 @@ class ForwardWarpgroup {
     return larger(blocks.end - 1, work.key_blocks.begin);
   }
 
-  __device__ __forceinline__ void take_turn() {
-    if constexpr (Tiles::kTakeTurns) arch::named_barrier_sync(1 + index_, 2 * arch::kWarpgroupSize);
+  __device__ __forceinline__ Parked parked_output() const {
+    return Parked(args_.long_sums, blockIdx.x * Tiles::kWarpgroups * arch::kWarpgroupWarps + warp_);
   }
+
+  __device__ __forceinline__ void take_turn() { arch::named_barrier_sync(1 + index_, 2 * arch::kWarpgroupSize); }
 
   __device__ __forceinline__ void pass_turn() {
     const int next = index_ + 1 == Tiles::kWarpgroups ? 0 : index_ + 1;
-    if constexpr (Tiles::kTakeTurns) arch::named_barrier_arrive(1 + next, 2 * arch::kWarpgroupSize);
+    arch::named_barrier_arrive(1 + next, 2 * arch::kWarpgroupSize);
   }
 
   __device__ __forceinline__ void start_scores() {
-    shared_.key_pipe.wait_until_full(key_at_);
     take_turn();
     arch::start_product<Element, Tiles::kHeadDim>(
         scores_, shared_.query[query_at_.stage()].template operand<SumOver::Columns>(index_ * 64),
@@ -197,7 +213,7 @@ class ForwardWarpgroup {
   }
 
   __device__ __forceinline__ void start_first_scores() {
-    shared_.query_pipe.wait_until_full(query_at_);
+    wait_until_both_full(shared_.query_pipe, query_at_, shared_.key_pipe, key_at_);
     start_scores();
     pass_turn();
   }
@@ -208,16 +224,14 @@ class ForwardWarpgroup {
         out_, weights_, shared_.value[value_at_.stage()].template operand<SumOver::Rows>(), accumulate);
   }
 
-  __device__ __forceinline__ void exponentiate(const ForwardWork& work, int block) {
+  __device__ __forceinline__ void accept_scores(const ForwardWork& work, int block) {
     shared_.key_pipe.release(key_at_);
     if (block == work.key_blocks.begin) {
-      if constexpr (!Tiles::kStagesOutput) shared_.query_pipe.empty(query_at_).arrive_as_warp();
+      if constexpr (!kHasSpareQuery<Tiles>) shared_.query_pipe.empty(query_at_).arrive_as_warp();
       query_at_.advance();
     }
     prepare_scores<ScoreMap>(scores_, args_.scale, args_.band,
                              {first_query(work), 64, block * Tiles::kKeys, Tiles::kKeys});
-    softmax_.exponentiate(scores_, args_.scale);
-    arch::pin(scores_);
   }
 
   // Lets the blocks above this warpgroup's diagonal go by, then computes the first scores.
@@ -238,6 +252,8 @@ class ForwardWarpgroup {
 
   __device__ __forceinline__ void close_tile(const ForwardWork& work) {
     shared_.value_pipe.release(value_at_);
+    if (top_block(work) - work.key_blocks.begin >= kLongestSumBlocks)
+      parked_output().add_to(out_, softmax_, args_.scale);
     const TensorView& out = args_.out;
     const int64_t head_start = int64_t(work.batch * out.heads + work.head) * out.length;
     float normaliser[ScoreMap::kQueries];
@@ -250,7 +266,7 @@ class ForwardWarpgroup {
       pairs[i / 2] = arch::pack<Element>(out_[i] * factor, out_[i + 1] * factor);
     }
     const int row = work.first_query + warp_ * 16;
-    if constexpr (Tiles::kStagesOutput) {
+    if constexpr (kHasSpareQuery<Tiles>) {
       shared_.query[output_at_.stage()].store_through(warp_ * 16, pairs, args_.out_map, work.batch, work.head, row);
       holds_output_rows_ = true;
     } else {
@@ -260,7 +276,7 @@ class ForwardWarpgroup {
 
   // Put off until TMA has had time to read the previous tile's output.
   __device__ __forceinline__ void release_output_rows() {
-    if (!Tiles::kStagesOutput || !holds_output_rows_) return;
+    if (!kHasSpareQuery<Tiles> || !holds_output_rows_) return;
     arch::wait_for_store_reads();
     shared_.query_pipe.release(output_at_);
     holds_output_rows_ = false;
@@ -272,7 +288,7 @@ class ForwardWarpgroup {
   WorkQueue<ForwardWork>::At work_at_;
   Cursor<Tiles::kQueryStages> query_at_, output_at_;
   Cursor<Tiles::kKeyStages> key_at_;
-  Cursor<Tiles::kValueStages> value_at_;
+  Cursor<Tiles::kKeyStages> value_at_;
   bool holds_output_rows_ = false;
   OnlineSoftmax<ScoreMap, Tiles::kSlack> softmax_;
   float scores_[ScoreMap::kValues];
@@ -299,11 +315,11 @@ __global__ void __launch_bounds__((Tiles::kWarpgroups + 1) * arch::kWarpgroupSiz
 
   const int warp = arch::warp_index();
   if (warp < arch::kWarpgroupWarps) {
-    arch::shrink_registers<Tiles::kWarpgroups == 2 ? 40 : 32>();
+    arch::shrink_registers<Tiles::kWarpgroups == 2 ? 24 : 32>();
     if (warp == 0 && arch::is_elected()) load_queries_and_keys(args, shared);
     if (warp == 1 && arch::is_elected()) load_values(args, shared);
   } else {
-    arch::grow_registers<Tiles::kWarpgroups == 2 ? 232 : 160>();
+    arch::grow_registers<Tiles::kWarpgroups == 2 ? 240 : 160>();
     ForwardWarpgroup<Element, Tiles>(args, shared, warp - arch::kWarpgroupWarps).run();
   }
 }
@@ -317,16 +333,19 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   args.query_map = tensor_map(query, Storage::kQueries);
   args.key_map = tensor_map(key, Tiles::kKeys);
   args.value_map = tensor_map(params.value, Tiles::kKeys);
-  if (Tiles::kStagesOutput) args.out_map = tensor_map(params.out, 16);
+  if (kHasSpareQuery<Tiles>) args.out_map = tensor_map(params.out, 16);
   args.out = params.out;
   args.stats = params.stats;
   args.band = params.band;
   args.scale = ScoreScale::of(params.scale);
   args.group = query.heads / key.heads;
-  const int64_t kv_bytes = int64_t(key.length) * (key.width + params.value.width) * sizeof(uint16_t);
   args.order = TileOrder::plan(params.band, query.batch * query.heads, ceil_div(query.length, Storage::kQueries),
-                               args.group, kv_bytes, device.multiprocessors, device.cache_bytes);
+                               device.multiprocessors);
   const int blocks = smaller(args.order.tiles(), device.multiprocessors);
+  using Warpgroup = ForwardWarpgroup<Element, Tiles>;
+  const size_t parked_bytes = blocks * Tiles::kWarpgroups * arch::kWarpgroupWarps * Warpgroup::Parked::kBytes;
+  const bool is_long = key.length > Warpgroup::kLongestSumBlocks * Tiles::kKeys;
+  args.long_sums = is_long ? static_cast<float*>(launch.allocate(parked_bytes)) : nullptr;
   args.tickets = args.order.tiles() > blocks ? ticket_counter(launch) : nullptr;
   launch_kernel<forward_kernel<Element, Tiles>>(
       {blocks, (Tiles::kWarpgroups + 1) * arch::kWarpgroupSize, sizeof(Storage)}, launch, args);

@@ -64,11 +64,19 @@ class Pipe {
   arch::Barrier full_[kStages], empty_[kStages];
 };
 
-// Passes the tiles that one thread draws on to the block's other roles. `Work` is a struct of ints.
-template <typename Work>
-class WorkQueue {
-  static constexpr int kStages = 2;
+// Asks both barriers at once, so that their round trips overlap.
+template <int kFirstStages, int kSecondStages>
+__device__ __forceinline__ void wait_until_both_full(Pipe<kFirstStages>& first, const Cursor<kFirstStages>& first_at,
+                                                     Pipe<kSecondStages>& second,
+                                                     const Cursor<kSecondStages>& second_at) {
+  arch::spin_until([&] {
+    return first.full(first_at).has_ended(first_at.parity()) & second.full(second_at).has_ended(second_at.parity());
+  });
+}
 
+// Passes the tiles that one thread draws on to the block's other roles. `Work` is a struct of ints.
+template <typename Work, int kStages = 2>
+class WorkQueue {
  public:
   using At = Cursor<kStages>;
 
@@ -87,6 +95,12 @@ class WorkQueue {
     pipe_.empty(at).arrive();
     at.advance();
     return work;
+  }
+
+  // Leaves the work in the queue, for a reader that has no registers to keep it in.
+  __device__ __forceinline__ const Work& peek(const At& at) {
+    pipe_.wait_until_full(at);
+    return slots_[at.stage()];
   }
 
   __device__ __forceinline__ Work take_as_warp(At& at) {

@@ -1,4 +1,4 @@
-// The tile table: one row for each head-dim bucket.
+// The tile table: one row for each head-dim bucket. docs/kernels.md says what limits each.
 #pragma once
 
 namespace attnmux::hopper {
@@ -9,13 +9,8 @@ struct ForwardTiles {
   static constexpr int kWarpgroups = kQK <= 64 ? 3 : 2;  // of 64 queries each
   static constexpr int kKeys = kQK <= 192 ? 128 : 80;
   static constexpr int kQueryStages = kQK <= 128 ? 2 : 1;
-  static constexpr int kKeyStages = kQK <= 64 ? 4 : 2;
-  static constexpr int kValueStages = kQK <= 64 ? 4 : 2;
-  static constexpr bool kTakeTurns = true;
-  static constexpr bool kStagesOutput = kQueryStages > 1;
-  static constexpr bool kOverlapsTiles = kQueryStages > 1;
-  static constexpr int kSlack = 8;
-  static constexpr int kHoldOrder = 2;
+  static constexpr int kKeyStages = kQK <= 64 ? 4 : 2;  // of K, and of V
+  static constexpr int kSlack = 5;                      // see OnlineSoftmax
 };
 
 template <int kQK, int kV>
@@ -24,12 +19,13 @@ struct BackwardTiles {
   static constexpr bool kIsWide = kQK > 128;
   static constexpr int kQueries = kQK <= 64 ? 128 : 64;
   static constexpr int kKeys = kIsWide ? 80 : 128;
-  static constexpr int kKeyStages = 1;
+  static constexpr int kKeyStages = kQK <= 64 ? 2 : 1;  // of K, and of V
   static constexpr int kQueryStages = kQK == 128 ? 3 : 2;
-  static constexpr int kGradOutStages = kIsWide ? 1 : kQK <= 64 ? 2 : 3;
-  static constexpr bool kStagesGradQuery = !kIsWide;
-  static constexpr bool kGradQueryFirst = false;
-  static constexpr int kAblate = 0;
+  static constexpr int kGradOutStages = kIsWide ? 1 : kQueryStages;
+  // With more key tiles than this at one query block, waiting in line costs more than the two passes that it saves.
+  static constexpr int kLongestLine = kIsWide ? 32 : 48;
+  // Whether the narrow loop's warpgroups take turns at every step, or only start half a step apart.
+  static constexpr bool kTakesTurns = kQK == 128;
 };
 
 }  // namespace attnmux::hopper

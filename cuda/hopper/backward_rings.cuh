@@ -1,0 +1,92 @@
+// The arguments and the shared memory of backward's main kernel.
+#pragma once
+
+#include "common/backward_prepare.cuh"
+#include "common/schedule.h"
+#include "hopper/pipe.cuh"
+#include "hopper/shared_tile.cuh"
+
+namespace attnmux::hopper {
+
+constexpr int kBackwardWarpgroups = 2;  // of maths warps
+constexpr int kBackwardWarps = kBackwardWarpgroups * arch::kWarpgroupWarps;
+
+// dQ is computed in shares of this many queries by one panel.
+constexpr int kShareQueries = 64;
+
+// The traffic at one query block's dQ sums.
+struct alignas(8) VisitCounts {
+  unsigned arrived;  // key tiles
+  unsigned done;     // warpgroups
+};
+
+template <typename Tiles>
+struct BackwardArguments {
+  CUtensorMap query_map, key_map, value_map, grad_out_map, grad_query_map, grad_key_map, grad_value_map;
+  TensorView grad_query, grad_key, grad_value;
+  BackwardWorkspace<Tiles::kQueries, Tiles::kHeadDim> workspace;
+  Band band;
+  ScoreScale scale;
+  TileOrder order;  // over KV heads; a rank is a key tile and one of its parts
+  int group;        // query heads for each KV head
+  int parts;
+  bool deterministic;
+  bool has_line;         // see backward_grad_query.cuh
+  bool is_spread;        // see QueryWalk
+  float* part_sums;      // dK and dV of each part, if there are several
+  float* long_sums;      // dK and dV of each thread block, if a part can be too long for one sum
+  VisitCounts* visits;   // from here on, workspace counters: one for each query block
+  unsigned* tickets;     //
+  unsigned* parts_done;  // one for each warp of each key tile
+};
+
+struct BackwardWork {
+  int batch, kv_head, key_tile, part;
+  int steps;  // negative when the work has run out
+};
+
+// A step's place among those that sum one query block's dQ. Without a line it is uncounted.
+enum class VisitKind : int { Uncounted, First, Middle, Last, Only };
+
+__device__ __forceinline__ bool completes(VisitKind kind) { return kind >= VisitKind::Last; }
+
+// One step's call at the dQ sums of its query block. See backward_grad_query.cuh.
+struct Visit {
+  int index;  // of the block; negative when the work has run out
+  int batch, head, first_query;
+  VisitKind kind;
+  unsigned awaited;  // what VisitCounts::done must reach before the sums may be touched
+};
+
+// Each maths loop defines its own.
+template <typename Tiles, bool kIsWide>
+struct BackwardScratch;
+
+using TileQueue = WorkQueue<BackwardWork, 4>;
+
+template <typename Tiles>
+struct BackwardRings {
+  using KeyTile = SharedTile<Tiles::kKeys, Tiles::kHeadDim>;
+  using ValueTile = SharedTile<Tiles::kKeys, Tiles::kValueDim>;
+  using QueryTile = SharedTile<Tiles::kQueries, Tiles::kHeadDim>;
+  using GradOutTile = SharedTile<Tiles::kQueries, Tiles::kValueDim>;
+  using Block = QueryBlock<Tiles::kQueries>;
+  using VisitQueue = WorkQueue<Visit, 8>;
+
+  KeyTile key[Tiles::kKeyStages];
+  ValueTile value[Tiles::kKeyStages];
+  QueryTile query[Tiles::kQueryStages];
+  GradOutTile grad_out[Tiles::kGradOutStages];
+  BackwardScratch<Tiles, Tiles::kIsWide> scratch;
+  Block block[Tiles::kQueryStages];  // travels with Q
+  Visit visit[Tiles::kQueryStages];  // as does this
+  Pipe<Tiles::kKeyStages> key_pipe, value_pipe;
+  Pipe<Tiles::kQueryStages> query_pipe;
+  Pipe<Tiles::kGradOutStages> grad_out_pipe;
+  Pipe<2> score_pipe;
+  Pipe<1> visit_pipe[kBackwardWarpgroups];
+  TileQueue work;
+  VisitQueue visits;
+};
+
+}  // namespace attnmux::hopper
