@@ -336,9 +336,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   const int kv_heads = key.batch * key.heads, key_tiles = ceil_div(key.length, Tiles::kKeys);
   const int parts = choose_parts(args.band, kv_heads, args.group, Tiles::kQueries, Tiles::kKeys,
                                  device.multiprocessors * Tiles::kBlocks);
-  const int64_t row_bytes = (kHeadDim + kValueDim) * sizeof(uint16_t) + kHeadDim * sizeof(float);
-  args.order = BlockOrder::plan(args.band, kv_heads, key_tiles * parts, 1, row_bytes * query.length * args.group,
-                                device, Tiles::kBlocks);
+  args.order = BlockOrder::plan(args.band, kv_heads, key_tiles * parts, device, Tiles::kBlocks);
   const int64_t most_steps =
       ceil_div<int64_t>(widest_reach(args.band, Tiles::kKeys, query.length), Tiles::kQueries) * args.group;
   const bool is_parked = parts > 1 || most_steps > kLongestSumSteps<Element, Tiles>;

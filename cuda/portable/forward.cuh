@@ -113,7 +113,8 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
 
     work = shared.work;
     if (!Tiles::kIsLong || work.keys.size() <= kLongestKeys) break;
-    const ParkedOutput<OutMap> parked(args.long_sums, blockIdx.x * kWarps + threadIdx.x / arch::kWarpSize);
+    float* block_sums = args.long_sums + blockIdx.x * (kParkedBytes<Tiles> / sizeof(float));
+    const ParkedOutput<OutMap> parked(block_sums, threadIdx.x / arch::kWarpSize);
     if (first_key - work.keys.begin > kLongestKeys) parked.add_to(out.values, softmax, args.scale);
     if (first_key >= work.keys.end) break;
     parked.take(out.values, softmax);
@@ -141,9 +142,8 @@ template <typename Element, typename Tiles>
 void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   const TensorView &query = params.query, &key = params.key;
   const int group = query.heads / key.heads;
-  const int64_t kv_bytes = int64_t(key.length) * (key.width + params.value.width) * sizeof(uint16_t);
   const BlockOrder order =
-      BlockOrder::plan(params.band, query.batch * query.heads, ceil_div(query.length, Tiles::kQueries), group, kv_bytes,
+      BlockOrder::plan(params.band, query.batch * query.heads, ceil_div(query.length, Tiles::kQueries),
                        device_facts(launch.device), Tiles::kBlocks);
   void* long_sums = Tiles::kIsLong ? launch.allocate(order.tiles() * kParkedBytes<Tiles>) : nullptr;
   launch_kernel<forward_kernel<Element, Tiles>>(

@@ -19,12 +19,11 @@ struct BlockOrder {
   TileOrder share;
   int shares;
 
-  // The arguments are those of TileOrder::plan; `blocks` of them fit one multiprocessor.
-  static BlockOrder plan(const Band& band, int heads, int ranks, int sharing, int64_t streamed_bytes,
-                         const DeviceFacts& device, int blocks) {
+  // `blocks` fit one multiprocessor.
+  static BlockOrder plan(const Band& band, int heads, int ranks, const DeviceFacts& device, int blocks) {
     const int shares = std::gcd(heads, device.chiplets);
     const int workers = ceil_div(device.multiprocessors * blocks, shares);
-    return {TileOrder::plan(band, heads / shares, ranks, sharing, streamed_bytes, workers, device.cache_bytes), shares};
+    return {TileOrder::plan(band, heads / shares, ranks, workers), shares};
   }
 
   int tiles() const { return share.tiles() * shares; }

@@ -52,6 +52,13 @@ __device__ __forceinline__ float2 unpack(uint32_t pair) {
   return {float(halves.x), float(halves.y)};
 }
 
+// Keeps the compiler from moving the computation of these registers below this point.
+template <typename Value, int kValues>
+__device__ __forceinline__ void pin(Value (&values)[kValues]) {
+#pragma unroll
+  for (Value& value : values) asm volatile("" : "+v"(value));
+}
+
 // The same value, but what follows from it is not computed ahead of a loop, where it would tie up registers.
 __device__ __forceinline__ uint32_t not_hoisted(uint32_t value) {
   asm volatile("" : "+v"(value));

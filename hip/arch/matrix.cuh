@@ -121,10 +121,7 @@ __device__ __forceinline__ void multiply_tile(float* sums, const Operand& left, 
 // Clang sinks a product below later branches but leaves its loads above them, which RDNA has too few registers for.
 template <int kValues>
 __device__ __forceinline__ void end_product(float (&sums)[kValues]) {
-  if constexpr (is_rdna(kFamily)) {
-#pragma unroll
-    for (float& sum : sums) asm volatile("" : "+v"(sum));
-  }
+  if constexpr (is_rdna(kFamily)) pin(sums);
 }
 
 template <typename Element>
