@@ -14,7 +14,7 @@ DeviceFacts describe_device(int device) {
   const int shared_limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   int family = kFamilies - 1;
   while (family > 0 && shared_bytes(Family(family)) > shared_limit) --family;
-  return {attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrL2CacheSize), 1, Family(family)};
+  return {attribute(cudaDevAttrMultiProcessorCount), 1, Family(family)};
 }
 
 void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments) {

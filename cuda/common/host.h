@@ -18,8 +18,8 @@ void check(cudaError_t status, const char* action);
 constexpr int kMostDevices = 128;
 
 struct DeviceFacts {
-  int multiprocessors, cache_bytes;
-  int chiplets;  // each has an L2 of `cache_bytes`
+  int multiprocessors;
+  int chiplets;  // each has an L2 of its own
   arch::Family family;
 };
 const DeviceFacts& device_facts(int device);

@@ -30,8 +30,8 @@ struct ForwardWork {
   Range keys;
 };
 
-// For one block: its output, and four references for each thread. The host cannot ask ParkedOutput, which
-// depends on the warp size.
+// For one block: its output, and four references for each thread. The host cannot ask ParkedOutput, which depends on
+// the warp size.
 template <typename Tiles>
 constexpr size_t kParkedBytes = (Tiles::kQueries * Tiles::kValueDim + 4 * Tiles::kThreads) * sizeof(float);
 

@@ -13,9 +13,7 @@ DeviceFacts describe_device(int device) {
   check(hipGetDeviceProperties(&properties, device), "reading the device's properties");
   const std::string full_name = properties.gcnArchName, name = full_name.substr(0, full_name.find(':'));
   const int units = properties.multiProcessorCount;
-  const auto facts = [&](Family family, int chiplets) {
-    return DeviceFacts{units, properties.l2CacheSize, larger(chiplets, 1), family};
-  };
+  const auto facts = [&](Family family, int chiplets) { return DeviceFacts{units, larger(chiplets, 1), family}; };
   // Chiplets are counted from the compute units, so that a partition of a GPU gets its own number.
   if (name == "gfx90a") return facts(Family::Cdna2, 1);
   if (name == "gfx942") return facts(Family::Cdna2, units / 38);
