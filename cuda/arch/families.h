@@ -1,5 +1,5 @@
 // The tile table of the portable kernels on NVIDIA. GPUs are told apart by the shared memory that a block may have.
-// Rows were timed on an H100 only.
+// Only an H100 was timed; the other families get its rows where they fit.
 #pragma once
 
 #include "portable/shapes.h"
@@ -36,6 +36,7 @@ constexpr portable::ForwardShape forward_shape(Family family, int head_dim) {
   // warps, warp_queries, keys, holds_queries, blocks
   if (head_dim <= 64 && family == Family::Shared227K) return {4, 32, 48, false, 3};
   if (head_dim <= 64) return {4, 32, 64, false, 2};
+  if (head_dim <= 128 && family == Family::Shared99K) return {8, 16, 64, false, 1};
   if (head_dim <= 128) return {4, 32, 48, false, 2};
   if (family == Family::Shared99K) return {4, 16, 32, false, 1};
   return {8, 16, family == Family::Shared227K ? 96 : 64, false, 1};
