@@ -18,7 +18,10 @@ _PROPERTIES = re.compile(
     r"(?:\s+ptxas info\s*: Used (?P<registers>\d+) registers)?"
 )
 # ptxas files some of these under "info", so a compiler flag cannot make them errors.
-_SLOWDOWN = re.compile(r"^.*(?:wgmma.*serialized|setmaxnreg.*ignored|Potential Performance Loss).*$", re.MULTILINE)
+_SLOWDOWN = re.compile(
+    r"^.*(?:wgmma.*serialized|setmaxnreg.*ignored|Potential Performance Loss|warpgroup\.\w+ is injected).*$",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
