@@ -10,28 +10,35 @@ namespace attnmux {
 
 // Maps a ticket to a head (counted across the batch) and a rank among that head's tiles; rank 0 is the longest tile.
 // Heads go a group at a time, so that what they stream stays in L2, and a group goes rank by rank. Where tiles differ
-// in length, the last group is large enough that the launch ends on short tiles.
+// in length, the last group is large enough that the launch ends on short tiles. It may not fit L2, so it takes a run
+// of ranks from each head in turn: tiles that start together share their loads.
 struct TileOrder {
   int heads, ranks;
   int group_size, leading_heads;  // the heads after `leading_heads` are the last group
+  int last_run;
 
   struct Position {
     int head, rank;
   };
 
+  // A `group_size` above 1 keeps the tiles of a head apart, in the last group too.
   static TileOrder plan(const Band& band, int heads, int ranks, int workers, int group_size = 1) {
     const int last_group = band.is_full() ? 0 : smaller(ceil_div(3 * workers / 2, ranks), heads);
-    return {heads, ranks, group_size, (heads - last_group) / group_size * group_size};
+    const int last_run = group_size > 1 ? 1 : ceil_div(ranks, 4);
+    return {heads, ranks, group_size, (heads - last_group) / group_size * group_size, last_run};
   }
 
   ATTNMUX_INLINE int tiles() const { return heads * ranks; }
 
   ATTNMUX_INLINE Position at(unsigned ticket) const {
-    const bool is_leading = ticket < unsigned(leading_heads * ranks);
-    const unsigned size = is_leading ? group_size : heads - leading_heads;
-    if (!is_leading) ticket -= leading_heads * ranks;
-    const unsigned row = ticket / size;
-    return {int((is_leading ? row / ranks * size : leading_heads) + ticket % size), int(row % ranks)};
+    if (ticket < unsigned(leading_heads * ranks)) {
+      const unsigned row = ticket / group_size;
+      return {int(row / ranks * group_size + ticket % group_size), int(row % ranks)};
+    }
+    ticket -= leading_heads * ranks;
+    const unsigned round = (heads - leading_heads) * last_run, first_rank = ticket / round * last_run;
+    const unsigned run = smaller(last_run, ranks - first_rank);
+    return {int(leading_heads + ticket % round / run), int(first_rank + ticket % round % run)};
   }
 };
 

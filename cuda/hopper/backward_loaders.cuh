@@ -5,28 +5,47 @@
 
 namespace attnmux::hopper {
 
-// The order of a key tile's steps: query blocks, and within each the heads of the GQA group.
+// The order of a key tile's steps, over query blocks and the heads of the GQA group.
 //
-// Normally every tile walks down from its last block, so the tiles of a head travel together through L2, and a fixed
-// line costs only its first wait. Spread tiles keep out of each other's way in a free line: each starts at its own
-// diagonal, and walks up if the band ends there, or else down and round.
-struct QueryWalk {
-  Range blocks;
-  int block, head_in_group, direction;
-
-  __device__ __forceinline__ QueryWalk(Range seen, unsigned first_step, unsigned group, bool is_spread, bool is_full,
-                                       unsigned diagonal)
-      : blocks(seen), head_in_group(first_step % group), direction(is_spread && !is_full ? 1 : -1) {
-    const unsigned passed = first_step / group + (is_spread && is_full ? diagonal : 0);
-    block = direction > 0 ? blocks.begin + passed : blocks.end - 1 - passed % blocks.size();
+// Normally every tile walks down from its last block, all heads of a block together, so that the tiles of a KV head
+// travel through L2 side by side, and a fixed line costs only its first wait. Spread tiles keep out of each other's way
+// in a free line: head after head, each starts at its own diagonal and walks up if the band ends there, or else down
+// and round.
+class QueryWalk {
+ public:
+  template <typename Tiles>
+  __device__ __forceinline__ QueryWalk(const BackwardArguments<Tiles>& args, Range blocks, unsigned key_tile,
+                                       unsigned first_step)
+      : blocks_(blocks) {
+    const unsigned inner = args.is_spread ? blocks.size() : args.group;
+    outer_ = first_step / inner;
+    inner_ = first_step % inner;
+    turned_ = key_tile * Tiles::kKeys / Tiles::kQueries % blocks.size();
   }
 
-  __device__ __forceinline__ void advance(int group) {
-    if (++head_in_group < group) return;
-    head_in_group = 0;
-    block += direction;
-    if (block < blocks.begin) block = blocks.end - 1;
+  template <typename Tiles>
+  __device__ __forceinline__ int head_in_group(const BackwardArguments<Tiles>& args) const {
+    return args.is_spread ? outer_ : inner_;
   }
+
+  template <typename Tiles>
+  __device__ __forceinline__ int block(const BackwardArguments<Tiles>& args) const {
+    if (!args.is_spread) return blocks_.end - 1 - outer_;
+    if (!args.band.is_full()) return blocks_.begin + inner_;
+    const int block = blocks_.end - 1 - turned_ - inner_;
+    return block < blocks_.begin ? block + blocks_.size() : block;
+  }
+
+  template <typename Tiles>
+  __device__ __forceinline__ void advance(const BackwardArguments<Tiles>& args) {
+    if (++inner_ < (args.is_spread ? blocks_.size() : args.group)) return;
+    inner_ = 0;
+    ++outer_;
+  }
+
+ private:
+  Range blocks_;
+  int outer_, inner_, turned_;
 };
 
 // Every tile is drawn by ticket, the first too: in deterministic mode a tile waits for earlier ones, which must
@@ -49,11 +68,10 @@ __device__ __forceinline__ void load_query_blocks(const BackwardArguments<Tiles>
     shared.work.publish(work_at, {batch, kv_head, int(key_tile), int(part), steps});
     if (steps == 0) continue;
 
-    QueryWalk walk(blocks, first_step, args.group, args.is_spread, args.band.is_full(),
-                   key_tile * Tiles::kKeys / Tiles::kQueries);
+    QueryWalk walk(args, blocks, key_tile, first_step);
 #pragma unroll 1
-    for (int left = steps; left > 0; --left, walk.advance(args.group)) {
-      const int head = kv_head * args.group + walk.head_in_group, block = walk.block;
+    for (int left = steps; left > 0; --left, walk.advance(args)) {
+      const int head = kv_head * args.group + walk.head_in_group(args), block = walk.block(args);
       const int index = (batch * args.grad_query.heads + head) * args.workspace.blocks_per_head + block;
       const int first_query = block * Tiles::kQueries;
       const Visit visit = join_line(args, index, batch, head, first_query, key_tile);

@@ -8,7 +8,7 @@ struct ForwardTiles {
   static constexpr int kHeadDim = kQK, kValueDim = kV;
   static constexpr int kWarpgroups = kQK <= 64 ? 3 : 2;  // of 64 queries each
   static constexpr int kKeys = kQK <= 192 ? 128 : 80;
-  static constexpr int kQueryStages = kQK <= 128 ? 2 : 1;
+  static constexpr int kQueryStages = kQK <= 64 ? 3 : kQK <= 128 ? 2 : 1;
   static constexpr int kKeyStages = kQK <= 64 ? 4 : 2;  // of K, and of V
   static constexpr int kSlack = 5;                      // see OnlineSoftmax
 };
