@@ -78,6 +78,9 @@ class Problem(NamedTuple):
     transformed: bool = False  # under vmap, forward-mode AD or double backward
     huge: bool = False  # a length, or batch times heads, reaches 2^30
     empty: bool = False  # some dimension is 0
+    single: bool = False  # there is one query, or one key
+    large: bool = False  # a length passes 2^15, batch or heads reach 2^16, or a tensor may reach 2^31 elements
+    large_mask: bool = False  # with the band written into it, the mask reaches 2^31 elements
 
 
 def stats_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -44,6 +44,12 @@ def architecture(device: torch.device) -> str:
     return f"sm_{properties.major}{properties.minor}"
 
 
+def compute_capability(device: torch.device) -> int:
+    """Such as 90 or 120; 0 for a device that is no NVIDIA GPU."""
+    arch = architecture(device)
+    return int(arch.removeprefix("sm_")) if arch.startswith("sm_") else 0
+
+
 class NativeBackend:
     """Serves calls through the `forward` and `backward` ops that a library registers in `_attnmux_<name>`."""
 
@@ -64,7 +70,7 @@ class NativeBackend:
 
     def code_runs_on(self, code: str, arch: str) -> bool:
         """Whether machine code built under the first name runs on this architecture."""
-        return code in (arch, f"{arch}a")
+        return code.partition(":")[0] in (arch, f"{arch}a")
 
     def runtime_conflict(self) -> str | None:
         """Why the library must not be loaded into this process, if so."""

@@ -8,6 +8,7 @@ import torch
 
 from attnmux.backends._ck import Ck
 from attnmux.backends._cuda import Cuda
+from attnmux.backends._cudnn import Cudnn
 from attnmux.backends._hopper import Hopper
 from attnmux.backends._interface import Backend
 from attnmux.backends._math import Math
@@ -17,6 +18,7 @@ _IN_ORDER_OF_PREFERENCE: tuple[Backend, ...] = (
     Hopper(),
     Cuda(),
     Ck(),
+    Cudnn(),
     Torch(),
     Math(),
 )

@@ -1,11 +1,13 @@
-"""The `torch` backend: torch's fused CPU kernel, kept away from the inputs that it gets wrong."""
+"""The `torch` backend: torch's fused kernels, kept away from the inputs that they get wrong. This is the CPU side."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attnmux.backends import _torch_gpu
 from attnmux.backends._interface import Call, Gradients, Saved, refuse_extras
 from attnmux.backends._layout import as_gradient
+from attnmux.backends._operands import stats_from_lse
 from attnmux.problem import DTYPES, Extras, Problem
 
 _fused_forward = torch._scaled_dot_product_flash_attention_for_cpu
@@ -26,10 +28,12 @@ class Torch:
     name = "torch"
 
     def unavailable(self, device: torch.device) -> list[str]:
-        return [] if device.type == "cpu" else [f"serves CPU tensors only, got {device.type}"]
+        return [] if device.type == "cpu" else _torch_gpu.unavailable(device)
 
     def refusals(self, problem: Problem) -> list[str]:
-        reasons = self.unavailable(problem.device)
+        if problem.device.type != "cpu":
+            return _torch_gpu.refusals(problem)
+        reasons = []
         if problem.head_dim != problem.value_dim and not problem.empty:
             reasons.append(f"needs one head dim for query and value, got {problem.head_dim} and {problem.value_dim}")
         if problem.window:
@@ -43,6 +47,8 @@ class Torch:
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
     ) -> tuple[Tensor, Tensor | None]:
+        if query.is_cuda:
+            return _torch_gpu.forward(call, query, key, value, extras.attn_mask, out, stats)
         if call.return_lse and query.element_size() == 2:
             # In 16 bits the kernel takes a coarse exponential, which is good for the output but not for the LSE.
             out = call.new_output(query) if out is None else out
@@ -58,14 +64,13 @@ class Torch:
             result = out.copy_(result)
         elif result.stride() != call.out_strides:
             result = call.new_output(query).copy_(result)
-        if not stats:
-            return result, None
-        # With no bias the LSE is itself a good offset and leaves a log-sum of 0: the pair that a complex cast gives.
-        return result, torch.view_as_real(lse.to(lse.dtype.to_complex(), memory_format=torch.contiguous_format))
+        return result, stats_from_lse(lse) if stats else None
 
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
+        if grad_out.is_cuda:
+            return _torch_gpu.backward(call, saved, grad_out, grad_lse, mask_grad)
         lse = saved.stats.sum(-1)
         # In 16 bits the kernel rounds the gradients after every block, so its error grows with the length.
         grad_out, query, key, value, out = [tensor.to(lse.dtype) for tensor in (grad_out, *saved[:4])]

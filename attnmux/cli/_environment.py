@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import attnmux
+from attnmux.backends._cudnn import version_name
 
 
 def describe_environment() -> dict[str, Any]:
@@ -64,4 +65,4 @@ def _cudnn_version() -> str | None:
         version = torch.backends.cudnn.version() if torch.version.cuda else None
     except RuntimeError as error:  # the library found at run time is not the one that torch was built for
         return f"unusable ({error})"
-    return f"{version // 10000}.{version // 100 % 100}.{version % 100}" if version else None
+    return version_name(version) if version else None

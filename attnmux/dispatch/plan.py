@@ -35,6 +35,22 @@ class Plan:
         record.count(self.backend)
 
 
+def _longest_ordinary(geometry: Geometry) -> int:
+    """The greatest length at which a call is not `Problem.large`."""
+    batch, heads = math.prod(geometry.batch), geometry.heads
+    if batch >= 2**16 or heads >= 2**16:
+        return 0
+    per_token = batch * heads * (max(geometry.head_dim, geometry.value_dim) + 16)  # rows may be padded
+    return min(2**15, (2**31 - 1) // max(per_token, 1))
+
+
+def _is_large_mask(mask: Tensor | None, queries: int, keys: int, banded: bool) -> bool:
+    if mask is None:
+        return False
+    rows = queries if banded else math.prod(mask.shape[-2:-1])
+    return bool(math.prod(mask.shape[:-2]) * rows * keys >= 2**31)
+
+
 def describe(
     geometry: Geometry, query: Tensor, extras: Extras, options: Options, needs_grad: bool
 ) -> tuple[Call, Problem]:
@@ -83,6 +99,9 @@ def describe(
         needs_grad=needs_grad,
         huge=bool(max(queries, keys, batch_size * heads) >= _HUGE),
         empty=0 in (batch_size, heads, queries, keys, head_dim, value_dim),
+        single=bool(queries == 1 or keys == 1),
+        large=bool(max(queries, keys) > _longest_ordinary(geometry)),
+        large_mask=_is_large_mask(extras.attn_mask, queries, keys, left != OPEN or right != OPEN),
     )
     return call, problem
 
@@ -99,7 +118,8 @@ def make_plan(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options
     kernels = backend if reshape.is_4d(geometry, query, key, value, extras) else reshape.Reshaped(backend, geometry)
     if allowed != options.backend:
         options = options._replace(backend=allowed)
-    long_keys = range(geometry.queries + max(options.left, options.right, 0) + 2, _HUGE)
+    shortest, longest = geometry.queries + max(options.left, options.right, 0) + 2, _longest_ordinary(geometry)
+    long_keys = range(max(shortest, longest + 1), _HUGE) if problem.large else range(shortest, longest + 1)
     return Plan(kernels, call, options, backend.name, fallback, long_keys)
 
 

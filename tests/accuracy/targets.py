@@ -40,6 +40,30 @@ def plain_call(query, key, value, arguments):
     )
 
 
+def is_modest(query, key):
+    heads, longest = query.shape[:-2].numel(), max(query.shape[-2], key.shape[-2])
+    return heads < 2**16 and longest <= 2**15 and heads * longest * query.shape[-1] <= 2**30
+
+
+def masked_call(query, key, value, arguments):
+    return (
+        query.dtype != torch.float64
+        and is_modest(query, key)
+        and not uses(arguments, "dropout_p", "softcap", "alibi_slopes", "sinks")
+    )
+
+
+def cudnn_call(query, key, value, arguments):
+    return (
+        fused_call(query, key, value, arguments)
+        and plain_call(query, key, value, arguments | {"scale": None})
+        and (arguments.get("scale") is None or arguments["scale"] > 0)
+        and query.shape[-1] in range(8, 129, 8)
+        and min(query.shape[-2], key.shape[-2]) > 1
+        and is_modest(query, key)
+    )
+
+
 @dataclass(frozen=True)
 class Target:
     device: str
@@ -75,6 +99,8 @@ TARGETS = [
     Target("cuda", "hopper", fused_call, is_default=True, architectures="sm_90"),
     Target("cuda", "cuda", fused_call, architectures=r"sm_(8|9|10|12)\d"),
     Target("cuda", "ck", fused_call, is_default=True, architectures="gfx"),
+    Target("cuda", "cudnn", cudnn_call, architectures=r"sm_(8|9|1\d)\d"),
+    Target("cuda", "torch", masked_call, architectures=r"sm_(8|9|1\d)\d"),
 ]
 
 
@@ -91,5 +117,6 @@ def _parametrize(targets):
 on_every_target = _parametrize(TARGETS)
 on_gpu_targets = _parametrize([target for target in TARGETS if target.device != "cpu"])
 on_math_targets = _parametrize([target for target in TARGETS if target.backend == "math"])
+on_masked_targets = _parametrize([target for target in TARGETS if target.must_serve is masked_call])
 on_fused_targets = _parametrize([target for target in TARGETS if target.must_serve is fused_call])
 in_half_dtypes = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=["bf16", "fp16"])

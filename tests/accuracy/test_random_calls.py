@@ -18,7 +18,7 @@ from inputs import (
     normal,
     small_integers,
 )
-from targets import HALF_DTYPES, fused_call, on_every_target, on_math_targets, plain_call
+from targets import HALF_DTYPES, cudnn_call, fused_call, on_every_target, on_math_targets, plain_call
 
 TILE_EDGES = [64, 80, 128, 160, 192, 256, 384, 512, 640]
 LENGTHS = st.one_of(
@@ -81,10 +81,10 @@ def rows_with_several_keys(queries, keys, is_causal=False, causal_align="top_lef
 @st.composite
 def cases(draw, target):
     # Most draws are calls that the backend must serve; the rest go wherever the dispatcher sends them.
-    is_plain = target.must_serve is plain_call and draw(st.sampled_from([True, True, True, False]))
+    is_plain = target.must_serve in (plain_call, cudnn_call) and draw(st.sampled_from([True, True, True, False]))
     queries = draw(LENGTHS)
     keys = draw(st.one_of(LENGTHS, st.just(queries)))
-    head_dim = draw(HEAD_DIMS)
+    head_dim = draw(st.sampled_from(range(8, 129, 8)) if is_plain and target.must_serve is cudnn_call else HEAD_DIMS)
     value_dim = head_dim if is_plain else draw(st.one_of(st.just(head_dim), HEAD_DIMS))
     kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 5, 7]))
     batch = draw(st.integers(1, 3))
