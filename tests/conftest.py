@@ -1,10 +1,14 @@
-"""The `gpu` marker, the `device` fixture and the hypothesis profile that all the tests share."""
+"""The `gpu` marker, the fixtures and the hypothesis profile that all the tests share."""
 
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+import attnmux
+from attnmux.backends import _native, _order, _registry, _selftest
+from attnmux.dispatch import timing
 
 settings.register_profile(
     "attnmux", derandomize=True, deadline=None, database=None, print_blob=False, suppress_health_check=list(HealthCheck)
@@ -29,3 +33,27 @@ def pytest_runtest_teardown(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """`pretend("gfx942", backend, ...)` has the dispatcher take the CPU for that GPU, with these backends in place.
+
+    The test starts with default preferences and no verdicts or times, and leaves none behind.
+    """
+
+    def install(architecture, *backends):
+        monkeypatch.setattr(_native, "architecture", lambda device: architecture)
+        for backend in backends:
+            monkeypatch.setitem(_registry.BACKENDS, backend.name, backend)
+        _registry.forget_choices()
+
+    monkeypatch.setattr(_native, "devices", lambda: [torch.device("cpu")])
+    monkeypatch.setattr(_registry, "_disabled", {})
+    monkeypatch.setattr(_selftest, "_verdicts", {})
+    monkeypatch.setattr(timing, "_seconds", {})
+    monkeypatch.setattr(_order, "_preference", _order.Library.Default)
+    monkeypatch.setattr(_order, "_environment_prefers_ck", False)
+    monkeypatch.setattr(attnmux.backends, "benchmark", False)
+    yield install
+    _registry.forget_choices()

@@ -1,36 +1,105 @@
 """Which backends exist on this machine, and which of them may serve a call."""
 
+import sys as _sys
 import threading as _threading
 from collections.abc import Sequence as _Sequence
 from contextlib import ContextDecorator as _ContextDecorator
+from types import ModuleType as _ModuleType
 from typing import Any as _Any
 
 import torch as _pytorch
 
 from attnmux import problem as _problem
-from attnmux.backends import _native, _registry
+from attnmux.backends import _native, _order, _registry, _selftest
+from attnmux.backends._switches import (
+    cudnn_sdp_enabled,
+    enable_cudnn_sdp,
+    enable_flash_sdp,
+    enable_math_sdp,
+    enable_mem_efficient_sdp,
+    flash_sdp_enabled,
+    math_sdp_enabled,
+    mem_efficient_sdp_enabled,
+)
 
-__all__ = ["available", "build_info", "enable", "sdpa_kernel"]
+__all__ = [
+    "available",
+    "benchmark",
+    "build_info",
+    "cudnn_sdp_enabled",
+    "enable",
+    "enable_cudnn_sdp",
+    "enable_flash_sdp",
+    "enable_math_sdp",
+    "enable_mem_efficient_sdp",
+    "flash_sdp_enabled",
+    "is_ck_sdpa_available",
+    "math_sdp_enabled",
+    "mem_efficient_sdp_enabled",
+    "preferred_rocm_fa_library",
+    "sdpa_kernel",
+]
+
+benchmark: bool = False
+"""Set it to time the backends that accept a call, once for each kind of call, and keep the fastest."""
+
+
+class _Settings(_ModuleType):
+    """This module's type, so that setting `benchmark` reaches the choices that are already cached."""
+
+    def __setattr__(self, name: str, value: _Any) -> None:
+        if name != "benchmark":
+            return super().__setattr__(name, value)
+        with _registry.preferences_lock:
+            super().__setattr__(name, _problem.check_flag("attnmux.backends.benchmark", value))
+            _registry.forget_choices()
+
+
+_sys.modules[__name__].__class__ = _Settings
 
 
 def _unavailable(device: _pytorch.device | str) -> dict[str, list[str]]:
     """Every backend, in order of preference, with all the reasons why it cannot run on `device` (none: it can)."""
     device = _pytorch.device(device)
     return {
-        name: _registry.turned_off(name) + backend.unavailable(device) for name, backend in _registry.BACKENDS.items()
+        name: _registry.turned_off(name) + _selftest.failed(name, device) + _registry.BACKENDS[name].unavailable(device)
+        for name in _order.on_device(device)
     }
 
 
 def available(device: _pytorch.device | str | None = None) -> list[str]:
     """The enabled backends that can run on `device` (default: on any device here), in order of preference."""
-    devices = ["cpu", *(f"cuda:{index}" for index in range(_pytorch.cuda.device_count()))]
-    reports = [_unavailable(each) for each in (devices if device is None else [device])]
-    return [name for name in _registry.BACKENDS if any(not report[name] for report in reports)]
+    reports = [_unavailable(each) for each in (_native.devices() if device is None else [device])]
+    return [name for name in reports[-1] if any(not report[name] for report in reports)]
 
 
 def enable(name: str, on: bool = True) -> None:
     """Turns a backend on or off for the whole process, from the next call on, in compiled models too."""
-    _registry.set_enabled(_registry.check_name(name), _problem.check_flag("on", on))
+    _registry.set_enabled([_registry.check_name(name)], _problem.check_flag("on", on), f"enable({name!r}, False)")
+
+
+def preferred_rocm_fa_library(backend: str | _order.Library | None = None) -> _order.Library:
+    """Says which of `aotriton` and `ck` is tried first on an AMD GPU, from the next call on, in compiled models too.
+
+    Args:
+        backend: "aotriton", "ck", "default" or a member of torch's enum; None only reads. "default" means aotriton,
+            unless TORCH_ROCM_FA_PREFER_CK=1 or torch's own preference says ck.
+
+    Returns:
+        The preference in force, as a member of torch's enum: `Default`, `AOTriton` or `Ck`.
+
+    Raises:
+        RuntimeError: the name is unknown, or this is ROCm and `ck` cannot run here.
+        ValueError: `backend` is of another type.
+    """
+    if backend is not None:
+        _order.set_rocm_preference(backend)
+    return _order.rocm_preference()
+
+
+def is_ck_sdpa_available() -> bool:
+    """Whether `ck` was built and runs on a GPU here."""
+    return not _order.why_no_ck()
 
 
 def build_info() -> dict[str, _Any]:

@@ -32,6 +32,18 @@ def read_build_info(directory: Path) -> dict[str, Any]:
     return info
 
 
+def devices() -> list[torch.device]:
+    """The CPU, then each GPU."""
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def architecture(device: torch.device) -> str:
     """Such as "sm_90" or "gfx942"; for a device that is no GPU, its type."""
     if device.type != "cuda":
@@ -56,6 +68,9 @@ class NativeBackend:
     name: str
     hardware: str  # the devices that `runs_on` accepts, in words
     build_flag: str  # the setting that builds the library
+    # What a build would serve, for the refusals of one that is absent.
+    default_dtypes: tuple[str, ...] = ("bfloat16", "float16")
+    default_max_head_dim = 256
 
     _forward: Callable[..., None]
     _backward: Callable[..., None]
@@ -112,7 +127,8 @@ class NativeBackend:
     def refusals(self, problem: Problem) -> list[str]:
         reasons = self.unavailable(problem.device)
         built = self._build_info["backends"].get(self.name, {})
-        dtypes, max_head_dim = built.get("dtypes", ["bfloat16", "float16"]), built.get("max_head_dim", 256)
+        dtypes = built.get("dtypes", self.default_dtypes)
+        max_head_dim = built.get("max_head_dim", self.default_max_head_dim)
         dtype = str(problem.dtype).removeprefix("torch.")
         if dtype not in dtypes:
             reasons.append(f"needs {' or '.join(dtypes)}, got {dtype}")

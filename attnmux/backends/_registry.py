@@ -1,11 +1,12 @@
 """The backends, and the user's preferences among them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from attnmux.backends._aotriton import Aotriton
 from attnmux.backends._ck import Ck
 from attnmux.backends._cuda import Cuda
 from attnmux.backends._cudnn import Cudnn
@@ -17,6 +18,7 @@ from attnmux.backends._torch import Torch
 _IN_ORDER_OF_PREFERENCE: tuple[Backend, ...] = (
     Hopper(),
     Cuda(),
+    Aotriton(),
     Ck(),
     Cudnn(),
     Torch(),
@@ -26,10 +28,12 @@ BACKENDS = {backend.name: backend for backend in _IN_ORDER_OF_PREFERENCE}
 
 _CACHE_LIMIT = 4096
 
-_disabled: set[str] = set()
+_disabled: dict[str, str] = {}
 _caches: list[dict[Any, Any]] = []
 # Held while a choice is made and cached, so that one made under old preferences cannot be stored after they change.
 preferences_lock = threading.RLock()
+# Cached choices may rest on facts that change without a word to us. Each function here says whether one has.
+watches: dict[str, Callable[[], bool]] = {}
 
 open_scopes: list[tuple[int, str]] = []  # (thread, names) of each `sdpa_kernel` block, innermost last
 traced_scopes: list[str] = []  # the blocks inside code that is being compiled, which leave no trace at run time
@@ -64,15 +68,32 @@ def join_names(names: str | Sequence[str]) -> str:
     return ",".join([check_name(name) for name in names])
 
 
-def set_enabled(name: str, on: bool) -> None:
+def forget_choices() -> None:
     with preferences_lock:
-        (_disabled.discard if on else _disabled.add)(name)
+        watches.clear()
         for cache in _caches:
             cache.clear()
 
 
+def check_watches() -> None:
+    for has_changed in tuple(watches.values()):
+        if has_changed():
+            return forget_choices()
+
+
+def set_enabled(names: Sequence[str], on: bool, switch: str) -> None:
+    """`switch` is the call that does it, for the refusal to name."""
+    with preferences_lock:
+        for name in names:
+            if on:
+                _disabled.pop(name, None)
+            else:
+                _disabled[name] = switch
+        forget_choices()
+
+
 def turned_off(name: str) -> list[str]:
-    return [f"turned off by attnmux.backends.enable({name!r}, False)"] if name in _disabled else []
+    return [f"turned off by attnmux.backends.{_disabled[name]}"] if name in _disabled else []
 
 
 def scoped_names() -> str | None:

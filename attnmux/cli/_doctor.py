@@ -6,15 +6,23 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 import attnmux
+from attnmux.backends import _registry, _selftest
 from attnmux.cli._common import format_table
 from attnmux.cli._environment import describe_environment, version_line
 
 HELP = "print versions, devices, what was built, and why any backend is unavailable"
 
+_OTHER_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "TORCH_ROCM_FA_PREFER_CK")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print it as JSON")
+    parser.add_argument(
+        "--check", action="store_true", help="test every available backend against math, and exit with 1 if one fails"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -24,10 +32,27 @@ def run(arguments: argparse.Namespace) -> int:
     report["variables"] = {
         name: value
         for name, value in sorted(os.environ.items())
-        if name.startswith("ATTNMUX_") or name == "CUDA_VISIBLE_DEVICES"
+        if name.startswith("ATTNMUX_") or name in _OTHER_VARIABLES
     }
+    if arguments.check:
+        report["checks"] = {device: _check(device, backends) for device, backends in report["backends"].items()}
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
-    return 0
+    return int(any(any(faults.values()) for faults in report.get("checks", {}).values()))
+
+
+def _check(name: str, backends: dict[str, list[str]]) -> dict[str, list[str]]:
+    """The faults of each backend that can run on the device, turned off or not."""
+    device = torch.device(name)
+    runnable = [_registry.BACKENDS[each] for each in backends if not _registry.BACKENDS[each].unavailable(device)]
+    return {backend.name: _selftest.find_faults(backend, device) for backend in runnable}
+
+
+def _status(reasons: list[str], faults: list[str] | None) -> str:
+    if faults:
+        return f"FAILED its self-test: {'; '.join(faults)}"
+    if reasons:
+        return f"unavailable: {'; '.join(reasons)}"
+    return "available" if faults is None else "available, and passed its self-test"
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
@@ -45,11 +70,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield "GPUs: none" + (" visible to torch" if has_support else " (this torch was built for the CPU only)")
     for device, backends in report["backends"].items():
         yield f"\n{device}: {titles[device]}"
-        rows = [
-            ["", name, f"unavailable: {'; '.join(reasons)}" if reasons else "available"]
-            for name, reasons in backends.items()
-        ]
-        yield format_table(rows)
+        checks = report.get("checks", {}).get(device, {})
+        yield format_table([["", name, _status(reasons, checks.get(name))] for name, reasons in backends.items()])
 
 
 def _build_lines(build: dict[str, Any]) -> Iterator[str]:

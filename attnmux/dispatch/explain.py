@@ -1,9 +1,10 @@
 """Which backend would serve a call, and why not the others."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from attnmux.backends import _registry
 from attnmux.dispatch import arguments, plan, select
@@ -14,12 +15,14 @@ from attnmux.dispatch.autograd import is_transformed, wants_gradient
 class Explanation:
     backend: str | None  # None when every backend refuses
     refusals: dict[str, list[str]]  # all the reasons of each backend that refuses
+    times: dict[str, float] = field(default_factory=dict)  # in seconds, under `attnmux.backends.benchmark`
 
     def __repr__(self) -> str:
-        rows = [("backend", "verdict", "reasons")]
+        rows = [("backend", "verdict", "time or reasons" if self.times else "reasons")]
         for name in _registry.BACKENDS:
             verdict = "chosen" if name == self.backend else "refuses" if name in self.refusals else "accepts"
-            first, *rest = self.refusals[name] if verdict == "refuses" else [""]
+            time = f"{self.times[name] * 1e6:.1f} us" if name in self.times else ""
+            first, *rest = self.refusals[name] if verdict == "refuses" else [time]
             rows += [(name, verdict, first), *(("", "", reason) for reason in rest)]
         width = max(len(row[0]) for row in rows)
         return "\n".join(f"{name:{width}}  {verdict:7}  {reason}".rstrip() for name, verdict, reason in rows)
@@ -47,9 +50,12 @@ def explain(
 ) -> Explanation:
     """Says how `scaled_dot_product_attention` would serve these arguments, without running it.
 
+    Only with `attnmux.backends.benchmark` set does anything run: the backends are timed, as by a first call.
+
     Returns:
         An object that prints as a table. `.backend` is the chosen backend's name, or None if all refuse;
-        `.refusals` maps the name of each backend that refuses to all its reasons.
+        `.refusals` maps the name of each backend that refuses to all its reasons, and `.times` that of each timed
+        one to its seconds.
     """
     query, key, value, extras, options, geometry = arguments.parse(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
@@ -58,6 +64,11 @@ def explain(
     needs_grad = wants_gradient(query, key, value, extras)
     if out is not None:
         arguments.check_out(out, query, geometry.out_shape, needs_grad)
-    _, problem = plan.describe(geometry, query, extras, options, needs_grad)
+    call, problem = plan.describe(geometry, query, extras, options, needs_grad)
     problem = problem._replace(transformed=is_transformed(query, key, value, *extras))
-    return Explanation(*select.survey(problem, plan.allowed_names(options)))
+    allowed = plan.allowed_names(options)
+    trial = plan.trial_for(problem, call, geometry, (query, key, value), extras)
+    can_run = not problem.transformed and not any(map(is_fake, (query, key, value)))
+    times = select.race(trial, allowed) if trial is not None and can_run else {}
+    accepting, refusals = select.survey(problem, allowed)
+    return Explanation(next(iter(times or accepting), None), refusals, times)

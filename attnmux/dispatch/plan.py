@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux.backends import _math, _registry
+from attnmux import backends
+from attnmux.backends import _math, _order, _registry
 from attnmux.backends._interface import Call, Kernels
 from attnmux.backends._layout import dense_strides
-from attnmux.dispatch import record, reshape, select
+from attnmux.dispatch import record, reshape, select, timing
 from attnmux.problem import OPEN, Extras, Geometry, Options, Problem, check_tensors
 
 _HUGE = 2**30
@@ -107,19 +108,34 @@ def describe(
 
 
 def allowed_names(options: Options) -> str | None:
-    return options.backend or (_registry.scoped_names() if _registry.open_scopes else None)
+    return (
+        options.backend or (_registry.scoped_names() if _registry.open_scopes else None) or _order.environment_names()
+    )
+
+
+def trial_for(
+    problem: Problem, call: Call, geometry: Geometry, tensors: tuple[Tensor, Tensor, Tensor], extras: Extras
+) -> timing.Trial | None:
+    """What to time the backends on, if the user wants them timed and the call has work for them."""
+    if not backends.benchmark or problem.empty or problem.device.type == "meta":
+        return None
+    return timing.Trial(problem, call, geometry, tensors, extras)
 
 
 def make_plan(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool) -> Plan:
     geometry = check_tensors(query, key, value, extras, options.enable_gqa)
     call, problem = describe(geometry, query, extras, options, needs_grad)
     allowed = allowed_names(options)
-    backend, fallback = select.choose(problem, allowed)
-    kernels = backend if reshape.is_4d(geometry, query, key, value, extras) else reshape.Reshaped(backend, geometry)
+    trial = trial_for(problem, call, geometry, (query, key, value), extras)
+    backend, fallback = select.choose(problem, allowed, trial)
+    kernels = reshape.fit(backend, geometry, query, key, value, extras)
     if allowed != options.backend:
         options = options._replace(backend=allowed)
     shortest, longest = geometry.queries + max(options.left, options.right, 0) + 2, _longest_ordinary(geometry)
     long_keys = range(max(shortest, longest + 1), _HUGE) if problem.large else range(shortest, longest + 1)
+    if trial is not None:  # only the lengths that share these times
+        limit = 1 << (geometry.keys - 1).bit_length()
+        long_keys = range(max(long_keys.start, limit // 2 + 1), min(long_keys.stop, limit + 1))
     return Plan(kernels, call, options, backend.name, fallback, long_keys)
 
 
@@ -130,6 +146,8 @@ def signature(*tensors: Tensor | None) -> tuple[Any, ...]:
 
 def cached_plan(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool) -> Plan:
     """For real, dense tensors and checked options."""
+    if _registry.watches:
+        _registry.check_watches()
     cache_key = (signature(query, key, value, *extras), query.stride(), options, allowed_names(options), needs_grad)
     plan: Plan | None = _plans.get(cache_key)
     if plan is None:

@@ -10,7 +10,7 @@ from attnmux.backends._layout import as_gradient
 from attnmux.problem import Extras, Geometry
 
 
-def is_4d(geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> bool:
+def _is_4d(geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> bool:
     """Whether a backend can take the tensors as they are."""
     return (
         query.dim() == key.dim() == value.dim() == 4
@@ -103,3 +103,8 @@ class Reshaped:
             None if mask is None or grads.attn_mask is None else _fold_gradient(grads.attn_mask, mask, batch),
             grads.sinks,
         )
+
+
+def fit(kernels: Kernels, geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> Kernels:
+    """A backend's kernels, made to take these tensors."""
+    return kernels if _is_4d(geometry, query, key, value, extras) else Reshaped(kernels, geometry)

@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 
 from attnmux.backends import _registry
 from attnmux.backends._dropout import draw_state
-from attnmux.backends._registry import open_scopes, scoped_names
+from attnmux.backends._registry import open_scopes, scoped_names, watches
 from attnmux.dispatch import arguments, ops
 from attnmux.dispatch.autograd import apply_attention, wants_gradient
 from attnmux.dispatch.overlap import check_no_overlap
@@ -110,6 +110,8 @@ def scaled_dot_product_attention(
     else:
         extras = Extras(attn_mask, alibi_slopes, sinks)
         needs_grad = wants_gradient(query, key, value, extras)
+    if watches:
+        _registry.check_watches()
     cache_key: Any
     try:
         cache_key = (

@@ -31,6 +31,14 @@ def fused_call(query, key, value, arguments):
     )
 
 
+def wide_fused_call(query, key, value, arguments):
+    return (
+        query.dtype in (*HALF_DTYPES, torch.float32)
+        and max(query.shape[-1], value.shape[-1]) <= 512
+        and not uses(arguments, *MASKS_AND_SCORE_CHANGES)
+    )
+
+
 def plain_call(query, key, value, arguments):
     realigned_or_scaled = arguments.get("causal_align") == "bottom_right" or uses(arguments, "scale")
     return (
@@ -98,7 +106,8 @@ TARGETS = [
     Target("cuda", "math", any_call),
     Target("cuda", "hopper", fused_call, is_default=True, architectures="sm_90"),
     Target("cuda", "cuda", fused_call, architectures=r"sm_(8|9|10|12)\d"),
-    Target("cuda", "ck", fused_call, is_default=True, architectures="gfx"),
+    Target("cuda", "aotriton", wide_fused_call, architectures=r"gfx|sm_(8|9|10|12)\d"),
+    Target("cuda", "ck", fused_call, architectures="gfx"),
     Target("cuda", "cudnn", cudnn_call, architectures=r"sm_(8|9|1\d)\d"),
     Target("cuda", "torch", masked_call, architectures=r"sm_(8|9|1\d)\d"),
 ]
@@ -118,5 +127,5 @@ on_every_target = _parametrize(TARGETS)
 on_gpu_targets = _parametrize([target for target in TARGETS if target.device != "cpu"])
 on_math_targets = _parametrize([target for target in TARGETS if target.backend == "math"])
 on_masked_targets = _parametrize([target for target in TARGETS if target.must_serve is masked_call])
-on_fused_targets = _parametrize([target for target in TARGETS if target.must_serve is fused_call])
+on_fused_targets = _parametrize([target for target in TARGETS if target.must_serve in (fused_call, wide_fused_call)])
 in_half_dtypes = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=["bf16", "fp16"])

@@ -18,7 +18,7 @@ from inputs import (
     normal,
     small_integers,
 )
-from targets import HALF_DTYPES, cudnn_call, fused_call, on_every_target, on_math_targets, plain_call
+from targets import HALF_DTYPES, cudnn_call, fused_call, on_every_target, on_math_targets, plain_call, wide_fused_call
 
 TILE_EDGES = [64, 80, 128, 160, 192, 256, 384, 512, 640]
 LENGTHS = st.one_of(
@@ -125,7 +125,7 @@ def for_random_cases(request, target):
 
     def run(function, examples):
         on_gpu = target.device != "cpu"
-        examples *= 5 if target.must_serve is fused_call else 1
+        examples *= 5 if target.must_serve in (fused_call, wide_fused_call) else 1
         # Shrinking takes hundreds of calls, and after a device fault none of them means anything.
         phases = [Phase.generate] if on_gpu else [Phase.generate, Phase.shrink]
         configure = settings(max_examples=examples, phases=phases, report_multiple_bugs=False)

@@ -11,9 +11,9 @@ def fused_backend(device):
     if device.type == "cpu":
         return "torch"
     if torch.version.hip:
-        return "ck"
+        return "aotriton"
     major, _ = torch.cuda.get_device_capability(device)
-    return "hopper" if major == 9 else "cuda" if major in (8, 10, 12) else "math"
+    return "hopper" if major == 9 else "cuda" if major == 8 else "cudnn" if major >= 10 else "math"
 
 
 def usual_dtype(device):

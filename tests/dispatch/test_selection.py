@@ -24,7 +24,12 @@ def never_warned(monkeypatch):
 
 
 def test_public_names():
-    assert set(attnmux.backends.__all__) == {"available", "build_info", "enable", "sdpa_kernel"}
+    families = ("flash", "mem_efficient", "cudnn", "math")
+    assert set(attnmux.backends.__all__) == {
+        *("available", "benchmark", "build_info", "enable", "sdpa_kernel"),
+        *("preferred_rocm_fa_library", "is_ck_sdpa_available"),
+        *(name for family in families for name in (f"enable_{family}_sdp", f"{family}_sdp_enabled")),
+    }
     assert all(hasattr(attnmux, name) for name in attnmux.__all__)
 
 

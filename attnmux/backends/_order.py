@@ -1,0 +1,86 @@
+"""The order in which backends are tried, and the user's say in it: ATTNMUX_BACKEND and the ROCm preference."""
+
+import functools
+import os
+import warnings
+
+import torch
+from torch._C import _ROCmFABackend as Library
+
+from attnmux.backends import _native, _registry
+
+_LIBRARIES = {"default": Library.Default, "aotriton": Library.AOTriton, "ck": Library.Ck}
+
+# Read once, as torch does: a change could not reach the choices that are already cached.
+_named_by_environment = [name for name in map(str.strip, os.environ.get("ATTNMUX_BACKEND", "").split(",")) if name]
+_environment_prefers_ck = os.environ.get("TORCH_ROCM_FA_PREFER_CK") == "1"
+
+_preference = Library.Default
+
+
+def environment_names() -> str | None:
+    """The backends that ATTNMUX_BACKEND allows, joined by commas."""
+    try:
+        return _registry.join_names(_named_by_environment) if _named_by_environment else None
+    except ValueError as error:
+        raise ValueError(f"in ATTNMUX_BACKEND, {error}") from None
+
+
+def on_device(device: torch.device) -> list[str]:
+    """Every backend's name, the most preferred first."""
+    names = list(_registry.BACKENDS)
+    if _native.compute_capability(device) >= 100:  # we have no kernels tuned for these
+        names.sort(key=lambda name: name != "cudnn")
+    if _native.architecture(device).startswith("gfx"):
+        if _preference == Library.Default and not _environment_prefers_ck:
+            seen = _torch_preference()
+            _registry.watches.setdefault("torch's ROCm preference", lambda: _torch_preference() != seen)
+        if rocm_preference() == Library.Ck:
+            names.remove("ck")
+            names.insert(names.index("aotriton"), "ck")
+    return names
+
+
+def _torch_preference() -> Library:
+    return torch._C._get_rocm_fa_preferred_backend()
+
+
+def _on_rocm() -> bool:
+    return bool(torch.version.hip) or any(_native.architecture(each).startswith("gfx") for each in _native.devices())
+
+
+def why_no_ck() -> list[str]:
+    """Why `ck` runs on no device here; nothing if it runs on one."""
+    reports = [_registry.BACKENDS["ck"].unavailable(device) for device in _native.devices()]
+    return reports[-1] if all(reports) else []
+
+
+@functools.cache
+def _warn_once_of_missing_ck(source: str, reasons: str) -> None:
+    warnings.warn(f"{source} asks for ck, but attnmux prefers aotriton, because ck {reasons}", stacklevel=2)
+
+
+def rocm_preference() -> Library:
+    """The preference in force."""
+    if _preference != Library.Default:
+        return _preference
+    if not (_environment_prefers_ck or _torch_preference() == Library.Ck):
+        return Library.AOTriton if _on_rocm() else Library.Default
+    if _on_rocm() and (reasons := why_no_ck()):
+        source = "TORCH_ROCM_FA_PREFER_CK=1" if _environment_prefers_ck else "torch's preferred_rocm_fa_library"
+        _warn_once_of_missing_ck(source, "; ".join(reasons))
+        return Library.AOTriton
+    return Library.Ck
+
+
+def set_rocm_preference(backend: object) -> None:
+    global _preference
+    library = _LIBRARIES.get(backend) if isinstance(backend, str) else backend
+    if not isinstance(library, Library):
+        kind = RuntimeError if isinstance(backend, str) else ValueError  # as torch's
+        raise kind(f"Unknown input value. Choose from: {', '.join(_LIBRARIES)}. Got {backend!r}.")
+    if library == Library.Ck and _on_rocm() and (reasons := why_no_ck()):
+        raise RuntimeError(f"cannot prefer ck, which {'; '.join(reasons)}")
+    with _registry.preferences_lock:
+        _preference = library
+        _registry.forget_choices()

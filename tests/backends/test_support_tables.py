@@ -1,0 +1,139 @@
+"""The tables of docs/backends.md, held to what the backends report on a complete build; and the guards on size."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import attnmux
+from attnmux.backends import _native, _registry
+from attnmux.backends._aotriton import Aotriton
+from attnmux.problem import Problem
+from tools import variants
+
+PAGE = (Path(__file__).parents[2] / "docs/backends.md").read_text(encoding="utf-8")
+FEATURES = {
+    "bf16, fp16": [{"dtype": torch.bfloat16}, {"dtype": torch.float16}],
+    "fp32": [{"dtype": torch.float32}],
+    "fp64": [{"dtype": torch.float64}],
+    "Head dim not a multiple of 8": [{"head_dim": 20, "value_dim": 20}],
+    "`D != Dv`": [{"value_dim": 32}],
+    "Backward": [{"needs_grad": True}],
+    "Causal, top-left": [{"causal": True}],
+    "Causal, bottom-right": [{"causal": True, "bottom_right": True}],
+    "Causal with a scale of 0 or less": [{"causal": True, "positive_scale": False}],
+    "Window": [{"window": True}],
+    "One query, or one key": [{"single": True}],
+    "Large calls": [{"large": True}],
+    "Bool mask": [{"mask_dtype": torch.bool}],
+    "Float mask, and its gradient": [{"mask_dtype": torch.float32, "needs_grad": True}],
+    "Dropout, softcap, ALiBi, sinks": [{name: True} for name in ("dropout", "softcap", "alibi", "sinks")],
+    "`torch.func`, forward-mode AD, double backward": [{"transformed": True}],
+}
+
+
+def table(first_heading):
+    block = re.search(rf"^\| {first_heading} \|.*?\n\n", PAGE, re.DOTALL | re.MULTILINE)[0]
+    headings, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in block.strip().splitlines())
+    return {row[0]: dict(zip(headings[1:], row[1:], strict=True)) for row in rows}
+
+
+ORDERS = {
+    architecture: re.findall(r"`(\w+)`", row["Backends, in order"])
+    for architectures, row in table("Device").items()
+    for architecture in architectures.lower().split(", ")
+}
+
+
+@pytest.fixture
+def machine(pretend, monkeypatch):
+    """Stands for a machine with one kind of device and everything built for it. Returns that device."""
+
+    def install(architecture):
+        platform = "hip" if architecture.startswith("gfx") else "cuda"
+        built = {
+            library.name: variants.Target(library, tuple(library.architectures.values())).info()
+            for library in variants.LIBRARIES
+            if library.platform == platform
+        }
+        natives = [type(each)() for each in _registry.BACKENDS.values() if isinstance(each, _native.NativeBackend)]
+        for backend in natives:
+            backend._build_info, backend._load_failure = {"backends": built}, None
+        pretend(architecture, *natives)
+        return torch.device("cpu" if architecture == "cpu" else "cuda:0")
+
+    monkeypatch.setattr(Aotriton, "_add_variant", lambda *_: None)
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
+    return install
+
+
+def test_every_architecture_that_can_be_built_for_is_listed():
+    assert {*variants.supported_architectures("cuda"), *variants.supported_architectures("hip"), "cpu"} == set(ORDERS)
+
+
+@pytest.mark.parametrize("architecture", ORDERS)
+def test_order_and_features_on_each_device(machine, architecture):
+    device, features = machine(architecture), table("Feature")
+    assert [name for name, reasons in attnmux.backends._unavailable(device).items() if not reasons] == ORDERS[
+        architecture
+    ]
+    assert set(features) == {*FEATURES, "Largest head dim"}
+    for name in ORDERS[architecture]:
+
+        def accepts(name=name, **changes):
+            return not _registry.BACKENDS[name].refusals(Problem(device, torch.bfloat16, 64, 64)._replace(**changes))
+
+        column = f"`torch`, {'CPU' if architecture == 'cpu' else 'GPU'}" if name == "torch" else f"`{name}`"
+        for feature, cases in FEATURES.items():
+            assert {"yes" if accepts(**case) else "no" for case in cases} == {features[feature][column]}, (
+                name,
+                feature,
+            )
+        largest = max(dim for dim in range(8, 2049, 8) if accepts(head_dim=dim, value_dim=dim))
+        assert features["Largest head dim"][column] == ("any" if largest == 2048 else str(largest)), name
+
+
+@pytest.mark.parametrize(
+    ("version", "reason"), [(91002, "needs cuDNN 9.15.1 or later, got 9.10.2"), (None, "torch was built without cuDNN")]
+)
+def test_cudnn_is_guarded_by_its_version(machine, monkeypatch, version, reason):
+    device = machine("sm_100")
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
+    assert _registry.BACKENDS["cudnn"].refusals(Problem(device, torch.bfloat16, 64, 64)) == [reason]
+
+
+@pytest.mark.parametrize(
+    ("shape", "mask_shape", "is_causal", "cause"),
+    [
+        ((1, 1, 2**15, 64), None, False, None),
+        ((1, 1, 2**15 + 1, 64), None, False, "needs lengths up to 32768"),
+        ((2**16, 1, 4, 64), None, False, "batch and heads below 65536"),
+        ((1, 2**16, 4, 64), None, False, "batch and heads below 65536"),
+        ((16, 64, 2**14, 128), None, False, "tensors below 2^31 elements"),
+        ((8, 1, 2**14, 64), (8, 1, 1, 2**14), False, None),
+        ((8, 1, 2**14, 64), (8, 1, 1, 2**14), True, "needs attn_mask"),
+    ],
+)
+def test_torch_refuses_gpu_calls_beyond_its_kernels_reach(machine, shape, mask_shape, is_causal, cause):
+    machine("sm_90")
+    query = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    mask = mask_shape and torch.empty(mask_shape, dtype=torch.bool, device="meta")
+    reasons = attnmux.explain(query, query, query, mask, is_causal=is_causal).refusals.get("torch", [])
+    assert [cause in reason for reason in reasons] == ([] if cause is None else [True])
+
+
+def test_a_growing_key_length_meets_the_guard(machine, monkeypatch):
+    machine("sm_90")
+    monkeypatch.setattr(type(_registry.BACKENDS["torch"]), "forward", _registry.BACKENDS["math"].forward)
+    key = torch.empty(1, 1, 2**15 + 2, 8, device="meta")
+    for length, expected in [
+        (100, "torch"),
+        (2**15, "torch"),
+        (2**15 + 1, "math"),
+        (2**15 + 2, "math"),
+        (101, "torch"),
+    ]:
+        with attnmux.record() as calls:
+            attnmux.scaled_dot_product_attention(key[:, :, :1], *[key[:, :, :length]] * 2, backend=["torch", "math"])
+        assert calls == {expected: 1}
