@@ -2,12 +2,17 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from attnmux.backends import _selftest
+from attnmux.backends._aotriton import Aotriton
+from attnmux.backends._ck import Ck
 from tests import emulator
-from tools import rocm_toolchain
+from tools import native, rocm_toolchain
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,6 +22,12 @@ def toolchain():
         stop = pytest.fail if os.environ.get("ATTNMUX_REQUIRE_ROCM") == "1" else pytest.skip
         stop("needs the HIP toolchain: run `make test-rocm`")
     return prefix
+
+
+@pytest.fixture(autouse=True)
+def no_self_test(monkeypatch):
+    """It would add launches to those that tests count. test_preference.py overrides this, and runs it."""
+    monkeypatch.setattr(_selftest, "_PROVEN", (*_selftest._PROVEN, *emulator.TARGETS))
 
 
 @pytest.fixture(params=emulator.TARGETS)
@@ -35,3 +46,31 @@ def build_library(tmp_path_factory):
         return ctypes.CDLL(str(library))
 
     return build
+
+
+@pytest.fixture(scope="session")
+def emulated_build(request, toolchain, tmp_path_factory):
+    """Brings the libraries up to date, as a user's build would, and loads them over the stand-in runtime."""
+    architectures = os.environ.get("PYTORCH_ROCM_ARCH") or ";".join(emulator.TARGETS)
+    variables = {"USE_ROCM": "1", "ROCM_PATH": str(toolchain), "PYTORCH_ROCM_ARCH": architectures}
+    if any(item.get_closest_marker("exhaustive") for item in request.session.items):
+        variables["ATTNMUX_AOTRITON_VARIANTS"] = "*"
+    command = [sys.executable, "-m", "tools.native", "--emulated"]
+    subprocess.run(command, cwd=native.ROOT, env=os.environ | variables, check=True)
+    shim = tmp_path_factory.mktemp("shim") / "libtorch_hip.so"
+    compiler = [toolchain / "llvm/bin/clang++", "-shared", "-fPIC", f"-Wl,-soname,{shim.name},--no-as-needed"]
+    inputs = [Path(__file__).with_name("torch_gpu.cpp"), *native.EMULATED.glob("*.so")]
+    subprocess.run([*compiler, *inputs, f"-Wl,-rpath,{native.EMULATED}", "-o", shim], check=True)
+    emulator.load_runtime()
+    ctypes.CDLL(str(shim))
+    return native.EMULATED
+
+
+@pytest.fixture(scope="session")
+def ck_backend(emulated_build):
+    return Ck(emulated_build)
+
+
+@pytest.fixture(scope="session")
+def aotriton_backend(emulated_build):
+    return Aotriton(emulated_build)

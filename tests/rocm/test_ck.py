@@ -1,11 +1,6 @@
 """The `ck` library as it ships, from the public call through its host code to AMD machine code, under emulation."""
 
-import ctypes
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,34 +13,16 @@ from test_random_calls import cases
 
 import attnmux
 from attnmux.backends import _native, _registry
-from attnmux.backends._ck import Ck
 from tests import emulator
-from tools import native
 
 CK = Target("cpu", "ck", fused_call, is_default=True)
 
 
-@pytest.fixture(scope="session")
-def backend(toolchain, tmp_path_factory):
-    """Brings the library up to date, as a user's build would, and loads it over the stand-in runtime."""
-    architectures = os.environ.get("PYTORCH_ROCM_ARCH") or ";".join(emulator.TARGETS)
-    variables = {"USE_ROCM": "1", "ROCM_PATH": str(toolchain), "PYTORCH_ROCM_ARCH": architectures}
-    command = [sys.executable, "-m", "tools.native", "--emulated"]
-    subprocess.run(command, cwd=native.ROOT, env=os.environ | variables, check=True)
-    shim = tmp_path_factory.mktemp("ck") / "libtorch_hip.so"
-    compiler = [toolchain / "llvm/bin/clang++", "-shared", "-fPIC", f"-Wl,-soname,{shim.name},--no-as-needed"]
-    inputs = [Path(__file__).with_name("torch_gpu.cpp"), native.EMULATED / "libattnmux_ck.so"]
-    subprocess.run([*compiler, *inputs, f"-Wl,-rpath,{native.EMULATED}", "-o", shim], check=True)
-    emulator.load_runtime()
-    ctypes.CDLL(str(shim))
-    return Ck(native.EMULATED)
-
-
 @pytest.fixture
-def open_gpu(backend, architecture, monkeypatch):
+def open_gpu(ck_backend, architecture, monkeypatch):
     """Opens an emulated GPU, which the dispatcher takes the CPU for."""
     monkeypatch.setattr(_native, "architecture", lambda device: architecture)
-    monkeypatch.setitem(_registry.BACKENDS, "ck", backend)
+    monkeypatch.setitem(_registry.BACKENDS, "ck", ck_backend)
     attnmux.backends.enable("ck")  # forgets the choices made for the real CPU, and below those made here
     yield lambda **options: emulator.Device(architecture, **options)
     attnmux.backends.enable("ck")

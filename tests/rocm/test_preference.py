@@ -1,0 +1,68 @@
+"""Flipping the preference between `ck` and `aotriton`, from the public call down to each family's machine code."""
+
+import pytest
+import torch
+from checks import check
+from inputs import PEAKED, make_qkv
+from targets import Target, fused_call
+
+import attnmux
+from attnmux.backends import preferred_rocm_fa_library
+from tests import emulator
+
+KERNELS = {
+    "ck": ["forward_kernel", "backward_prepare_kernel", "backward_kernel", "backward_finish_kernel"],
+    "aotriton": ["forward", "query_gradient", "key_value_gradients"],
+}
+
+
+@pytest.fixture
+def no_self_test():
+    """Here the self-test runs, as it does for a user."""
+
+
+@pytest.fixture
+def gpu(pretend, architecture, ck_backend, aotriton_backend):
+    pretend(architecture, ck_backend, aotriton_backend)
+    with emulator.Device(f"{architecture}:sramecc+:xnack-", compute_units=1) as device:
+        yield device
+
+
+def take_launches(device):
+    """The kernels launched since the last look. Only those of `ck` have C++ names."""
+    names = [launch.name for launch in device.launches]
+    device.launches.clear()
+    return [
+        next((kind for kind in KERNELS["ck"] if name.startswith("_ZN7attnmux") and kind in name), name)
+        for name in names
+    ]
+
+
+@pytest.mark.filterwarnings("error:.*self-test")
+def test_each_preference_launches_its_own_kernels_and_meets_the_rule(gpu):
+    assert attnmux.backends.is_ck_sdpa_available()
+    tested = set()
+    for preference, family in [("ck", "ck"), ("aotriton", "aotriton"), ("ck", "ck"), ("default", "aotriton")]:
+        preferred_rocm_fa_library(preference)
+        target = Target("cpu", family, fused_call, is_default=True)
+        qkv = make_qkv(target, (1, 2, 70, 64), keys=77, kv_heads=1, score_std=PEAKED)
+        check(target, *qkv, is_causal=True, enable_gqa=True)
+        # A family's first use is preceded by its self-test.
+        assert take_launches(gpu) == KERNELS[family] * (1 if family in tested else 2)
+        tested.add(family)
+
+
+@pytest.mark.parametrize("architecture", ["gfx942"])
+def test_aotriton_serves_what_ck_lacks(gpu):
+    preferred_rocm_fa_library("ck")
+    target = Target("cpu", "aotriton", lambda *call: True, is_default=True)
+    check(target, *make_qkv(target, (1, 1, 40, 32), dtype=torch.float32))
+    assert set(take_launches(gpu)) == set(KERNELS["aotriton"])
+
+
+@pytest.mark.parametrize("architecture", ["gfx942"])
+def test_benchmark_times_one_family_against_the_other(gpu):
+    attnmux.backends.benchmark = True
+    explanation = attnmux.explain(*make_qkv(Target("cpu", "ck", fused_call), (1, 1, 16, 64)), backend=[*KERNELS])
+    assert set(explanation.times) == set(KERNELS)
+    assert take_launches(gpu).count("forward_kernel") > 2
