@@ -49,6 +49,8 @@ def new_gradient(tensor: Tensor) -> Tensor:
 
 def as_gradient(values: Tensor, tensor: Tensor) -> Tensor:
     """`values` in the dtype and layout of a gradient for `tensor`, copied only if they differ."""
-    if values.dtype == tensor.dtype and values.stride() == cached_dense_strides(tensor.shape, tensor.stride()):
+    shape = tensor.shape
+    strides = cached_dense_strides(shape, tensor.stride())
+    if values.stride() == strides and values.dtype == tensor.dtype:
         return values
-    return new_gradient(tensor).copy_(values)
+    return tensor.new_empty_strided(shape, strides).copy_(values)

@@ -8,6 +8,9 @@ from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.backends._tiles import Rows, Tiles, broadcast_part
 from attnmux.problem import Extras, Problem
 
+# Rounding a row's statistics to one LSE scales all its gradients. Below these sizes, by less than the accuracy floor.
+LSE_LIMIT = {torch.float16: 2.0**13, torch.bfloat16: 2.0**16, torch.float32: 2.0**7, torch.float64: 2.0**13}
+
 
 def _offset(peak: Tensor) -> Tensor:
     """What to subtract from a row's scores: their maximum, or 0 while the row has no key."""
@@ -45,6 +48,11 @@ def differentiable_forward(
     with torch._C._DisableAutocast():
         out, stats = _attend(tiles, tiles.all_rows(), query, key.to(tiles.dtype), value.to(tiles.dtype))
     return out.to(query.dtype), stats
+
+
+def _may_have_lost_log_sum(stats: Tensor, dtype: torch.dtype) -> bool:
+    """Whether some row holds only a large LSE, as torch's CPU kernel leaves it. A GPU's values are never read."""
+    return stats.is_cpu and bool(((stats[..., 1] == 0) & (stats[..., 0].abs() >= LSE_LIMIT[dtype])).any())
 
 
 def _backward_rows(
@@ -115,7 +123,11 @@ class Math:
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
-        query, key, value, _, _, extras = saved
+        query, key, value, out, stats, extras = saved
+        if _may_have_lost_log_sum(stats, query.dtype):
+            _, fresh_stats = self.forward(call, query, key, value, extras, out.new_empty(out.shape), True)
+            assert fresh_stats is not None
+            saved = saved._replace(stats=fresh_stats)
         tiles = Tiles(call, query, key, value, extras)
         mask, sinks = extras.attn_mask if mask_grad else None, extras.sinks if sinks_grad else None
 

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from attnmux.backends._interface import Call, Gradients, Saved, refuse_extras
 from attnmux.backends._layout import as_gradient
+from attnmux.backends._math import LSE_LIMIT, Math
 from attnmux.problem import DTYPES, Extras, Problem
 
 _fused_forward = torch._scaled_dot_product_flash_attention_for_cpu
@@ -60,20 +61,24 @@ class Torch:
             result = call.new_output(query).copy_(result)
         if not stats:
             return result, None
-        # With no bias the LSE is itself a good offset and leaves a log-sum of 0: the pair that a complex cast gives.
+        # The kernel gives only the LSE. As the offset, it leaves a log-sum of 0: the pair that a complex cast gives.
         return result, torch.view_as_real(lse.to(lse.dtype.to_complex(), memory_format=torch.contiguous_format))
 
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
-        lse = saved.stats.sum(-1)
-        # In 16 bits the kernel rounds the gradients after every block, so its error grows with the length.
-        grad_out, query, key, value, out = [tensor.to(lse.dtype) for tensor in (grad_out, *saved[:4])]
+        query, key, value, out, stats, _ = saved
+        lse = stats.sum(-1)
+        if not torch.linalg.vector_norm(lse, torch.inf).item() < LSE_LIMIT[query.dtype]:
+            return Math().backward(call, saved, grad_out, grad_lse, mask_grad, sinks_grad)
+        if query.element_size() == 2:
+            # In 16 bits the kernel rounds its running sums, which spoils gradients whose parts cancel.
+            grad_out, query, key, value, out = grad_out.float(), query.float(), key.float(), value.float(), out.float()
         if grad_lse is not None:
             # The kernel takes no LSE gradient. One more column subtracts it from rowsum(dO * O), and does nothing else.
             grad_out, out = torch.cat((grad_out, grad_lse.unsqueeze(-1)), -1), pad(out, (0, 1), value=-1.0)
             query, key, value = (pad(tensor, (0, 1)) for tensor in (query, key, value))
-        tensors = map(_readable, (grad_out, query, key, value, out))
+        tensors = [each if each.is_contiguous() else _readable(each) for each in (grad_out, query, key, value, out)]
         grads = _fused_backward(*tensors, lse, 0.0, call.right == 0, scale=call.scale)
         if grad_lse is not None:
             grads = [grad[..., :-1] for grad in grads]
