@@ -15,6 +15,7 @@ from torch import Tensor
 
 OPEN = -1  # a side of the band that has no limit
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_WIDEST_WINDOW = 2**62  # beyond any length, and within what the ops take
 
 
 class Options(NamedTuple):
@@ -85,16 +86,33 @@ def stats_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def _python_scalar(name: str, value: Any) -> Any:
+    """The number in a NumPy scalar or a 0-dim tensor. Anything else comes back as it is."""
+    if isinstance(value, (int, float)) or getattr(value, "ndim", None) != 0:
+        return value
+    if isinstance(value, Tensor):
+        if value.requires_grad:
+            raise TypeError(f"{name} takes no gradient, but got a tensor that requires one")
+        if value.device.type != "cpu":  # reading it would make the host wait for the device
+            raise TypeError(f"{name} must be a Python value or a 0-dim CPU tensor, got a tensor on {value.device}")
+    return value.item()
+
+
 def check_flag(name: str, value: Any) -> bool:
+    value = _python_scalar(name, value)
     if not isinstance(value, (bool, torch.SymBool)):
         raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
     return bool(value)
 
 
 def _check_number(name: str, value: Any) -> float:
+    value = _python_scalar(name, value)
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} must be finite, got a number too large for a float") from None
     if not -math.inf < number < math.inf:
         raise ValueError(f"{name} must be finite, got {number}")
     return number
@@ -103,11 +121,12 @@ def _check_number(name: str, value: Any) -> float:
 def _check_window_side(side: Any) -> int:
     if side is None:
         return OPEN
+    side = _python_scalar("window", side)
     if isinstance(side, bool) or not isinstance(side, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"each side of window must be an int or None, got {type(side).__name__}")
     if side < OPEN:
         raise ValueError(f"each side of window must be at least 0, or -1 or None for no limit, got {side}")
-    return side if isinstance(side, (int, torch.SymInt)) else int(side)  # type: ignore[return-value]
+    return side if isinstance(side, torch.SymInt) else min(int(side), _WIDEST_WINDOW)  # type: ignore[return-value]
 
 
 def parse_options(
@@ -123,14 +142,14 @@ def parse_options(
     backend: str | None,
 ) -> Options:
     """Checks the scalar arguments as the user gave them."""
-    dropout_p = _check_number("dropout_p", dropout_p)
+    dropout_p = 0.0 if dropout_p is False else _check_number("dropout_p", dropout_p)  # as from `training and p`
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
     if softcap is not None:
         softcap = _check_number("softcap", softcap)
         if softcap <= 0:
             raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
-    if causal_align not in ("top_left", "bottom_right"):
+    if not isinstance(causal_align, str) or causal_align not in ("top_left", "bottom_right"):
         raise ValueError(f"causal_align must be 'top_left' or 'bottom_right', got {causal_align!r}")
     left = right = OPEN
     if window is not None:

@@ -20,6 +20,9 @@ from attnmux.problem import (
     stats_dtype,
 )
 
+# The tensor types whose memory a kernel may use directly. Any other must see the registered op.
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_OR_NONE = PLAIN | {type(None)}
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 

@@ -82,15 +82,16 @@ class Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, grad_stats: Tensor | None = None) -> Any:  # type: ignore[override]
         query, key, value, out, stats, *extras = ctx.saved_tensors
         saved = Saved(query, key, value, out, stats, Extras(*extras) if extras else NO_EXTRAS)
-        plan, needed = ctx.plan, ctx.needs_input_grad[2:]
+        plan = ctx.plan
         if grad_out is None:
             grad_out = torch.zeros_like(out)
         compiling = torch.compiler.is_dynamo_compiling()
         if not compiling and (torch.is_grad_enabled() or is_transformed(grad_out, grad_stats)):
+            needed = ctx.needs_input_grad[2:]
             return None, None, *_recomputed_gradients(saved, plan.options, grad_out, grad_stats, needed)
 
         grad_lse = None if grad_stats is None else grad_stats[..., 1]
-        mask_grad, sinks_grad = (needed[3], needed[5]) if extras else (False, False)
+        mask_grad, sinks_grad = (ctx.needs_input_grad[5], ctx.needs_input_grad[7]) if extras else (False, False)
         if compiling or type(grad_out) is not Tensor or torch._C._len_torch_dispatch_stack():
             grads = ops.call_backward(saved, plan.options, grad_out, grad_lse, mask_grad, sinks_grad)
         else:

@@ -8,6 +8,7 @@ from torch import Tensor
 from attnmux.backends import _registry
 from attnmux.dispatch import arguments, plan, select
 from attnmux.dispatch.autograd import is_transformed, wants_gradient
+from attnmux.dispatch.overlap import check_writable
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,8 +57,11 @@ def explain(
         causal_align, window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend,
     )  # fmt: skip
     needs_grad = wants_gradient(query, key, value, extras)
+    transformed = is_transformed(query, key, value, *extras)
     if out is not None:
         arguments.check_out(out, query, geometry.out_shape, needs_grad)
+        if not transformed and arguments.PLAIN_OR_NONE.issuperset(map(type, (out, query, key, value, *extras))):
+            check_writable(out, query, key, value, extras)
     _, problem = plan.describe(geometry, query, extras, options, needs_grad)
-    problem = problem._replace(transformed=is_transformed(query, key, value, *extras))
+    problem = problem._replace(transformed=transformed)
     return Explanation(*select.survey(problem, plan.allowed_names(options)))

@@ -106,7 +106,7 @@ def attention_backward(
     if (seed is not None) != (options.dropout_p > 0):
         made = "without" if seed is None else "with"
         raise ValueError(f"dropout_p is {dropout_p}, but state comes from a forward call {made} dropout")
-    if seed is not None:
+    if seed is not None or offset is not None:
         check_exactly("state.seed", seed, query.device, torch.int64, ())
         check_exactly("state.offset", offset, query.device, torch.int64, ())
         extras = arguments.with_rng_state(extras, torch.stack((seed, offset)))

@@ -1,10 +1,14 @@
-"""Whether `out=` shares memory with itself or an input. Interleaved slices of one buffer do not, and are allowed."""
+"""Whether `out=` may be written. It must share no memory with itself or an input; interleaved slices share none."""
 
 from collections import defaultdict
 
+import torch
 from torch import Tensor
 
+from attnmux.problem import Extras
+
 _SEARCH_LIMIT = 10_000
+_INPUT_NAMES = ("query", "key", "value", *Extras._fields)
 
 
 def _byte_steps(tensor: Tensor) -> list[tuple[int, int]]:
@@ -46,14 +50,17 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
     return bool(gaps)
 
 
-def check_no_overlap(out: Tensor, **inputs: Tensor | None) -> None:
+def check_writable(out: Tensor, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> None:
+    """For plain tensors, whose addresses can be read."""
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("out was made in inference mode, so it can be written only in inference mode")
     if out.numel() == 0 or out.is_meta:
         return
     if not out.is_contiguous() and _overlaps_itself(out):
         raise ValueError(f"out must not overlap itself, got shape {tuple(out.shape)} with strides {out.stride()}")
     storage = out.untyped_storage()
     start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-    for name, tensor in inputs.items():
+    for name, tensor in zip(_INPUT_NAMES, (query, key, value, *extras), strict=True):
         if tensor is None or tensor.numel() == 0:
             continue
         other = tensor.untyped_storage()

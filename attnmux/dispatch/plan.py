@@ -15,6 +15,7 @@ from attnmux.problem import OPEN, Extras, Geometry, Options, Problem, check_tens
 
 _HUGE = 2**30
 _SMALLEST_FP32 = torch.finfo(torch.float32).tiny
+_LARGEST_SOFTCAP = 2.0**100
 
 _plans = _registry.new_cache()
 
@@ -50,6 +51,11 @@ def describe(
     alibi = extras.alibi_slopes is not None
     bottom_right = bool(diagonal != 0 and (left != OPEN or right != OPEN or alibi))
 
+    # In fp32 a cap beyond these limits would be 0 or infinite, and give NaN. The nearest one gives the same softmax.
+    softcap = options.softcap
+    if softcap is not None and query.dtype != torch.float64:
+        softcap = min(max(softcap, _SMALLEST_FP32), _LARGEST_SOFTCAP)
+
     query_strides = query.stride()
     out_strides = dense_strides(out_shape, query_strides)
     call = Call(
@@ -58,7 +64,7 @@ def describe(
         right,
         bottom_right,
         options.dropout_p,
-        options.softcap,
+        softcap,
         options.return_lse,
         options.deterministic,
         out_shape,

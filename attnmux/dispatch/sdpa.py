@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch._C import (
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
@@ -22,14 +22,14 @@ from attnmux.backends import _registry
 from attnmux.backends._dropout import draw_state
 from attnmux.backends._registry import open_scopes, scoped_names
 from attnmux.dispatch import arguments, ops
+from attnmux.dispatch.arguments import PLAIN, PLAIN_OR_NONE
 from attnmux.dispatch.autograd import apply_attention, wants_gradient
-from attnmux.dispatch.overlap import check_no_overlap
+from attnmux.dispatch.overlap import check_writable
 from attnmux.dispatch.plan import Plan, cached_plan, make_plan, signature
 from attnmux.dispatch.record import recorders
 from attnmux.problem import NO_EXTRAS, Extras, Geometry, Options, check_tensors, parse_options
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
-_PLAIN_OR_NONE = _PLAIN | {type(None)}
+_NO_TENSORS = frozenset({type(None), bool, int, float, str})
 
 _plans = _registry.new_cache()
 _plans_for_long_keys = _registry.new_cache()
@@ -87,14 +87,14 @@ def scaled_dot_product_attention(
     bare = attn_mask is None and alibi_slopes is None and sinks is None and out is None
     if (
         is_dynamo_compiling()
-        or type(query) not in _PLAIN
-        or type(key) not in _PLAIN
-        or type(value) not in _PLAIN
+        or type(query) not in PLAIN
+        or type(key) not in PLAIN
+        or type(value) not in PLAIN
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _is_tracing()
-        or not (bare or {type(attn_mask), type(alibi_slopes), type(sinks), type(out)} <= _PLAIN_OR_NONE)
+        or not (bare or {type(attn_mask), type(alibi_slopes), type(sinks), type(out)} <= PLAIN_OR_NONE)
     ):
         parsed = arguments.parse(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
@@ -110,12 +110,17 @@ def scaled_dot_product_attention(
     else:
         extras = Extras(attn_mask, alibi_slopes, sinks)
         needs_grad = wants_gradient(query, key, value, extras)
+    if needs_grad and is_inference_mode_enabled():  # where even `enable_grad` records nothing
+        needs_grad = False
     cache_key: Any
     try:
         cache_key = (
             key.shape, value.shape, query.shape, query.stride(),
             query.dtype, key.dtype, value.dtype, query.device, key.device, value.device,
-            dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, return_lse, deterministic, backend,
+            dropout_p, is_causal, scale, enable_gqa, causal_align, return_lse, backend,
+            # With their types, or a plan made for True would let 1 skip the checks.
+            type(dropout_p), type(is_causal), type(scale), type(enable_gqa), type(return_lse),
+            window is softcap is deterministic is None or _rare_scalars_key(window, softcap, deterministic),
             needs_grad, bare or signature(attn_mask, alibi_slopes, sinks), scoped_names() if open_scopes else None,
         )  # fmt: skip
         plan = _plans.get(cache_key)
@@ -126,7 +131,10 @@ def scaled_dot_product_attention(
         plan = _plan_call(cache_key, query, key, value, extras, scalars, backend, needs_grad)
 
     if out is not None:
-        _prepare_out(out, plan, query, key, value, extras, needs_grad)
+        arguments.check_out(out, query, plan.call.out_shape, needs_grad)
+        check_writable(out, query, key, value, extras)
+        # Autograd must learn of the write, in case it saved this tensor for some other backward.
+        torch.autograd.graph.increment_version(out)
     if recorders or plan.fallback is not None:
         plan.announce()
     if dropout_p:
@@ -143,6 +151,18 @@ def scaled_dot_product_attention(
     return (result, stats.sum(-1)) if return_lse else result
 
 
+def _rare_scalars_key(window: Any, softcap: Any, deterministic: Any) -> tuple[Any, ...]:
+    sides = window if isinstance(window, (tuple, list)) else ()
+    return softcap, deterministic, type(softcap), type(deterministic), type(window), *sides, *map(type, sides)
+
+
+def _holds_tensor(values: Sequence[Any]) -> bool:
+    """A 0-dim tensor is hashed by identity and may change its value, so it cannot be part of a key."""
+    return not _NO_TENSORS.issuperset(map(type, values)) and any(
+        _holds_tensor(each) if isinstance(each, (tuple, list)) else isinstance(each, Tensor) for each in values
+    )
+
+
 def _plan_call(
     cache_key: Any,
     query: Tensor,
@@ -156,7 +176,7 @@ def _plan_call(
     def options() -> Options:
         return parse_options(*scalars, None if backend is None else _registry.join_names(backend))
 
-    if cache_key is None:
+    if cache_key is None or _holds_tensor(scalars):
         checked = options()
         check_tensors(query, key, value, extras, checked.enable_gqa)
         return cached_plan(query, key, value, extras, checked, needs_grad)
@@ -173,17 +193,6 @@ def _plan_call(
                 _registry.remember(_plans_for_long_keys, any_length_key, plan)
         _registry.remember(_plans, cache_key, plan)
     return plan
-
-
-def _prepare_out(
-    out: Tensor, plan: Plan, query: Tensor, key: Tensor, value: Tensor, extras: Extras, needs_grad: bool
-) -> None:
-    arguments.check_out(out, query, plan.call.out_shape, needs_grad)
-    if out.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError("out was made in inference mode, so it can be written only in inference mode")
-    check_no_overlap(out, query=query, key=key, value=value, **extras._asdict())
-    # Autograd must learn of the write, in case it saved this tensor for some other backward.
-    torch.autograd.graph.increment_version(out)
 
 
 def _through_op(

@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from calls import assert_same, fused_backend, qkv, randn, served_by, with_gradients
@@ -171,3 +172,14 @@ def test_exported_program_follows_autocast():
     module = torch.export.export(PrefersMath(), tensors).run_decompositions().module()
     with torch.autocast("cpu", torch.bfloat16):
         assert_same([module(*tensors)], [PrefersMath()(*tensors)])
+
+
+def test_numpy_scalars():
+    tensors, left = qkv(CPU), np.int64(3)
+    compiled = whole(lambda *tensors: sdpa(*tensors, scale=1 / np.sqrt(4), window=(left, 0)))
+    assert_same([compiled(*tensors)], [sdpa(*tensors, scale=0.5, window=(3, 0))])
+
+
+def test_a_function_decorated_with_a_preference():
+    with served_by("math"):
+        whole(sdpa_kernel("math")(lambda *tensors: sdpa(*tensors)))(*qkv(CPU))

@@ -158,3 +158,11 @@ def test_cuda_graph_holds_a_shape_first_seen_during_capture():
     tensors[0].detach().neg_()
     graph.replay()
     assert_same(results, step([tensor.detach().requires_grad_() for tensor in tensors]))
+
+
+def test_inference_mode_outranks_enable_grad():
+    tensors = qkv(CPU, grad=True)
+    with torch.inference_mode(), torch.enable_grad():
+        out = sdpa(*tensors)
+    assert not out.requires_grad
+    assert_same([out], [sdpa(*tensors)])

@@ -182,3 +182,23 @@ def test_a_plan_is_shared_only_by_lengths_that_it_fits(window, causal_align):
             assert_same([sdpa(*tensors, **arguments)], attnmux.attention_forward(*tensors, **arguments)[:1])
     with pytest.raises(ValueError, match="value must have key's length"):
         sdpa(query, key, value[:, :, 1:], **arguments)
+
+
+def test_a_block_may_end_on_another_thread():
+    def stream():
+        with sdpa_kernel("math"):
+            yield attnmux.explain(*qkv(CPU)).backend
+
+    steps = stream()
+    assert next(steps) == "math"
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(list, steps).result() == []
+    assert attnmux.explain(*qkv(CPU)).backend == "torch"
+
+
+def test_available_checks_its_device():
+    assert attnmux.backends.available(f"cuda:{torch.cuda.device_count()}") == []
+    with pytest.raises(ValueError, match=r"device must name a device, .* got 'gpu'"):
+        attnmux.backends.available("gpu")
+    with pytest.raises(TypeError, match=r"device must be .* got float"):
+        attnmux.backends.available(0.5)

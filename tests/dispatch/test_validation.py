@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from calls import assert_same, fused_backend, qkv, randn, served_by
@@ -40,7 +41,12 @@ BAD_ARGUMENTS = [
     ({"dropout_p": None}, TypeError, "dropout_p must be a number"),
     ({"is_causal": "yes"}, TypeError, "is_causal must be a bool"),
     ({"scale": math.nan}, ValueError, "scale must be finite"),
-    ({"scale": torch.tensor(0.5)}, TypeError, "scale must be a number, got Tensor"),
+    ({"scale": 10**400}, ValueError, "scale must be finite, got a number too large"),
+    ({"scale": zeros(1)}, TypeError, "scale must be a number, got Tensor"),
+    ({"scale": zeros((), requires_grad=True)}, TypeError, "scale takes no gradient"),
+    ({"scale": zeros((), device="meta")}, TypeError, "scale must be .* got a tensor on meta"),
+    ({"causal_align": np.array(["top", "left"])}, ValueError, "causal_align must be .* got array"),
+    ({"out": zeros(1, 4, 24, 16).expand(2, -1, -1, -1)}, ValueError, "out must not overlap itself"),
     ({"causal_align": "right"}, ValueError, "causal_align must be"),
     ({"window": 4}, TypeError, "window must be a pair"),
     ({"window": [1, 2, 3]}, ValueError, "window must be a pair"),
@@ -71,6 +77,61 @@ def test_bad_argument(function, changes, error, message):
     with pytest.raises(error, match=message):
         function(**{"query": query, "key": key, "value": value, "out": out, **changes})
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("is_causal", True, 1),
+        ("enable_gqa", False, 0),
+        ("return_lse", True, 1.0),
+        ("deterministic", True, 1),
+        ("dropout_p", 1.0, True),
+        ("scale", 1.0, True),
+        ("softcap", 1.0, True),
+        ("window", (2, 0), (2.0, 0)),
+        ("window", [1, 0], [True, False]),
+    ],
+)
+def test_a_bad_value_is_refused_after_an_equal_good_one(name, good, bad):
+    tensors = qkv(CPU)
+    sdpa(*tensors, **{name: good})
+    with pytest.raises(TypeError, match=name):
+        sdpa(*tensors, **{name: bad})
+
+
+@pytest.mark.parametrize("wrap", [torch.tensor, np.array, lambda value: np.array(value)[()]])
+def test_scalars_may_come_from_numpy_or_torch(wrap):
+    tensors = qkv(CPU)
+    plain = {"scale": 0.5, "softcap": 3, "is_causal": True, "dropout_p": 0.0}
+    wrapped = {name: wrap(value) for name, value in plain.items()}
+    assert torch.equal(sdpa(*tensors, window=(wrap(3), None), **wrapped), sdpa(*tensors, window=(3, None), **plain))
+
+
+def test_a_mutable_argument_is_read_on_every_call():
+    tensors, scale, side, window = qkv(CPU), torch.tensor(0.0), torch.tensor(0), [0, 0]
+    for value in (1, 2):
+        window[0] = value
+        assert torch.equal(sdpa(*tensors, scale=scale.fill_(value)), sdpa(*tensors, scale=value))
+        assert torch.equal(sdpa(*tensors, window=(side.fill_(value), 0)), sdpa(*tensors, window=(value, 0)))
+        assert torch.equal(sdpa(*tensors, window=window), sdpa(*tensors, window=(value, 0)))
+
+
+def test_false_means_no_dropout():
+    tensors = qkv(CPU)
+    assert torch.equal(sdpa(*tensors, dropout_p=False), sdpa(*tensors))
+
+
+def test_a_window_wider_than_int64_is_open():
+    tensors = qkv(CPU)
+    assert torch.equal(attnmux.attention_forward(*tensors, window=(10**30, 2**63))[0], sdpa(*tensors))
+
+
+def test_a_softcap_beyond_the_range_of_fp32():
+    query, key, value = qkv(CPU)
+    query[:, :, 0] = 0
+    assert_same([sdpa(query, key, value, softcap=1e300)], [sdpa(query, key, value)])
+    assert_same([sdpa(query, key, value, softcap=1e-300)], [sdpa(query, key, value, scale=0)])
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
