@@ -93,11 +93,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def usable_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, RuntimeError) as error:  # a torch built without CUDA raises the first
+        raise argparse.ArgumentTypeError(f"cannot use {name}: {error}") from None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("text", nargs="?", type=Path, help="a text file; without one, Python's own language reference")
     parser.add_argument("--compare", action="store_true", help="train again with torch's attention")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where to train")
+    best_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=usable_device, default=best_device, help="where to train")
     parser.add_argument("--steps", type=positive, default=200, help="optimizer steps")
     parser.add_argument("--batch", type=positive, default=8, help="passages in a step")
     parser.add_argument("--context", type=positive, default=256, help="bytes in a passage")

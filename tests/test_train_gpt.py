@@ -53,3 +53,9 @@ def test_an_unusable_text_file_is_a_clear_error(run_example, tmp_path, capsys, t
     with pytest.raises(SystemExit):
         run_example(path)
     assert message in capsys.readouterr().err
+
+
+def test_an_unusable_device_is_a_clear_error(run_example, capsys):
+    with pytest.raises(SystemExit):
+        run_example("--device=gpu")
+    assert "cannot use gpu" in capsys.readouterr().err

@@ -84,6 +84,14 @@ def test_the_memory_suite_sees_at_least_the_output_and_the_gradients(tmp_path, m
     assert peak["bytes_above_inputs"] >= 4 * (8192 * 16 * 64 * 4)
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_costs_only_the_file(capsys):
+    assert main([*ON_CPU, "host", "--json", "/dev/full"]) == 1
+    printed = capsys.readouterr()
+    assert "geometric mean" in printed.out
+    assert "cannot write /dev/full" in printed.err
+
+
 def test_list_names_every_cell(capsys):
     assert main(["bench", "--list"]) == 0
     assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == [cell.name for cell in cells.CELLS]

@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -69,17 +69,26 @@ def run(arguments: argparse.Namespace) -> int:
             _execute(plan, report)
     except (DeviceLost, torch.OutOfMemoryError, KeyboardInterrupt) as error:
         report.stopped = str(error) or "interrupted"
-    if arguments.json:
-        arguments.json.write_text(report.to_json())
+    saved = not arguments.json or _save(arguments.json, lambda path: path.write_text(report.to_json()))
     for line in report.closing_lines():
         print(line)
     if arguments.plot and report.rows:
         from attnmux.cli._bench import plot
 
-        plot.draw(report, arguments.plot)
+        saved &= _save(arguments.plot, lambda path: plot.draw(report, path))
     if report.stopped:
         print(f"attnmux bench: stopped early: {report.stopped}", file=sys.stderr)
-    return 0 if report.passed else 1
+    return 0 if report.passed and saved else 1
+
+
+def _save(path: Path, write: Callable[[Path], object]) -> bool:
+    """A disk that filled up during the run must not cost the rest of the report."""
+    try:
+        write(path)
+    except OSError as error:
+        print(f"attnmux bench: cannot write {path}: {error.strerror}", file=sys.stderr)
+        return False
+    return True
 
 
 def _execute(plan: Plan, report: Report) -> None:
