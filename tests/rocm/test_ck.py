@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import assert_same_bits, check, check_forward, check_out, run
+from checks import check, check_forward, check_out
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from inputs import PEAKED, in_layout, make_grad_out, make_qkv
@@ -95,10 +95,10 @@ def test_few_key_tiles_are_cut_into_parts(open_gpu):
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
-def test_deterministic_backward_repeats_its_bits(gpu, head_dim):
-    query, key, value = make_qkv(CK, (1, 1, 33, head_dim), keys=530 if head_dim == 64 else 270)
-    first = check(CK, query, key, value, deterministic=True)
-    assert_same_bits(first, run(CK, make_grad_out(query, value), query=query, key=key, value=value, deterministic=True))
+def test_deterministic_backward_lets_every_key_tile_take_its_turn(gpu, head_dim):
+    # The emulator always repeats its bits. A wrong turn shows as a deadlock.
+    qkv = make_qkv(CK, (1, 1, 70, head_dim), keys=530 if head_dim == 64 else 270)
+    check(CK, *qkv, window=(240, 0), causal_align="bottom_right", deterministic=True)
 
 
 @pytest.mark.parametrize("scale", [-0.3, 0.0])
