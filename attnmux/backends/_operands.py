@@ -63,5 +63,5 @@ def as_output(call: Call, result: Tensor, query: Tensor, out: Tensor | None) -> 
 
 
 def stats_from_lse(lse: Tensor) -> Tensor:
-    """With no bias the LSE is itself a good offset and leaves a log-sum of 0: the pair that a complex cast gives."""
+    """As the offset, an LSE leaves a log-sum of 0: the pair that a complex cast gives."""
     return torch.view_as_real(lse.to(lse.dtype.to_complex(), memory_format=torch.contiguous_format))

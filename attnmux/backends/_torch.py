@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from attnmux.backends import _torch_gpu
 from attnmux.backends._interface import Call, Gradients, Saved, refuse_extras
 from attnmux.backends._layout import as_gradient
+from attnmux.backends._math import LSE_LIMIT, Math
 from attnmux.backends._operands import stats_from_lse
 from attnmux.problem import DTYPES, Extras, Problem
 
@@ -71,14 +72,18 @@ class Torch:
     ) -> Gradients:
         if grad_out.is_cuda:
             return _torch_gpu.backward(call, saved, grad_out, grad_lse, mask_grad)
-        lse = saved.stats.sum(-1)
-        # In 16 bits the kernel rounds the gradients after every block, so its error grows with the length.
-        grad_out, query, key, value, out = [tensor.to(lse.dtype) for tensor in (grad_out, *saved[:4])]
+        query, key, value, out, stats, _ = saved
+        lse = stats.sum(-1)
+        if not torch.linalg.vector_norm(lse, torch.inf).item() < LSE_LIMIT[query.dtype]:
+            return Math().backward(call, saved, grad_out, grad_lse, mask_grad, sinks_grad)
+        if query.element_size() == 2:
+            # In 16 bits the kernel rounds its running sums, which spoils gradients whose parts cancel.
+            grad_out, query, key, value, out = grad_out.float(), query.float(), key.float(), value.float(), out.float()
         if grad_lse is not None:
             # The kernel takes no LSE gradient. One more column subtracts it from rowsum(dO * O), and does nothing else.
             grad_out, out = torch.cat((grad_out, grad_lse.unsqueeze(-1)), -1), pad(out, (0, 1), value=-1.0)
             query, key, value = (pad(tensor, (0, 1)) for tensor in (query, key, value))
-        tensors = map(_readable, (grad_out, query, key, value, out))
+        tensors = [each if each.is_contiguous() else _readable(each) for each in (grad_out, query, key, value, out)]
         grads = _fused_backward(*tensors, lse, 0.0, call.right == 0, scale=call.scale)
         if grad_lse is not None:
             grads = [grad[..., :-1] for grad in grads]

@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import is_fake
 from attnmux.backends import _registry
 from attnmux.dispatch import arguments, plan, select
 from attnmux.dispatch.autograd import is_transformed, wants_gradient
+from attnmux.dispatch.overlap import check_writable
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,13 +63,16 @@ def explain(
         causal_align, window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend,
     )  # fmt: skip
     needs_grad = wants_gradient(query, key, value, extras)
+    transformed = is_transformed(query, key, value, *extras)
     if out is not None:
         arguments.check_out(out, query, geometry.out_shape, needs_grad)
+        if not transformed and arguments.PLAIN_OR_NONE.issuperset(map(type, (out, query, key, value, *extras))):
+            check_writable(out, query, key, value, extras)
     call, problem = plan.describe(geometry, query, extras, options, needs_grad)
-    problem = problem._replace(transformed=is_transformed(query, key, value, *extras))
+    problem = problem._replace(transformed=transformed)
     allowed = plan.allowed_names(options)
     trial = plan.trial_for(problem, call, geometry, (query, key, value), extras)
-    can_run = not problem.transformed and not any(map(is_fake, (query, key, value)))
+    can_run = not transformed and not any(map(is_fake, (query, key, value)))
     times = select.race(trial, allowed) if trial is not None and can_run else {}
     accepting, refusals = select.survey(problem, allowed)
     return Explanation(next(iter(times or accepting), None), refusals, times)
