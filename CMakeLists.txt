@@ -67,10 +67,22 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
   target_compile_definitions(${name}_binding PRIVATE
     USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000 ATTNMUX_OPS=_attnmux_${name})
 
-  file(GLOB sources CONFIGURE_DEPENDS "${ARCH_ROOT}/arch/*.cu" "${ATTNMUX_KERNEL_TREE}/common/*.cu"
-    "${ATTNMUX_KERNEL_TREE}/${ATTNMUX_${name}_FOLDER}/*.cu" "${GENERATED}/${name}/*.cu")
-  set_source_files_properties(${sources} PROPERTIES LANGUAGE ${GPU})
-  add_library(attnmux_${name} SHARED ${sources} $<TARGET_OBJECTS:${name}_binding>)
+  add_library(attnmux_${name} SHARED $<TARGET_OBJECTS:${name}_binding>)
+  if(name STREQUAL "aotriton")
+    # Only a launcher, which takes types from the vendor's headers and links to none of its libraries.
+    set(sources cuda/aotriton/arguments.cpp cuda/aotriton/images.cpp cuda/aotriton/launch.cpp
+      "${ARCH_ROOT}/aotriton/driver.cpp")
+    target_include_directories(attnmux_${name} PRIVATE cuda)
+    if(GPU STREQUAL "HIP")
+      target_include_directories(attnmux_${name} SYSTEM PRIVATE "${CMAKE_HIP_COMPILER_ROCM_ROOT}/include")
+      target_compile_definitions(attnmux_${name} PRIVATE __HIP_PLATFORM_AMD__)
+    endif()
+  else()
+    file(GLOB sources CONFIGURE_DEPENDS "${ARCH_ROOT}/arch/*.cu" "${ATTNMUX_KERNEL_TREE}/common/*.cu"
+      "${ATTNMUX_KERNEL_TREE}/${ATTNMUX_${name}_FOLDER}/*.cu" "${GENERATED}/${name}/*.cu")
+    set_source_files_properties(${sources} PROPERTIES LANGUAGE ${GPU})
+  endif()
+  target_sources(attnmux_${name} PRIVATE ${sources})
   target_include_directories(attnmux_${name} PRIVATE "${GENERATED}/${name}")
   foreach(code IN LISTS ATTNMUX_${name}_ARCHITECTURES)
     string(REPLACE sm_ compute_ arch ${code})

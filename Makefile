@@ -21,7 +21,7 @@ test: $(call needs,test,build)
 test-gpu: $(call needs,test,build)
 	ATTNMUX_REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu $(ARGS)
 
-# Builds `ck` into build/emulated with the pinned toolchain, audits it, and runs its machine code on the CPU.
+# Builds `ck` and `aotriton` into build/emulated with the pinned toolchain, and runs their machine code on the CPU.
 ROCM_ARCHITECTURES := $(or $(PYTORCH_ROCM_ARCH),gfx90a gfx942 gfx950 gfx1100 gfx1201)
 test-rocm: $(call needs,build test)
 	ROCM_PATH=$$($(PYTHON) -m tools.rocm_toolchain) && export ROCM_PATH USE_ROCM=1 PYTORCH_ROCM_ARCH='$(ROCM_ARCHITECTURES)' && \

@@ -14,6 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tools import BuildError
+from tools.aotriton import images
 from tools.files import remove_others, write_if_changed
 from tools.hipify import hipify
 from tools.settings import Settings, read_settings
@@ -22,7 +23,7 @@ from tools.variants import Platform, generated_files
 
 ROOT = Path(__file__).resolve().parent.parent
 IN_PLACE = ROOT / "attnmux" / "lib"
-EMULATED = ROOT / "build" / "emulated"  # where the tests keep `ck`, apart from this machine's own kernels
+EMULATED = ROOT / "build" / "emulated"  # where the tests keep the AMD build, apart from this machine's own kernels
 INFO = "build_info.json"
 
 
@@ -48,7 +49,11 @@ def build(settings: Settings, destination: Path) -> None:
         }
         write_if_changed(folder / INFO, json.dumps(info, indent=2) + "\n")
         names = [target.library.filename for target in settings.targets]
-        install([folder / name for name in [*names, INFO]], destination)
+        files = [folder / name for name in names]
+        for target in settings.targets:
+            if target.library.has_images:
+                files += images.build(target.architectures, settings.image_patterns, folder / "aotriton", settings.jobs)
+        install([*files, folder / INFO], folder, destination)
     _say(f"{', '.join(names)} is up to date in {destination}")
 
 
@@ -94,22 +99,23 @@ def generate(settings: Settings, toolchain: Toolchain, folder: Path, kernel_tree
         library = target.library
         variables[f"ATTNMUX_{library.name}_FOLDER"] = library.folder
         variables[f"ATTNMUX_{library.name}_ARCHITECTURES"] = ";".join(target.architectures)
-        files |= {folder / library.name / name: text for name, text in generated_files(library).items()}
+        if not library.has_images:
+            files |= {folder / library.name / name: text for name, text in generated_files(library).items()}
     files[folder / "settings.cmake"] = "".join(f"set({name} [=[{value}]=])\n" for name, value in variables.items())
     for path, text in files.items():
         write_if_changed(path, text)
     remove_others(folder, files)
 
 
-def install(files: Sequence[Path], destination: Path) -> None:
-    destination.mkdir(parents=True, exist_ok=True)
-    for source in files:
-        installed = destination / source.name
+def install(files: Sequence[Path], folder: Path, destination: Path) -> None:
+    """Makes `destination` hold these files of `folder`, and no others."""
+    sources = {destination / source.relative_to(folder): source for source in files}
+    for installed, source in sources.items():
+        installed.parent.mkdir(parents=True, exist_ok=True)
         if not (installed.exists() and filecmp.cmp(source, installed, shallow=False)):
             # Renamed into place: writing over a library would crash every process that has it loaded.
             os.replace(shutil.copy(source, destination / f".{source.name}"), installed)
-    for stale in {path.name for path in destination.iterdir()} - {source.name for source in files}:
-        (destination / stale).unlink()
+    remove_others(destination, sources)
 
 
 @contextmanager
@@ -130,8 +136,8 @@ def _configured(settings: Settings) -> Iterator[tuple[Path, Toolchain]]:
         fcntl.flock(lock, fcntl.LOCK_EX)
         kernel_tree = ROOT / "cuda"
         if settings.platform == "hip":
-            # hip/arch takes the place of cuda/arch, and the binding makes no call to a GPU runtime.
-            nvidia_only = [kernel_tree / name for name in ("arch", "hopper", "binding")]
+            # hip/arch takes the place of cuda/arch, and the binding and the Triton launcher are plain C++.
+            nvidia_only = [kernel_tree / name for name in ("arch", "hopper", "binding", "aotriton")]
             (kernel_tree,) = hipify([kernel_tree], folder / "hipified", leave_out=nvidia_only)
         generate(settings, toolchain, folder / "generated", kernel_tree)
         command = [toolchain.cmake, "-S", str(ROOT), "-B", str(folder), "-G", "Ninja"]
@@ -171,6 +177,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="GLOB", help="just compile these sources, e.g. 'forward_bf*_64'")
     parser.add_argument("--emulated", action="store_true", help=f"build into {EMULATED.relative_to(ROOT)} instead")
     arguments = parser.parse_args()
+    if arguments.emulated:
+        os.environ.setdefault("ATTNMUX_AOTRITON_VARIANTS", " ".join(images.EMULATED_PATTERNS))
     try:
         # With no GPU and no list, an earlier build for another machine is brought up to date, not thrown away.
         settings = read_settings(fallback=in_place_architectures())

@@ -14,6 +14,8 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 LLVM_VERSION = 22
@@ -27,7 +29,7 @@ DEBIAN_PACKAGES = {
     f"libclang-rt-{LLVM_VERSION}-dev": f"lib/clang/{LLVM_VERSION}/lib/linux",
 }
 CONDA_PACKAGES = ("hip-runtime-amd=6.3.3", "rocm-device-libs=6.4.3")
-# conda-forge's runtime has no headers. This wheel carries those of HIP 7.1, and the tests use its compiler too.
+# conda-forge's runtime has no headers. This wheel carries those of HIP 7.1, and its compiler builds `aotriton`.
 TRITON = "triton==3.6.0"
 HIP_VERSION = "HIP_VERSION_MAJOR=7\nHIP_VERSION_MINOR=1\nHIP_VERSION_PATCH=0\n"
 
@@ -55,15 +57,38 @@ def is_installed(prefix: Path) -> bool:
 
 def install(prefix: Path) -> None:
     """Install whatever is missing. Safe to interrupt, and to run from several processes at once."""
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    with prefix.with_name(prefix.name + ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(prefix):
         if missing := _missing_debian_packages():
             _install_compiler(missing)
         if not _has_runtime(prefix):
             _install_runtime(prefix)
         if not _has_triton(prefix):
             _install_triton(prefix)
+
+
+def install_triton(prefix: Path) -> Path:
+    """Install the pinned Triton alone, which builds for NVIDIA need too. Returns the folder to import it from."""
+    with _locked(prefix):
+        if not _has_triton(prefix):
+            _claim(prefix)
+            _install_triton(prefix)
+    return triton_path(prefix)
+
+
+@contextmanager
+def _locked(prefix: Path) -> Iterator[None]:
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with prefix.with_name(prefix.name + ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _claim(prefix: Path) -> None:
+    # The marker beside the prefix outlives an interrupted run, and keeps us from deleting a folder that is not ours.
+    ours = prefix.with_name(prefix.name + ".attnmux")
+    if prefix.exists() and any(prefix.iterdir()) and not ours.exists():
+        raise ToolchainError(f"{prefix} holds files that this script did not put there; choose another prefix")
+    ours.touch()
 
 
 def _missing_debian_packages() -> list[str]:
@@ -90,7 +115,9 @@ def _run(*command: str | Path) -> None:
     words = [str(word) for word in command]
     print("+", *words, file=sys.stderr, flush=True)
     # Standard output is kept for the prefix alone.
-    status = subprocess.run(words, stdout=sys.stderr, env={**os.environ, "DEBIAN_FRONTEND": "noninteractive"})
+    environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+    environment.pop("PYTHONPATH", None)  # an isolated build hides pip through it
+    status = subprocess.run(words, stdout=sys.stderr, env=environment)
     if status.returncode:
         raise ToolchainError(f"`{' '.join(words)}` failed with status {status.returncode}")
 
@@ -108,13 +135,9 @@ def _install_runtime(prefix: Path) -> None:
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if conda is None:
         raise ToolchainError("install micromamba, mamba or conda: the HIP runtime comes from conda-forge")
-    # The marker beside the prefix outlives an interrupted run, and keeps us from deleting a folder that is not ours.
-    ours = prefix.with_name(prefix.name + ".attnmux")
+    _claim(prefix)
     if prefix.exists():
-        if any(prefix.iterdir()) and not ours.exists():
-            raise ToolchainError(f"{prefix} holds files that this script did not put there; choose another prefix")
         shutil.rmtree(prefix)
-    ours.touch()
     _run(conda, "create", "-y", "-q", "-p", prefix, "--override-channels", "-c", "conda-forge", *CONDA_PACKAGES)
     (prefix / "amdgcn").symlink_to("lib/amdgcn")
     (prefix / "llvm").symlink_to(LLVM_ROOT)

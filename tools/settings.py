@@ -36,6 +36,7 @@ class Settings:
     debug: bool
     jobs: int
     platform: Platform = "cuda"
+    image_patterns: tuple[str, ...] = ("*",)
 
 
 def read_settings(fallback: Sequence[str] = ()) -> Settings:
@@ -43,6 +44,8 @@ def read_settings(fallback: Sequence[str] = ()) -> Settings:
     platform, wanted = _choose_architectures(fallback)
     targets = []
     for library in LIBRARIES:
+        if library.has_images and os.environ.get("USE_AOTRITON", "").strip() and not _switch("USE_AOTRITON"):
+            continue
         if codes := tuple(dict.fromkeys(code for name, code in library.architectures.items() if name in wanted)):
             targets.append(Target(library, codes))
     supported = supported_architectures(platform)
@@ -50,7 +53,8 @@ def read_settings(fallback: Sequence[str] = ()) -> Settings:
     if not targets:
         cause = "" if wanted else "no GPU is visible, and neither TORCH_CUDA_ARCH_LIST nor PYTORCH_ROCM_ARCH applies: "
         notes.append(f"{cause}building no native code; the `torch` and `math` backends need none")
-    return Settings(tuple(targets), tuple(notes), _switch("ATTNMUX_DEBUG"), _jobs(), platform)
+    patterns = tuple(os.environ.get("ATTNMUX_AOTRITON_VARIANTS", "").split()) or ("*",)
+    return Settings(tuple(targets), tuple(notes), _switch("ATTNMUX_DEBUG"), _jobs(), platform, patterns)
 
 
 def _choose_architectures(fallback: Sequence[str]) -> tuple[Platform, list[str]]:

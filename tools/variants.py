@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tools.aotriton import tiles
+
 ELEMENTS = {"bfloat16": "BFloat16", "float16": "Float16"}
 DIRECTIONS = ("forward", "backward")
 
@@ -33,6 +35,7 @@ class Library:
     architectures: dict[str, str]  # a GPU's architecture -> the compiler's name for machine code that runs on it
     dtypes: tuple[str, ...]
     dims: dict[str, tuple[tuple[int, int], ...]]  # direction -> (head dim, value dim) buckets
+    has_images: bool = False  # its kernels are Triton images beside it, and it has no instances
 
     @property
     def filename(self) -> str:
@@ -43,6 +46,9 @@ class Library:
         return [Instance(direction, dtype, *dims) for dims in sorted(self.dims[direction]) for dtype in self.dtypes]
 
 
+_NVIDIA = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
+_AMD = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+_VENDORS: dict[Platform, tuple[str, ...]] = {"cuda": _NVIDIA, "hip": _AMD}
 _SQUARE = ((64, 64), (128, 128), (256, 256))
 
 LIBRARIES = (
@@ -73,9 +79,21 @@ LIBRARIES = (
         name="ck",
         folder="portable",
         platform="hip",
-        architectures={name: name for name in ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")},
+        architectures={name: name for name in _AMD},
         dtypes=("bfloat16", "float16"),
         dims={"forward": _SQUARE, "backward": _SQUARE},
+    ),
+    *(
+        Library(
+            name="aotriton",
+            folder="aotriton",
+            platform=platform,
+            architectures={name: name for name in names},
+            dtypes=tiles.DTYPES,
+            dims={"forward": ((tiles.MAX_HEAD_DIM, tiles.MAX_HEAD_DIM),)},
+            has_images=True,
+        )
+        for platform, names in _VENDORS.items()
     ),
 )
 

@@ -69,7 +69,8 @@ class Aotriton(NativeBackend):
         return arch in _AMD + _NVIDIA
 
     def code_runs_on(self, code: str, arch: str) -> bool:
-        return code == ("sm_86" if arch == "sm_89" else arch)
+        # From sm_90 on, Triton uses instructions that no other architecture has.
+        return code == arch or (code, arch) == ("sm_86", "sm_89")
 
     def refusals(self, problem: Problem) -> list[str]:
         if reasons := super().refusals(problem):

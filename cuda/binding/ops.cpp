@@ -32,8 +32,9 @@ struct Dimensions {
                     "attnmux: query and value must be 4-D and not empty");
     const auto q = query.sizes(), v = value.sizes();
     const Dimensions self{q[0], q[1], v[1], q[2], v[2], q[3], v[3], query.scalar_type(), query.get_device_index()};
-    STD_TORCH_CHECK(self.dtype == ScalarType::BFloat16 || self.dtype == ScalarType::Half,
-                    "attnmux: query must be bfloat16 or float16");
+    STD_TORCH_CHECK(
+        self.dtype == ScalarType::BFloat16 || self.dtype == ScalarType::Half || self.dtype == ScalarType::Float,
+        "attnmux: query must be bfloat16, float16 or float32");
     STD_TORCH_CHECK(self.heads % self.kv_heads == 0, "attnmux: the KV heads must divide the query heads");
     // Tiles are counted in 32 bits, and none is shorter than 16.
     const int64_t length = std::max(self.queries, self.keys);
@@ -65,7 +66,10 @@ struct Dimensions {
     return static_cast<RowStats*>(data);
   }
 
-  ElementType element() const { return dtype == ScalarType::Half ? ElementType::Float16 : ElementType::BFloat16; }
+  ElementType element() const {
+    if (dtype == ScalarType::Float) return ElementType::Float32;
+    return dtype == ScalarType::Half ? ElementType::Float16 : ElementType::BFloat16;
+  }
 };
 
 // With one query that sees every key, the heads of a GQA group can stand in for queries and share one tile.

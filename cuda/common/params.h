@@ -11,10 +11,10 @@ namespace attnmux {
 
 struct BFloat16 {};
 struct Float16 {};
-enum class ElementType { BFloat16, Float16 };
+enum class ElementType { BFloat16, Float16, Float32 };
 
-// A (batch, heads, length, width) tensor of 16-bit elements. Every row is contiguous, starts on a 16-byte boundary and
-// holds a multiple of 8 elements. Strides count elements.
+// A (batch, heads, length, width) tensor. Every row is contiguous, starts on a 16-byte boundary and holds a multiple
+// of 8 elements. Strides count elements. `row` is for 16-bit ones: only the Triton kernels take fp32.
 struct TensorView {
   uint16_t* data;
   int64_t batch_stride, head_stride, row_stride;

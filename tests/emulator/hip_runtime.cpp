@@ -206,6 +206,16 @@ hipError_t hipMemsetAsync(void* destination, int value, size_t size, hipStream_t
   return hipSuccess;
 }
 
+hipError_t hipMemsetD8Async(hipDeviceptr_t destination, unsigned char value, size_t size, hipStream_t stream) {
+  return hipMemsetAsync(destination, value, size, stream);
+}
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+  thread_local hipStreamCaptureMode current = hipStreamCaptureModeGlobal;
+  std::swap(current, *mode);
+  return hipSuccess;
+}
+
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 hipError_t hipPeekAtLastError() { return last_error; }
 

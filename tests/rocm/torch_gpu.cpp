@@ -1,5 +1,5 @@
-// Makes CPU tensors pass for the emulated GPU's, in the eyes of one native library. That library is linked as a
-// dependency of this one, so these definitions come before torch's for it, and for nothing else. This one is named
+// Makes CPU tensors pass for the emulated GPU's, in the eyes of our native libraries. They are linked as
+// dependencies of this one, so these definitions come before torch's for them, and for nothing else. This one is named
 // libtorch_hip.so, because that is where the binding looks for the current stream.
 
 #include <dlfcn.h>

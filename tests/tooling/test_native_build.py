@@ -66,7 +66,7 @@ def test_installing_spares_a_loaded_library_and_leaves_no_stale_one(tmp_path):
     (destination / "libstale.so").write_text("old")
     (tmp_path / "libkept.so").write_text("new")
     with open(destination / "libkept.so") as loaded:
-        native.install([tmp_path / "libkept.so"], destination)
+        native.install([tmp_path / "libkept.so"], tmp_path, destination)
         assert loaded.read() == "old"
     assert {path.name: path.read_text() for path in destination.iterdir()} == {"libkept.so": "new"}
 

@@ -31,6 +31,14 @@ def test_a_second_run_does_nothing_and_a_new_pin_reinstalls(commands, tmp_path, 
     assert commands == ["conda", "pip"] * 2
 
 
+def test_triton_installs_alone_and_the_rest_can_follow(commands, tmp_path):
+    prefix = tmp_path / "rocm"
+    assert rocm_toolchain.install_triton(prefix) == rocm_toolchain.install_triton(prefix)
+    assert commands == ["pip"]
+    rocm_toolchain.install(prefix)
+    assert rocm_toolchain.is_installed(prefix)
+
+
 def test_a_folder_that_is_not_ours_is_left_alone(commands, tmp_path):
     theirs = tmp_path / "rocm" / "theirs"
     theirs.parent.mkdir()

@@ -6,12 +6,13 @@ import pytest
 from tools import BuildError, settings, toolchain
 
 ROCM_VARIABLES = ("USE_ROCM", "PYTORCH_ROCM_ARCH", "ROCM_PATH")
+TRITON_VARIABLES = ("USE_AOTRITON", "ATTNMUX_AOTRITON_VARIANTS")
 FOR_H100 = {"hopper": ("sm_90a",), "cuda": ("sm_90",)}
 
 
 @pytest.fixture(autouse=True)
 def bare_machine(monkeypatch, tmp_path):
-    for name in ("TORCH_CUDA_ARCH_LIST", "ATTNMUX_DEBUG", "MAX_JOBS", "CUDA_HOME", *ROCM_VARIABLES):
+    for name in ("TORCH_CUDA_ARCH_LIST", "ATTNMUX_DEBUG", "MAX_JOBS", "CUDA_HOME", *ROCM_VARIABLES, *TRITON_VARIABLES):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(settings, "_AMD_TOPOLOGY", tmp_path / "nodes")
     monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver([]))
@@ -37,7 +38,8 @@ class Driver:
 
 
 def built(fallback=()):
-    return {target.library.name: target.architectures for target in settings.read_settings(fallback).targets}
+    targets = settings.read_settings(fallback).targets
+    return {target.library.name: target.architectures for target in targets if not target.library.has_images}
 
 
 @pytest.mark.parametrize(
@@ -120,6 +122,20 @@ def test_a_wrong_or_old_cuda_home_is_named(monkeypatch, tmp_path):
 def test_minor_versions_share_machine_code(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Blackwell;8.9")
     assert built() == {"cuda": ("sm_89", "sm_100", "sm_120")}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [("TORCH_CUDA_ARCH_LIST", "8.9;10.3", ("sm_89", "sm_103")), ("PYTORCH_ROCM_ARCH", "gfx942", ("gfx942",))],
+)
+def test_triton_images_are_built_for_either_vendor_unless_turned_off(monkeypatch, name, value, expected):
+    def with_images():
+        return [target.architectures for target in settings.read_settings().targets if target.library.has_images]
+
+    monkeypatch.setenv(name, value)
+    assert with_images() == [expected]
+    monkeypatch.setenv("USE_AOTRITON", "0")
+    assert with_images() == []
 
 
 def test_an_nvcc_too_old_for_an_architecture_is_named():

@@ -1,0 +1,43 @@
+// Every value that a Triton kernel may take. An image's manifest entry picks its own by name, in its own order.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "common/params.h"
+
+namespace attnmux::aotriton {
+
+struct Arguments {
+  TensorView query, key, value, out, grad_out, grad_query, grad_key, grad_value;
+  struct {
+    const RowStats* stats;
+    const float* grad_lse;
+    int heads, group, queries, keys, lowest, highest;
+    float scale;
+  } call;
+  struct {
+    float *deltas, *biases;  // `stride` for each query head
+    int* is_huge;            // one for each KV head
+    int64_t stride;
+  } handover;
+  struct {
+    int64_t first_program;
+    int tiles, parts, heads_together;
+  } grid;
+  struct {
+    float* carry;
+    int index;  // -1 when the sums are not cut
+    int begin, end, first_head, end_head;
+  } stretch;
+  // Triton appends these to every kernel. The build checks that ours need neither.
+  void *global_scratch, *profile_scratch;
+};
+
+constexpr size_t kMostArguments = 64;
+
+// Offsets into Arguments, from a list such as "query.data:pointer call.scale:fp32". Throws on a name or type not here.
+std::vector<size_t> argument_offsets(const std::string& layout);
+
+}  // namespace attnmux::aotriton

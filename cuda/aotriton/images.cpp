@@ -1,0 +1,96 @@
+#include "aotriton/images.h"
+
+#include <deque>
+#include <stdexcept>
+#include <tuple>
+
+#include "aotriton/driver.h"
+
+namespace attnmux::aotriton {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::deque<Image> images;  // a deque keeps its elements in place
+  std::deque<Variant> variants;
+  std::map<std::string, std::map<ElementType, std::map<int, const Variant*>>> by_architecture;
+  std::map<int, std::string> architectures;  // by device
+};
+
+// Never destroyed: another thread may still be launching when the process exits.
+Registry& registry() {
+  static Registry* const instance = new Registry;
+  return *instance;
+}
+
+ElementType element_named(const std::string& dtype) {
+  if (dtype == "bfloat16") return ElementType::BFloat16;
+  if (dtype == "float16") return ElementType::Float16;
+  if (dtype == "float32") return ElementType::Float32;
+  throw std::invalid_argument("the launcher has no dtype " + dtype);
+}
+
+}  // namespace
+
+Image::Image(const ImageRecord& record)
+    : kernel(record.kernel),
+      rows(record.rows),
+      columns(record.columns),
+      threads(record.threads),
+      name_(record.name),
+      symbol_(record.symbol),
+      code_(record.code, record.code_bytes),
+      shared_bytes_(record.shared_bytes),
+      offsets_(argument_offsets(record.arguments)) {}
+
+void* Image::function_on(int device) const {
+  const std::lock_guard lock(mutex_);
+  void*& function = functions_[device];
+  if (function != nullptr) return function;
+  try {
+    return function = driver::load_function(code_.data(), symbol_.c_str(), shared_bytes_);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(error.what() + (", while loading the image " + name_));
+  }
+}
+
+void Image::launch(const Arguments& arguments, unsigned blocks, const Launch& launch) const {
+  void* pointers[kMostArguments];
+  char* const first = reinterpret_cast<char*>(const_cast<Arguments*>(&arguments));
+  for (size_t i = 0; i < offsets_.size(); ++i) pointers[i] = first + offsets_[i];
+  driver::launch(function_on(launch.device), blocks, threads, shared_bytes_, launch.stream, pointers);
+}
+
+const Variant& find_variant(const ForwardParams& params, int device) {
+  Registry& known = registry();
+  const std::lock_guard lock(known.mutex);
+  std::string& architecture = known.architectures[device];
+  if (architecture.empty()) architecture = driver::architecture(device);
+  const auto& by_head_dim = known.by_architecture[architecture][params.element];
+  const auto found = by_head_dim.lower_bound(std::max(params.query.width, params.value.width));
+  if (found == by_head_dim.end()) {
+    throw std::invalid_argument("attnmux: no image for this dtype and these head dims is loaded for " + architecture);
+  }
+  return *found->second;
+}
+
+// Copies a variant's images, for the devices of one architecture. Returns null, or why it could not.
+extern "C" [[gnu::visibility("default")]] const char* attnmux_aotriton_add_variant(const char* architecture,
+                                                                                   const char* dtype, int head_dim,
+                                                                                   const ImageRecord* records,
+                                                                                   int count) {
+  Registry& known = registry();
+  const std::lock_guard lock(known.mutex);
+  try {
+    Variant variant;
+    for (int i = 0; i < count; ++i) variant.push_back(&known.images.emplace_back(records[i]));
+    const ElementType element = element_named(dtype);
+    known.by_architecture[architecture][element][head_dim] = &known.variants.emplace_back(variant);
+    return nullptr;
+  } catch (const std::exception& error) {
+    thread_local std::string cause;
+    return (cause = error.what()).c_str();
+  }
+}
+
+}  // namespace attnmux::aotriton

@@ -1,0 +1,161 @@
+"""What the kernels share: their arguments, their place in the grid, tiles in memory, and the band.
+
+A program owns `tile.rows` positions of one axis and walks the other axis `tile.step` at a time. Fusing is off, so
+a product is rounded unless it is written as `tl.fma`.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
+FLOAT_MIN = tl.constexpr(1.1754943508222875e-38)
+INFINITY = tl.constexpr(float("inf"))
+
+
+class Matrix(NamedTuple):
+    """One head of a tensor."""
+
+    data: Any
+    row_stride: Any
+    length: Any
+    width: Any
+
+
+class Place(NamedTuple):
+    program: Any
+    batch: Any
+    head: Any
+    first_row: Any
+    first_column: Any
+
+
+class Steps(NamedTuple):
+    """The steps that a tile takes. Inner ones need no mask; the edges lie before and after them."""
+
+    first: Any
+    first_inner: Any
+    inner: Any
+    edges: Any
+
+
+@triton.jit
+def find_place(grid, heads, tile: tl.constexpr, last_first: tl.constexpr):
+    """A few heads run together, which keeps them in L2, and their longest causal tiles start first."""
+    program = grid.first_program + tl.program_id(0).to(tl.int64)
+    order = (program // grid.parts).to(tl.int32) if tile.depth else program.to(tl.int32)
+    first_column = (program % grid.parts).to(tl.int32) * tile.columns if tile.depth else 0
+    turn = order // grid.heads_together
+    flat_head = turn // grid.tiles * grid.heads_together + order % grid.heads_together
+    position = grid.tiles - 1 - turn % grid.tiles if last_first else turn % grid.tiles
+    batch, head = flat_head // heads, flat_head % heads
+    return Place(program, batch.to(tl.int64), head, position * tile.rows, first_column)
+
+
+@triton.jit
+def head_of(view, batch, head, length):
+    return Matrix(view.data + batch * view.batch_stride + head * view.head_stride, view.row_stride, length, view.width)
+
+
+@triton.jit
+def _addresses(matrix, first_row, first_column, rows: tl.constexpr, columns: tl.constexpr, ragged: tl.constexpr):
+    row, column = tl.arange(0, rows)[:, None], first_column + tl.arange(0, columns)[None, :]
+    inside = column < matrix.width
+    if ragged:
+        inside = inside & (row < matrix.length - first_row)
+    return matrix.data + first_row * matrix.row_stride + (row * matrix.row_stride + column), inside
+
+
+@triton.jit
+def load(matrix, first_row, first_column, rows: tl.constexpr, columns: tl.constexpr, ragged: tl.constexpr = True):
+    """A tile, with zeros outside the matrix. Unless `ragged`, all its rows must exist."""
+    addresses, inside = _addresses(matrix, first_row, first_column, rows, columns, ragged)
+    return tl.load(addresses, inside, 0.0)
+
+
+@triton.jit
+def store(matrix, place, values):
+    addresses, inside = _addresses(matrix, place.first_row, place.first_column, values.shape[0], values.shape[1], True)
+    tl.store(addresses, values.to(matrix.data.dtype.element_ty), inside)
+
+
+@triton.jit
+def add_product(total, weights, values, tile: tl.constexpr):
+    return tl.dot(weights.to(values.dtype), values, total, input_precision=tile.precision)
+
+
+@triton.jit
+def _add_row_products(total, own, other, tile: tl.constexpr, keys_own: tl.constexpr):
+    # A product in several passes is not symmetric in its operands, and backward must find forward's very scores.
+    if keys_own and tile.precision != "ieee":
+        return tl.dot(other, own.T, total.T, input_precision=tile.precision).T
+    else:
+        return tl.dot(own, other.T, total, input_precision=tile.precision)
+
+
+@triton.jit
+def row_products(own_tile, other_tile, own, other, place, first, tile: tl.constexpr, keys_own: tl.constexpr = False):
+    """Each own row times each row of a step. Wide heads ignore the tiles and read `tile.depth` columns a pass."""
+    total = tl.zeros((tile.rows, tile.step), tl.float32)
+    if tile.depth:
+        for column in range(0, own.width, tile.depth):
+            own_part = load(own, place.first_row, column, tile.rows, tile.depth)
+            total = _add_row_products(
+                total, own_part, load(other, first, column, tile.step, tile.depth), tile, keys_own
+            )
+    else:
+        total = _add_row_products(total, own_tile, other_tile, tile, keys_own)
+    return total
+
+
+@triton.jit
+def plan_steps(first_row, length, lowest, highest, stretch, allow_inner, tile: tl.constexpr):
+    """Row r meets the positions from r + lowest to r + highest. A stretch begins on a whole step."""
+    last_row = tl.minimum(first_row + tile.rows, length) - 1
+    begin = tl.maximum(first_row + lowest, stretch.begin)
+    end = tl.minimum(last_row + highest + 1, stretch.end)
+    first = begin // tile.step
+    count = tl.where(end > begin, tl.cdiv(end, tile.step) - first, 0)
+    first_inner = tl.cdiv(tl.maximum(last_row + lowest, stretch.begin), tile.step)
+    end_inner = tl.maximum(tl.minimum(first_row + highest + 1, stretch.end), 0) // tile.step
+    inner = tl.where(allow_inner, tl.maximum(end_inner - first_inner, 0), 0) if tile.inner_loop else 0
+    return Steps(first, first_inner, inner, count - inner)
+
+
+@triton.jit
+def step_start(steps, index, tile: tl.constexpr, edge: tl.constexpr):
+    if edge:
+        step = steps.first + index
+        return tl.where(step < steps.first_inner, step, step + steps.inner) * tile.step
+    else:
+        return (steps.first_inner + index) * tile.step
+
+
+@triton.jit
+def in_band(first_row, first, length, lowest, highest, tile: tl.constexpr):
+    """Which positions of the step at `first`, on an axis of `length`, each own row meets."""
+    row = first_row + tl.arange(0, tile.rows)[:, None]
+    begin, end = tl.maximum(row + lowest, first), tl.minimum(row + highest + 1, length)
+    # One unsigned comparison checks both ends.
+    distance = tl.arange(0, tile.step)[None, :] + (first - begin)
+    return distance.to(tl.uint32) < (tl.maximum(end, begin) - begin).to(tl.uint32)
+
+
+@triton.jit
+def carried_at(stretch, place, slot: tl.constexpr, tile: tl.constexpr):
+    """Where a program keeps a sum between the launches of a long call. Two numbers for each row follow the sums."""
+    size: tl.constexpr = tile.rows * tile.columns
+    return stretch.carry + place.program * (tile.sums * size + 2 * tile.rows) + slot * size
+
+
+@triton.jit
+def carry_sum(total, weight, stretch, place, slot: tl.constexpr, tile: tl.constexpr):
+    """Adds the earlier stretches, times `weight`, with rounding to nearest, and keeps the result for the next."""
+    offsets = tl.arange(0, tile.rows)[:, None] * tile.columns + tl.arange(0, tile.columns)[None, :]
+    addresses = carried_at(stretch, place, slot, tile) + offsets
+    total += weight * tl.load(addresses, stretch.index > 0, 0.0)
+    tl.debug_barrier()
+    tl.store(addresses, total)
+    return total

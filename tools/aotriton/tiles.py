@@ -1,0 +1,142 @@
+"""The tile table: which images each architecture gets, and the shape of each."""
+
+from dataclasses import dataclass, replace
+
+DTYPES = ("bfloat16", "float16", "float32")
+MAX_HEAD_DIM = 512
+# Bytes of shared memory that one block may have.
+SHARED_LIMITS = {
+    "sm_80": 163 << 10,
+    "sm_86": 99 << 10,
+    "sm_89": 99 << 10,
+    "sm_90": 227 << 10,
+    "sm_100": 227 << 10,
+    "sm_103": 227 << 10,
+    "sm_120": 99 << 10,
+    "sm_121": 99 << 10,
+    "gfx90a": 64 << 10,
+    "gfx942": 64 << 10,
+    "gfx950": 160 << 10,
+    "gfx1100": 64 << 10,
+    "gfx1201": 64 << 10,
+}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """All that one image fixes, but for its dtype. The kernels take it as a compile-time argument."""
+
+    kernel: str
+    rows: int  # queries, or keys, that a program owns
+    step: int  # positions of the other axis in one turn of its loop
+    warps: int
+    stages: int
+    edge_stages: int | None = None  # of the masked loop, if it differs
+    registers: int | None = None  # a cap for each thread, on NVIDIA
+    columns: int = 0  # of the result that a program sums
+    depth: int = 0  # columns in one pass of a score product; 0 when a head is held whole
+    inner_loop: bool = True  # whether steps that need no mask have a loop of their own
+    precision: str = "ieee"
+
+    @property
+    def sums(self) -> int:
+        return 2 if self.kernel == "key_value_gradients" else 1
+
+
+Shape = tuple[int, ...]  # rows, step, warps, stages, and perhaps edge stages and registers
+
+
+def _held(head_dim: int, forward: Shape, query: Shape, *keys: Shape) -> list[Tile]:
+    """One shape in `keys` sums dK and dV together, and two sum them apart."""
+    key_kernels = ["key_value_gradients"] if len(keys) == 1 else ["key_gradient", "value_gradient"]
+    shapes = zip(["forward", "query_gradient", *key_kernels], [forward, query, *keys], strict=True)
+    return [replace(Tile(kernel, *shape), columns=head_dim) for kernel, shape in shapes]  # type: ignore[arg-type]
+
+
+def _wide(shape: Shape, columns: int, depth: int) -> list[Tile]:
+    """Serves any head dim: the programs of a tile share out its columns, and each computes all of its scores."""
+    tiles = _held(columns, shape, shape, shape)
+    return [replace(tile, columns=columns // tile.sums, depth=depth, inner_loop=False) for tile in tiles]
+
+
+# Head dim -> tiles, for 16-bit elements.
+_HOPPER = {
+    64: _held(64, (128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
+    128: _held(128, (128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    256: _held(256, (128, 64, 8, 2), (128, 32, 8, 3), (128, 32, 8, 2), (128, 64, 8, 2)),
+    512: _wide((64, 64, 4, 2), 256, 64),
+}
+_AMPERE = {
+    64: _held(64, (128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 2)),
+    128: _held(128, (128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 4, 2)),
+    256: _held(256, (64, 32, 4, 2), (64, 16, 4, 2), (64, 16, 4, 2), (64, 32, 4, 2)),
+    512: _wide((64, 32, 4, 2), 256, 64),
+}
+_SMALL_NVIDIA = _AMPERE | {
+    128: _held(128, (128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 4, 2)),
+    256: _held(256, (64, 32, 4, 2), (64, 16, 4, 1), (64, 16, 4, 1), (64, 16, 4, 2)),
+}
+_BLACKWELL = {
+    64: _held(64, (128, 64, 4, 2), (128, 64, 4, 2), (128, 64, 8, 2)),
+    128: _held(128, (128, 64, 8, 2), (128, 64, 8, 2), (128, 32, 8, 2)),
+    256: _held(256, (128, 32, 8, 2), (128, 32, 8, 1), (128, 32, 8, 1), (128, 32, 8, 2)),
+    512: _wide((64, 32, 4, 1), 128, 64),
+}
+_CDNA = {
+    64: _held(64, (128, 64, 4, 1), (64, 64, 4, 1), (64, 32, 4, 1)),
+    128: _held(128, (128, 32, 4, 1), (64, 32, 4, 1), (64, 32, 4, 1)),
+    256: _held(256, (64, 32, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1)),
+    512: _wide((64, 32, 4, 1), 256, 64),
+}
+_RDNA = {
+    64: _held(64, (64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
+    128: _held(128, (64, 32, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1)),
+    512: _wide((64, 32, 4, 1), 128, 32),
+}
+_FLOAT32 = {
+    64: _held(64, (64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
+    512: _wide((64, 32, 4, 1), 128, 32),
+}
+_RDNA_FLOAT32 = {512: _wide((32, 32, 4, 1), 64, 16)}
+
+# Architecture -> the table for 16-bit elements, the table for fp32, and how fp32 products are made.
+_TABLES = {
+    "sm_80": (_AMPERE, _FLOAT32, "bf16x6"),
+    "sm_86": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
+    "sm_89": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
+    "sm_90": (_HOPPER, _FLOAT32, "bf16x6"),
+    "sm_100": (_BLACKWELL, _FLOAT32, "bf16x6"),
+    "sm_103": (_BLACKWELL, _FLOAT32, "bf16x6"),
+    "sm_120": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
+    "sm_121": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
+    "gfx90a": (_CDNA, _FLOAT32, "ieee"),
+    "gfx942": (_CDNA, _FLOAT32, "ieee"),
+    "gfx950": (_CDNA, _FLOAT32, "ieee"),
+    "gfx1100": (_RDNA, _RDNA_FLOAT32, "ieee"),
+    "gfx1201": (_RDNA, _RDNA_FLOAT32, "ieee"),
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The images that serve one dtype up to a head dim, in the order of their launches."""
+
+    architecture: str
+    dtype: str
+    head_dim: int
+    tiles: tuple[Tile, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.dtype}_{self.head_dim}"
+
+
+def variants(architecture: str) -> list[Variant]:
+    half, single, precision = _TABLES[architecture]
+    # Folding the LSE into one FMA, as backward's inner loop does, is too coarse for fp32.
+    single = {dim: [replace(tile, inner_loop=False, precision=precision) for tile in single[dim]] for dim in single}
+    return [
+        Variant(architecture, dtype, head_dim, tuple(tiles))
+        for dtype in DTYPES
+        for head_dim, tiles in (single if dtype == "float32" else half).items()
+    ]
