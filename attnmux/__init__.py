@@ -10,18 +10,23 @@ if tuple(int(part) for part in _torch.__version__.split(".")[:2]) < (2, 10):
     )
 
 from attnmux import backends
+from attnmux.dispatch.append import append_kv
 from attnmux.dispatch.explain import explain
 from attnmux.dispatch.explicit import attention_backward, attention_forward
+from attnmux.dispatch.paged import explain_paged, paged_attention
 from attnmux.dispatch.record import record
 from attnmux.dispatch.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.select import NoBackendError
 
 __all__ = [
     "NoBackendError",
+    "append_kv",
     "attention_backward",
     "attention_forward",
     "backends",
     "explain",
+    "explain_paged",
+    "paged_attention",
     "record",
     "scaled_dot_product_attention",
 ]

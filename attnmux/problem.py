@@ -82,6 +82,8 @@ class Problem(NamedTuple):
     single: bool = False  # there is one query, or one key
     large: bool = False  # a length passes 2^15, batch or heads reach 2^16, or a tensor may reach 2^31 elements
     large_mask: bool = False  # with the band written into it, the mask reaches 2^31 elements
+    cache_dtype: torch.dtype | None = None  # of the KV cache, for a call on one
+    writes_cache: bool = False
 
 
 def stats_dtype(dtype: torch.dtype) -> torch.dtype:

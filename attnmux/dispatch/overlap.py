@@ -1,6 +1,7 @@
 """Whether `out=` may be written. It must share no memory with itself or an input; interleaved slices share none."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -50,19 +51,23 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
     return bool(gaps)
 
 
-def check_writable(out: Tensor, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> None:
-    """For plain tensors, whose addresses can be read."""
+def check_apart(name: str, out: Tensor, inputs: Iterable[tuple[str, Tensor | None]]) -> None:
+    """Checks a tensor that will be written against named inputs. For plain tensors, whose addresses can be read."""
     if out.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError("out was made in inference mode, so it can be written only in inference mode")
+        raise ValueError(f"{name} was made in inference mode, so it can be written only in inference mode")
     if out.numel() == 0 or out.is_meta:
         return
     if not out.is_contiguous() and _overlaps_itself(out):
-        raise ValueError(f"out must not overlap itself, got shape {tuple(out.shape)} with strides {out.stride()}")
+        raise ValueError(f"{name} must not overlap itself, got shape {tuple(out.shape)} with strides {out.stride()}")
     storage = out.untyped_storage()
     start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-    for name, tensor in zip(_INPUT_NAMES, (query, key, value, *extras), strict=True):
+    for input_name, tensor in inputs:
         if tensor is None or tensor.numel() == 0:
             continue
         other = tensor.untyped_storage()
         if other.data_ptr() < end and start < other.data_ptr() + other.nbytes() and _share_memory(out, tensor):
-            raise ValueError(f"out must not share memory with {name}")
+            raise ValueError(f"{name} must not share memory with {input_name}")
+
+
+def check_writable(out: Tensor, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> None:
+    check_apart("out", out, zip(_INPUT_NAMES, (query, key, value, *extras), strict=True))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnmux.backends import _native, _order, _registry, _selftest
+from attnmux.backends import _native, _order, _registry, _selftest, _serving
 from attnmux.backends._interface import Backend
 from attnmux.dispatch import timing
 from attnmux.problem import Problem
@@ -38,7 +38,8 @@ def survey(problem: Problem, allowed: str | None) -> tuple[list[str], Refusals]:
     refusals = {}
     for name, backend in _registry.BACKENDS.items():
         reasons = [] if name in order else [f"not among the backends asked for ({', '.join(order)})"]
-        reasons += _registry.turned_off(name) + _selftest.failed(name, problem.device) + backend.refusals(problem)
+        reasons += _registry.turned_off(name) + _selftest.failed(name, problem.device)
+        reasons += _serving.refusals(backend, problem)
         if reasons:
             refusals[name] = reasons
     accepting = [name for name in dict.fromkeys(order) if name not in refusals]

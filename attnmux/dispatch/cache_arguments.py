@@ -1,0 +1,133 @@
+"""The checks of a KV cache's arguments. Those of shapes can be traced by `torch.compile`; those of values cannot."""
+
+import numbers
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnmux.backends._cache import FP8_DTYPES, Cache
+from attnmux.problem import DTYPES, _check_number, _python_scalar, check_tensor
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def check_count(name: str, value: Any, lowest: int) -> int:
+    value = _python_scalar(name, value)
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not lowest <= value < 2**62:  # type: ignore[operator]
+        raise ValueError(f"{name} must be at least {lowest} and below 2^62, got {value}")
+    return value if isinstance(value, torch.SymInt) else int(value)  # type: ignore[return-value]
+
+
+def _split_scale(name: str, scale: Any, cache: Any) -> tuple[Tensor | None, float]:
+    """A scale as a tensor for the kernel to read, or else as a number."""
+    if isinstance(scale, Tensor) and (not scale.is_cpu or scale.dim() > 0 or getattr(cache, "is_cpu", True)):
+        return scale, 1.0
+    factor = 1.0 if scale is None else _check_number(name, scale)
+    if factor <= 0:
+        raise ValueError(f"{name} must be positive, got {factor}")
+    return None, factor
+
+
+def make_cache(key: Any, value: Any, block_table: Any, seq_lens: Any, k_scale: Any, v_scale: Any) -> Cache:
+    k_scale, k_factor = _split_scale("k_scale", k_scale, key)
+    v_scale, v_factor = _split_scale("v_scale", v_scale, key)
+    return Cache(key, value, block_table, seq_lens, k_scale, v_scale, k_factor, v_factor)
+
+
+def check_shape(name: str, tensor: Tensor, meaning: str, *sizes: int | None) -> None:
+    """None stands for any size."""
+    shape = tuple(tensor.shape)
+    if len(shape) != len(sizes) or any(size is not None and size != shape[axis] for axis, size in enumerate(sizes)):
+        expected = ", ".join(["any" if size is None else str(size) for size in sizes])
+        raise ValueError(f"{name} must have shape {meaning} = ({expected}), got {shape}")
+
+
+def check_tokens(name: str, tokens: Any, offsets_name: str, offsets: Any) -> int:
+    """Checks new tokens, batched or packed, and returns the number of their sequences."""
+    check_tensor(name, tokens, None, DTYPES)
+    if tokens.dim() != (4 if offsets is None else 3):
+        raise ValueError(
+            f"{name} must have shape (sequences, tokens, heads, head dim), or with {offsets_name} "
+            f"(tokens, heads, head dim); got {tuple(tokens.shape)} {'without' if offsets is None else 'with'} it"
+        )
+    if offsets is None:
+        return tokens.shape[0]  # type: ignore[no-any-return]
+    check_tensor(offsets_name, offsets, tokens.device, INDEX_DTYPES)
+    if offsets.dim() != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"{offsets_name} must have shape (sequences + 1,), got {tuple(offsets.shape)}")
+    return offsets.shape[0] - 1  # type: ignore[no-any-return]
+
+
+def check_scales(cache: Cache, device: torch.device) -> None:
+    kv_heads = cache.value.shape[2]
+    for name, scale in (("k_scale", cache.k_scale), ("v_scale", cache.v_scale)):
+        if scale is not None:
+            check_tensor(name, scale, device, DTYPES)
+            if scale.dim() > 1 or (scale.numel() != 1 and scale.numel() != kv_heads):
+                raise ValueError(f"{name} must have shape (), (1,) or ({kv_heads},), got {tuple(scale.shape)}")
+
+
+def check_cache(cache: Cache, tokens: Tensor, sequences: int) -> None:
+    """Checks a cache against the queries that read it or the keys that are written to it."""
+    device = tokens.device
+    check_tensor("key_cache", cache.key, device, (tokens.dtype, *FP8_DTYPES))
+    check_tensor("value_cache", cache.value, device, (cache.key.dtype,))
+    meaning = "(pages, page size, KV heads, head dim)"
+    check_shape("key_cache", cache.key, meaning, None, None, None, tokens.shape[-1])
+    check_shape("value_cache", cache.value, meaning, *cache.key.shape[:3], None)
+    check_tensor("seq_lens", cache.seq_lens, device, INDEX_DTYPES)
+    check_shape("seq_lens", cache.seq_lens, "(sequences,)", sequences)
+    if cache.block_table is not None:
+        check_tensor("block_table", cache.block_table, device, INDEX_DTYPES)
+        check_shape("block_table", cache.block_table, "(sequences, pages of a sequence)", sequences, None)
+    elif cache.key.shape[0] < sequences:
+        raise ValueError(
+            f"with no block_table, key_cache needs a row for each of {sequences} sequences, got {len(cache.key)}"
+        )
+    check_scales(cache, device)
+
+
+def checks_values(tensor: Tensor) -> bool:
+    """Whether to read a call's index tensors, which on a GPU means waiting for it. A graph's capture cannot wait."""
+    if tensor.is_cpu:
+        return True
+    if os.environ.get("ATTNMUX_CHECK", "").lower() not in ("1", "true", "on", "yes") or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def reject_first(name: str, tensor: Tensor, is_bad: Tensor, expectation: str) -> None:
+    if is_bad.any():
+        index = tuple(is_bad.nonzero()[0].tolist())
+        raise ValueError(f"{name}[{', '.join(map(str, index))}] is {int(tensor[index])}, but must {expectation}")
+
+
+def token_counts(name: str, offsets: Tensor | None, tokens: Tensor) -> Tensor:
+    """How many tokens each sequence has, on the CPU, from checked offsets."""
+    if offsets is None:
+        return torch.full((len(tokens),), tokens.shape[1], device="cpu")
+    offsets = offsets.cpu().long()
+    reject_first(name, offsets, (offsets < 0) | (offsets > len(tokens)), f"be between 0 and {len(tokens)}")
+    reject_first(name, offsets, offsets.diff(prepend=offsets[:1]) < 0, "not be less than the entry before it")
+    return offsets.diff()
+
+
+def checked_lengths(cache: Cache) -> Tensor:
+    lengths, capacity = cache.seq_lens.cpu().long(), cache.capacity
+    expectation = f"be between 0 and {capacity}, the slots that a sequence's pages can hold"
+    reject_first("seq_lens", lengths, (lengths < 0) | (lengths > capacity), expectation)
+    return lengths
+
+
+def check_pages(cache: Cache, begin: Tensor, end: Tensor, name: str = "block_table") -> None:
+    """Checks the entries for each sequence's slots from `begin` to `end`. The others may hold anything."""
+    if cache.block_table is None:
+        return
+    table, (pages, page_size) = cache.block_table.cpu(), cache.key.shape[:2]
+    firsts = torch.arange(table.shape[1], device="cpu") * page_size
+    in_use = (firsts + page_size > begin[:, None]) & (firsts < end[:, None]) & (begin < end)[:, None]
+    reject_first(name, table, in_use & ((table < 0) | (table >= pages)), f"be a page from 0 to {pages - 1}")

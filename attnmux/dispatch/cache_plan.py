@@ -1,0 +1,67 @@
+"""What the calls on a KV cache share: the way to their kernels, and the choice of those."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attnmux.backends import _order, _registry, _serving
+from attnmux.backends._cache import Cache, CacheKernels
+from attnmux.dispatch import record, select
+from attnmux.dispatch.arguments import PLAIN_OR_NONE
+from attnmux.problem import Problem
+
+_HUGE = 2**30
+
+
+class Served(NamedTuple):
+    kernels: CacheKernels
+    backend: str
+    fallback: select.Refusals | None
+
+    def announce(self, counted: bool = True) -> None:
+        if self.fallback is not None:
+            select.report_fallback(self.fallback)
+        if counted and record.recorders:
+            record.count(self.backend)
+
+
+def is_intercepted(*tensors: Any) -> bool:
+    """Whether something traces or intercepts ops, and so must see the registered one."""
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or not PLAIN_OR_NONE.issuperset(map(type, tensors))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+def allowed_names(backend: str | None) -> str | None:
+    if _registry.watches:
+        _registry.check_watches()
+    return backend or (_registry.scoped_names() if _registry.open_scopes else None) or _order.environment_names()
+
+
+def describe(tokens: Tensor, cache: Cache, writes_cache: bool = False) -> Problem:
+    return Problem(
+        tokens.device,
+        tokens.dtype,
+        int(tokens.shape[-1]),
+        int(cache.value.shape[-1]),
+        huge=bool(max(cache.capacity, len(cache.key), len(cache.seq_lens), tokens.shape[:-1].numel()) >= _HUGE),
+        empty=0 in (*tokens.shape, *cache.value.shape, len(cache.seq_lens), cache.capacity),
+        cache_dtype=cache.key.dtype,
+        writes_cache=writes_cache,
+    )
+
+
+def serve(problem: Problem, allowed: str | None) -> Served:
+    if problem.writes_cache and allowed is not None:
+        allowed += ",math"  # the names are a choice among attention kernels, and must not forbid a write
+    backend, fallback = select.choose(problem, allowed)
+    kernels = _serving.cache_kernels(backend)
+    assert kernels is not None
+    return Served(kernels, backend.name, fallback)

@@ -1,0 +1,110 @@
+"""The calls on a KV cache: their errors, their choice of backend, and their ops under the compiler."""
+
+import pytest
+import torch
+from caches import Paged, bits, normal
+
+import attnmux
+
+
+def tokens(*shape, dtype=torch.float32):
+    return normal(*shape, dtype=dtype, device="cpu")
+
+
+def paged_arguments():
+    cache = Paged("cpu", [20, 5], head_dim=8, dtype=torch.float32, room=2, unused=0.0)
+    return dict(zip(("key_cache", "value_cache", "block_table", "seq_lens"), cache.arguments, strict=True))
+
+
+CACHE_ERRORS = [
+    ({"seq_lens": [20, 5]}, TypeError, "seq_lens must be a tensor"),
+    ({"seq_lens": None}, TypeError, "seq_lens must be a tensor"),
+    ({"seq_lens": torch.ones(2)}, TypeError, "seq_lens must have dtype"),
+    ({"seq_lens": torch.tensor([1, 2, 3])}, ValueError, r"seq_lens must have shape \(sequences,\) = \(2\)"),
+    ({"seq_lens": torch.tensor([20, 49])}, ValueError, r"seq_lens\[1\] is 49, but must be between 0 and 48"),
+    ({"seq_lens": torch.tensor([-1, 5])}, ValueError, r"seq_lens\[0\] is -1"),
+    ({"seq_lens": torch.tensor([20, 17])}, ValueError, r"block_table\[1, 1\] is -1"),
+    ({"block_table": torch.tensor([[0, 5], [1, 9]])}, ValueError, r"block_table\[0, 1\] is 5, but must be a page"),
+    ({"block_table": torch.tensor([0, 1])}, ValueError, "block_table must have shape"),
+    ({"key_cache": tokens(5, 16, 2, 9)}, ValueError, "key_cache must have shape"),
+    ({"value_cache": tokens(5, 8, 2, 8)}, ValueError, "value_cache must have shape"),
+    ({"key_cache": tokens(5, 16, 2, 8, dtype=torch.float16)}, TypeError, "key_cache must have dtype"),
+    ({"k_scale": 0.0}, ValueError, "k_scale must be positive"),
+    ({"v_scale": torch.ones(3)}, ValueError, "v_scale must have shape"),
+]
+ATTENTION_ERRORS = [
+    ({"query": None}, TypeError, "query must be a tensor"),
+    ({"query": tokens(2, 4, 8)}, ValueError, "or with cu_seqlens_q"),
+    ({"query": tokens(2, 1, 3, 8)}, ValueError, "must divide the heads of query"),
+    ({"enable_gqa": False}, ValueError, "without enable_gqa"),
+    ({"num_splits": 0}, ValueError, "num_splits must be at least 1"),
+    ({"num_splits": 2.0}, TypeError, "num_splits must be an int"),
+    ({"sinks": tokens(2)}, ValueError, "sinks must have shape"),
+    ({"out": tokens(2, 1, 4, 9)}, ValueError, "out must have shape"),
+    ({"query": tokens(3, 4, 8), "cu_seqlens_q": torch.tensor([0, 2, 1])}, ValueError, r"cu_seqlens_q\[2\] is 1"),
+    ({"query": tokens(3, 4, 8), "cu_seqlens_q": torch.tensor([0, 2, 3]), "max_seqlen_q": 1}, ValueError, "has 2"),
+    ({"backend": "torch"}, attnmux.NoBackendError, "torch: does not support KV caches"),
+]
+APPEND_ERRORS = [
+    ({"value": tokens(2, 2, 2, 8)}, ValueError, "value must have shape"),
+    ({"seq_lens": torch.tensor([48, 5])}, ValueError, r"seq_lens\[0\] is 48, but must leave room"),
+    ({"rotary_cos": tokens(30, 4)}, ValueError, "must be given together"),
+    ({"rotary_cos": tokens(30, 5), "rotary_sin": tokens(30, 5)}, ValueError, "at most 4 pairs"),
+    ({"rotary_cos": tokens(20, 4), "rotary_sin": tokens(20, 4)}, ValueError, "20 positions of rotary_cos"),
+    ({"value_cache": tokens(1, 16, 2, 8).expand(5, -1, -1, -1)}, ValueError, "value_cache must not overlap itself"),
+]
+
+
+@pytest.mark.parametrize(("change", "error", "message"), CACHE_ERRORS + ATTENTION_ERRORS)
+def test_attention_names_a_bad_argument(change, error, message):
+    arguments = {"query": tokens(2, 1, 4, 8), **paged_arguments()}
+    attnmux.paged_attention(**arguments)  # a cached plan must not let the bad call through
+    with pytest.raises(error, match=message):
+        attnmux.paged_attention(**arguments | change)
+
+
+@pytest.mark.parametrize(("change", "error", "message"), CACHE_ERRORS + APPEND_ERRORS)
+def test_append_names_a_bad_argument_and_writes_nothing(change, error, message):
+    arguments = {"key": tokens(2, 1, 2, 8), "value": tokens(2, 1, 2, 8), **paged_arguments()} | change
+    before = arguments["key_cache"].clone()
+    with pytest.raises(error, match=message):
+        attnmux.append_kv(**arguments)
+    assert torch.equal(bits(arguments["key_cache"]), bits(before))
+
+
+def test_pages_behind_the_window_may_have_been_freed():
+    query, arguments = tokens(2, 1, 4, 8), paged_arguments()
+    expected = attnmux.paged_attention(query, **arguments, window=(3, 0))
+    arguments["block_table"][0, 0] = -1
+    assert torch.equal(attnmux.paged_attention(query, **arguments, window=(3, 0)), expected)
+
+
+@pytest.mark.parametrize(("batch", "count", "pages"), [(0, 1, 2), (2, 0, 2), (2, 1, 0)])
+def test_empty_calls(batch, count, pages):
+    cache, table, lengths = tokens(pages, 4, 2, 8), torch.zeros(batch, 1).int(), torch.zeros(batch).int()
+    out, lse = attnmux.paged_attention(tokens(batch, count, 2, 8), cache, cache, table, lengths, return_lse=True)
+    assert out.shape == (batch, count, 2, 8) and (out == 0).all() and lse.isneginf().all()
+
+
+def test_explain_lists_who_has_no_cache_kernels():
+    explanation = attnmux.explain_paged(tokens(2, 1, 4, 8), **paged_arguments(), softcap=5.0)
+    assert explanation.backend == "math" and "does not support KV caches" in explanation.refusals["cudnn"]
+
+
+def test_backward_is_refused_with_its_cause():
+    out = attnmux.paged_attention(tokens(2, 1, 4, 8).requires_grad_(), **paged_arguments())
+    with pytest.raises(NotImplementedError, match="for inference"):
+        out.sum().backward()
+
+
+def test_a_decoding_step_compiles_whole():
+    def step(query, key, arguments):
+        attnmux.append_kv(key, key, **arguments, k_scale=2.0)
+        advanced = arguments | {"seq_lens": arguments["seq_lens"] + 1}
+        return attnmux.paged_attention(query, **advanced, k_scale=2.0, window=(9, 0), return_lse=True)
+
+    inputs, eager, compiled = (tokens(2, 1, 4, 8), tokens(2, 1, 2, 8)), paged_arguments(), paged_arguments()
+    with attnmux.record() as calls:
+        results = torch.compile(step, fullgraph=True, backend="aot_eager", dynamic=True)(*inputs, compiled)
+    assert calls == {"math": 1}
+    torch.testing.assert_close((results, compiled), (step(*inputs, eager), eager), rtol=0, atol=0)
