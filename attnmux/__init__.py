@@ -13,10 +13,12 @@ from attnmux import backends
 from attnmux.dispatch.append import append_kv
 from attnmux.dispatch.explain import explain
 from attnmux.dispatch.explicit import attention_backward, attention_forward
+from attnmux.dispatch.merge import merge_attn_states
 from attnmux.dispatch.paged import explain_paged, paged_attention
 from attnmux.dispatch.record import record
 from attnmux.dispatch.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.select import NoBackendError
+from attnmux.dispatch.varlen import varlen_attention
 
 __all__ = [
     "NoBackendError",
@@ -26,7 +28,9 @@ __all__ = [
     "backends",
     "explain",
     "explain_paged",
+    "merge_attn_states",
     "paged_attention",
     "record",
     "scaled_dot_product_attention",
+    "varlen_attention",
 ]

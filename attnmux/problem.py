@@ -15,6 +15,7 @@ from torch import Tensor
 
 OPEN = -1  # a side of the band that has no limit
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
 _WIDEST_WINDOW = 2**62  # beyond any length, and within what the ops take
 
 
@@ -34,19 +35,21 @@ class Options(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """The optional tensors, in the order of the ops' schemas."""
+    """The optional tensors."""
 
     attn_mask: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
     rng_state: Tensor | None = None  # int64 (seed, offset), present only with dropout
+    cu_seqlens_q: Tensor | None = None  # n + 1 offsets each, present only when the tensors hold n packed sequences
+    cu_seqlens_k: Tensor | None = None
 
 
 NO_EXTRAS = Extras()
 
 
 class Geometry(NamedTuple):
-    """The sizes of a call after broadcasting."""
+    """The sizes of a call after broadcasting. Packed sequences count as one, with no batch dimension."""
 
     batch: tuple[int, ...]  # the dimensions before the heads
     heads: int
@@ -84,6 +87,13 @@ class Problem(NamedTuple):
     large_mask: bool = False  # with the band written into it, the mask reaches 2^31 elements
     cache_dtype: torch.dtype | None = None  # of the KV cache, for a call on one
     writes_cache: bool = False
+    mask_grad: bool = False  # a float mask needs its gradient
+    varlen: bool = False  # packed sequences
+
+
+def lse_shape(out_shape: tuple[int, ...], extras: Extras) -> tuple[int, ...]:
+    """The shape of the LSE that goes with an output. The row statistics have one more dimension, of 2."""
+    return out_shape[:-1] if extras.cu_seqlens_q is None else (out_shape[1], out_shape[0])
 
 
 def stats_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -232,6 +242,50 @@ def _count_heads(query_heads: int, key_heads: int, value_heads: int, enable_gqa:
     return heads[0]
 
 
+def _check_per_head(extras: Extras, device: torch.device, shape: tuple[int, ...], meaning: str) -> None:
+    if extras.alibi_slopes is not None:
+        check_tensor("alibi_slopes", extras.alibi_slopes, device, DTYPES)
+        _check_broadcasts_to("alibi_slopes", extras.alibi_slopes, shape, meaning)
+    if extras.sinks is not None:
+        check_tensor("sinks", extras.sinks, device, DTYPES)
+        if tuple(extras.sinks.shape) != shape[-1:]:
+            raise ValueError(f"sinks must have shape (heads,) = ({shape[-1]},), got {tuple(extras.sinks.shape)}")
+
+
+def _count_sequences(name: str, offsets: Any, device: torch.device) -> int:
+    check_tensor(name, offsets, device, INDEX_DTYPES)
+    if offsets.dim() != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"{name} must have shape (sequences + 1,), got {tuple(offsets.shape)}")
+    return offsets.shape[0] - 1
+
+
+def _check_packed(
+    q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...], device: torch.device, extras: Extras, enable_gqa: bool
+) -> Geometry:
+    if len(q) != 3 or len(k) != 3 or len(v) != 3:
+        raise ValueError(f"packed query, key and value must be (tokens, heads, head dim), got {q}, {k} and {v}")
+    if k[2] != q[2]:
+        raise ValueError(f"key must have query's head dim, {q[2]}, got {k[2]}")
+    if v[0] != k[0]:
+        raise ValueError(f"value must have key's number of tokens, {k[0]}, got {v[0]}")
+    if extras.attn_mask is not None:
+        raise ValueError("packed sequences take no attn_mask")
+    heads = _count_heads(q[1], k[1], v[1], enable_gqa)
+    sequences = _count_sequences("cu_seqlens_q", extras.cu_seqlens_q, device)
+    key_sequences = _count_sequences("cu_seqlens_k", extras.cu_seqlens_k, device)
+    if key_sequences != sequences:
+        raise ValueError(f"cu_seqlens_k must have cu_seqlens_q's {sequences + 1} entries, got {key_sequences + 1}")
+    _check_per_head(extras, device, (sequences, heads), "(sequences, heads)")
+    return Geometry((), heads, k[1], v[1], q[0], k[0], q[2], v[2], (q[0], heads, v[2]))
+
+
+def check_length(name: str, value: Any) -> int:
+    value = _python_scalar(name, value)
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    return value  # type: ignore[return-value]
+
+
 def check_tensors(query: Tensor, key: Tensor, value: Tensor, extras: Extras, enable_gqa: bool) -> Geometry:
     """Checks every tensor argument's type, device and shape."""
     check_tensor("query", query, None, DTYPES)
@@ -239,6 +293,8 @@ def check_tensors(query: Tensor, key: Tensor, value: Tensor, extras: Extras, ena
     check_tensor("key", key, device, dtypes)
     check_tensor("value", value, device, dtypes)
     q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    if extras.cu_seqlens_q is not None or extras.cu_seqlens_k is not None:
+        return _check_packed(q, k, v, device, extras, enable_gqa)
     if len(q) < 2 or len(k) < 2 or len(v) < 2:
         raise ValueError(f"query, key and value need at least 2 dimensions (length, head dim), got {q}, {k} and {v}")
     if k[-1] != q[-1]:
@@ -258,11 +314,5 @@ def check_tensors(query: Tensor, key: Tensor, value: Tensor, extras: Extras, ena
     if extras.attn_mask is not None:
         check_tensor("attn_mask", extras.attn_mask, device, (torch.bool, torch.float32, query.dtype))
         _check_broadcasts_to("attn_mask", extras.attn_mask, (*rows, k[-2]), "(..., heads, queries, keys)")
-    if extras.alibi_slopes is not None:
-        check_tensor("alibi_slopes", extras.alibi_slopes, device, DTYPES)
-        _check_broadcasts_to("alibi_slopes", extras.alibi_slopes, (*batch, heads), "(..., heads)")
-    if extras.sinks is not None:
-        check_tensor("sinks", extras.sinks, device, DTYPES)
-        if tuple(extras.sinks.shape) != (heads,):
-            raise ValueError(f"sinks must have shape (heads,) = ({heads},), got {tuple(extras.sinks.shape)}")
+    _check_per_head(extras, device, (*batch, heads), "(..., heads)")
     return Geometry(batch, heads, key_heads, value_heads, q[-2], k[-2], q[-1], v[-1], (*rows, v[-1]))

@@ -45,6 +45,22 @@ def philox(counter: tuple[Tensor, Tensor, Tensor, Tensor], seed: Tensor) -> list
     return [c0, c1, c2, c3]
 
 
+def _threshold(p: float) -> int:
+    return int(p * 65536 + 0.5)
+
+
+def keep_at(state: Tensor, p: float, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """Which scores are kept, for int64 indices that broadcast. Eight times the work of `keep_mask`."""
+    seed, offset = state[0], state[1]
+    counter = (key // 16 * 4 + key % 8 // 2, query // 16 * 8 + query % 8, head + offset, batch + (offset >> 32))
+    words = philox(counter, seed)
+    upper_key, upper_query = key % 16 >= 8, query % 16 >= 8
+    word = torch.where(
+        upper_query, torch.where(upper_key, words[3], words[2]), torch.where(upper_key, words[1], words[0])
+    )
+    return (word >> key % 2 * 16) & 0xFFFF >= _threshold(p)
+
+
 def keep_mask(state: Tensor, p: float, batches: slice, heads: slice, queries: slice, keys: slice) -> Tensor:
     """Which scores of a block are kept, as a bool tensor of shape (batches, heads, queries, keys)."""
 
@@ -66,7 +82,7 @@ def keep_mask(state: Tensor, p: float, batches: slice, heads: slice, queries: sl
         (indices(heads.start, heads.stop) + offset).view(-1, 1, 1, 1, 1),
         (indices(batches.start, batches.stop) + (offset >> 32)).view(-1, 1, 1, 1, 1, 1),
     )
-    threshold = int(p * 65536 + 0.5)
+    threshold = _threshold(p)
     pairs = [
         torch.stack(((word & 0xFFFF) >= threshold, (word & _LOW) >= threshold << 16), -1).flatten(-2)
         for word in philox(counter, seed)

@@ -74,6 +74,11 @@ class Backend(Kernels, Protocol):
 
     The batch sizes are equal, and key and value have one head count, which divides query's. The mask is 4-D and the
     ALiBi slopes are 2-D; in those two any dimension may be 1.
+
+    Packed sequences come as a batch of one, with two contiguous offset tensors of one dtype, and no mask. The band and
+    ALiBi apply inside each sequence; the sequence's index stands for the batch in the slopes and in dropout, where
+    positions count from its start. Offsets are clamped to the tensors. Rows outside every sequence give output 0,
+    statistics (0, -inf) and gradient 0, and no value in them or in another sequence reaches a sequence's results.
     """
 
     name: str
@@ -93,6 +98,7 @@ def refuse_extras(problem: Problem) -> list[str]:
         "softcap": problem.softcap,
         "alibi_slopes": problem.alibi,
         "sinks": problem.sinks,
+        "packed sequences": problem.varlen,
         "torch.func transforms, forward-mode AD or double backward": problem.transformed,
     }
     return [f"does not support {feature}" for feature, used in features.items() if used]

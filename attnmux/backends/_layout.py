@@ -54,3 +54,11 @@ def as_gradient(values: Tensor, tensor: Tensor) -> Tensor:
     if values.stride() == strides and values.dtype == tensor.dtype:
         return values
     return tensor.new_empty_strided(shape, strides).copy_(values)
+
+
+def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    """A 4-D tensor with each head repeated until there are `heads`."""
+    batch, own_heads, *inner = tensor.shape
+    if own_heads == heads:
+        return tensor
+    return tensor.unsqueeze(2).expand(batch, own_heads, heads // own_heads, *inner).flatten(1, 2)

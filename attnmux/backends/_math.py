@@ -5,8 +5,9 @@ from torch import Tensor
 
 from attnmux.backends._interface import Call, Gradients, Saved
 from attnmux.backends._layout import as_gradient, new_gradient
+from attnmux.backends._packed_tiles import PackedTiles, sequence_spans
 from attnmux.backends._tiles import Rows, Tiles, broadcast_part
-from attnmux.problem import Extras, Problem
+from attnmux.problem import Extras, Problem, stats_dtype
 
 # Rounding a row's statistics to one LSE scales all its gradients. Below these sizes, by less than the accuracy floor.
 LSE_LIMIT = {torch.float16: 2.0**13, torch.bfloat16: 2.0**16, torch.float32: 2.0**7, torch.float64: 2.0**13}
@@ -44,9 +45,16 @@ def differentiable_forward(
     call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras
 ) -> tuple[Tensor, Tensor]:
     """The forward pass in a form that autograd and torch.func can see through."""
-    tiles = Tiles(call, query, key, value, extras)
+
+    def attend(tiles: Tiles, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return _attend(tiles, tiles.all_rows(), query, key.to(tiles.dtype), value.to(tiles.dtype))
+
     with torch._C._DisableAutocast():
-        out, stats = _attend(tiles, tiles.all_rows(), query, key.to(tiles.dtype), value.to(tiles.dtype))
+        if extras.cu_seqlens_q is None:
+            out, stats = attend(Tiles(call, query, key, value, extras), query, key, value)
+        else:
+            tiles = PackedTiles(call, query, key, value, extras)
+            out, stats = tiles.with_nans(*attend(tiles, *tiles.finite(query, key, value)), query, key, value)
     return out.to(query.dtype), stats
 
 
@@ -76,7 +84,7 @@ def _backward_rows(
         key = saved.key[index].to(tiles.dtype)
         capped = tiles.capped_scores(query, key)
         probs = (tiles.masked(capped, rows, keys) - offset).sub_(log_total).exp_()
-        grad_probs = tiles.times_shared(grad_out, saved.value[index].mT)
+        grad_probs = tiles.isolated(tiles.times_shared(grad_out, saved.value[index].mT), rows, keys)
         kept = probs
         if (factors := tiles.dropout_factors(rows, keys)) is not None:
             kept, grad_probs = probs * factors, grad_probs.mul_(factors)
@@ -88,12 +96,62 @@ def _backward_rows(
             part = broadcast_part(grads.attn_mask, (*rows.query_index, keys))
             part.add_(grad_scores.sum_to_size(part.shape))
         if call.softcap is not None:
-            grad_scores *= 1 - (capped / call.softcap).square_()
+            grad_scores *= 1 - (tiles.isolated(capped, rows, keys) / call.softcap).square_()
         grad_query += tiles.times_shared(grad_scores, key)
         grads.key[index].add_(tiles.sum_over_queries(rows, grad_scores, query), alpha=call.scale)
     grads.query[rows.query_index].copy_(grad_query * call.scale)
     if grads.sinks is not None and (sinks := tiles.sinks(rows)) is not None:
         grads.sinks[rows.heads].add_((torch.exp(sinks - offset - log_total) * (grad_lse - exact_delta)).sum((0, 2, 3)))
+
+
+def _forward(tiles: Tiles, query: Tensor, key: Tensor, value: Tensor, out: Tensor, stats: Tensor) -> None:
+    for rows in tiles.row_blocks():
+        block_out, block_stats = _attend(tiles, rows, query, key, value)
+        out[rows.query_index].copy_(block_out)
+        stats[rows.query_index].copy_(block_stats)
+
+
+def _backward(tiles: Tiles, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, sums: Gradients) -> None:
+    for rows in tiles.row_blocks():
+        _backward_rows(tiles, rows, saved, grad_out, grad_lse, sums)
+
+
+def _packed_forward(
+    call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor, stats: Tensor
+) -> None:
+    spans = sequence_spans(extras, query, key)
+    if spans is None:
+        tiles = PackedTiles(call, query, key, value, extras)
+        _forward(tiles, *tiles.finite(query, key, value), out, stats)
+        for result, values in zip((out, stats), tiles.with_nans(out, stats, query, key, value), strict=True):
+            result.copy_(values)
+        return
+    out.zero_()
+    stats[..., 0], stats[..., 1] = 0, -torch.inf
+    for sequence, (queries, keys) in enumerate(spans):
+        inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
+        _forward(Tiles(call, *inputs, extras, sequence), *inputs, out[:, :, queries], stats[:, :, queries])
+
+
+def _packed_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, sums: Gradients) -> None:
+    query, key, value, out, stats, extras = saved
+    spans = sequence_spans(extras, query, key)
+    if spans is None:
+        tiles = PackedTiles(call, query, key, value, extras)
+        spoilt = tiles.spoilt_rows(out, stats, grad_out, grad_lse)
+        _backward(tiles, *tiles.finite_for_backward(spoilt, saved, grad_out, grad_lse), sums)
+        tiles.spoil_gradients(spoilt, sums)
+        return
+    sums.query.zero_()
+    for sequence, (queries, keys) in enumerate(spans):
+        inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
+        _backward(
+            Tiles(call, *inputs, extras, sequence),
+            Saved(*inputs, out[:, :, queries], stats[:, :, queries], extras),
+            grad_out[:, :, queries],
+            None if grad_lse is None else grad_lse[:, :, queries],
+            Gradients(sums.query[:, :, queries], sums.key[:, :, keys], sums.value[:, :, keys], None, sums.sinks),
+        )
 
 
 class Math:
@@ -108,17 +166,15 @@ class Math:
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
     ) -> tuple[Tensor, Tensor | None]:
-        tiles = Tiles(call, query, key, value, extras)
         if out is None:
             out = call.new_output(query)
-        row_stats = query.new_empty(call.stats_shape, dtype=tiles.dtype) if stats else None
+        row_stats = query.new_empty(call.stats_shape, dtype=stats_dtype(query.dtype))
         with torch.no_grad(), torch._C._DisableAutocast():
-            for rows in tiles.row_blocks():
-                block_out, block_stats = _attend(tiles, rows, query, key, value)
-                out[rows.query_index].copy_(block_out)
-                if row_stats is not None:
-                    row_stats[rows.query_index].copy_(block_stats)
-        return out, row_stats
+            if extras.cu_seqlens_q is None:
+                _forward(Tiles(call, query, key, value, extras), query, key, value, out, row_stats)
+            else:
+                _packed_forward(call, query, key, value, extras, out, row_stats)
+        return out, row_stats if stats else None
 
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
@@ -128,11 +184,10 @@ class Math:
             _, fresh_stats = self.forward(call, query, key, value, extras, out.new_empty(out.shape), True)
             assert fresh_stats is not None
             saved = saved._replace(stats=fresh_stats)
-        tiles = Tiles(call, query, key, value, extras)
         mask, sinks = extras.attn_mask if mask_grad else None, extras.sinks if sinks_grad else None
 
         def zeros(like: Tensor) -> Tensor:
-            return like.new_zeros(like.shape, dtype=tiles.dtype)
+            return like.new_zeros(like.shape, dtype=stats_dtype(query.dtype))
 
         sums = Gradients(
             new_gradient(query),
@@ -142,8 +197,10 @@ class Math:
             None if sinks is None else zeros(sinks),
         )
         with torch.no_grad(), torch._C._DisableAutocast():
-            for rows in tiles.row_blocks():
-                _backward_rows(tiles, rows, saved, grad_out, grad_lse, sums)
+            if extras.cu_seqlens_q is None:
+                _backward(Tiles(call, query, key, value, extras), saved, grad_out, grad_lse, sums)
+            else:
+                _packed_backward(call, saved, grad_out, grad_lse, sums)
         return Gradients(
             sums.query,
             as_gradient(sums.key, key),

@@ -57,8 +57,12 @@ def _reduces_fp32_matmul(device: torch.device) -> bool:
 class Tiles:
     """The tiles of one call. Nothing here changes an argument in place, so every torch.func transform applies."""
 
-    def __init__(self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> None:
+    def __init__(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, sequence: int | None = None
+    ) -> None:
+        """`sequence` says that the tensors hold only this one of the call's packed sequences."""
         self.call, self.extras = call, extras
+        self._sequence = sequence
         self.device = query.device
         self.dtype = stats_dtype(query.dtype)
         # Turning TF32 off would change a process-wide flag under other threads' feet; fp64 products need no flag.
@@ -122,6 +126,9 @@ class Tiles:
         softcap = self.call.softcap
         return scores if softcap is None else torch.tanh(scores / softcap) * softcap
 
+    def _call_batches(self, rows: Rows) -> slice:
+        return rows.batches if self._sequence is None else slice(self._sequence, self._sequence + 1)
+
     def _distance(self, rows: Rows, keys: slice) -> Tensor:
         """How far each key lies to the right of each query's diagonal."""
         diagonal = torch.arange(rows.queries.start, rows.queries.stop, device=self.device) + self._diagonal
@@ -131,7 +138,7 @@ class Tiles:
         """Applies ALiBi, the mask and the band."""
         mask, slopes = self.extras.attn_mask, self.extras.alibi_slopes
         if slopes is not None:
-            slopes = broadcast_part(slopes, (rows.batches, rows.heads)).to(self.dtype)
+            slopes = broadcast_part(slopes, (self._call_batches(rows), rows.heads)).to(self.dtype)
             scores = scores - slopes[:, :, None, None] * self._distance(rows, keys).abs()
         if mask is not None:
             mask = broadcast_part(mask, (*rows.query_index, keys))
@@ -143,6 +150,10 @@ class Tiles:
             scores = torch.where(self._distance(rows, keys) >= -left, scores, -torch.inf)
         return scores
 
+    def isolated(self, per_score: Tensor, rows: Rows, keys: slice) -> Tensor:
+        """With zeros for the pairs of a query and a key that belong to different sequences."""
+        return per_score
+
     def sinks(self, rows: Rows) -> Tensor | None:
         sinks = self.extras.sinks
         return None if sinks is None else sinks[rows.heads, None, None].to(self.dtype)
@@ -152,4 +163,7 @@ class Tiles:
         state, p = self.extras.rng_state, self.call.dropout_p
         if state is None or p == 0:
             return None
-        return _dropout.keep_mask(state, p, *rows.query_index, keys).to(self.dtype) * _dropout.keep_scale(p)
+        return self._kept(state, rows, keys).to(self.dtype) * _dropout.keep_scale(p)
+
+    def _kept(self, state: Tensor, rows: Rows, keys: slice) -> Tensor:
+        return _dropout.keep_mask(state, self.call.dropout_p, self._call_batches(rows), rows.heads, rows.queries, keys)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnmux.backends import _registry
 from attnmux.backends._interface import Saved
@@ -16,6 +17,7 @@ from attnmux.problem import (
     check_exactly,
     check_tensor,
     check_tensors,
+    lse_shape,
     parse_options,
     stats_dtype,
 )
@@ -24,6 +26,18 @@ from attnmux.problem import (
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 PLAIN_OR_NONE = PLAIN | {type(None)}
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def must_use_op(*tensors: Tensor | None) -> bool:
+    """Whether something traces or intercepts the ops on these tensors, so that it must see a registered one."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        or not PLAIN_OR_NONE.issuperset(map(type, tensors))
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
 
 
 def autocast(query: Any, key: Any, value: Any, attn_mask: Any) -> tuple[Any, Any, Any, Any]:
@@ -92,9 +106,11 @@ def parse(
     return_lse: bool,
     deterministic: bool | None,
     backend: str | Sequence[str] | None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Extras, Options, Geometry]:
-    """Checks the arguments of the dense call, after autocast. The dropout state is left for the caller to add."""
-    if is_causal_bias(attn_mask):
+    """Checks the arguments of a call, after autocast. The dropout state is left for the caller to add."""
+    if cu_seqlens_q is None and is_causal_bias(attn_mask):
         follows = window is not None or alibi_slopes is not None
         causal_align = causal_bias_alignment(attn_mask, query, key, is_causal, causal_align, follows)
         attn_mask, is_causal = None, True
@@ -104,12 +120,14 @@ def parse(
     options = parse_options(
         dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, return_lse, deterministic, names
     )
-    extras = Extras(attn_mask, alibi_slopes, sinks, None)
+    extras = Extras(attn_mask, alibi_slopes, sinks, None, cu_seqlens_q, cu_seqlens_k)
     return query, key, value, extras, options, check_tensors(query, key, value, extras, options.enable_gqa)
 
 
 def with_rng_state(extras: Extras, rng_state: Tensor) -> Extras:
-    return Extras(extras.attn_mask, extras.alibi_slopes, extras.sinks, rng_state)
+    return Extras(
+        extras.attn_mask, extras.alibi_slopes, extras.sinks, rng_state, extras.cu_seqlens_q, extras.cu_seqlens_k
+    )
 
 
 def check_rng_state(rng_state: Tensor | None, dropout_p: float, device: torch.device) -> None:
@@ -129,9 +147,10 @@ def check_backward_tensors(
     device, dtype, mask = saved.query.device, saved.query.dtype, saved.extras.attn_mask
     check_exactly("grad_out", grad_out, device, dtype, shape)
     check_exactly("out", saved.out, device, dtype, shape)
-    check_exactly("state.stats", saved.stats, device, stats_dtype(dtype), (*shape[:-1], 2))
+    rows = lse_shape(shape, saved.extras)
+    check_exactly("state.stats", saved.stats, device, stats_dtype(dtype), (*rows, 2))
     if grad_lse is not None:
-        check_exactly("grad_lse", grad_lse, device, stats_dtype(dtype), shape[:-1])
+        check_exactly("grad_lse", grad_lse, device, stats_dtype(dtype), rows)
     if mask_grad and (mask is None or mask.dtype == torch.bool):
         raise ValueError("the gradient of attn_mask was asked for, but the call has no floating-point attn_mask")
     if sinks_grad and saved.extras.sinks is None:

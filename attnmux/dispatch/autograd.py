@@ -60,7 +60,7 @@ def _recomputed_gradients(
 
 
 class Attention(torch.autograd.Function):
-    """Returns the output, and the row statistics too if `with_stats`. The extras are passed all four or not at all.
+    """Returns the output, and the row statistics too if `with_stats`. The extras are passed all or not at all.
 
     `plan` is a `Plan` or an `_OpPlan`. Of the statistics, the offset counts as a constant, so the log-sum
     carries the whole gradient of the LSE.
@@ -97,7 +97,7 @@ class Attention(torch.autograd.Function):
         else:
             grads = plan.kernels.backward(plan.call, saved, grad_out, grad_lse, mask_grad, sinks_grad)
         if extras:
-            return None, None, grads.query, grads.key, grads.value, grads.attn_mask, None, grads.sinks, None
+            return None, None, grads.query, grads.key, grads.value, grads.attn_mask, None, grads.sinks, None, None, None
         return None, None, grads.query, grads.key, grads.value
 
 
@@ -118,7 +118,7 @@ class _OpPlan:
 
     def forward(self, call: None, query: Tensor, key: Tensor, value: Tensor, extras: Extras, *unused: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return ops.forward(query, key, value, *extras, *self.options, True)
+            return ops.call_forward(query, key, value, extras, self.options, True)
 
     def backward(self, call: None, saved: Saved, *gradients: Any) -> Gradients:
         return ops.call_backward(saved, self.options, *gradients)

@@ -48,10 +48,13 @@ def explain(
     deterministic: bool | None = None,
     out: Tensor | None = None,
     backend: str | Sequence[str] | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
 ) -> Explanation:
     """Says how `scaled_dot_product_attention` would serve these arguments, without running it.
 
-    Only with `attnmux.backends.benchmark` set does anything run: the backends are timed, as by a first call.
+    Only with `attnmux.backends.benchmark` set does anything run: the backends are timed, as by a first call. With
+    `cu_seqlens_q` and `cu_seqlens_k`, the tensors hold packed sequences, as for `varlen_attention`.
 
     Returns:
         An object that prints as a table. `.backend` is the chosen backend's name, or None if all refuse;
@@ -61,6 +64,7 @@ def explain(
     query, key, value, extras, options, geometry = arguments.parse(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
         causal_align, window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend,
+        cu_seqlens_q, cu_seqlens_k,
     )  # fmt: skip
     needs_grad = wants_gradient(query, key, value, extras)
     transformed = is_transformed(query, key, value, *extras)
@@ -68,7 +72,9 @@ def explain(
         arguments.check_out(out, query, geometry.out_shape, needs_grad)
         if not transformed and arguments.PLAIN_OR_NONE.issuperset(map(type, (out, query, key, value, *extras))):
             check_writable(out, query, key, value, extras)
-    call, problem = plan.describe(geometry, query, extras, options, needs_grad)
+    call, problem = plan.describe(
+        geometry, query, extras, options, needs_grad, plan.wants_mask_gradient(extras, needs_grad)
+    )
     problem = problem._replace(transformed=transformed)
     allowed = plan.allowed_names(options)
     trial = plan.trial_for(problem, call, geometry, (query, key, value), extras)

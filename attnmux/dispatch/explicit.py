@@ -9,7 +9,7 @@ from torch import Tensor
 from attnmux.backends._dropout import draw_state
 from attnmux.backends._interface import Saved
 from attnmux.dispatch import arguments, ops
-from attnmux.problem import check_exactly, check_flag
+from attnmux.problem import Extras, check_exactly, check_flag
 
 
 class State(NamedTuple):
@@ -41,21 +41,26 @@ def attention_forward(
     sinks: Tensor | None = None,
     deterministic: bool | None = None,
     backend: str | Sequence[str] | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, State]:
     """The forward pass of `scaled_dot_product_attention`, with the same arguments, outside autograd.
+
+    With `cu_seqlens_q` and `cu_seqlens_k`, the tensors hold packed sequences, as for `varlen_attention`.
 
     Returns:
         (out, lse, state), where state is the named tuple (stats, seed, offset) for `attention_backward`.
     """
     query, key, value, extras, options, _ = arguments.parse(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
-        causal_align, window, softcap, alibi_slopes, sinks, True, deterministic, backend,
+        causal_align, window, softcap, alibi_slopes, sinks, True, deterministic, backend, cu_seqlens_q, cu_seqlens_k,
     )  # fmt: skip
     seed = offset = None
     if options.dropout_p > 0:
         rng_state = draw_state(query.device)
         extras, seed, offset = arguments.with_rng_state(extras, rng_state), rng_state[0], rng_state[1]
-    out, stats = ops.forward(*_detached(query, key, value, *extras), *options, True)
+    query, key, value, *rest = _detached(query, key, value, *extras)
+    out, stats = ops.call_forward(query, key, value, Extras(*rest), options, True)
     return out, stats.sum(-1), State(stats, seed, offset)
 
 
@@ -79,6 +84,8 @@ def attention_backward(
     sinks: Tensor | None = None,
     deterministic: bool | None = None,
     backend: str | Sequence[str] | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
     grad_lse: Tensor | None = None,
     return_mask_grad: bool = False,
     return_sinks_grad: bool = False,
@@ -98,7 +105,7 @@ def attention_backward(
     """
     query, key, value, extras, options, geometry = arguments.parse(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
-        causal_align, window, softcap, alibi_slopes, sinks, True, deterministic, backend,
+        causal_align, window, softcap, alibi_slopes, sinks, True, deterministic, backend, cu_seqlens_q, cu_seqlens_k,
     )  # fmt: skip
     if not isinstance(state, (tuple, list)) or len(state) != 3:
         raise TypeError(f"state must be the (stats, seed, offset) from attention_forward, got {type(state).__name__}")

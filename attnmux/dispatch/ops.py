@@ -14,64 +14,73 @@ from attnmux.backends._interface import Gradients, Saved
 from attnmux.backends._layout import dense_strides
 from attnmux.dispatch import select
 from attnmux.dispatch.arguments import autocast, check_backward_tensors, check_rng_state
-from attnmux.dispatch.plan import cached_plan
-from attnmux.problem import Extras, Options, check_tensors, stats_dtype
+from attnmux.dispatch.plan import cached_plan, wants_mask_gradient
+from attnmux.problem import Extras, Options, check_tensors, lse_shape, stats_dtype
 
-# The fields of `Extras`, then those of `Options`.
+# The first four fields of `Extras`, then those of `Options`.
 _SHARED_ARGUMENTS = (
     "Tensor? attn_mask, Tensor? alibi_slopes, Tensor? sinks, Tensor? rng_state, "
     "float dropout_p, float? scale, bool enable_gqa, SymInt left, SymInt right, bool bottom_right, float? softcap, "
     "bool return_lse, bool deterministic, str? backend"
 )
+_OFFSETS = "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None"
 # Results follow the inputs' memory order, so a compiler must not change it.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 library = torch.library.Library("attnmux", "DEF")
 library.define(
-    f"forward(Tensor query, Tensor key, Tensor value, {_SHARED_ARGUMENTS}, bool needs_grad)"
+    f"forward(Tensor query, Tensor key, Tensor value, {_SHARED_ARGUMENTS}, bool needs_grad, {_OFFSETS})"
     " -> (Tensor out, Tensor stats)",
-    tags=_TAGS,
+    tags=TAGS,
 )
 library.define(
     "backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor stats, Tensor query, Tensor key, Tensor value, "
-    f"{_SHARED_ARGUMENTS}, bool mask_grad, bool sinks_grad)"
+    f"{_SHARED_ARGUMENTS}, bool mask_grad, bool sinks_grad, {_OFFSETS})"
     " -> (Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_mask, Tensor grad_sinks)",
-    tags=_TAGS,
+    tags=TAGS,
 )
 forward = torch.ops.attnmux.forward.default
 backward = torch.ops.attnmux.backward.default
 
 
 def split_forward_args(args: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor, Extras, Options]:
-    extras, options = Extras(*args[3:7]), Options(*args[7:17])
+    extras, options = Extras(*args[3:7], *args[18:]), Options(*args[7:17])
     check_rng_state(extras.rng_state, options.dropout_p, args[0].device)
     return args[0], args[1], args[2], extras, options
 
 
 def _split_backward_args(args: tuple[Any, ...]) -> tuple[Saved, Options, Tensor, Tensor | None, bool, bool]:
     grad_out, grad_lse, out, stats = args[:4]
-    query, key, value, extras, options = split_forward_args(args[4:])
+    query, key, value, extras, options = split_forward_args((*args[4:21], True, *args[23:]))
     return Saved(query, key, value, out, stats, extras), options, grad_out, grad_lse, args[21], args[22]
+
+
+def call_forward(
+    query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool
+) -> tuple[Tensor, Tensor]:
+    return forward(query, key, value, *extras[:4], *options, needs_grad, *extras[4:])
 
 
 def call_backward(
     saved: Saved, options: Options, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
 ) -> Gradients:
     query, key, value, out, stats, extras = saved
-    grads = backward(grad_out, grad_lse, out, stats, query, key, value, *extras, *options, mask_grad, sinks_grad)
+    grads = backward(
+        grad_out, grad_lse, out, stats, query, key, value, *extras[:4], *options, mask_grad, sinks_grad, *extras[4:]
+    )
     return Gradients(grads[0], grads[1], grads[2], grads[3] if mask_grad else None, grads[4] if sinks_grad else None)
 
 
 def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
     query, key, value, extras, options = split_forward_args(args)
-    plan = cached_plan(query, key, value, extras, options, needs_grad=args[17])
+    plan = cached_plan(query, key, value, extras, options, args[17], wants_mask_gradient(extras, args[17]))
     plan.announce()
     return plan.kernels.forward(plan.call, query, key, value, extras, None, True)
 
 
 def _run_backward(*args: Any) -> tuple[Tensor, ...]:
     saved, options, grad_out, grad_lse, mask_grad, sinks_grad = _split_backward_args(args)
-    plan = cached_plan(saved.query, saved.key, saved.value, saved.extras, options, needs_grad=True)
+    plan = cached_plan(saved.query, saved.key, saved.value, saved.extras, options, True, mask_grad)
     check_backward_tensors(saved, plan.call.out_shape, grad_out, grad_lse, mask_grad, sinks_grad)
     if plan.fallback is not None:
         select.report_fallback(plan.fallback)
@@ -83,7 +92,7 @@ def _fake_forward(*args: Any) -> tuple[Tensor, Tensor]:
     query, key, value, extras, options = split_forward_args(args)
     shape = check_tensors(query, key, value, extras, options.enable_gqa).out_shape
     out = query.new_empty_strided(shape, dense_strides(shape, query.stride()))
-    return out, query.new_empty((*shape[:-1], 2), dtype=stats_dtype(query.dtype))
+    return out, query.new_empty((*lse_shape(shape, extras), 2), dtype=stats_dtype(query.dtype))
 
 
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:

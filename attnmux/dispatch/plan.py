@@ -11,8 +11,8 @@ from attnmux import backends
 from attnmux.backends import _math, _order, _registry
 from attnmux.backends._interface import Call, Kernels
 from attnmux.backends._layout import dense_strides
-from attnmux.dispatch import record, reshape, select, timing
-from attnmux.problem import OPEN, Extras, Geometry, Options, Problem, check_tensors
+from attnmux.dispatch import packed, record, reshape, select, timing
+from attnmux.problem import OPEN, Extras, Geometry, Options, Problem, check_tensors, lse_shape
 
 _HUGE = 2**30
 _SMALLEST_FP32 = torch.finfo(torch.float32).tiny
@@ -53,20 +53,32 @@ def _is_large_mask(mask: Tensor | None, queries: int, keys: int, banded: bool) -
     return bool(math.prod(mask.shape[:-2]) * rows * keys >= 2**31)
 
 
+def wants_mask_gradient(extras: Extras, needs_grad: bool) -> bool:
+    return needs_grad and extras.attn_mask is not None and extras.attn_mask.requires_grad
+
+
+def _band(queries: int, keys: int, extras: Extras, options: Options) -> tuple[int, int, bool]:
+    """Drops a side that excludes nothing, so that more backends accept the call and no side exceeds the lengths."""
+    if extras.cu_seqlens_q is None:
+        diagonal = keys - queries if options.bottom_right else 0
+        reach_left, reach_right, corners_differ = queries - 1 + diagonal, keys - 1 - diagonal, diagonal != 0
+    else:
+        reach_left = reach_right = torch.sym_max(queries, keys) - 1
+        corners_differ = options.bottom_right
+    left = OPEN if options.left >= reach_left else options.left
+    right = OPEN if options.right >= reach_right else options.right
+    return left, right, bool(corners_differ and (left != OPEN or right != OPEN or extras.alibi_slopes is not None))
+
+
 def describe(
-    geometry: Geometry, query: Tensor, extras: Extras, options: Options, needs_grad: bool
+    geometry: Geometry, query: Tensor, extras: Extras, options: Options, needs_grad: bool, mask_grad: bool
 ) -> tuple[Call, Problem]:
     """The numbers that the kernels need, and the facts that the choice of backend needs."""
     batch, heads, _, _, queries, keys, head_dim, value_dim, out_shape = geometry
     batch_size = math.prod(batch)
     scale = 1 / math.sqrt(max(head_dim, 1)) if options.scale is None else options.scale
-
-    # A band that excludes nothing is dropped, so that more backends accept the call and no side exceeds the lengths.
-    diagonal = keys - queries if options.bottom_right else 0
-    left = OPEN if options.left >= queries - 1 + diagonal else options.left
-    right = OPEN if options.right >= keys - 1 - diagonal else options.right
-    alibi = extras.alibi_slopes is not None
-    bottom_right = bool(diagonal != 0 and (left != OPEN or right != OPEN or alibi))
+    sequences = batch_size if extras.cu_seqlens_q is None else extras.cu_seqlens_q.shape[0] - 1
+    left, right, bottom_right = _band(queries, keys, extras, options)
 
     # In fp32 a cap beyond these limits would be 0 or infinite, and give NaN. The nearest one gives the same softmax.
     softcap = options.softcap
@@ -100,15 +112,17 @@ def describe(
         bottom_right=bottom_right,
         dropout=options.dropout_p > 0,
         softcap=options.softcap is not None,
-        alibi=alibi,
+        alibi=extras.alibi_slopes is not None,
         sinks=extras.sinks is not None,
         positive_scale=bool(scale >= _SMALLEST_FP32),
         needs_grad=needs_grad,
-        huge=bool(max(queries, keys, batch_size * heads) >= _HUGE),
-        empty=0 in (batch_size, heads, queries, keys, head_dim, value_dim),
+        huge=bool(max(queries, keys, sequences * heads) >= _HUGE),
+        empty=0 in (sequences, heads, queries, keys, head_dim, value_dim),
         single=bool(queries == 1 or keys == 1),
         large=bool(max(queries, keys) > _longest_ordinary(geometry)),
         large_mask=_is_large_mask(extras.attn_mask, queries, keys, left != OPEN or right != OPEN),
+        mask_grad=mask_grad,
+        varlen=extras.cu_seqlens_q is not None,
     )
     return call, problem
 
@@ -128,9 +142,11 @@ def trial_for(
     return timing.Trial(problem, call, geometry, tensors, extras)
 
 
-def make_plan(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool) -> Plan:
+def make_plan(
+    query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool, mask_grad: bool
+) -> Plan:
     geometry = check_tensors(query, key, value, extras, options.enable_gqa)
-    call, problem = describe(geometry, query, extras, options, needs_grad)
+    call, problem = describe(geometry, query, extras, options, needs_grad, mask_grad)
     allowed = allowed_names(options)
     trial = trial_for(problem, call, geometry, (query, key, value), extras)
     backend, fallback = select.choose(problem, allowed, trial)
@@ -150,15 +166,18 @@ def signature(*tensors: Tensor | None) -> tuple[Any, ...]:
     return tuple([None if t is None else (t.shape, t.dtype, t.device, t.layout) for t in tensors])
 
 
-def cached_plan(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool) -> Plan:
+def cached_plan(
+    query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool, mask_grad: bool
+) -> Plan:
     """For real, dense tensors and checked options."""
     if _registry.watches:
         _registry.check_watches()
-    cache_key = (signature(query, key, value, *extras), query.stride(), options, allowed_names(options), needs_grad)
+    tensors = signature(query, key, value, *extras)
+    cache_key = (tensors, query.stride(), options, allowed_names(options), needs_grad, mask_grad)
     plan: Plan | None = _plans.get(cache_key)
     if plan is None:
         with _registry.preferences_lock:
-            plan = make_plan(query, key, value, extras, options, needs_grad)
+            plan = make_plan(query, key, value, extras, options, needs_grad, mask_grad)
             _registry.remember(_plans, cache_key, plan)
     return plan
 
@@ -168,13 +187,16 @@ def transformable_forward(
 ) -> tuple[Tensor, Tensor]:
     """The output and statistics from plain PyTorch ops, for vmap, forward-mode AD and double backward."""
     geometry = check_tensors(query, key, value, extras, options.enable_gqa)
-    call, problem = describe(geometry, query, extras, options, needs_grad=False)
+    call, problem = describe(geometry, query, extras, options, needs_grad=False, mask_grad=False)
     backend, fallback = select.choose(problem._replace(transformed=True), allowed_names(options))
     if fallback is not None:
         select.report_fallback(fallback)
     if counted:
         record.count(backend.name)
-    out, stats = _math.differentiable_forward(call, *reshape.to_4d(geometry, query, key, value, extras))
+    to_4d = packed.to_4d if problem.varlen else reshape.to_4d
+    out, stats = _math.differentiable_forward(call, *to_4d(geometry, query, key, value, extras))
+    if problem.varlen:
+        out = packed.by_token(out)
     order = sorted(range(len(call.out_shape)), key=call.out_strides.__getitem__, reverse=True)
     out = out.reshape(call.out_shape).permute(order).contiguous().permute([*map(order.index, range(len(order)))])
-    return out, stats.reshape(*call.out_shape[:-1], 2)
+    return out, stats.reshape(*lse_shape(call.out_shape, extras), 2)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from attnmux.backends._interface import Call, Gradients, Kernels, Saved
-from attnmux.backends._layout import as_gradient
+from attnmux.backends._layout import as_gradient, repeat_heads
+from attnmux.dispatch.packed import Packed
 from attnmux.problem import Extras, Geometry
 
 
@@ -35,23 +36,16 @@ def _merge_batch(tensor: Tensor, batch: tuple[int, ...], inner_rank: int, may_br
     return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
 
 
-def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
-    batch, own_heads, *inner = tensor.shape
-    if own_heads == heads:
-        return tensor
-    return tensor.unsqueeze(2).expand(batch, own_heads, heads // own_heads, *inner).flatten(1, 2)
-
-
 def to_4d(
     geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras
 ) -> tuple[Tensor, Tensor, Tensor, Extras]:
     batch = geometry.batch
     kv_heads = math.lcm(geometry.key_heads, geometry.value_heads)
-    mask, slopes, sinks, rng_state = extras
+    mask, slopes, sinks, rng_state = extras[:4]
     return (
-        _repeat_heads(_merge_batch(query, batch, 3), geometry.heads),
-        _repeat_heads(_merge_batch(key, batch, 3), kv_heads),
-        _repeat_heads(_merge_batch(value, batch, 3), kv_heads),
+        repeat_heads(_merge_batch(query, batch, 3), geometry.heads),
+        repeat_heads(_merge_batch(key, batch, 3), kv_heads),
+        repeat_heads(_merge_batch(value, batch, 3), kv_heads),
         Extras(
             None if mask is None else _merge_batch(mask, batch, 3, may_broadcast=True),
             None if slopes is None else _merge_batch(slopes, batch, 1, may_broadcast=True),
@@ -107,4 +101,6 @@ class Reshaped:
 
 def fit(kernels: Kernels, geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> Kernels:
     """A backend's kernels, made to take these tensors."""
+    if extras.cu_seqlens_q is not None:
+        return Packed(kernels, geometry)
     return kernels if _is_4d(geometry, query, key, value, extras) else Reshaped(kernels, geometry)

@@ -25,7 +25,7 @@ from attnmux.dispatch import arguments, ops
 from attnmux.dispatch.arguments import PLAIN, PLAIN_OR_NONE
 from attnmux.dispatch.autograd import apply_attention, wants_gradient
 from attnmux.dispatch.overlap import check_writable
-from attnmux.dispatch.plan import Plan, cached_plan, make_plan, signature
+from attnmux.dispatch.plan import Plan, cached_plan, make_plan, signature, wants_mask_gradient
 from attnmux.dispatch.record import recorders
 from attnmux.problem import NO_EXTRAS, Extras, Geometry, Options, check_tensors, parse_options
 
@@ -100,7 +100,7 @@ def scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
             causal_align, window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend,
         )  # fmt: skip
-        return _through_op(*parsed, out)
+        return through_op(*parsed, out)
 
     if _is_any_autocast_enabled():
         query, key, value, attn_mask = arguments.autocast(query, key, value, attn_mask)
@@ -123,7 +123,8 @@ def scaled_dot_product_attention(
             # With their types, or a plan made for True would let 1 skip the checks.
             type(dropout_p), type(is_causal), type(scale), type(enable_gqa), type(return_lse),
             window is softcap is deterministic is None or _rare_scalars_key(window, softcap, deterministic),
-            needs_grad, bare or signature(attn_mask, alibi_slopes, sinks), scoped_names() if open_scopes else None,
+            needs_grad, scoped_names() if open_scopes else None,
+            bare or (signature(attn_mask, alibi_slopes, sinks), wants_mask_gradient(extras, needs_grad)),
         )  # fmt: skip
         plan = _plans.get(cache_key)
     except (TypeError, RuntimeError):  # a list cannot be hashed, and a nested or sparse tensor has no strides
@@ -132,6 +133,18 @@ def scaled_dot_product_attention(
         scalars = (dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, return_lse, deterministic)
         plan = _plan_call(cache_key, query, key, value, extras, scalars, backend, needs_grad)
 
+    if bare and not (dropout_p or return_lse or recorders) and plan.fallback is None:
+        if needs_grad:
+            return apply_attention(plan, False, query, key, value)
+        return plan.kernels.forward(plan.call, query, key, value, NO_EXTRAS, None, False)[0]
+    return run_plan(plan, query, key, value, extras, out, needs_grad)
+
+
+def run_plan(
+    plan: Plan, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, needs_grad: bool
+) -> Any:
+    """An eager call on plain tensors."""
+    return_lse = plan.options.return_lse
     if out is not None:
         arguments.check_out(out, query, plan.call.out_shape, needs_grad)
         check_writable(out, query, key, value, extras)
@@ -139,15 +152,13 @@ def scaled_dot_product_attention(
         torch.autograd.graph.increment_version(out)
     if recorders or plan.fallback is not None:
         plan.announce()
-    if dropout_p:
+    if plan.options.dropout_p:
         extras = arguments.with_rng_state(extras, draw_state(query.device))
     stats: Any
     if not needs_grad:
         result, stats = plan.kernels.forward(plan.call, query, key, value, extras, out, return_lse)
     elif return_lse:
         result, stats = apply_attention(plan, True, query, key, value, *extras)
-    elif extras is NO_EXTRAS:
-        return apply_attention(plan, False, query, key, value)
     else:
         return apply_attention(plan, False, query, key, value, *extras)
     return (result, stats.sum(-1)) if return_lse else result
@@ -178,10 +189,11 @@ def _plan_call(
     def options() -> Options:
         return parse_options(*scalars, None if backend is None else _registry.join_names(backend))
 
+    mask_grad = wants_mask_gradient(extras, needs_grad)
     if cache_key is None or _holds_tensor(scalars):
         checked = options()
         check_tensors(query, key, value, extras, checked.enable_gqa)
-        return cached_plan(query, key, value, extras, checked, needs_grad)
+        return cached_plan(query, key, value, extras, checked, needs_grad, mask_grad)
 
     # Decoding brings a new key length on every step, so look for a plan made for another length first.
     k, v = tuple(cache_key[0]), tuple(cache_key[1])
@@ -190,14 +202,14 @@ def _plan_call(
     with _registry.preferences_lock:
         plan: Plan | None = _plans_for_long_keys.get(any_length_key)
         if plan is None or keys not in plan.long_keys:
-            plan = make_plan(query, key, value, extras, options(), needs_grad)
+            plan = make_plan(query, key, value, extras, options(), needs_grad, mask_grad)
             if keys in plan.long_keys:
                 _registry.remember(_plans_for_long_keys, any_length_key, plan)
         _registry.remember(_plans, cache_key, plan)
     return plan
 
 
-def _through_op(
+def through_op(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -212,7 +224,7 @@ def _through_op(
     if options.dropout_p > 0:
         extras = arguments.with_rng_state(extras, draw_state(query.device))
     # The op's autograd kernel sets needs_grad when it runs, which may differ from how the call was traced.
-    result, stats = ops.forward(query, key, value, *extras, *options, False)
+    result, stats = ops.call_forward(query, key, value, extras, options, False)
     if out is not None:
         result = out.copy_(result)
     return (result, stats.sum(-1)) if options.return_lse else result

@@ -1,10 +1,15 @@
 """Inputs for the dispatch tests, and the backend that must serve them."""
 
 import contextlib
+import functools
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import attnmux
+
+FORWARD, BACKWARD = torch.ops.attnmux.forward.default, torch.ops.attnmux.backward.default
 
 
 def fused_backend(device):
@@ -54,3 +59,28 @@ def served_by(backend, calls=None):
         yield
     assert set(counts) == {backend}
     assert calls is None or counts[backend] == calls
+
+
+class OpLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+def opcheck(function, inputs, ops=(FORWARD, BACKWARD)):
+    """Checks both ops on the very arguments that a call and its backward hand them."""
+    with OpLog() as log:
+        with_gradients(function, inputs)
+    ours = [(op, args) for op, args in log.calls if op.namespace == "attnmux"]
+    assert [op for op, _ in ours] == list(ops)
+    for op, args in ours:
+        leaves = tree_map_only(torch.Tensor, functools.partial(_leaf, differentiable=op is ops[0]), args)
+        torch.library.opcheck(op, leaves)
+
+
+def _leaf(tensor, differentiable):
+    return tensor.detach().requires_grad_(tensor.requires_grad and differentiable)

@@ -4,39 +4,14 @@ import functools
 
 import pytest
 import torch
-from calls import assert_same, fused_backend, qkv, randn, served_by, with_gradients
+from calls import BACKWARD, FORWARD, OpLog, assert_same, fused_backend, opcheck, qkv, randn, served_by, with_gradients
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnmux
 from attnmux import attention_backward, attention_forward
 from attnmux import scaled_dot_product_attention as sdpa
 
 CPU = torch.device("cpu")
-FORWARD, BACKWARD = torch.ops.attnmux.forward.default, torch.ops.attnmux.backward.default
-
-
-class OpLog(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.calls.append((op, args))
-        return op(*args, **kwargs or {})
-
-
-def opcheck(function, inputs):
-    """Checks both ops on the very arguments that a call and its backward hand them."""
-    with OpLog() as log:
-        with_gradients(function, inputs)
-    ours = [(op, args) for op, args in log.calls if op.namespace == "attnmux"]
-    assert [op for op, _ in ours] == [FORWARD, BACKWARD]
-    for op, args in ours:
-        leaves = [
-            a.detach().requires_grad_(a.requires_grad and op is FORWARD) if torch.is_tensor(a) else a for a in args
-        ]
-        torch.library.opcheck(op, leaves)
 
 
 def test_opcheck_on_the_fused_backend(device):

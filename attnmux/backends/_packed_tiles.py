@@ -1,0 +1,153 @@
+"""Packed sequences on the `math` backend.
+
+On the CPU the offsets are read, and each sequence is a dense call. Elsewhere reading them would make the host wait, so
+every tile is computed, and the scores that pair two sequences are hidden. A hidden NaN would still spread through a
+matrix product, so values that are not finite are taken out first, and NaN is put into the results that they reach.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attnmux.backends import _dropout
+from attnmux.backends._interface import Call, Gradients, Saved
+from attnmux.backends._layout import repeat_heads
+from attnmux.backends._tiles import Rows, Tiles, broadcast_part
+from attnmux.problem import OPEN, Extras
+
+
+def sequence_spans(extras: Extras, query: Tensor, key: Tensor) -> list[tuple[slice, slice]] | None:
+    """Each sequence's queries and keys, if the host can read the offsets without waiting."""
+    assert extras.cu_seqlens_q is not None and extras.cu_seqlens_k is not None
+    if not query.is_cpu:
+        return None
+
+    def spans(offsets: Tensor, tokens: int) -> list[slice]:
+        return [slice(*ends) for ends in itertools.pairwise(offsets.clamp(0, tokens).tolist())]
+
+    return list(zip(spans(extras.cu_seqlens_q, query.shape[2]), spans(extras.cu_seqlens_k, key.shape[2]), strict=True))
+
+
+class _Tokens(NamedTuple):
+    """Where each token of a packed tensor belongs. One that is outside every sequence counts as in the first."""
+
+    inside: Tensor
+    sequence: Tensor
+    position: Tensor
+    starts: Tensor  # by sequence, with an empty one at the end so that there is a first
+    stops: Tensor
+
+    @staticmethod
+    def of(offsets: Tensor | None, tokens: int) -> "_Tokens":
+        assert offsets is not None
+        starts = offsets.long().clamp(0, tokens).cummax(0).values
+        index = torch.arange(tokens, device=starts.device)
+        inside = (index >= starts[:1]) & (index < starts[-1:])
+        sequence = (torch.searchsorted(starts, index, right=True) - 1) * inside
+        return _Tokens(inside, sequence, index - starts[sequence], starts, torch.cat((starts[1:], starts[-1:])))
+
+    def any_in_sequence(self, flags: Tensor, readers: "_Tokens") -> Tensor:
+        """For each of `readers`, whether its sequence has a flagged token here. Flags are (1, heads, tokens, 1)."""
+        before = pad(flags.cumsum(2), (0, 0, 1, 0))
+        return (before[:, :, self.stops] > before[:, :, self.starts])[:, :, readers.sequence] & readers.inside[:, None]
+
+
+def _not_finite(tensor: Tensor) -> Tensor:
+    return ~tensor.isfinite().all(-1, keepdim=True)
+
+
+class PackedTiles(Tiles):
+    """The tiles of all of a call's sequences at once, worked out with no value read by the host."""
+
+    def __init__(self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> None:
+        super().__init__(call, query, key, value, extras)
+        self._query_tokens = queries = _Tokens.of(extras.cu_seqlens_q, self._queries)
+        self._key_tokens = keys = _Tokens.of(extras.cu_seqlens_k, self._keys)
+        self._diagonals = queries.position
+        if call.bottom_right:
+            more_keys = (keys.stops - keys.starts) - (queries.stops - queries.starts)
+            self._diagonals = queries.position + more_keys[queries.sequence]
+
+    def key_blocks(self, rows: Rows) -> list[slice]:
+        return [slice(first, min(first + self._key_step, self._keys)) for first in range(0, self._keys, self._key_step)]
+
+    def _together(self, rows: Rows, keys: slice) -> Tensor:
+        of_queries, of_keys = self._query_tokens, self._key_tokens
+        same = of_queries.sequence[rows.queries, None] == of_keys.sequence[keys]
+        return same & of_queries.inside[rows.queries, None] & of_keys.inside[keys]
+
+    def isolated(self, per_score: Tensor, rows: Rows, keys: slice) -> Tensor:
+        return torch.where(self._together(rows, keys), per_score, 0.0)
+
+    def masked(self, scores: Tensor, rows: Rows, keys: slice) -> Tensor:
+        distance = self._key_tokens.position[keys] - self._diagonals[rows.queries, None]
+        slopes = self.extras.alibi_slopes
+        if slopes is not None and slopes.shape[0] > 0:
+            slopes = broadcast_part(slopes, (slice(None), rows.heads)).to(self.dtype)
+            if slopes.shape[0] > 1:
+                slopes = slopes[self._query_tokens.sequence[rows.queries]]
+            scores = scores - slopes.mT[:, :, None] * distance.abs()
+        visible = self._together(rows, keys)
+        if self.call.right != OPEN:
+            visible = visible & (distance <= self.call.right)
+        if self.call.left != OPEN:
+            visible = visible & (distance >= -self.call.left)
+        return torch.where(visible, scores, -torch.inf)
+
+    def sinks(self, rows: Rows) -> Tensor | None:
+        sinks = super().sinks(rows)
+        return None if sinks is None else torch.where(self._query_tokens.inside[rows.queries, None], sinks, -torch.inf)
+
+    def _kept(self, state: Tensor, rows: Rows, keys: slice) -> Tensor:
+        tokens = self._query_tokens
+        heads = torch.arange(rows.heads.start, rows.heads.stop, device=self.device)[:, None, None]
+        sequence, position = tokens.sequence[rows.queries, None], tokens.position[rows.queries, None]
+        return _dropout.keep_at(state, self.call.dropout_p, sequence, heads, position, self._key_tokens.position[keys])
+
+    def finite(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The inputs with zeros for what is not finite, or is outside every sequence."""
+
+        def cleaned(tensor: Tensor, tokens: _Tokens) -> Tensor:
+            return torch.where(tensor.isfinite() & tokens.inside[:, None], tensor, 0.0)
+
+        return cleaned(query, self._query_tokens), cleaned(key, self._key_tokens), cleaned(value, self._key_tokens)
+
+    def with_nans(self, out: Tensor, stats: Tensor, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The results for `finite` inputs, with NaN in the rows that used something else."""
+
+        def reached_by(flags: Tensor) -> Tensor:
+            return repeat_heads(self._key_tokens.any_in_sequence(flags, self._query_tokens), self._heads)
+
+        has_keys = reached_by(torch.ones_like(key[..., :1].sum(-1, keepdim=True), dtype=torch.bool))
+        bad_scores = (_not_finite(query) & has_keys) | reached_by(_not_finite(key))
+        bad_out = bad_scores | reached_by(_not_finite(value))
+        return torch.where(bad_out, torch.nan, out), torch.where(bad_scores, torch.nan, stats)
+
+    def spoilt_rows(self, out: Tensor, stats: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
+        """The queries whose gradient is NaN."""
+        spoilt = _not_finite(out) | _not_finite(grad_out) | stats.isnan().any(-1, keepdim=True)
+        if grad_lse is not None:
+            spoilt |= _not_finite(grad_lse.unsqueeze(-1))
+        return spoilt & (stats[..., 1:] != -torch.inf)
+
+    def finite_for_backward(
+        self, spoilt: Tensor, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> tuple[Saved, Tensor, Tensor | None]:
+        """The arguments of backward, with the spoilt rows made to add nothing."""
+        idle = spoilt | (saved.stats[..., 1:] == -torch.inf)
+        out, grad_out = saved.out.masked_fill(idle, 0), grad_out.masked_fill(idle, 0)
+        stats = saved.stats.masked_fill(idle, torch.finfo(self.dtype).max)  # which leaves no probability
+        grad_lse = None if grad_lse is None else grad_lse.masked_fill(idle[..., 0], 0)
+        return Saved(*self.finite(*saved[:3]), out, stats, saved.extras), grad_out, grad_lse
+
+    def spoil_gradients(self, spoilt: Tensor, grads: Gradients) -> None:
+        by_group = spoilt.unflatten(1, (self._kv_heads, self._heads // max(self._kv_heads, 1))).any(2)
+        spoilt_keys = self._query_tokens.any_in_sequence(by_group, self._key_tokens)
+        grads.query.masked_fill_(spoilt, torch.nan)
+        grads.key.masked_fill_(spoilt_keys, torch.nan)
+        grads.value.masked_fill_(spoilt_keys, torch.nan)
+        if grads.sinks is not None:
+            grads.sinks.masked_fill_(spoilt[0, :, :, 0].any(1), torch.nan)
