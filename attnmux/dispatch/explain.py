@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from attnmux.backends import _registry
-from attnmux.dispatch import arguments, plan, select
+from attnmux.dispatch import arguments, jagged, plan, select
 from attnmux.dispatch.autograd import is_transformed, wants_gradient
 from attnmux.dispatch.overlap import check_writable
 
@@ -61,6 +61,9 @@ def explain(
         `.refusals` maps the name of each backend that refuses to all its reasons, and `.times` that of each timed
         one to its seconds.
     """
+    if jagged.is_jagged(query):
+        refused = {"attn_mask": attn_mask, "out": out, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+        query, key, value, cu_seqlens_q, cu_seqlens_k = jagged.unpack(query, key, value, **refused)
     query, key, value, extras, options, geometry = arguments.parse(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
         causal_align, window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend,

@@ -21,7 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from attnmux.backends import _registry
 from attnmux.backends._dropout import draw_state
 from attnmux.backends._registry import open_scopes, scoped_names, watches
-from attnmux.dispatch import arguments, ops
+from attnmux.dispatch import arguments, jagged, ops
 from attnmux.dispatch.arguments import PLAIN, PLAIN_OR_NONE
 from attnmux.dispatch.autograd import apply_attention, wants_gradient
 from attnmux.dispatch.overlap import check_writable
@@ -59,6 +59,7 @@ def scaled_dot_product_attention(
 
     Args:
         query: (..., H, Sq, D). The dimensions before the last two broadcast with those of key and value.
+            All three may be jagged nested tensors, (B, H, jagged, D), with no `attn_mask` or `out`.
         key: (..., Hk, Sk, D).
         value: (..., Hv, Sk, Dv).
         attn_mask: broadcasts to (..., H, Sq, Sk). True keeps a score; a float mask is added to the scores.
@@ -96,11 +97,19 @@ def scaled_dot_product_attention(
         or _is_tracing()
         or not (bare or {type(attn_mask), type(alibi_slopes), type(sinks), type(out)} <= PLAIN_OR_NONE)
     ):
+        nested = query if jagged.is_jagged(query) else None
+        cu_seqlens_q = cu_seqlens_k = None
+        if nested is not None:
+            query, key, value, cu_seqlens_q, cu_seqlens_k = jagged.unpack(
+                query, key, value, attn_mask=attn_mask, out=out
+            )
         parsed = arguments.parse(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
             causal_align, window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend,
+            cu_seqlens_q, cu_seqlens_k,
         )  # fmt: skip
-        return through_op(*parsed, out)
+        result = through_op(*parsed, out)
+        return result if nested is None else jagged.repack(nested, result)
 
     if _is_any_autocast_enabled():
         query, key, value, attn_mask = arguments.autocast(query, key, value, attn_mask)

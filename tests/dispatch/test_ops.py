@@ -6,6 +6,7 @@ import pytest
 import torch
 from calls import BACKWARD, FORWARD, OpLog, assert_same, fused_backend, opcheck, qkv, randn, served_by, with_gradients
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention.bias import causal_lower_right
 
 import attnmux
 from attnmux import attention_backward, attention_forward
@@ -113,3 +114,21 @@ def test_a_mode_entered_after_forward_sees_the_backward_op():
     with OpLog() as log:
         loss.backward()
     assert BACKWARD in [op for op, _ in log.calls]
+
+
+def test_explicit_pair_takes_torchs_causal_objects():
+    tensors, bias = qkv(CPU, grad=True), causal_lower_right(24, 40)
+    out, _, state = attention_forward(*tensors, bias)
+    grads = attention_backward(*randn(CPU, out.shape, seed=9), *tensors, out, state, bias)
+    same = functools.partial(sdpa, is_causal=True, causal_align="bottom_right")
+    assert_same([out, *grads], with_gradients(same, tensors))
+    assert attnmux.explain(*tensors, bias).backend == "math"
+
+
+def test_explicit_pair_under_vmap():
+    def step(query, key, value):
+        out, lse, state = attention_forward(query, key, value, is_causal=True)
+        return out, lse, *attention_backward(out, query, key, value, out, state, is_causal=True)
+
+    tensors = qkv(CPU)
+    assert_same(torch.vmap(step)(*tensors), step(*tensors))

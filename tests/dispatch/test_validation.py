@@ -135,9 +135,8 @@ def test_a_softcap_beyond_the_range_of_fp32():
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
-def test_nested_tensors_are_refused(layout):
-    nested = torch.nested.nested_tensor([zeros(3, 2, 8), zeros(5, 2, 8)], layout=layout).transpose(1, 2)
+def test_strided_nested_tensors_are_refused():
+    nested = torch.nested.nested_tensor([zeros(3, 2, 8), zeros(5, 2, 8)], layout=torch.strided).transpose(1, 2)
     with pytest.raises(TypeError, match="query must be a dense tensor, got a nested one"):
         sdpa(nested, nested, nested)
 
