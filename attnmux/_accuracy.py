@@ -16,6 +16,7 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -30,7 +31,10 @@ _PER_KEY_RESULTS = ("grad_key", "grad_value")
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """One call: the dense API's arguments, dropout's keep mask, and the gradients that flow into its results."""
+    """One call: the dense API's arguments, dropout's keep mask, and the gradients that flow into its results.
+
+    With offsets, the tensors are a batch of one that holds packed sequences, and the slopes may be one row for each.
+    """
 
     query: Tensor
     key: Tensor
@@ -47,6 +51,8 @@ class Formula:
     keep: Tensor | None = None
     grad_out: Tensor | None = None
     grad_lse: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
 
     def __post_init__(self) -> None:
         if self.dropout_p and self.keep is None:
@@ -90,13 +96,14 @@ class Verdict:
     error: float
     allowed: float
     where: tuple[int, ...] = ()  # of the largest error; within the sample, if there is one
+    extent: str = ""  # which elements break the rule
 
     @property
     def passed(self) -> bool:
         return self.error <= self.allowed < math.inf  # false for a NaN on either side
 
     def __str__(self) -> str:
-        return f"{self.name}: error {self.error:.3g} at {self.where}, allowed {self.allowed:.3g}"
+        return f"{self.name}: error {self.error:.3g} at {self.where}, allowed {self.allowed:.3g}{self.extent}"
 
 
 def reference(formula: Formula) -> dict[str, Tensor]:
@@ -141,7 +148,14 @@ def _verdict(name: str, result: Tensor, exact: Tensor, rounded: Tensor, dtype: t
     worst, index = errors(result).max(dim=0)
     error, allowance, position = torch.stack([worst, allowed, index.double()]).tolist()
     where = tuple(int(each) for each in torch.unravel_index(torch.tensor(int(position)), exact.shape))
-    return Verdict(name, error, allowance, where)
+    if error <= allowance or math.isnan(allowance):
+        return Verdict(name, error, allowance, where)
+    wrong = (~(errors(result) <= allowance)).view(exact.shape).nonzero()
+    box = ", ".join(
+        f"{low}:{high + 1}" for low, high in zip(wrong.amin(0).tolist(), wrong.amax(0).tolist(), strict=True)
+    )
+    extent = f" (got {result[where].item():.4g} for {exact[where].item():.4g}; {len(wrong)} wrong within [{box}])"
+    return Verdict(name, error, allowance, where, extent)
 
 
 def _select(tensor: Tensor, dim: int, indices: Tensor | Sequence[int]) -> Tensor:
@@ -158,6 +172,8 @@ def _sampled_heads(
     query, key, value = formula.query, formula.key, formula.value
     if query.dim() != 4 or key.shape[:-1] != value.shape[:-1] or key.shape[:-3] != query.shape[:1]:
         raise ValueError("a sample needs 4-D inputs with one batch size, and as many value heads as key heads")
+    if formula.cu_seqlens_q is not None:
+        raise ValueError("packed sequences cannot be sampled; judge some of them as dense calls")
     group = query.shape[1] // key.shape[1]
     query_heads = [kv_head * group + member for kv_head in sample.kv_heads for member in range(group)]
 
@@ -198,6 +214,25 @@ class _Evaluation:
         self.all_keys = torch.arange(self.key.shape[-2], device=self.device)
         self.scale = 1 / math.sqrt(max(self.query.shape[-1], 1)) if formula.scale is None else formula.scale
         self.has_gradients = formula.grad_out is not None or formula.grad_lse is not None
+        self._place_queries()
+
+    def _place_queries(self) -> None:
+        """Finds each query's sequence, the keys of that sequence, and the key on the query's diagonal."""
+        formula = self.formula
+        query_ends, key_ends = [0, len(self.all_queries)], [0, len(self.all_keys)]
+        if formula.cu_seqlens_q is not None and formula.cu_seqlens_k is not None:
+            query_ends, key_ends = formula.cu_seqlens_q.tolist(), formula.cu_seqlens_k.tolist()
+            unused_keys = ((self.all_keys < key_ends[0]) | (self.all_keys >= key_ends[-1]))[:, None]
+            self.key, self.value = self.key.masked_fill(unused_keys, 0), self.value.masked_fill(unused_keys, 0)
+        places = torch.zeros(4, len(self.all_queries), 1, dtype=torch.int64, device=self.device)
+        self.sequence, self.first_key, self.last_key, self.diagonal = places
+        self.unused = ((self.all_queries < query_ends[0]) | (self.all_queries >= query_ends[-1]))[:, None]
+        self.last_key -= 1
+        corner = {"top_left": 0, "bottom_right": 1}[formula.causal_align]
+        for index, (queries, keys) in enumerate(zip(pairwise(query_ends), pairwise(key_ends), strict=True)):
+            rows = slice(*queries)
+            self.sequence[rows], self.first_key[rows], self.last_key[rows] = index, keys[0], keys[1] - 1
+            self.diagonal[rows] = self.all_queries[rows, None] + (keys[corner] - queries[corner])
 
     def results(self) -> dict[str, Tensor]:
         return self._evaluate(self.all_queries, None)
@@ -239,13 +274,13 @@ class _Evaluation:
 
     def _rows(self, rows: Tensor, keys: Tensor | None) -> dict[str, Tensor]:
         formula = self.formula
-        query = self.query.index_select(-2, rows)
+        query = self.query.index_select(-2, rows).masked_fill(self.unused[rows], 0)
         scores = query @ self.key.mT * self.scale
         cap_slope = None
         if formula.softcap:
             squashed = torch.tanh(scores / formula.softcap)
             scores, cap_slope = formula.softcap * squashed, 1 - squashed**2
-        probabilities, sink_probability, lse = self._softmax(self._bias_and_mask(scores, rows))
+        probabilities, sink_probability, lse = self._softmax(self._bias_and_mask(scores, rows), rows)
         keep = None
         if formula.keep is not None:
             survivors = 1 - formula.dropout_p
@@ -261,7 +296,7 @@ class _Evaluation:
 
         grad_out = torch.zeros_like(out)
         if formula.grad_out is not None:
-            grad_out = self._widen(formula.grad_out.index_select(-2, rows))
+            grad_out = self._widen(formula.grad_out.index_select(-2, rows)).masked_fill(self.unused[rows], 0)
         row_term = (grad_out * out).sum(-1, keepdim=True)
         if formula.grad_lse is not None:
             row_term = row_term - self._widen(formula.grad_lse.index_select(-1, rows))[..., None]
@@ -286,10 +321,15 @@ class _Evaluation:
         left, right = (None if side == -1 else side for side in formula.window or (None, None))
         if formula.is_causal:
             right = 0
-        shift = {"top_left": 0, "bottom_right": len(self.all_keys) - len(self.all_queries)}[formula.causal_align]
-        diagonal = rows[:, None] + shift
+        diagonal, packed = self.diagonal[rows], formula.cu_seqlens_q is not None
         if formula.alibi_slopes is not None:
-            scores = scores - self._widen(formula.alibi_slopes)[..., None, None] * (self.all_keys - diagonal).abs()
+            slopes = self._widen(formula.alibi_slopes)[..., None, None]
+            if packed and slopes.dim() == 4 and len(slopes) > 1:
+                slopes = slopes[self.sequence[rows, 0]].transpose(0, 2).reshape(-1, len(rows), 1)
+            scores = scores - slopes * (self.all_keys - diagonal).abs()
+        if packed:
+            elsewhere = (self.all_keys < self.first_key[rows]) | (self.all_keys > self.last_key[rows])
+            scores = scores.masked_fill(elsewhere, -math.inf)
         if formula.attn_mask is not None:
             mask = _select(formula.attn_mask, -2, rows)
             scores = scores + self._widen(mask) if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
@@ -299,11 +339,12 @@ class _Evaluation:
             scores = scores.masked_fill(self.all_keys > diagonal + right, -math.inf)
         return scores
 
-    def _softmax(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _softmax(self, scores: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The keys' probabilities, the sink's, and the LSE. No sink is a sink at minus infinity."""
         sink = scores.new_full((*scores.shape[:-1], 1), -math.inf)
         if self.formula.sinks is not None:
             sink = self._widen(self.formula.sinks)[:, None, None].expand_as(sink)
+        sink = sink.masked_fill(self.unused[rows], -math.inf)
         peak = torch.maximum(scores.amax(-1, keepdim=True), sink) if scores.shape[-1] else sink
         peak = peak.masked_fill(peak == -math.inf, 0)
         powers, sink_power = (scores - peak).exp(), (sink - peak).exp()

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from inputs import in_layout, make_grad_out, normal
+from inputs import in_layout, make_grad_lse, make_grad_out
 
 from attnmux._accuracy import Formula, judge
 
@@ -12,25 +12,22 @@ _NOT_IN_FORMULA = ("enable_gqa", "return_lse", "deterministic", "out")
 _CANARY = 768.0
 
 
-def check(target, query, key, value, *, grad_out=None, keep=None, sample=None, **arguments):
+def check(target, query, key, value, *, grad_out=None, keep=None, sample=None, frozen=(), **arguments):
     """Check forward and backward, through the LSE too with return_lse. Returns the results by name."""
     __tracebackhide__ = True
     grad_out = make_grad_out(query, value) if grad_out is None else grad_out
-    grad_lse = None
-    if arguments.get("return_lse"):
-        batch, heads, queries = grad_out.shape[:3]
-        grad_lse = normal(batch, queries, heads, dtype=torch.float32, device=query.device, seed=2**31 - 2).mT
+    grad_lse = make_grad_lse(grad_out) if arguments.get("return_lse") else None
     arguments.update(query=query, key=key, value=value)
-    results = run(target, grad_out, grad_lse, **arguments)
+    results = run(target, grad_out, grad_lse, frozen, **arguments)
     assert_meets_rule(results, sample=sample, grad_out=grad_out, grad_lse=grad_lse, keep=keep, **arguments)
     return results
 
 
-def check_forward(target, query, key, value, *, sample=None, **arguments):
+def check_forward(target, query, key, value, *, keep=None, sample=None, **arguments):
     __tracebackhide__ = True
     _poison_free_memory(query)
     results = _named(target.attend(query, key, value, **arguments))
-    assert_meets_rule(results, sample=sample, query=query, key=key, value=value, **arguments)
+    assert_meets_rule(results, sample=sample, keep=keep, query=query, key=key, value=value, **arguments)
     return results
 
 
@@ -39,19 +36,19 @@ def check_out(target, query, key, value, layout, **arguments):
     __tracebackhide__ = True
     out = in_layout(query.new_full((*query.shape[:-1], value.shape[-1]), math.nan), layout, fill=_CANARY)
     returned = check_forward(target, query, key, value, out=out, **arguments)["out"]
-    assert (returned.data_ptr(), returned.stride()) == (out.data_ptr(), out.stride()), "the result is not out="
+    assert returned.squeeze().is_set_to(out.squeeze()), "the result is not out="
     out.fill_(_CANARY)
     overwritten = int((out._base != _CANARY).sum())
     assert not overwritten, f"wrote {overwritten} elements around out={describe(out)}"
 
 
-def run(target, grad_out, grad_lse=None, **arguments):
-    """Forward and backward, with a gradient for every input that takes one."""
+def run(target, grad_out, grad_lse=None, frozen=(), **arguments):
+    """Forward and backward, with a gradient for every input that takes one and is not named in `frozen`."""
     __tracebackhide__ = True
     leaves = {
         name: arguments[name].detach().requires_grad_()
         for name in _DIFFERENTIABLE
-        if arguments.get(name) is not None and arguments[name].is_floating_point()
+        if arguments.get(name) is not None and arguments[name].is_floating_point() and name not in frozen
     }
     _poison_free_memory(grad_out)
     results = _named(target.attend(**arguments | leaves))
@@ -85,6 +82,8 @@ def assert_same_bits(first, second):
 def describe(value):
     if not isinstance(value, torch.Tensor):
         return repr(value)
+    if value.dim() == 1 and value.dtype in (torch.int32, torch.int64):
+        return f"{str(value.dtype).removeprefix('torch.')}{tuple(value.tolist())}"
     layout = "" if value.is_contiguous() else f"/{list(value.stride())}"
     offset = f"+{value.storage_offset()}" if value.storage_offset() else ""
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{layout}{offset}"

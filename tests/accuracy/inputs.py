@@ -48,6 +48,11 @@ def make_grad_out(query, value):
     return normal(*query.shape[:-1], value.shape[-1], dtype=query.dtype, device=query.device, seed=2**31 - 1)
 
 
+def make_grad_lse(grad_out):
+    batch, heads, queries = grad_out.shape[:3]
+    return normal(batch, queries, heads, dtype=torch.float32, device=grad_out.device, seed=2**31 - 2).mT
+
+
 def small_integers(tensor):
     """Values whose products and sums are exact in fp32, in whatever order they are added."""
     return (2 * tensor).round()

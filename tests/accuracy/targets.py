@@ -12,7 +12,7 @@ import attnmux
 from attnmux.backends._native import architecture
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
-MASKS_AND_SCORE_CHANGES = ("attn_mask", "dropout_p", "softcap", "alibi_slopes", "sinks")
+OURS_ALONE = ("dropout_p", "softcap", "alibi_slopes", "sinks", "cu_seqlens_q")  # no borrowed kernel takes these
 
 
 def uses(arguments, *names):
@@ -24,26 +24,18 @@ def any_call(query, key, value, arguments):
 
 
 def fused_call(query, key, value, arguments):
-    return (
-        query.dtype in HALF_DTYPES
-        and max(query.shape[-1], value.shape[-1]) <= 256
-        and not uses(arguments, *MASKS_AND_SCORE_CHANGES)
-    )
+    return query.dtype in HALF_DTYPES and max(query.shape[-1], value.shape[-1]) <= 256
 
 
 def wide_fused_call(query, key, value, arguments):
-    return (
-        query.dtype in (*HALF_DTYPES, torch.float32)
-        and max(query.shape[-1], value.shape[-1]) <= 512
-        and not uses(arguments, *MASKS_AND_SCORE_CHANGES)
-    )
+    return query.dtype in (*HALF_DTYPES, torch.float32) and max(query.shape[-1], value.shape[-1]) <= 512
 
 
 def plain_call(query, key, value, arguments):
     realigned_or_scaled = arguments.get("causal_align") == "bottom_right" or uses(arguments, "scale")
     return (
         query.shape[-1] == value.shape[-1]
-        and not uses(arguments, "window", *MASKS_AND_SCORE_CHANGES)
+        and not uses(arguments, "window", "attn_mask", *OURS_ALONE)
         and not (arguments.get("is_causal") and realigned_or_scaled)
     )
 
@@ -54,11 +46,7 @@ def is_modest(query, key):
 
 
 def masked_call(query, key, value, arguments):
-    return (
-        query.dtype != torch.float64
-        and is_modest(query, key)
-        and not uses(arguments, "dropout_p", "softcap", "alibi_slopes", "sinks")
-    )
+    return query.dtype != torch.float64 and is_modest(query, key) and not uses(arguments, *OURS_ALONE)
 
 
 def cudnn_call(query, key, value, arguments):
@@ -70,6 +58,26 @@ def cudnn_call(query, key, value, arguments):
         and min(query.shape[-2], key.shape[-2]) > 1
         and is_modest(query, key)
     )
+
+
+def _by_token(tensor):
+    return tensor.squeeze(0).transpose(0, 1)
+
+
+def _varlen(query, key, value, cu_seqlens_q, cu_seqlens_k, causal_align="top_left", out=None, **arguments):
+    """`varlen_attention` with the dense call's shapes: a batch of one."""
+    tensors, out = map(_by_token, (query, key, value)), None if out is None else _by_token(out)
+    packing = cu_seqlens_q, cu_seqlens_k, query.shape[2], key.shape[2]
+    result = attnmux.varlen_attention(*tensors, *packing, causal_align=causal_align, out=out, **arguments)
+    if arguments.get("return_lse"):
+        return result[0].transpose(0, 1)[None], result[1][None]
+    return result.transpose(0, 1)[None]
+
+
+def _explain(query, key, value, **arguments):
+    if not uses(arguments, "cu_seqlens_q"):
+        return attnmux.explain(query, key, value, **arguments)
+    return attnmux.explain(*map(_by_token, (query, key, value)), **arguments | {"out": None})
 
 
 @dataclass(frozen=True)
@@ -91,11 +99,12 @@ class Target:
         with warnings.catch_warnings():
             if not (query.numel() and key.numel() and self.must_serve(query, key, value, arguments)):
                 warnings.filterwarnings("ignore", message=".*math")
-                named, expected = {}, attnmux.explain(query, key, value, **arguments).backend
+                named, expected = {}, _explain(query, key, value, **arguments).backend
             with attnmux.record() as calls:
-                result = attnmux.scaled_dot_product_attention(query, key, value, **arguments, **named)
+                call = _varlen if uses(arguments, "cu_seqlens_q") else attnmux.scaled_dot_product_attention
+                result = call(query, key, value, **arguments, **named)
         if dict(calls) != {expected: 1}:
-            explanation = attnmux.explain(query, key, value, **arguments)
+            explanation = _explain(query, key, value, **arguments)
             raise AssertionError(f"served by {dict(calls)}, expected {expected}\n{explanation}")
         return result
 
@@ -128,4 +137,7 @@ on_gpu_targets = _parametrize([target for target in TARGETS if target.device != 
 on_math_targets = _parametrize([target for target in TARGETS if target.backend == "math"])
 on_masked_targets = _parametrize([target for target in TARGETS if target.must_serve is masked_call])
 on_fused_targets = _parametrize([target for target in TARGETS if target.must_serve in (fused_call, wide_fused_call)])
+_OWN = [target for target in TARGETS if target.must_serve in (any_call, fused_call, wide_fused_call)]
+on_own_targets = _parametrize(_OWN)
+on_own_gpu_targets = _parametrize([target for target in _OWN if target.device != "cpu"])
 in_half_dtypes = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=["bf16", "fp16"])

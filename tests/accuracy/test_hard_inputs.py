@@ -236,8 +236,7 @@ def test_parts_from_two_backends_merge_into_one_pass(target):
     short = attnmux.scaled_dot_product_attention(
         query, key[:, :, 3072:], value[:, :, 3072:], return_lse=True, backend="math"
     )
-    lse = torch.logaddexp(long[1], short[1])
-    out = sum(part * (part_lse - lse).exp()[..., None] for part, part_lse in (long, short)).to(query.dtype)
+    out, lse = attnmux.merge_attn_states([long[0], short[0]], [long[1], short[1]])
     assert_meets_rule({"out": out, "lse": lse}, query=query, key=key, value=value)
 
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import pytest
-import torch
 from checks import check, check_forward, check_out
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
@@ -15,10 +14,9 @@ from inputs import (
     in_layout,
     make_grad_out,
     make_qkv,
-    normal,
     small_integers,
 )
-from targets import HALF_DTYPES, cudnn_call, fused_call, on_every_target, on_math_targets, plain_call, wide_fused_call
+from targets import HALF_DTYPES, cudnn_call, fused_call, on_every_target, plain_call, wide_fused_call
 
 TILE_EDGES = [64, 80, 128, 160, 192, 256, 384, 512, 640]
 LENGTHS = st.one_of(
@@ -35,8 +33,6 @@ QUERY_LAYOUTS = st.sampled_from([*WRITABLE_LAYOUTS, "same_batches", "same_heads"
 # The rule compares two largest errors. Over a handful of peaked rows their ratio is luck, so the batch is grown
 # until this many rows have more than one key.
 MIN_ROWS = 128
-# Likewise the gradient of the sinks or of a broadcast bias, whose elements are long sums, needs this many of them.
-MIN_SUMS = 14
 
 in_each_dtype_and_spread = pytest.mark.parametrize(
     ("dtype", "score_std"),
@@ -155,31 +151,3 @@ def test_inference(target, dtype, score_std, for_random_cases):
             check_forward(target, *qkv, **case.arguments)
 
     for_random_cases(check_case, examples=10)
-
-
-@on_math_targets
-@pytest.mark.parametrize("dtype", [*HALF_DTYPES, torch.float32], ids=["bf16", "fp16", "fp32"])
-def test_masks_and_score_changes_combine(target, dtype, for_random_cases):
-    def check_case(case, data):
-        qkv, grad_out = case.tensors(target, dtype, data.draw(st.sampled_from([1, PEAKED]), label="score_std"))
-        batch, heads, queries, _ = case.shape
-        keys = case.sizes["keys"]
-        options = {"device": target.device, "dtype": torch.float32}
-        # A bias that is constant along the keys has a true gradient of zero, so this one always varies along them.
-        mask_shape = [batch, heads, queries, keys]
-        if keys >= MIN_SUMS:
-            mask_shape[:3] = [data.draw(st.sampled_from([size, 1]), label="mask size") for size in mask_shape[:3]]
-            mask_shape = mask_shape[data.draw(st.integers(0, 2), label="mask dims dropped") :]
-        bias = normal(*mask_shape, **options, seed=case.seed + 7)
-        slopes = normal(batch, heads, **options).abs() / 8
-        choices = {
-            "attn_mask": [None, bias > -0.5, bias, bias.to(dtype), bias.masked_fill(bias < -0.5, -math.inf)],
-            "softcap": [None, 15.0],
-            "alibi_slopes": [None, slopes, slopes[0]],
-            "sinks": [None, normal(heads, **options)] if heads >= MIN_SUMS else [None],
-        }
-        drawn = {name: each[data.draw(st.integers(0, len(each) - 1), label=name)] for name, each in choices.items()}
-        # A mask may leave one key a row; a gradient through the LSE keeps the true dQ and dK away from zero.
-        check(target, *qkv, grad_out=grad_out, **case.arguments | drawn | {"return_lse": True})
-
-    for_random_cases(check_case, examples=15)
