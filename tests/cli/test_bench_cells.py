@@ -5,14 +5,14 @@ import torch
 
 from attnmux.cli._bench import cells
 from attnmux.cli._bench.cells import Cell
-from attnmux.cli._bench.workload import Workload, dense_mask
+from attnmux.cli._bench.workload import Workload, dense_mask, sequence_lengths
 
 CPU = torch.device("cpu")
 
 
 def test_the_suites_hold_their_rows():
     rows = {suite: sum(len(cell.passes) for cell in cells.select([suite])) for suite in cells.GPU_SUITES}
-    assert rows == {"dense": 36, "models": 26, "decode": 4}
+    assert rows == {"dense": 36, "models": 30, "decode": 4}
     assert len({cell.name for cell in cells.CELLS}) == len(cells.CELLS)
     assert cells.select(["d128-causal-4k"])[0].describe() == "B4, H16, S4096, d128, causal"
 
@@ -56,3 +56,12 @@ def test_masks_have_their_stated_shapes_and_contents():
     assert keys.sum(-1).flatten().tolist() == [25, 50, 75, 100]
     assert torch.equal(left[:, :, -1:], keys.flip(-1))
     assert (documents[0, 0].sum(-1) == 1).nonzero().flatten().tolist() == [0, 4, 20, 23, 50, 56, 81]
+
+
+def test_packed_lengths_fill_the_tokens_and_set_the_flops():
+    for cell in cells.select(["varlen-*"]):
+        lengths = sequence_lengths(cell)
+        assert sum(lengths) == 32768 and cell.lengths[0] <= min(lengths[:-1]) < max(lengths) <= cell.lengths[1]
+    work = Workload.create(Cell("cell", "cpu", 1, 3, 10, 16, causal=True, lengths=(4, 4)), CPU)
+    assert work.packed_arguments()[3].tolist() == [0, 4, 8, 10]
+    assert work.flops("forward") == 4 * 16 * 3 * (10 + 10 + 3) == 4 * 16 * 3 * dense_mask(work.cell, CPU).sum()

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import attnmux
 from attnmux.cli._bench import cells, clocks, contenders
 from attnmux.cli._bench import rows as measuring
 from attnmux.cli._bench.cells import Cell
@@ -24,10 +25,12 @@ GPU_CELLS = {cell.name: cell for cell in cells.select(["d64-*-1k", "models", "de
 
 
 def miniature(name):
-    cell = GPU_CELLS[name]
+    (cell,) = cells.select([name])
     kv_heads = 4 * cell.kv_heads // cell.heads
     sizes = {"batch": 3, "heads": 4, "kv_heads": kv_heads, "queries": min(cell.queries, 40)}
     cell = replace(cell, **sizes, keys=40 if cell.keys == cell.queries else 24, window=cell.window and 7)
+    if cell.lengths:
+        cell = replace(cell, batch=1, lengths=(9, 17))
     return Workload.create(replace(cell, dtype=cell.dtype or torch.bfloat16), CPU)
 
 
@@ -84,12 +87,13 @@ def test_every_kind_of_cell_is_checked_and_timed(name):
         mine = row.ours["attnmux:math"]
         assert (mine.status, mine.backend) == ("ok", "math"), mine.detail
         expected = ["out"] if direction == "forward" else ["grad_query", "grad_key", "grad_value"]
-        assert [verdict.name for verdict in mine.accuracy] == expected
-        assert row.peers["torch"].status == ("refused" if work.cell.softcap else "ok"), row.peers["torch"].detail
+        assert list(dict.fromkeys(verdict.name for verdict in mine.accuracy)) == expected
+        beyond_torch = work.cell.softcap or work.cell.lengths
+        assert row.peers["torch"].status == ("refused" if beyond_torch else "ok"), row.peers["torch"].detail
         assert row.peers["cudnn"].status == "refused"
 
 
-@pytest.mark.parametrize("name", ["window", "softcap", "leftpad", "docs-mask", "t5-bias"])
+@pytest.mark.parametrize("name", ["window", "softcap", "leftpad", "docs-mask", "t5-bias", "varlen-short"])
 def test_flex_is_given_the_same_problem(monkeypatch, name):
     compile_ = torch.compile
     monkeypatch.setattr(
@@ -107,15 +111,33 @@ def test_flash_attention_3_joins_when_it_imports(monkeypatch):
         out = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), keep, enable_gqa=True)
         return out.transpose(1, 2), None
 
+    def flash_attn_varlen_func(*packed, causal):
+        return attnmux.varlen_attention(*packed, is_causal=causal)
+
     def taking(name):
         return [peer.name for peer in contenders.default_peers(torch.device("cuda")) if peer.takes(GPU_CELLS[name])]
 
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
     assert taking("window") == ["cudnn", "flash", "efficient", "flex"]
-    monkeypatch.setitem(sys.modules, "flash_attn_interface", types.SimpleNamespace(flash_attn_func=flash_attn_func))
+    module = types.SimpleNamespace(flash_attn_func=flash_attn_func, flash_attn_varlen_func=flash_attn_varlen_func)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
     assert taking("llama") == ["cudnn", "flash", "efficient", "fa3"]
-    statuses = [measure(miniature(n), "backward", [PEERS["fa3"]], 1).peers["fa3"].status for n in ("window", "leftpad")]
-    assert statuses == ["ok", "refused"]
+    rows = [measure(miniature(name), "backward", [PEERS["fa3"]], 1) for name in ("window", "leftpad", "varlen-long")]
+    assert [row.peers["fa3"].status for row in rows] == ["ok", "refused", "ok"]
+
+
+@pytest.mark.parametrize("name", [cell.name for cell in cells.select(["costs", "peak-*-8k"])])
+def test_a_cost_is_measured_against_the_same_call_without_the_feature(name):
+    given = []
+
+    def bind(work):
+        given.append(set(work.keywords()) - {"enable_gqa", "is_causal", "attn_mask"})
+        return ours().bind(work)
+
+    mine = replace(ours(), bind=bind)
+    row = measure(miniature(name), "backward", [mine, contenders.plain(mine)], rounds=1)
+    assert [result.status for result in (row.ours | row.peers).values()] == ["ok", "ok"], row
+    assert given[0] and not given[-1] and row.ratio("attnmux", "plain")
 
 
 def test_rates_and_ratios_come_from_the_device_clock(monkeypatch):

@@ -92,6 +92,20 @@ def test_a_full_disk_costs_only_the_file(capsys):
     assert "cannot write /dev/full" in printed.err
 
 
+def test_warming_runs_each_peer_once_a_pass_and_reports_failures(monkeypatch, capsys):
+    seen = []
+
+    def bind(work):
+        seen.append(work.query.requires_grad)
+        return lambda: work.query.detach() * 2  # which has no backward
+
+    monkeypatch.setitem(_bench.PEERS, "flex", _bench.Contender("flex", bind))
+    assert main([*ON_CPU, "cpu-gqa", "--peers", "flex,cudnn", "--warm", "--pass", "forward"]) == 0
+    assert main([*ON_CPU, "cpu-gqa", "--peers", "flex", "--warm"]) == 1
+    assert seen == [False, False, True]
+    assert "cpu-gqa backward: flex: RuntimeError" in capsys.readouterr().err
+
+
 def test_list_names_every_cell(capsys):
     assert main(["bench", "--list"]) == 0
     assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == [cell.name for cell in cells.CELLS]
@@ -102,6 +116,8 @@ def test_list_names_every_cell(capsys):
     [
         (["cpu", "densee"], "'densee' is no suite"),
         (["dense"], "needs a GPU"),
+        (["scaling"], "needs a GPU"),
+        (["--warm", "--json", "new.json"], "--warm measures nothing"),
         (["--rounds", "0"], "--rounds is 0"),
         (["--device", "tpu"], "--device is 'tpu'"),
         (["--device", "cuda:99"], "GPU(s)"),
@@ -138,3 +154,13 @@ def test_bench_times_the_chosen_backend_and_a_peer_on_a_gpu(tmp_path):
     assert [row["peers"]["flash"]["status"] for row in rows] == ["ok", "ok"]
     if "hopper" in attnmux.backends.available("cuda"):
         assert all(row["ours"]["attnmux"]["backend"] == "hopper" and row["ours"]["attnmux"]["ratio"] for row in rows)
+
+
+@pytest.mark.gpu
+def test_bench_finds_a_peak_on_a_gpu(tmp_path):
+    path = tmp_path / "run.json"
+    assert main(["bench", "peak-varlen-8k", "--json", str(path)]) == 0
+    (peak,) = json.loads(path.read_text())["memory"]
+    if "hopper" in attnmux.backends.available("cuda"):
+        results = 8192 * (8 + 8 + 2 + 2) * 128 * 2  # the output and three gradients
+        assert peak["backend"] == "hopper" and peak["bytes_above_inputs"] >= results

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -18,9 +18,9 @@ from attnmux.cli._bench import cells, contenders
 from attnmux.cli._bench.cells import BACKWARD, FORWARD, Cell
 from attnmux.cli._bench.clocks import ROUNDS
 from attnmux.cli._bench.contenders import PEERS, Contender
-from attnmux.cli._bench.memory import PROCESS_STATUS, measure_peak
+from attnmux.cli._bench.memory import PROCESS_STATUS, Peak, measure_math, measure_on_gpu
 from attnmux.cli._bench.report import Report, Table, describe_peak
-from attnmux.cli._bench.rows import DeviceLost, measure
+from attnmux.cli._bench.rows import DeviceLost, measure, warm_up
 from attnmux.cli._bench.workload import Workload
 from attnmux.cli._common import UsageError, choose_device, format_table
 from attnmux.cli._environment import describe_environment, device_name, version_line
@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("--list", action="store_true", help="print the cells, and run nothing")
+    add("--warm", action="store_true", help="run each peer once to fill torch's compile cache, and time nothing")
     add("--backends", type=_names, metavar="A,B", help=f"our backends to time; {_AUTO} (default) is the one chosen")
     add("--peers", type=_names, metavar="A,B", help=f"from {', '.join(PEERS)}; or none")
     add("--pass", choices=(FORWARD, BACKWARD), dest="direction", help="time only this pass")
@@ -62,10 +63,12 @@ def run(arguments: argparse.Namespace) -> int:
         print(format_table([[cell.suite, cell.name, cell.describe()] for cell in listed]))
         return 0
     plan = _plan(arguments)
+    if arguments.warm:
+        return _warm(plan)
     report = Report(describe_environment(), device_name(plan.device), arguments.rounds)
     print(f"{report.device}; {version_line(report.environment)}; median of {report.rounds}", flush=True)
     try:
-        with torch.cuda.device(plan.device) if plan.device.type == "cuda" else nullcontext():
+        with _on(plan.device):
             _execute(plan, report)
     except (DeviceLost, torch.OutOfMemoryError, KeyboardInterrupt) as error:
         report.stopped = str(error) or "interrupted"
@@ -79,6 +82,41 @@ def run(arguments: argparse.Namespace) -> int:
     if report.stopped:
         print(f"attnmux bench: stopped early: {report.stopped}", file=sys.stderr)
     return 0 if report.passed and saved else 1
+
+
+def _on(device: torch.device) -> AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _warm(plan: Plan) -> int:
+    failures = []
+    try:
+        with _on(plan.device):
+            for cell in plan.cells:
+                if cell.suite not in (*cells.MEMORY_SUITES, "costs", "host"):  # which leave out the peers
+                    work = Workload.create(cell, plan.device)
+                    for direction in cell.passes:
+                        failures += [
+                            f"{cell.name} {direction}: {each}" for each in warm_up(work, direction, plan.peers)
+                        ]
+    except (DeviceLost, torch.OutOfMemoryError, KeyboardInterrupt) as error:
+        failures.append(f"stopped early: {str(error) or 'interrupted'}")
+    for failure in failures:
+        print(f"attnmux bench: {failure}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+def _entrants(plan: Plan, suite: str) -> list[Contender]:
+    if suite == "costs":
+        return [*plan.ours, contenders.plain(plan.ours[0])]
+    # Forcing one of torch's kernels costs host time, which is what the host suite measures.
+    return [*plan.ours, *([PEERS["torch"]] if suite == "host" else plan.peers)]
+
+
+def _peaks(plan: Plan, cell: Cell) -> list[Peak]:
+    if cell.suite == "memory":
+        return [measure_math(cell, plan.device)]
+    return [measure_on_gpu(cell, plan.device, contender) for contender in plan.ours]
 
 
 def _save(path: Path, write: Callable[[Path], object]) -> bool:
@@ -98,15 +136,15 @@ def _execute(plan: Plan, report: Report) -> None:
 
     with tqdm(plan.cells, unit="cell", leave=False, disable=None) as progress:
         for suite, members in groupby(progress, lambda cell: cell.suite):
-            # Forcing one of torch's kernels costs host time, which is what the host suite measures.
-            entrants = [*plan.ours, *([PEERS["torch"]] if suite == "host" else plan.peers)]
+            entrants = _entrants(plan, suite)
             table = Table(entrants)
-            show("" if suite == "memory" else f"\n{table.header(suite)}")
+            show("" if suite in cells.MEMORY_SUITES else f"\n{table.header(suite)}")
             for cell in members:
                 progress.set_description(cell.name)
-                if suite == "memory":
-                    report.memory.append(measure_peak(cell, plan.device))
-                    show(describe_peak(report.memory[-1]))
+                if suite in cells.MEMORY_SUITES:
+                    for peak in _peaks(plan, cell):
+                        report.memory.append(peak)
+                        show(describe_peak(peak))
                     continue
                 work = Workload.create(cell, plan.device)
                 for direction in cell.passes:
@@ -118,6 +156,8 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     """Checks every argument, so that no mistake surfaces after minutes of measuring."""
     if arguments.rounds < 1:
         raise UsageError(f"--rounds is {arguments.rounds}; expected 1 or more")
+    if arguments.warm and (arguments.json or arguments.plot):
+        raise UsageError("--warm measures nothing, so it takes no --json or --plot")
     device = choose_device(arguments.device)
     plan = Plan(
         device,
@@ -135,7 +175,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
 def _choose_cells(patterns: Sequence[str], direction: str | None, device: torch.device) -> list[Cell]:
     on_cpu = device.type == "cpu"
     chosen = cells.select(patterns or (cells.CPU_SUITES if on_cpu else cells.GPU_SUITES))
-    if on_cpu and (large := [cell.name for cell in chosen if cell.suite in cells.GPU_SUITES]):
+    if on_cpu and (large := [cell.name for cell in chosen if cell.suite in cells.GPU_ONLY_SUITES]):
         raise UsageError(f"{large[0]} needs a GPU; the suites for the CPU are {', '.join(cells.CPU_SUITES)} and memory")
     if on_cpu and any(cell.suite == "memory" for cell in chosen) and not PROCESS_STATUS.exists():
         raise UsageError(f"the memory suite reads {PROCESS_STATUS}, which this system lacks")
@@ -176,8 +216,8 @@ def _check_plot(path: Path, json_path: Path | None, plan: Plan) -> None:
         raise UsageError(f"--plot is {str(path)!r}; expected a name that ends in .{', .'.join(plot.formats())}")
     if json_path and json_path.resolve() == path.resolve():
         raise UsageError("--json and --plot name the same file")
-    if all(cell.suite == "memory" for cell in plan.cells):
-        raise UsageError("--plot draws times, and the memory suite has none")
+    if all(cell.suite in cells.MEMORY_SUITES for cell in plan.cells):
+        raise UsageError(f"--plot draws times, and the {plan.cells[0].suite} suite has none")
     _check_writable("--plot", path)
 
 

@@ -1,9 +1,9 @@
 """The benchmark's cells, as data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -30,6 +30,10 @@ class Cell:
     dropout: float = 0.0
     mask: Literal["key padding", "left padding", "documents"] | None = None
     bias: bool = False
+    alibi: bool = False
+    sinks: bool = False
+    deterministic: bool = False
+    lengths: tuple[int, int] | None = None  # of the packed sequences that fill the one batch entry of a causal cell
     dtype: torch.dtype | None = None  # bfloat16 on a GPU and float32 on the CPU, unless given
     passes: tuple[str, ...] = (FORWARD, BACKWARD)
 
@@ -41,6 +45,10 @@ class Cell:
     def changes_scores(self) -> bool:
         """True beyond full and causal attention."""
         return bool(self.window is not None or self.softcap or self.mask or self.bias)
+
+    def plain(self) -> "Cell":
+        """The same shapes and scores, without the features that only add work."""
+        return replace(self, softcap=None, dropout=0.0, alibi=False, sinks=False, deterministic=False)
 
     def describe(self) -> str:
         def pair(first: int, second: int) -> str:
@@ -57,6 +65,10 @@ class Cell:
             self.dropout and f"dropout {self.dropout:g}",
             self.mask and f"{self.mask} mask",
             self.bias and "bias with its gradient",
+            self.alibi and "ALiBi",
+            self.sinks and "sinks",
+            self.deterministic and "deterministic",
+            self.lengths and f"packed lengths {self.lengths[0]} to {self.lengths[1]}",
             self.dtype and str(self.dtype).removeprefix("torch."),
         ]
         return ", ".join(str(part) for part in parts if part)
@@ -69,6 +81,15 @@ def _dense(head_dim: int, kind: str, length: int) -> Cell:
 
 def _decode(batch: int, keys: int) -> Cell:
     return Cell(f"decode-{batch}x{keys // 1024}k", "decode", batch, 32, 1, 128, 8, keys, passes=(FORWARD,))
+
+
+def _cost(feature: str, **changes: Any) -> Cell:
+    return replace(_dense(128, "causal", 4096), name=f"cost-{feature}", suite="costs", **changes)
+
+
+def _scaling(kind: str, tokens: int, **changes: Any) -> Cell:
+    cell = Cell(f"peak-{kind}-{tokens // 1024}k", "scaling", 1, 8, tokens, 128, kv_heads=2, causal=True)
+    return replace(cell, softcap=50.0, dropout=0.1, alibi=True, sinks=True, **changes)
 
 
 CELLS = (
@@ -86,10 +107,20 @@ CELLS = (
     Cell("docs-mask", "models", 2, 32, 8192, 128, mask="documents"),
     Cell("t5-bias", "models", 32, 12, 512, 64, bias=True),
     Cell("fp32", "models", 8, 16, 2048, 64, dtype=torch.float32),
+    Cell("varlen-short", "models", 1, 32, 32768, 128, kv_heads=8, causal=True, lengths=(16, 512)),
+    Cell("varlen-long", "models", 1, 32, 32768, 128, kv_heads=8, causal=True, lengths=(256, 8192)),
     _decode(1, 4096),
     _decode(1, 131072),
     _decode(16, 8192),
     _decode(128, 2048),
+    Cell("cost-softcap", "costs", 2, 16, 4096, 256, kv_heads=8, causal=True, softcap=50.0),
+    _cost("deterministic", deterministic=True, passes=(BACKWARD,)),
+    _cost("dropout", dropout=0.1),
+    _cost("alibi", alibi=True),
+    _cost("sinks", sinks=True),
+    *(_scaling("ordered", tokens, deterministic=True) for tokens in (8192, 81920)),
+    *(_scaling("mask", tokens, mask="documents") for tokens in (8192, 81920)),
+    *(_scaling("varlen", tokens, lengths=(256, 8192)) for tokens in (8192, 81920)),
     Cell("cpu-full", "cpu", 2, 8, 512, 64),
     Cell("cpu-causal", "cpu", 1, 8, 1024, 64, causal=True),
     Cell("cpu-gqa", "cpu", 1, 8, 512, 128, kv_heads=2, causal=True),
@@ -98,6 +129,8 @@ CELLS = (
     Cell("memory-32k", "memory", 1, 1, 32768, 64, causal=True),
 )
 GPU_SUITES = ("dense", "models", "decode")
+GPU_ONLY_SUITES = (*GPU_SUITES, "costs", "scaling")
+MEMORY_SUITES = ("memory", "scaling")
 CPU_SUITES = ("cpu", "host")
 SUITES = tuple(dict.fromkeys(cell.suite for cell in CELLS))
 

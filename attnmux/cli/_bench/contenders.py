@@ -2,9 +2,10 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,7 @@ class Contender:
     bind: Callable[[Workload], Call]  # does what need not be timed, such as building a mask
     ours: bool = False
     takes: Callable[[Cell], bool] = lambda cell: True
+    adapt: Callable[[Workload], Workload] = lambda work: work  # what it runs, and is judged on, for a workload
 
 
 def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
@@ -37,18 +39,35 @@ def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
 
     def bind(work: Workload) -> Call:
         keywords = work.keywords()
+        packed = work.packed_arguments() if work.cell.lengths else None
+        tensors: tuple[Any, ...] = packed[:3] if packed else (work.query, work.key, work.value)
         if backend:
             keywords["backend"] = backend
         elif not (math_on_gpu or work.query.is_cpu):
-            explanation = attnmux.explain(work.query, work.key, work.value, **keywords)
-            if explanation.backend == "math":
+            offsets: dict[str, Any] = {"cu_seqlens_q": packed[3], "cu_seqlens_k": packed[4]} if packed else {}
+            if attnmux.explain(*tensors, **keywords | offsets).backend == "math":
                 raise Refused("only `math` accepts it, which is timed on a GPU only with --backends math")
-        return partial(attnmux.scaled_dot_product_attention, work.query, work.key, work.value, **keywords)
+        if packed:
+            return _as_batch(partial(attnmux.varlen_attention, *packed, **keywords))
+        return partial(attnmux.scaled_dot_product_attention, *tensors, **keywords)
 
     return Contender(f"{OURS}:{backend}" if backend else OURS, bind, ours=True)
 
 
+def plain(contender: Contender) -> Contender:
+    """One of ours as a peer, on the cell without the feature whose cost is measured."""
+    return replace(contender, name="plain", ours=False, adapt=Workload.plain)
+
+
+def _as_batch(packed_call: Callable[[], Tensor | tuple]) -> Call:
+    return lambda: _first(packed_call()).transpose(0, 1).unsqueeze(0)
+
+
 def _torch(kernel: SDPBackend | None, work: Workload) -> Call:
+    if work.cell.lengths:
+        if kernel != SDPBackend.FLASH_ATTENTION or not work.query.is_cuda:
+            raise Refused("it takes no packed sequences")
+        return _as_batch(partial(torch.ops.aten._flash_attention_forward, *work.packed_arguments(), 0.0, True, False))
     keywords = work.keywords()
     if "softcap" in keywords:
         raise Refused("it has no softcap")
@@ -109,6 +128,8 @@ def _fa3(work: Workload) -> Call:
         raise Refused("flash_attn_interface cannot be imported")
     if work.attn_mask is not None or cell.dropout or work.query.dtype == torch.float32:
         raise Refused("it has no mask, bias, dropout or float32")
+    if cell.lengths:
+        return _as_batch(partial(module.flash_attn_varlen_func, *work.packed_arguments(), causal=True))
     window = (-1, -1) if cell.window is None else (cell.window, 0)
     inputs = [tensor.transpose(1, 2) for tensor in (work.query, work.key, work.value)]
     call = partial(module.flash_attn_func, *inputs, causal=cell.causal, window_size=window, softcap=cell.softcap or 0.0)

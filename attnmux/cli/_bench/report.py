@@ -105,13 +105,15 @@ class Table:
     @staticmethod
     def _line(cell: str, direction: str, unit: str, entries: list[str], ratios: list[str], served: str) -> str:
         columns = [*(f"{entry:>16}" for entry in entries), *(f"{ratio:>12}" for ratio in ratios)]
-        return f"{cell:<15} {direction:<8} {unit:<7} {' '.join(columns)}  {served}"
+        return f"{cell:<18} {direction:<8} {unit:<7} {' '.join(columns)}  {served}"
 
 
 def describe_peak(peak: Peak) -> str:
-    megabytes = peak.bytes_above_inputs / 1e6
+    if (size := peak.bytes_above_inputs) is None:
+        return f"{peak.cell}: {peak.backend} refused: {peak.refusal}"
     return (
-        f"{peak.cell} ({peak.shape}): forward and backward on {peak.backend} peak {megabytes:.0f} MB above the inputs"
+        f"{peak.cell} ({peak.shape}): forward and backward on {peak.backend} peak {size / 1e6:.0f} MB above the inputs"
+        f", {size / peak.tokens:.0f} bytes a token"
     )
 
 

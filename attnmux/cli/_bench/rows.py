@@ -1,5 +1,6 @@
 """One row of the table: each contender checked, then all timed together."""
 
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -12,10 +13,10 @@ from torch import Tensor
 
 import attnmux
 from attnmux._accuracy import Formula, Sample, Verdict, judge
-from attnmux.cli._bench.cells import BACKWARD, FORWARD
+from attnmux.cli._bench.cells import BACKWARD, FORWARD, Cell
 from attnmux.cli._bench.clocks import LaunchError, clock_for, median_seconds, synchronize
 from attnmux.cli._bench.contenders import Contender, Refused
-from attnmux.cli._bench.workload import Workload
+from attnmux.cli._bench.workload import Workload, sequence_lengths
 
 _NOT_OUR_KERNELS = {"cudnn", "torch", "math"}
 
@@ -58,7 +59,7 @@ def measure(work: Workload, direction: str, contenders: Sequence[Contender], rou
     results, launches = {}, {}
     contenders = [contender for contender in contenders if contender.takes(cell)]
     for contender in contenders:
-        results[contender.name], launch = _admit(contender, work, direction)
+        results[contender.name], launch = _admit(contender, contender.adapt(work), direction)
         if launch is not None:
             launches[contender.name] = launch
     amount, unit = _work_done(work, direction)
@@ -75,6 +76,21 @@ def measure(work: Workload, direction: str, contenders: Sequence[Contender], rou
         ours={contender.name: results[contender.name] for contender in contenders if contender.ours},
         peers={contender.name: results[contender.name] for contender in contenders if not contender.ours},
     )
+
+
+def warm_up(work: Workload, direction: str, contenders: Sequence[Contender]) -> list[str]:
+    """Runs each contender once, which leaves what it compiles in torch's cache on disk. Returns the failures."""
+    failures = []
+    for contender in contenders:
+        if contender.takes(work.cell):
+            try:
+                _launch(contender, contender.adapt(work), direction)()
+                synchronize(work.query.device)
+            except (Refused, attnmux.NoBackendError):
+                continue
+            except Exception as error:
+                failures.append(f"{contender.name}: {_failure(contender.name, error, work.query.device).detail}")
+    return failures
 
 
 def _admit(contender: Contender, work: Workload, direction: str) -> tuple[Result, Callable[[], object] | None]:
@@ -121,12 +137,27 @@ def _launch(contender: Contender, work: Workload, direction: str) -> Callable[[]
 def _judge(work: Workload, returned: Tensor | tuple[Tensor, ...]) -> list[Verdict]:
     keywords = work.keywords()
     keywords.pop("enable_gqa", None)
+    keywords.pop("deterministic", None)
     if isinstance(returned, Tensor):
         results = {"out": returned}
     else:  # a bias's gradient sums over the batch, so a sample cannot check it
         results = dict(zip(("grad_query", "grad_key", "grad_value"), returned, strict=False))
-    formula = Formula(work.query, work.key, work.value, grad_out=work.grad_out, **keywords)
-    return judge(formula, results, Sample.spread(work.query, work.key, batches=2))
+    verdicts = []
+    for tokens in _spans_to_judge(work.cell):
+        query, key, value, grad_out = (each[:, :, tokens] for each in (work.query, work.key, work.value, work.grad_out))
+        formula = Formula(query, key, value, grad_out=grad_out, **keywords)
+        parts = {name: result[:, :, tokens] for name, result in results.items()}
+        verdicts += judge(formula, parts, Sample.spread(query, key, batches=2))
+    return verdicts
+
+
+def _spans_to_judge(cell: Cell) -> list[slice]:
+    """All the tokens; or of packed sequences, the longest and the last that has more than one token."""
+    if not cell.lengths:
+        return [slice(None)]
+    ends = itertools.pairwise(itertools.accumulate(sequence_lengths(cell), initial=0))
+    spans = [(start, stop) for start, stop in ends if stop - start > 1]
+    return [slice(*span) for span in sorted({max(spans, key=lambda span: span[1] - span[0]), spans[-1]})]
 
 
 def _time(

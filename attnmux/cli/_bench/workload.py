@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +28,8 @@ class Workload:
     value: Tensor
     grad_out: Tensor
     attn_mask: Tensor | None
+    alibi_slopes: Tensor
+    sinks: Tensor
 
     @classmethod
     def create(cls, cell: Cell, device: torch.device) -> Workload:
@@ -50,12 +54,14 @@ class Workload:
             value=activations(cell.keys, cell.kv_heads, cell.value_dim),
             grad_out=activations(cell.queries, cell.heads, cell.value_dim),
             attn_mask=attn_mask,
+            alibi_slopes=torch.logspace(-8 / cell.heads, -8, cell.heads, base=2, device=device),
+            sinks=normal(cell.heads).float(),
         )
 
     @property
     def leaves(self) -> dict[str, Tensor]:
         """The inputs that take gradients."""
-        names = ["query", "key", "value", *["attn_mask"] * self.cell.bias]
+        names = ["query", "key", "value", *["attn_mask"] * self.cell.bias, *["sinks"] * self.cell.sinks]
         return {name: getattr(self, name) for name in names}
 
     def with_gradients(self) -> Workload:
@@ -64,6 +70,9 @@ class Workload:
 
     def without_dropout(self) -> Workload:
         return replace(self, cell=replace(self.cell, dropout=0.0))
+
+    def plain(self) -> Workload:
+        return replace(self, cell=self.cell.plain())
 
     def keywords(self) -> dict[str, Any]:
         """The arguments of the attnmux call after query, key and value, without those left at their defaults."""
@@ -75,14 +84,26 @@ class Workload:
             "enable_gqa": cell.kv_heads != cell.heads or None,
             "window": None if cell.window is None else (cell.window, 0),
             "softcap": cell.softcap,
+            "alibi_slopes": self.alibi_slopes if cell.alibi else None,
+            "sinks": self.sinks if cell.sinks else None,
+            "deterministic": cell.deterministic or None,
         }
         return {name: value for name, value in keywords.items() if value is not None}
+
+    def packed_arguments(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, int, int]:
+        """For a cell of packed sequences: the leading arguments that every varlen call takes."""
+        lengths = sequence_lengths(self.cell)
+        offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=self.query.device)
+        query, key, value = (each.squeeze(0).transpose(0, 1) for each in (self.query, self.key, self.value))
+        return query, key, value, offsets, offsets, max(lengths), max(lengths)
 
     def flops(self, direction: str) -> float:
         cell = self.cell
         scores = cell.batch * cell.heads * cell.queries * cell.keys
         if cell.mask and self.attn_mask is not None:
             scores = scores // self.attn_mask.numel() * int(self.attn_mask.count_nonzero())
+        elif cell.lengths:
+            scores = cell.heads * sum(n * (n + 1) // 2 for n in sequence_lengths(cell))
         elif cell.causal:
             reach = cell.keys if cell.window is None else cell.window + 1
             scores = cell.batch * cell.heads * sum(min(row + 1, reach) for row in range(cell.queries))
@@ -90,6 +111,16 @@ class Workload:
 
     def cache_bytes(self) -> int:
         return self.key.nbytes + self.value.nbytes
+
+
+def sequence_lengths(cell: Cell) -> list[int]:
+    """Uniform in the cell's range and the same on every run. The last is cut to fit."""
+    assert cell.lengths is not None
+    generator, lengths, left = random.Random(0), [], cell.queries
+    while left:
+        lengths.append(min(generator.randint(*cell.lengths), left))
+        left -= lengths[-1]
+    return lengths
 
 
 def predicate(cell: Cell, device: torch.device) -> Predicate | None:
@@ -100,8 +131,11 @@ def predicate(cell: Cell, device: torch.device) -> Predicate | None:
     if cell.mask == "left padding":
         starts = cell.keys - lengths
         return lambda batch, head, query, key: (key <= query) & (key >= starts[batch])
-    if cell.mask == "documents":
-        cuts = torch.tensor([int(share * cell.keys) for share in _DOCUMENT_CUTS], device=device)
+    if cell.mask == "documents" or cell.lengths:
+        shares = (int(share * cell.keys) for share in _DOCUMENT_CUTS)
+        cuts = torch.tensor(
+            [*(itertools.accumulate(sequence_lengths(cell)) if cell.lengths else shares)], device=device
+        )
         document = torch.bucketize(torch.arange(cell.keys, device=device), cuts, right=True, out_int32=True)
         return lambda batch, head, query, key: (key <= query) & (document[query] == document[key])
     if (left := cell.window) is not None:
