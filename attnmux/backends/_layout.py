@@ -58,7 +58,13 @@ def as_gradient(values: Tensor, tensor: Tensor) -> Tensor:
 
 def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
     """A 4-D tensor with each head repeated until there are `heads`."""
-    batch, own_heads, *inner = tensor.shape
-    if own_heads == heads:
+    if tensor.shape[1] == heads:
         return tensor
+    batch, own_heads, *inner = tensor.shape
     return tensor.unsqueeze(2).expand(batch, own_heads, heads // own_heads, *inner).flatten(1, 2)
+
+
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
+    """With leading dimensions of 1 added."""
+    shape = tensor.shape
+    return tensor if len(shape) == rank else tensor.view((1,) * (rank - len(shape)) + shape)

@@ -1,24 +1,16 @@
 """Brings packed sequences, (tokens, heads, head dim), to the 4-D form that backends take, and the results back."""
 
 import math
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from attnmux.backends import _native
 from attnmux.backends._interface import Call, Gradients, Kernels, Saved
-from attnmux.backends._layout import as_gradient, repeat_heads
+from attnmux.backends._layout import as_gradient, repeat_heads, with_rank
+from attnmux.dispatch.cache_arguments import checks_values
 from attnmux.problem import Extras, Geometry
-
-
-def may_read(offsets: Tensor) -> bool:
-    """Whether to check the values of an index tensor, which on a GPU makes the host wait."""
-    if offsets.is_cpu:
-        return True
-    asked = os.environ.get("ATTNMUX_CHECK", "").lower() in ("1", "true", "on", "yes")
-    return asked and not offsets.is_meta and not _native.is_capturing(offsets.device)
 
 
 def check_offsets(name: str, offsets: Tensor, tokens: int) -> None:
@@ -36,30 +28,38 @@ def _by_head(tensor: Tensor) -> Tensor:
     return tensor.unsqueeze(0).transpose(1, 2)
 
 
+def _real_by_head(tensor: Tensor) -> Tensor:
+    """The same in one op, for half the host time. Transforms and their derivatives are better off without it."""
+    (tokens, heads, width), (token_stride, head_stride, stride) = tensor.shape, tensor.stride()
+    return tensor.as_strided((1, heads, tokens, width), (tokens * token_stride, head_stride, token_stride, stride))
+
+
 def by_token(tensor: Tensor) -> Tensor:
-    return tensor[0].transpose(0, 1)
+    return tensor.squeeze(0).transpose(0, 1)
 
 
 def to_4d(
-    geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras
+    geometry: Geometry,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: Extras,
+    by_head: Callable[[Tensor], Tensor] = _by_head,
 ) -> tuple[Tensor, Tensor, Tensor, Extras]:
     _, slopes, sinks, rng_state, cu_seqlens_q, cu_seqlens_k = extras
     assert cu_seqlens_q is not None and cu_seqlens_k is not None
     if cu_seqlens_q.dtype != cu_seqlens_k.dtype:
         cu_seqlens_q, cu_seqlens_k = cu_seqlens_q.to(torch.int64), cu_seqlens_k.to(torch.int64)
-    kv_heads = math.lcm(geometry.key_heads, geometry.value_heads)
+    query, key, value = repeat_heads(by_head(query), geometry.heads), by_head(key), by_head(value)
+    if geometry.key_heads != geometry.value_heads:
+        kv_heads = math.lcm(geometry.key_heads, geometry.value_heads)
+        key, value = repeat_heads(key, kv_heads), repeat_heads(value, kv_heads)
+    slopes = None if slopes is None else with_rank(slopes, 2)
     return (
-        repeat_heads(_by_head(query), geometry.heads),
-        repeat_heads(_by_head(key), kv_heads),
-        repeat_heads(_by_head(value), kv_heads),
-        Extras(
-            None,
-            None if slopes is None else slopes[(None,) * (2 - slopes.dim())],
-            sinks,
-            rng_state,
-            cu_seqlens_q.contiguous(),
-            cu_seqlens_k.contiguous(),
-        ),
+        query,
+        key,
+        value,
+        Extras(None, slopes, sinks, rng_state, cu_seqlens_q.contiguous(), cu_seqlens_k.contiguous()),
     )
 
 
@@ -78,7 +78,7 @@ class Packed:
 
     def _check_offsets(self, extras: Extras) -> None:
         assert extras.cu_seqlens_q is not None and extras.cu_seqlens_k is not None
-        if may_read(extras.cu_seqlens_q):
+        if checks_values(extras.cu_seqlens_q):
             check_offsets("cu_seqlens_q", extras.cu_seqlens_q, self.geometry.queries)
             check_offsets("cu_seqlens_k", extras.cu_seqlens_k, self.geometry.keys)
 
@@ -88,17 +88,19 @@ class Packed:
         self._check_offsets(extras)
         if out is None:
             out = call.new_output(query)
-        tensors = to_4d(self.geometry, query, key, value, extras)
-        _, row_stats = self.kernels.forward(call, *tensors, _by_head(out), stats)
+        tensors = to_4d(self.geometry, query, key, value, extras, _real_by_head)
+        _, row_stats = self.kernels.forward(call, *tensors, _real_by_head(out), stats)
         return out, None if row_stats is None else row_stats[0]
 
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
         self._check_offsets(saved.extras)
-        query, key, value, extras = to_4d(self.geometry, saved.query, saved.key, saved.value, saved.extras)
-        saved_4d = Saved(query, key, value, _by_head(saved.out), saved.stats.unsqueeze(0), extras)
+        query, key, value, extras = to_4d(
+            self.geometry, saved.query, saved.key, saved.value, saved.extras, _real_by_head
+        )
+        saved_4d = Saved(query, key, value, _real_by_head(saved.out), saved.stats.unsqueeze(0), extras)
         grad_lse = None if grad_lse is None else grad_lse.unsqueeze(0)
-        grads = self.kernels.backward(call, saved_4d, _by_head(grad_out), grad_lse, False, sinks_grad)
+        grads = self.kernels.backward(call, saved_4d, _real_by_head(grad_out), grad_lse, False, sinks_grad)
         grad_query, grad_key, grad_value = map(_fold_gradient, grads[:3], saved[:3])
         return Gradients(grad_query, grad_key, grad_value, None, grads.sinks)

@@ -6,30 +6,24 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from attnmux.backends._interface import Call, Gradients, Kernels, Saved
-from attnmux.backends._layout import as_gradient, repeat_heads
+from attnmux.backends._layout import as_gradient, repeat_heads, with_rank
 from attnmux.dispatch.packed import Packed
 from attnmux.problem import Extras, Geometry
 
 
-def _is_4d(geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> bool:
-    """Whether a backend can take the tensors as they are."""
+def _is_4d(geometry: Geometry, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether a backend can take these three as they are."""
     return (
         query.dim() == key.dim() == value.dim() == 4
         and query.shape[0] == key.shape[0] == value.shape[0]
         and query.shape[1] == geometry.heads
         and geometry.key_heads == geometry.value_heads
-        and (extras.attn_mask is None or extras.attn_mask.dim() == 4)
-        and (extras.alibi_slopes is None or extras.alibi_slopes.dim() == 2)
     )
-
-
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
-    return tensor[(None,) * (rank - tensor.dim())]
 
 
 def _merge_batch(tensor: Tensor, batch: tuple[int, ...], inner_rank: int, may_broadcast: bool = False) -> Tensor:
     """Makes the batch dimensions one. This copies only if there are several and their strides do not merge."""
-    tensor = _with_rank(tensor, len(batch) + inner_rank)
+    tensor = with_rank(tensor, len(batch) + inner_rank)
     outer, inner = tensor.shape[: len(batch)], tensor.shape[len(batch) :]
     if may_broadcast and math.prod(outer) == 1:
         return tensor.reshape(1, *inner)
@@ -57,7 +51,7 @@ def to_4d(
 
 def _fold_gradient(grad: Tensor, tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
     """Sums a 4-D gradient over everything that `to_4d` repeated."""
-    shape = _with_rank(tensor, len(batch) + 3).shape
+    shape = with_rank(tensor, len(batch) + 3).shape
     outer = batch if grad.shape[0] == math.prod(batch) else shape[:-3]
     grad = grad.reshape(*outer, shape[-3], grad.shape[1] // max(shape[-3], 1), *shape[-2:])
     return as_gradient(grad.sum_to_size(*shape[:-2], 1, *shape[-2:]).reshape(tensor.shape), tensor)
@@ -99,8 +93,40 @@ class Reshaped:
         )
 
 
+def _with_full_ranks(extras: Extras) -> Extras:
+    mask, slopes, sinks, rng_state, _, _ = extras
+    return Extras(
+        None if mask is None else with_rank(mask, 4), None if slopes is None else with_rank(slopes, 2), sinks, rng_state
+    )
+
+
+@dataclass(slots=True)
+class _ExtrasReshaped:
+    """`Reshaped` for the common call in which only the mask or the slopes lack dimensions, at far less host time."""
+
+    kernels: Kernels
+
+    def forward(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        return self.kernels.forward(call, query, key, value, _with_full_ranks(extras), out, stats)
+
+    def backward(
+        self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
+    ) -> Gradients:
+        saved_4d, mask = Saved(*saved[:5], _with_full_ranks(saved.extras)), saved.extras.attn_mask
+        grads = self.kernels.backward(call, saved_4d, grad_out, grad_lse, mask_grad, sinks_grad)
+        if mask is None or grads.attn_mask is None:
+            return grads
+        return grads._replace(attn_mask=as_gradient(grads.attn_mask.view(mask.shape), mask))
+
+
 def fit(kernels: Kernels, geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> Kernels:
     """A backend's kernels, made to take these tensors."""
     if extras.cu_seqlens_q is not None:
         return Packed(kernels, geometry)
-    return kernels if _is_4d(geometry, query, key, value, extras) else Reshaped(kernels, geometry)
+    if not _is_4d(geometry, query, key, value):
+        return Reshaped(kernels, geometry)
+    mask, slopes = extras.attn_mask, extras.alibi_slopes
+    has_full_ranks = (mask is None or mask.dim() == 4) and (slopes is None or slopes.dim() == 2)
+    return kernels if has_full_ranks else _ExtrasReshaped(kernels)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnmux.dispatch import arguments, packed
 from attnmux.dispatch.autograd import wants_gradient
+from attnmux.dispatch.cache_arguments import checks_values
 from attnmux.dispatch.plan import cached_plan
 from attnmux.dispatch.sdpa import run_plan, through_op
 from attnmux.problem import INDEX_DTYPES, check_length, check_tensor
@@ -71,7 +72,7 @@ def varlen_attention(
     )  # fmt: skip
     if arguments.must_use_op(query, key, value, out, *extras):
         return through_op(query, key, value, extras, options, geometry, out)
-    if packed.may_read(cu_seqlens_q):
+    if checks_values(cu_seqlens_q):
         packed.check_offsets("cu_seqlens_q", cu_seqlens_q, geometry.queries)
         packed.check_offsets("cu_seqlens_k", cu_seqlens_k, geometry.keys)
         _check_longest("max_seqlen_q", longest_q, cu_seqlens_q)
