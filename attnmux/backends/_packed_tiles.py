@@ -121,10 +121,13 @@ class PackedTiles(Tiles):
         def reached_by(flags: Tensor) -> Tensor:
             return repeat_heads(self._key_tokens.any_in_sequence(flags, self._query_tokens), self._heads)
 
-        has_keys = reached_by(torch.ones_like(key[..., :1].sum(-1, keepdim=True), dtype=torch.bool))
+        has_keys = reached_by(torch.ones(*key.shape[:3], 1, dtype=torch.bool, device=self.device))
         bad_scores = (_not_finite(query) & has_keys) | reached_by(_not_finite(key))
         bad_out = bad_scores | reached_by(_not_finite(value))
-        return torch.where(bad_out, torch.nan, out), torch.where(bad_scores, torch.nan, stats)
+        # Through the query, so that under autograd the NaN comes out in its gradient, and in no other sequence.
+        nans = torch.where(bad_out, torch.nan, 0.0) * query.nan_to_num()[..., :1].sum(-1, keepdim=True)
+        out = torch.where(self._query_tokens.inside[:, None], out, 0.0)
+        return torch.where(bad_out, nans.to(out.dtype), out), torch.where(bad_scores, torch.nan, stats)
 
     def spoilt_rows(self, out: Tensor, stats: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
         """The queries whose gradient is NaN."""

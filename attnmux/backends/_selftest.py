@@ -8,52 +8,97 @@ from torch import Tensor
 from attnmux.backends import _native
 from attnmux.backends._interface import Backend, Call, Saved
 from attnmux.backends._math import Math
-from attnmux.problem import NO_EXTRAS, OPEN, Problem
+from attnmux.problem import NO_EXTRAS, OPEN, Extras, Problem
 
 _PROVEN = ("cpu", "meta", "sm_90")
 _HEADS, _TOKENS = 2, 75  # two heads on one key head, and more than one tile, the last of them ragged
 # Of the largest value: several times a sound kernel's error, and far below that of a wrong layout or reduction.
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13, torch.float64: 2**-30}
 
-_verdicts: dict[tuple[str, torch.device], str | None] = {}  # why a backend failed on a device, or None if it passed
+# Calls of each kind run different code, so each has a test of its own.
+PLAIN, FEATURES, PACKED = _KINDS = "plain", "with a mask and score changes", "on packed sequences"
+
+# By backend, device and kind: why it failed, or None if it passed.
+_verdicts: dict[tuple[str, torch.device, str], str | None] = {}
 
 
-def _key(name: str, device: torch.device) -> tuple[str, torch.device]:
+def kind_of(problem: Problem) -> str:
+    if problem.cache_dtype is not None:
+        return PLAIN
+    if problem.varlen:
+        return PACKED
+    changes = problem.dropout or problem.softcap or problem.alibi or problem.sinks
+    return FEATURES if changes or problem.mask_dtype is not None else PLAIN
+
+
+def _key(name: str, device: torch.device, kind: str) -> tuple[str, torch.device, str]:
     if device.type == "cuda" and device.index is None and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
-    return name, device
+    return name, device, kind
 
 
-def is_due(name: str, device: torch.device) -> bool:
-    return name != "math" and _native.architecture(device) not in _PROVEN and _key(name, device) not in _verdicts
+def is_due(name: str, device: torch.device, kind: str = PLAIN) -> bool:
+    return name != "math" and _native.architecture(device) not in _PROVEN and _key(name, device, kind) not in _verdicts
 
 
 def failed(name: str, device: torch.device) -> list[str]:
-    fault = _verdicts.get(_key(name, device)) if _verdicts else None
-    return [] if fault is None else [f"turned off on {device} because it failed its self-test: {fault}"]
+    faults = [_verdicts.get(_key(name, device, kind)) for kind in _KINDS] if _verdicts else []
+    return [f"turned off on {device} because it failed its self-test: {fault}" for fault in faults if fault is not None]
+
+
+def _of_kind(plain: Problem, kind: str) -> Problem:
+    if kind == PLAIN:
+        return plain
+    mask_dtype = plain.dtype if kind == FEATURES else None
+    return plain._replace(
+        mask_dtype=mask_dtype, dropout=True, softcap=True, alibi=True, sinks=True, varlen=kind == PACKED
+    )
 
 
 def run_once(backend: Backend, problem: Problem) -> None:
     """Tests the kernels for the dtype and head dims of a problem that the backend accepts, and keeps the verdict."""
-    small = Problem(problem.device, problem.dtype, problem.head_dim, problem.value_dim)
-    _verdicts[_key(backend.name, problem.device)] = _find_fault(backend, small)
+    plain, kind = Problem(problem.device, problem.dtype, problem.head_dim, problem.value_dim), kind_of(problem)
+    small = _of_kind(plain, kind)
+    _verdicts[_key(backend.name, problem.device, kind)] = _find_fault(
+        backend, plain if backend.refusals(small) else small
+    )
 
 
 def find_faults(backend: Backend, device: torch.device) -> list[str]:
     """Tests each dtype and common head dim that the backend accepts on the device."""
     dtypes, head_dims = (torch.bfloat16, torch.float16, torch.float32), (64, 128, 256)
     problems = [Problem(device, dtype, dim, dim) for dtype, dim in itertools.product(dtypes, head_dims)]
-    faults = [_find_fault(backend, problem) for problem in problems if not backend.refusals(problem)]
-    return [fault for fault in faults if fault is not None]
+
+    def first_fault(plain: Problem) -> str | None:
+        accepted = [each for each in (_of_kind(plain, kind) for kind in _KINDS) if not backend.refusals(each)]
+        return next(filter(None, (_find_fault(backend, each) for each in accepted)), None)
+
+    return [fault for fault in map(first_fault, problems) if fault is not None]
 
 
-def _results(backend: Backend, call: Call, tensors: list[Tensor], with_gradients: bool) -> dict[str, Tensor]:
+def _extras(problem: Problem, device: torch.device) -> Extras:
+    if kind_of(problem) == PLAIN:
+        return NO_EXTRAS
+    index = torch.arange(_TOKENS, device="cpu")
+    # Every third key is hidden, and the rest get a bias that is exact in any dtype.
+    bias = ((index[:, None] + 2 * index) % 5 / 4).masked_fill(index % 3 == 1, -torch.inf)[None, None].to(problem.dtype)
+    offsets = torch.tensor([0, 30, 30, _TOKENS - 2], dtype=torch.int32, device="cpu") if problem.varlen else None
+    per_head = torch.tensor([0.125, 0.5], dtype=torch.float32, device="cpu")
+    rng_state = torch.tensor([2**40 + 1, 2**33 + 7], device="cpu")
+    tensors = None if problem.varlen else bias, per_head[None], per_head, rng_state, offsets, offsets
+    return Extras(*[None if each is None else each.to(device) for each in tensors])
+
+
+def _results(
+    backend: Backend, call: Call, tensors: list[Tensor], problem: Problem, with_gradients: bool
+) -> dict[str, Tensor]:
     query, key, value, grad_out = tensors
-    out, stats = backend.forward(call, query, key, value, NO_EXTRAS, None, True)
+    extras = _extras(problem, query.device)
+    out, stats = backend.forward(call, query, key, value, extras, None, True)
     assert stats is not None
-    results = {"the output": out, "the LSE": stats.sum(-1)}
+    results = {"the output": out, "the LSE": stats.sum(-1).nan_to_num(torch.nan, torch.inf, 0.0)}
     if with_gradients:
-        grads = backend.backward(call, Saved(query, key, value, out, stats, NO_EXTRAS), grad_out, None, False, False)
+        grads = backend.backward(call, Saved(query, key, value, out, stats, extras), grad_out, None, False, False)
         results |= {"dQ": grads.query, "dK": grads.key, "dV": grads.value}
     return {name: result.cpu().double() for name, result in results.items()}
 
@@ -72,8 +117,8 @@ def _find_fault(backend: Backend, problem: Problem) -> str | None:
         left=OPEN,
         right=0 if causal else OPEN,
         bottom_right=False,
-        dropout_p=0.0,
-        softcap=None,
+        dropout_p=0.25 if problem.dropout else 0.0,
+        softcap=8.0 if problem.softcap else None,
         return_lse=True,
         deterministic=False,
         out_shape=tuple(tensors[3].shape),
@@ -82,11 +127,13 @@ def _find_fault(backend: Backend, problem: Problem) -> str | None:
         stats_shape=(1, _HEADS, _TOKENS, 2),
     )
     case = f"{str(problem.dtype).removeprefix('torch.')} with head dim {head_dim}"
+    if (kind := kind_of(problem)) != PLAIN:
+        case += f", {kind}"
     with torch.no_grad(), torch._C._DisableAutocast():
         # On the CPU, so that the verdict does not rest on the device that is in doubt.
-        expected = _results(Math(), call, [tensor.double() for tensor in tensors], with_gradients)
+        expected = _results(Math(), call, [tensor.double() for tensor in tensors], problem, with_gradients)
         try:
-            actual = _results(backend, call, [tensor.to(problem.device) for tensor in tensors], with_gradients)
+            actual = _results(backend, call, [tensor.to(problem.device) for tensor in tensors], problem, with_gradients)
         except torch.OutOfMemoryError:
             raise  # says nothing about the kernels
         except RuntimeError as error:

@@ -61,7 +61,7 @@ def _must_wait_for_capture(device: torch.device) -> bool:
 
 def _passes_self_test(name: str, problem: Problem) -> bool:
     device = problem.device
-    if _selftest.is_due(name, device) and not _must_wait_for_capture(device):
+    if _selftest.is_due(name, device, _selftest.kind_of(problem)) and not _must_wait_for_capture(device):
         _selftest.run_once(_registry.BACKENDS[name], problem)
         for reason in _selftest.failed(name, device):
             _registry.forget_choices()

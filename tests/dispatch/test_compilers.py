@@ -9,6 +9,7 @@ from calls import assert_same, fused_backend, qkv, randn, served_by, with_gradie
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 
+from attnmux import merge_attn_states, varlen_attention
 from attnmux import scaled_dot_product_attention as sdpa
 from attnmux.backends import sdpa_kernel
 
@@ -57,18 +58,21 @@ def test_inductor_trains_a_block_at_any_length(device):
         assert_same(actual, with_gradients(block, [x]))
 
 
-def test_every_feature_compiles_once_for_all_lengths():
+def test_every_feature_compiles_once_for_all_lengths(device):
+    served = "math" if fused_backend(device) in ("torch", "cudnn") else fused_backend(device)
+
     def function(query, key, value, bias, sinks, slopes):
         band = {"window": (9, None), "causal_align": "bottom_right", "alibi_slopes": slopes}
-        changes = {"scale": query.shape[-1] ** -0.25, "softcap": 4.0, "sinks": sinks, "backend": ["torch", "math"]}
+        changes = {"scale": query.shape[-1] ** -0.25, "softcap": 4.0, "sinks": sinks, "backend": ["torch", served]}
         return sdpa(query, key, value, bias, 0.25, True, enable_gqa=True, return_lse=True, **band, **changes)
 
     compiled = whole(function, dynamic=True)
     for queries, keys in [(24, 40), (7, 7), (50, 5)]:
-        inputs = [*qkv(CPU, queries, keys, kv_heads=2, grad=True), *randn(CPU, (queries, keys), (4,), grad=True)]
-        inputs.append(torch.linspace(0.1, 0.4, 4))
+        inputs = [*qkv(device, queries, keys, kv_heads=2, grad=True), *randn(device, (queries, keys), (4,), grad=True)]
+        inputs.append(torch.linspace(0.1, 0.4, 4, device=device))
         torch.manual_seed(0)
-        actual = with_gradients(compiled, inputs)
+        with served_by(served, 1):
+            actual = with_gradients(compiled, inputs)
         torch.manual_seed(0)
         assert_same(actual, with_gradients(function, inputs))
 
@@ -183,3 +187,21 @@ def test_numpy_scalars():
 def test_a_function_decorated_with_a_preference():
     with served_by("math"):
         whole(sdpa_kernel("math")(lambda *tensors: sdpa(*tensors)))(*qkv(CPU))
+
+
+def packed_halves(query, key, value, offsets):
+    band = {"is_causal": True, "return_lse": True}
+    parts = [varlen_attention(query, each, value, offsets, offsets, 30, 30, **band) for each in (key, -key)]
+    return merge_attn_states([out for out, _ in parts], [lse.T for _, lse in parts])[0]
+
+
+@pytest.mark.parametrize("compiler", ["inductor", "export"])
+def test_packed_calls_and_their_merge(compiler):
+    class Module(torch.nn.Module):
+        forward = staticmethod(packed_halves)
+
+    inputs = (*randn(CPU, *[(30, 2, 16)] * 3, grad=True), torch.tensor([0, 9, 9, 28]))
+    exported = compiler == "export"
+    compiled = torch.export.export(Module(), inputs).module() if exported else whole(packed_halves, backend="inductor")
+    inputs = (*inputs[:3], torch.tensor([0, 3, 20, 30]))
+    assert_same(with_gradients(compiled, inputs), with_gradients(packed_halves, inputs))

@@ -45,7 +45,7 @@ def test_is_the_packed_call(device, compiled):
     torch.compiler.reset()
     for queries in (QUERIES, [0, 1, 12, 19]):
         inputs = [*values(device, queries[-1]), torch.tensor(queries, device=device), torch.tensor(KEYS, device=device)]
-        with served_by("math" if device.type == "cpu" else fused_backend(device)):
+        with served_by("math" if fused_backend(device) in ("torch", "cudnn") else fused_backend(device)):
             actual = with_gradients(function, inputs)
         assert_same(actual, with_gradients(as_packed, inputs))
 

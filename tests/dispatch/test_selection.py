@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from calls import assert_same, fused_backend, qkv, served_by, with_gradients
+from stand_ins import StandIn
 
 import attnmux
 from attnmux import scaled_dot_product_attention as sdpa
@@ -207,3 +208,16 @@ def test_available_checks_its_device():
         attnmux.backends.available("gpu")
     with pytest.raises(TypeError, match=r"device must be .* got float"):
         attnmux.backends.available(0.5)
+
+
+def test_a_backend_may_refuse_only_the_gradient_of_a_mask(pretend):
+    pretend("sm_90", backend := StandIn("hopper", refuses=lambda problem: problem.mask_grad))
+    tensors, bias = qkv(CPU, grad=True), torch.zeros(24, 40)
+    with served_by("hopper"):
+        sdpa(*tensors, bias)
+    with served_by("math"):
+        sdpa(*tensors, bias.requires_grad_())
+    with served_by("hopper"), torch.no_grad():
+        sdpa(*tensors, bias)
+    torch.compile(sdpa, fullgraph=True, backend="aot_eager")(*tensors, bias).sum().backward()
+    assert backend.runs["backward"] == 0 and bias.grad.any()

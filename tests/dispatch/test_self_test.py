@@ -129,3 +129,25 @@ def test_doctor_fails_when_a_backend_does(pretend, capsys):
     text = capsys.readouterr().out
     assert "FAILED its self-test: in bfloat16 with head dim 64, dK differs" in text
     assert "passed its self-test" in text
+
+
+@pytest.mark.parametrize("ignored", ["attn_mask", "alibi_slopes", "sinks", "rng_state", "cu_seqlens_q"])
+def test_features_are_tested_when_a_call_first_uses_one(pretend, ignored):
+    class Forgetful(StandIn):
+        def forward(self, call, query, key, value, extras, *rest):
+            return super().forward(call, query, key, value, extras._replace(**{ignored: None}), *rest)
+
+    def with_a_feature():
+        if ignored != "cu_seqlens_q":
+            return sdpa(*qkv(CPU), softcap=30.0)
+        tokens, offsets = torch.ones(9, 2, 16), torch.tensor([0, 4, 9])
+        return attnmux.varlen_attention(tokens, tokens, tokens, offsets, offsets, 5, 5)
+
+    pretend("sm_80", Forgetful("cuda"))
+    with served_by("cuda"):
+        sdpa(*qkv(CPU))
+    with served_by("math"), pytest.warns(UserWarning, match="failed its self-test.*(with a mask|on packed)"):
+        with_a_feature()
+    pretend("sm_80", StandIn("aotriton"))
+    with served_by("aotriton"):
+        with_a_feature()

@@ -208,3 +208,14 @@ def test_explicit_pair_and_explain():
     same = functools.partial(varlen, is_causal=True, causal_align="top_left", return_lse=True)
     assert_same([out, lse, *grads], with_gradients(same, inputs))
     assert attnmux.explain(*inputs, **options).refusals["torch"] == ["does not support packed sequences"]
+
+
+def test_nan_stays_in_its_sequence_under_create_graph():
+    query, key, value = (each.detach() for each in packed())
+    query[10, 0, 3] = query[-1] = key[-1] = torch.nan
+    out = varlen(*[each.requires_grad_() for each in (query, key, value)])
+    grad_out = 2 * out.detach() + 1
+    grad_out[-1] = torch.nan
+    grads = torch.autograd.grad(out, (query, key, value), grad_out, create_graph=True)
+    assert grads[0].isnan().any(-1).nonzero().tolist() == [[10, 0]]
+    assert not any(grad[30:].isnan().any() for grad in grads[1:])
