@@ -137,6 +137,7 @@ on_gpu_targets = _parametrize([target for target in TARGETS if target.device != 
 on_math_targets = _parametrize([target for target in TARGETS if target.backend == "math"])
 on_masked_targets = _parametrize([target for target in TARGETS if target.must_serve is masked_call])
 on_fused_targets = _parametrize([target for target in TARGETS if target.must_serve in (fused_call, wide_fused_call)])
+on_wide_targets = _parametrize([target for target in TARGETS if target.must_serve is wide_fused_call])
 _OWN = [target for target in TARGETS if target.must_serve in (any_call, fused_call, wide_fused_call)]
 on_own_targets = _parametrize(_OWN)
 on_own_gpu_targets = _parametrize([target for target in _OWN if target.device != "cpu"])

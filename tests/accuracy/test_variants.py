@@ -16,6 +16,7 @@ from targets import (
     on_math_targets,
     on_own_gpu_targets,
     on_own_targets,
+    on_wide_targets,
 )
 from variants import FEATURES, Packing, Variant, check_draw, check_variants
 
@@ -70,6 +71,19 @@ def test_more_tiles_than_multiprocessors(target, head_dim):
         replace(large, mask=Mask("tiles", "bias", "qk", grad=True), deterministic=True),
         replace(large, packing=Packing((*lengths, 700), (*lengths, 700)), is_causal=True),
     )
+
+
+@on_fused_targets
+def test_features_on_a_large_grid(target):
+    many = Variant(batch=65536, heads=1, queries=4, keys=5, dtype=torch.float16, dropout_p=0.2, alibi="bh")
+    check_variants(target, replace(many, mask=Mask("random", "bias", grad=True)))
+
+
+@on_wide_targets
+@pytest.mark.parametrize("head_dim", [384, 512])
+def test_features_on_wide_heads(target, head_dim):
+    names = ("bias-grad", "dropout", "softcap", "varlen-causal")
+    check_variants(target, *[replace(FEATURES[name], head_dim=head_dim) for name in names])
 
 
 @on_fused_targets
