@@ -7,6 +7,7 @@ from tools.aotriton import tiles
 
 ELEMENTS = {"bfloat16": "BFloat16", "float16": "Float16"}
 DIRECTIONS = ("forward", "backward")
+FLAVOURS = ("plain", "masked", "full")  # each serves all that the ones before it do; see cuda/common/variations.h
 
 Platform = Literal["cuda", "hip"]
 
@@ -19,10 +20,12 @@ class Instance:
     dtype: str
     head_dim: int
     value_dim: int
+    flavour: str = "plain"
 
     @property
     def filename(self) -> str:
-        return f"{self.direction}_{self.dtype}_{self.head_dim}_{self.value_dim}.cu"
+        suffix = "" if self.flavour == "plain" else f"_{self.flavour}"
+        return f"{self.direction}_{self.dtype}_{self.head_dim}_{self.value_dim}{suffix}.cu"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Library:
     architectures: dict[str, str]  # a GPU's architecture -> the compiler's name for machine code that runs on it
     dtypes: tuple[str, ...]
     dims: dict[str, tuple[tuple[int, int], ...]]  # direction -> (head dim, value dim) buckets
+    flavours: tuple[str, ...] = ("plain",)
+    plain_only: tuple[tuple[int, int], ...] = ()  # buckets whose other flavours are left to the next wider one
     has_images: bool = False  # its kernels are Triton images beside it, and it has no instances
 
     @property
@@ -42,8 +47,14 @@ class Library:
         return f"libattnmux_{self.name}.so"
 
     def instances(self, direction: str) -> list[Instance]:
-        """Smallest dims first: the host code takes the first instance that fits."""
-        return [Instance(direction, dtype, *dims) for dims in sorted(self.dims[direction]) for dtype in self.dtypes]
+        """Smallest dims first, and then plainest first: the host code takes the first instance that fits."""
+        return [
+            Instance(direction, dtype, *dims, flavour)
+            for dims in sorted(self.dims[direction])
+            for flavour in self.flavours
+            if flavour == "plain" or dims not in self.plain_only
+            for dtype in self.dtypes
+        ]
 
 
 _NVIDIA = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
@@ -116,6 +127,7 @@ class Target:
             "library": self.library.filename,
             "architectures": list(self.architectures),
             "dtypes": list(self.library.dtypes),
+            "flavours": list(self.library.flavours),
             "max_head_dim": max(head_dim for head_dim, _ in self.library.dims["forward"]),
         }
 
@@ -128,10 +140,12 @@ def generated_files(library: Library) -> dict[str, str]:
         entries = []
         for instance in library.instances(direction):
             arguments = f"{ELEMENTS[instance.dtype]}, {instance.head_dim}, {instance.value_dim}"
-            entries.append(f"X({arguments})")
+            flavour = instance.flavour.title()
+            entries.append(f"X({arguments}, {flavour})")
             files[instance.filename] = (
                 f'#include "{library.folder}/{direction}.cuh"\n'
-                f"template void attnmux::{library.folder}::launch_{direction}<attnmux::{arguments}>"
+                f"template void attnmux::{library.folder}::launch_{direction}"
+                f"<attnmux::{arguments}, attnmux::Flavour::{flavour}>"
                 f"(const attnmux::{direction.title()}Params&, const attnmux::Launch&);\n"
             )
         header.append(f"#define ATTNMUX_{direction.upper()}_INSTANCES(X) {' '.join(entries)}")

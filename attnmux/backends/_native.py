@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnmux.backends import _variations
 from attnmux.backends._interface import Call, Gradients, Saved, refuse_extras
 from attnmux.backends._layout import new_gradient
-from attnmux.problem import Extras, Problem
+from attnmux.problem import NO_EXTRAS, Extras, Problem
 
 LIBRARY_DIR = Path(__file__).resolve().parent.parent / "lib"
 
@@ -71,9 +72,12 @@ class NativeBackend:
     # What a build would serve, for the refusals of one that is absent.
     default_dtypes: tuple[str, ...] = ("bfloat16", "float16")
     default_max_head_dim = 256
+    default_flavours: tuple[str, ...] = ("plain",)
 
     _forward: Callable[..., None]
     _backward: Callable[..., None]
+    _varied_forward: Callable[..., None]
+    _varied_backward: Callable[..., None]
 
     def __init__(self, directory: Path = LIBRARY_DIR) -> None:
         self._directory = directory
@@ -106,6 +110,8 @@ class NativeBackend:
                 ops = getattr(torch.ops, f"_attnmux_{self.name}")
                 # The callables under the overloads: each Python wrapper above them costs host time on every call.
                 self._forward, self._backward = ops.forward.default._op, ops.backward.default._op
+                self._varied_forward = ops.varied_forward.default._op
+                self._varied_backward = ops.varied_backward.default._op
         except (OSError, RuntimeError, AttributeError) as error:
             return f"its library {path} does not load: {error.__cause__ or error}"
         return None
@@ -136,7 +142,7 @@ class NativeBackend:
             reasons.append(f"needs head dims up to {max_head_dim}, got {head_dim}")
         if problem.huge:
             reasons.append("needs lengths, and batch times heads, below 2^30")
-        return reasons + refuse_extras(problem)
+        return reasons + refuse_extras(_variations.unserved(problem, built.get("flavours", self.default_flavours)))
 
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
@@ -144,17 +150,32 @@ class NativeBackend:
         if out is None:
             out = call.new_output(query)
         row_stats = query.new_empty(call.stats_shape, dtype=torch.float32) if stats else None
-        self._forward(query, key, value, out, row_stats, call.scale, call.left, call.right, call.bottom_right)
+        if (extras is NO_EXTRAS and call.softcap is None) or not _variations.is_varied(call, extras):
+            self._forward(query, key, value, out, row_stats, call.scale, call.left, call.right, call.bottom_right)
+        else:
+            band = call.left, call.right, call.bottom_right
+            varied = _variations.op_arguments(call, extras)
+            self._varied_forward(query, key, value, out, row_stats, call.scale, *band, *varied)
         return out, row_stats
 
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
-        query, key, value, out, stats, _ = saved
+        query, key, value, out, stats, extras = saved
         grads = new_gradient(query), new_gradient(key), new_gradient(value)
         deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
         band = call.left, call.right, call.bottom_right
-        self._backward(
-            grad_out, query, key, value, out, stats.contiguous(), grad_lse, *grads, call.scale, *band, deterministic
-        )
-        return Gradients(*grads)
+        grad_lse = None if grad_lse is None else grad_lse.contiguous()
+        plain = grad_out, query, key, value, out, stats.contiguous(), grad_lse, *grads, call.scale, *band, deterministic
+        if not _variations.is_varied(call, extras):
+            self._backward(*plain)
+            return Gradients(*grads)
+
+        mask, sinks = extras.attn_mask if mask_grad else None, extras.sinks if sinks_grad else None
+        deltas = stats.new_empty(stats.shape[:3]) if mask_grad or sinks_grad else None
+        grad_mask = None if mask is None else new_gradient(mask)
+        # The statistics already count the sinks.
+        self._varied_backward(*plain, *_variations.op_arguments(call, extras._replace(sinks=None)), deltas, grad_mask)
+        if sinks is None or deltas is None:
+            return Gradients(*grads, grad_mask)
+        return Gradients(*grads, grad_mask, _variations.sinks_gradient(sinks, stats, deltas))

@@ -23,6 +23,10 @@ __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarp
 
 __device__ __forceinline__ bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
+__device__ __forceinline__ uint64_t lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
+
+__device__ __forceinline__ uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+
 template <typename Value>
 __device__ __forceinline__ Value shuffle_xor(Value value, int distance) {
   return __shfl_xor_sync(kAllLanes, value, distance);

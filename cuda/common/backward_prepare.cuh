@@ -1,6 +1,8 @@
 // Backward's workspace, and the pass that fills it before the main kernel.
 #pragma once
 
+#include "common/host.h"
+#include "common/sequences.h"
 #include "common/softmax_gradient.cuh"
 
 namespace attnmux {
@@ -17,10 +19,19 @@ struct BackwardWorkspace {
   int64_t counter_count;
   int blocks_per_head, block_count;
 
-  static BackwardWorkspace allocate(const TensorView& query, int64_t counter_count, const Launch& launch) {
-    BackwardWorkspace self;
-    self.blocks_per_head = ceil_div(query.length, kQueries);
-    self.block_count = query.batch * query.heads * self.blocks_per_head;
+  // A block's index is `Sequence::first_block + head * blocks_per_head + block`.
+  static BackwardWorkspace sized_for(const ForwardParams& params) {
+    const TensorView& query = params.query;
+    const bool is_packed = params.variations.is_packed();
+    BackwardWorkspace self{};
+    self.blocks_per_head = is_packed ? most_packed_tiles(params.variations.packing, query.length, kQueries)
+                                     : ceil_div(query.length, kQueries);
+    self.block_count = (is_packed ? 1 : query.batch) * query.heads * self.blocks_per_head;
+    return self;
+  }
+
+  BackwardWorkspace allocated(int64_t counter_count, const Launch& launch) const {
+    BackwardWorkspace self = *this;
     self.counter_count = counter_count;
     const size_t count = self.block_count;
     const size_t block_bytes = (kSumsPerBlock + kQueries) * sizeof(float) + sizeof(QueryBlock<kQueries>);
@@ -46,45 +57,76 @@ struct BackwardWorkspace {
 
 constexpr int kPrepareLanesPerQuery = 4;
 
-// One thread block for each query block, with kPrepareLanesPerQuery threads for each query. A main kernel whose
-// first visit to a block stores the sums needs no zeros there, but needs them in the dQ of a block that it never
-// visits.
-template <typename Element, int kQueries, int kHeadDim, int kValueDim, int kTileKeys, bool kClearsSums = true>
+template <int kQueries, int kHeadDim>
+struct PrepareArguments {
+  TensorView out, grad_out, grad_query;
+  const RowStats* stats;
+  const float* grad_lse;
+  float* deltas;
+  Band band;
+  BackwardWorkspace<kQueries, kHeadDim> workspace;
+  PackedTiles packed_blocks;
+  MaskTable table;
+  int group, tile_keys;
+  bool is_unfolded;  // whatever the offsets are
+  bool clears_sums;
+};
+
+// One thread block for each query block, with kPrepareLanesPerQuery threads for each query.
+template <typename Element, int kQueries, int kHeadDim, int kValueDim>
 __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
-    backward_prepare_kernel(const BackwardParams params, const BackwardWorkspace<kQueries, kHeadDim> workspace,
-                            const ScoreScale scale) {
+    backward_prepare_kernel(const PrepareArguments<kQueries, kHeadDim> args) {
   constexpr int kLanes = kPrepareLanesPerQuery, kThreads = kQueries * kLanes, kPieces = kValueDim / 8 / kLanes;
   arch::let_next_kernel_start();
-  const TensorView& out = params.forward.out;
-  const auto place = workspace.place_of_thread_block(out.heads);
+  const TensorView& out = args.out;
+  const auto& workspace = args.workspace;
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  for (int64_t i = thread; i < workspace.counter_count; i += int64_t(gridDim.x) * kThreads) workspace.counters[i] = 0;
+
+  auto place = workspace.place_of_thread_block(out.heads);
+  Sequence sequence = Sequence::of_batch(place.batch, args.band);
+  const bool is_packed = args.packed_blocks.slots != nullptr;
+  if (is_packed) {
+    if (blockIdx.x >= args.packed_blocks.tickets()) return;
+    const PackedTiles::Slot& slot = args.packed_blocks.slot(blockIdx.x);
+    const auto [head, block] = args.packed_blocks.position(slot, blockIdx.x);
+    sequence = slot.sequence;
+    place = {sequence.query_batch, head, block * kQueries,
+             sequence.first_block + head * workspace.blocks_per_head + block};
+  }
   const int row = threadIdx.x / kLanes, lane = threadIdx.x % kLanes, query = place.first_query + row;
-  const bool is_real = query < out.length;
+  const bool is_real = query < sequence.band.queries;
+  const auto own_row = [&](const TensorView& tensor) {
+    return tensor.row(place.batch, place.head, sequence.query_row(out) + query);
+  };
 
   uint4 outs[kPieces] = {}, grads[kPieces] = {};
 #pragma unroll
   for (int piece = 0; piece < kPieces; ++piece) {
     const int column = (piece * kLanes + lane) * 8;
     if (is_real && column < out.width) {
-      outs[piece] = *reinterpret_cast<const uint4*>(out.row(place.batch, place.head, query) + column);
-      grads[piece] = *reinterpret_cast<const uint4*>(params.grad_out.row(place.batch, place.head, query) + column);
+      outs[piece] = *reinterpret_cast<const uint4*>(own_row(out) + column);
+      grads[piece] = *reinterpret_cast<const uint4*>(own_row(args.grad_out) + column);
     }
   }
-  const int64_t flat_query = (int64_t(place.batch) * out.heads + place.head) * out.length + query;
-  const RowStats stats = is_real ? params.forward.stats[flat_query] : RowStats{0.f, -INFINITY};
-  const float grad_lse = is_real && params.grad_lse != nullptr ? params.grad_lse[flat_query] : 0.f;
+  const int64_t flat_query = sequence.flat_query(out, place.head, is_packed) + query;
+  const RowStats stats = is_real ? args.stats[flat_query] : RowStats{0.f, -INFINITY};
+  const float grad_lse = is_real && args.grad_lse != nullptr ? args.grad_lse[flat_query] : 0.f;
 
-  const Range key_tiles = params.forward.band.keys_seen_by(place.first_query, kQueries).blocks(kTileKeys);
-  if constexpr (kClearsSums) {
+  const Range key_tiles = sequence.band.keys_seen_by(place.first_query, kQueries).blocks(args.tile_keys);
+  const int visitors =
+      args.table.lists == nullptr
+          ? key_tiles.size()
+          : *args.table.count_at_queries(place.batch, unsigned(place.head) / args.group, place.first_query / kQueries);
+  if (args.clears_sums) {
     float4* sums = reinterpret_cast<float4*>(workspace.grad_query_sums + int64_t(place.index) * kQueries * kHeadDim);
 #pragma unroll
     for (int i = 0; i < kHeadDim / 4 / kLanes; ++i) sums[i * kThreads + threadIdx.x] = make_float4(0.f, 0.f, 0.f, 0.f);
-  } else if (key_tiles.size() == 0 && is_real) {
-    for (int column = lane * 8; column < params.grad_query.width; column += kLanes * 8) {
-      *reinterpret_cast<uint4*>(params.grad_query.row(place.batch, place.head, query) + column) = uint4{};
+  } else if (visitors == 0 && is_real) {
+    for (int column = lane * 8; column < args.grad_query.width; column += kLanes * 8) {
+      *reinterpret_cast<uint4*>(own_row(args.grad_query) + column) = uint4{};
     }
   }
-  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  for (int64_t i = thread; i < workspace.counter_count; i += int64_t(gridDim.x) * kThreads) workspace.counters[i] = 0;
 
   float delta = 0.f;
   const auto add_pair = [&](uint32_t out_pair, uint32_t grad_pair) {
@@ -103,16 +145,51 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
 
   const bool is_empty = stats.log_sum == -INFINITY;
   const float offset = is_empty ? 0.f : stats.offset;
-  const bool is_unfolded = __syncthreads_or(scale.is_early || fabsf(offset) * kLog2E > kLargestFoldedOffset);
+  const bool is_unfolded = __syncthreads_or(args.is_unfolded || fabsf(offset) * kLog2E > kLargestFoldedOffset);
   QueryBlock<kQueries>& block = workspace.blocks[place.index];
   if (lane == 0) {
     block.exponent_bias[row] = is_empty ? -INFINITY : -((is_unfolded ? 0.f : offset) + stats.log_sum) * kLog2E;
-    block.delta[row] = is_empty ? 0.f : delta - grad_lse;
+    block.delta[row] = delta = is_empty ? 0.f : delta - grad_lse;
+    if (args.deltas != nullptr && is_real) args.deltas[flat_query] = delta;
     if (is_unfolded) workspace.offsets[int64_t(place.index) * kQueries + row] = offset;
   }
   if (threadIdx.x == 0) {
     block.header = {place.index, place.first_query, is_unfolded, key_tiles.begin};
   }
+}
+
+// What a main kernel has planned before its prepare pass. The last two are empty where they do not apply.
+struct PreparePlan {
+  int tile_keys;
+  bool is_plain;
+  // A main kernel whose first visit to a block stores the sums needs no zeros there, but needs them in the dQ of a
+  // block that it never visits.
+  bool clears_sums;
+  PackedTiles packed_blocks;
+  MaskTable table;
+};
+
+// `params` come from `by_sequence`.
+template <typename Element, int kValueDim, int kQueries, int kHeadDim>
+void launch_prepare(const BackwardParams& params, const BackwardWorkspace<kQueries, kHeadDim>& workspace,
+                    const PreparePlan& plan, const Launch& launch) {
+  const ForwardParams& forward = params.forward;
+  const PrepareArguments<kQueries, kHeadDim> args{forward.out,
+                                                  params.grad_out,
+                                                  params.grad_query,
+                                                  forward.stats,
+                                                  params.grad_lse,
+                                                  params.deltas,
+                                                  forward.band,
+                                                  workspace,
+                                                  plan.packed_blocks,
+                                                  plan.table,
+                                                  forward.query.heads / forward.key.heads,
+                                                  plan.tile_keys,
+                                                  plan.is_plain && score_scale(forward).is_early,
+                                                  plan.clears_sums};
+  launch_kernel<backward_prepare_kernel<Element, kQueries, kHeadDim, kValueDim>>(
+      {workspace.block_count, kQueries * kPrepareLanesPerQuery}, launch, args);
 }
 
 }  // namespace attnmux

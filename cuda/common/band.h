@@ -8,18 +8,29 @@
 
 namespace attnmux {
 
+// How far from the diagonal a query sees, inclusive, and the corner that the diagonal touches.
+struct Window {
+  static constexpr int kOpen = 1 << 30;  // beyond any length
+
+  int left, right;
+  bool bottom_right;
+
+  // A negative side is open.
+  static Window of(int64_t left, int64_t right, bool bottom_right) {
+    const auto side = [](int64_t reach) { return reach < 0 || reach > kOpen ? kOpen : int(reach); };
+    return {side(left), side(right), bottom_right};
+  }
+};
+
 // Query q sees key k when lowest <= k - q <= highest. Lengths stay below 2^30, so no sum here overflows.
 struct Band {
   int queries, keys;
   int lowest, highest;
+  int diagonal;  // its k - q, from which ALiBi measures
 
-  // `left` and `right` are inclusive distances from the diagonal; a negative one opens its side.
-  static Band around_diagonal(int queries, int keys, int64_t left, int64_t right, bool bottom_right) {
-    const int64_t diagonal = bottom_right ? keys - queries : 0;
-    const int64_t open = int64_t(queries) + keys;
-    const int64_t lowest = diagonal - (left < 0 ? open : std::min(left, open));
-    const int64_t highest = diagonal + (right < 0 ? open : std::min(right, open));
-    return {queries, keys, int(std::max<int64_t>(lowest, -queries)), int(std::min<int64_t>(highest, keys))};
+  static ATTNMUX_INLINE Band of(int queries, int keys, const Window& window) {
+    const int diagonal = window.bottom_right ? keys - queries : 0;
+    return {queries, keys, larger(diagonal - window.left, -queries), smaller(diagonal + window.right, keys), diagonal};
   }
 
   ATTNMUX_INLINE bool is_full() const { return lowest <= 1 - queries && highest >= keys - 1; }

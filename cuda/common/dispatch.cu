@@ -1,4 +1,4 @@
-// Picks the smallest built instance that holds a call's head dims. The build writes instances.h for each library.
+// Picks the smallest and plainest built instance that serves a call. The build writes instances.h for each library.
 #include <stdexcept>
 
 #include "common/host.h"
@@ -8,16 +8,17 @@ namespace attnmux {
 
 namespace ATTNMUX_KERNELS {
 // The build instantiates these once for each row of the variant table.
-template <typename Element, int kHeadDim, int kValueDim>
+template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_forward(const ForwardParams& params, const Launch& launch);
-template <typename Element, int kHeadDim, int kValueDim>
+template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_backward(const BackwardParams& params, const Launch& launch);
 }  // namespace ATTNMUX_KERNELS
 
 namespace {
 
-bool fits(const ForwardParams& params, ElementType element, int head_dim, int value_dim) {
-  return params.element == element && params.query.width <= head_dim && params.value.width <= value_dim;
+bool fits(const ForwardParams& params, ElementType element, int head_dim, int value_dim, Flavour flavour) {
+  return params.element == element && params.query.width <= head_dim && params.value.width <= value_dim &&
+         params.variations.flavour() <= flavour;
 }
 
 // A new thread has no current context until the runtime binds one, and the tensor-map encoder needs it.
@@ -27,22 +28,22 @@ void bind_context(const Launch& launch) { check(cudaSetDevice(launch.device), "s
 
 void run_forward(const ForwardParams& params, const Launch& launch) {
   bind_context(launch);
-#define ATTNMUX_TRY(Element, head_dim, value_dim)              \
-  if (fits(params, ElementType::Element, head_dim, value_dim)) \
-    return ATTNMUX_KERNELS::launch_forward<Element, head_dim, value_dim>(params, launch);
+#define ATTNMUX_TRY(Element, head_dim, value_dim, flavour)                       \
+  if (fits(params, ElementType::Element, head_dim, value_dim, Flavour::flavour)) \
+    return ATTNMUX_KERNELS::launch_forward<Element, head_dim, value_dim, Flavour::flavour>(params, launch);
   ATTNMUX_FORWARD_INSTANCES(ATTNMUX_TRY)
 #undef ATTNMUX_TRY
-  throw std::invalid_argument("attnmux: no forward kernel was built for this dtype and these head dims");
+  throw std::invalid_argument("attnmux: no forward kernel was built for this dtype, these head dims and features");
 }
 
 void run_backward(const BackwardParams& params, const Launch& launch) {
   bind_context(launch);
-#define ATTNMUX_TRY(Element, head_dim, value_dim)                      \
-  if (fits(params.forward, ElementType::Element, head_dim, value_dim)) \
-    return ATTNMUX_KERNELS::launch_backward<Element, head_dim, value_dim>(params, launch);
+#define ATTNMUX_TRY(Element, head_dim, value_dim, flavour)                               \
+  if (fits(params.forward, ElementType::Element, head_dim, value_dim, Flavour::flavour)) \
+    return ATTNMUX_KERNELS::launch_backward<Element, head_dim, value_dim, Flavour::flavour>(params, launch);
   ATTNMUX_BACKWARD_INSTANCES(ATTNMUX_TRY)
 #undef ATTNMUX_TRY
-  throw std::invalid_argument("attnmux: no backward kernel was built for this dtype and these head dims");
+  throw std::invalid_argument("attnmux: no backward kernel was built for this dtype, these head dims and features");
 }
 
 }  // namespace attnmux

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "common/band.h"
+#include "common/variations.h"
 
 namespace attnmux {
 
@@ -34,14 +34,18 @@ struct ForwardParams {
   ElementType element;
   TensorView query, key, value, out;
   RowStats* stats;  // contiguous (batch, heads, queries); null when nobody will read it
-  Band band;
+  Band band;        // of packed sequences, only the numbers of tokens count
   float scale;
+  Variations variations;
 };
 
 struct BackwardParams {
   ForwardParams forward;
   TensorView grad_out, grad_query, grad_key, grad_value;
   const float* grad_lse;  // contiguous (batch, heads, queries), or null
+  // To be filled, if not null: rowsum(dO * O) less `grad_lse`, and 0 for a row with no key. Laid out as `grad_lse`.
+  float* deltas;
+  MaskView grad_mask;  // to be filled, if there is one; it is summed along the axes of stride 0. Comes with `deltas`.
   bool deterministic;
 };
 

@@ -22,8 +22,9 @@ struct TileOrder {
   };
 
   // A `group_size` above 1 keeps the tiles of a head apart, in the last group too.
-  static TileOrder plan(const Band& band, int heads, int ranks, int workers, int group_size = 1) {
-    const int last_group = band.is_full() ? 0 : smaller(ceil_div(3 * workers / 2, ranks), heads);
+  static ATTNMUX_INLINE TileOrder plan(const Band& band, int heads, int ranks, int workers, int group_size = 1,
+                                       bool has_mask = false) {
+    const int last_group = band.is_full() && !has_mask ? 0 : smaller(ceil_div(3 * workers / 2, ranks), heads);
     const int last_run = group_size > 1 ? 1 : ceil_div(ranks, 4);
     return {heads, ranks, group_size, (heads - last_group) / group_size * group_size, last_run};
   }

@@ -24,8 +24,9 @@ struct ScoreScale {
 
   static ScoreScale of(float scale) {
     if (scale > 0x1p-60f && scale < 0x1p60f) return {false, 1.f, scale, scale * kLog2E};
-    return {true, scale, 1.f, kLog2E};
+    return applied_early(scale);
   }
+  static ScoreScale applied_early(float scale) { return {true, scale, 1.f, kLog2E}; }
 };
 
 // Leaves scores that `ScoreScale::folded` turns into the final ones.
@@ -130,16 +131,23 @@ class OnlineSoftmax {
   }
 
   // Gives each query's normaliser, and writes its statistics if `head_stats` (the head's first query's) is not null.
+  // `sink` points at one more logit, if there is one.
   __device__ __forceinline__ void finish(float (&normaliser)[kQueries], const ScoreScale& scale, RowStats* head_stats,
-                                         int first_query, int queries) const {
+                                         int first_query, int queries, const float* sink = nullptr) const {
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
-      const float sum = Map::sum_over_keys(sum_[q]);
+      float sum = Map::sum_over_keys(sum_[q]), offset = __fmul_rn(reference_[q], scale.folded), share = 1.f;
+      if (sink != nullptr && *sink != -INFINITY) {
+        const float peak = sum == 0.f ? *sink : fmaxf(offset, *sink);
+        share = sum == 0.f ? 0.f : arch::exp2((offset - peak) * kLog2E);
+        sum = fmaf(sum, share, arch::exp2((*sink - peak) * kLog2E));
+        offset = peak;
+      }
       const bool is_empty = sum == 0.f;
-      normaliser[q] = is_empty ? 0.f : arch::reciprocal(sum);
+      normaliser[q] = is_empty ? 0.f : share * arch::reciprocal(sum);
       const int query = first_query + Map::lane_query() + Map::query_offset(q);
       if (head_stats != nullptr && Map::lane_key() == 0 && query < queries) {
-        head_stats[query] = {is_empty ? 0.f : reference_[q] * scale.folded, arch::log2(sum) * kLn2};
+        head_stats[query] = {is_empty ? 0.f : offset, arch::log2(sum) * kLn2};
       }
     }
   }

@@ -1,14 +1,15 @@
 // Backward's softmax: the weights again from saved statistics, then the scores' gradient. Written over a fragment map.
 #pragma once
 
-#include "common/softmax.cuh"
+#include "common/dropout.cuh"
+#include "common/score_changes.cuh"
 
 namespace attnmux {
 
 struct alignas(16) QueryBlockHeader {
   int index;  // among all blocks, which are ordered by batch, head and position
   int first_query;
-  int is_unfolded;  // the offsets are too large to fold, or the scale is early: subtract them first
+  int is_unfolded;  // the offsets are too large to fold, or a plain kernel's scale is early: subtract them first
   int first_key_tile;
 };
 
@@ -33,19 +34,25 @@ struct LaneValues {
   }
 };
 
-// Readies raw scores for `recompute_weights`. `offsets` has kQueries entries for every block.
+// For an unfolded block. `offsets` has kQueries entries for every block. The product is rounded as forward rounded
+// the offset, so a query's largest score comes out as exactly 0.
+template <typename Map, int kQueries>
+__device__ __forceinline__ void subtract_offsets(float (&scores)[Map::kValues], const QueryBlockHeader& header,
+                                                 const float* offsets, float factor, int first_query) {
+  const LaneValues<Map> offset(offsets + int64_t(header.index) * kQueries, first_query - header.first_query);
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) scores[i] = __fmul_rn(scores[i], factor) - offset.of_slot[Map::query_slot(i)];
+}
+
+// Readies a plain kernel's raw scores for `recompute_weights`. The other flavours run the passes of score_changes.cuh,
+// and then `subtract_offsets` with the folded scale.
 template <typename Map, int kQueries>
 __device__ __forceinline__ void prepare_recomputed_scores(float (&scores)[Map::kValues], const QueryBlockHeader& header,
                                                           const float* offsets, const ScoreScale& scale,
                                                           const Band& band, const ScoreBlock& position) {
   if (!arch::any_lane(header.is_unfolded | position.needs_mask(band))) return;
   if (header.is_unfolded) {
-    // The product is rounded as forward rounded the offset, so a query's largest score comes out as exactly 0.
-    const LaneValues<Map> offset(offsets + int64_t(header.index) * kQueries, position.first_query - header.first_query);
-#pragma unroll
-    for (int i = 0; i < Map::kValues; ++i) {
-      scores[i] = __fmul_rn(scores[i], scale.early * scale.folded) - offset.of_slot[Map::query_slot(i)];
-    }
+    subtract_offsets<Map, kQueries>(scores, header, offsets, scale.early * scale.folded, position.first_query);
   }
   mask_scores<Map>(scores, band, position);
 }
@@ -66,6 +73,37 @@ __device__ __forceinline__ void to_score_gradient(float (&gradient)[Map::kValues
                                                   const LaneValues<Map>& delta) {
 #pragma unroll
   for (int i = 0; i < Map::kValues; ++i) gradient[i] = weights[i] * (gradient[i] - delta.of_slot[Map::query_slot(i)]);
+}
+
+// The Full flavour makes the gradient's other factor first, while the capped scores are still at hand. So it needs both
+// products at once, and goes: `centre_gradient`, `scale_and_cap`, `apply_cap_slope`, the other changes, the weights,
+// `weigh_gradient`. dV takes the dropped weights, and dropout's scale at its end.
+template <typename Map, typename Kept>
+__device__ __forceinline__ void centre_gradient(float (&gradient)[Map::kValues], const Kept& kept, float keep_scale,
+                                                const LaneValues<Map>& delta) {
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) {
+    gradient[i] = fmaf(kept.keeps(i) ? gradient[i] : 0.f, keep_scale, -delta.of_slot[Map::query_slot(i)]);
+  }
+}
+
+template <int kValues>
+__device__ __forceinline__ void apply_cap_slope(float (&gradient)[kValues], const float (&capped)[kValues],
+                                                const ScoreChanges& changes) {
+  if (changes.softcap == 0.f) return;
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) {
+    const float tanh = capped[i] * changes.inverse_softcap;
+    gradient[i] *= fmaf(-tanh, tanh, 1.f);
+  }
+}
+
+template <int kValues, typename Kept>
+__device__ __forceinline__ void weigh_gradient(float (&gradient)[kValues], float (&weights)[kValues],
+                                               const Kept& kept) {
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) gradient[i] *= weights[i];
+  kept.drop(weights);
 }
 
 }  // namespace attnmux

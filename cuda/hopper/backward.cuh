@@ -128,18 +128,13 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
 
   const int64_t visit_counters = int64_t(query.batch) * query.heads * blocks_per_head * 2;
   const int64_t part_counters = args.parts > 1 ? kv_heads * key_tiles * kBackwardWarps : 0;
-  args.workspace = decltype(args.workspace)::allocate(query, visit_counters + 1 + part_counters, launch);
+  args.workspace = decltype(args.workspace)::sized_for(forward).allocated(visit_counters + 1 + part_counters, launch);
   args.visits = reinterpret_cast<VisitCounts*>(args.workspace.counters);
   args.tickets = args.workspace.counters + visit_counters;
   args.parts_done = args.tickets + 1;
 
-  const auto prepare = [&]<bool kClearsSums>() {
-    launch_kernel<backward_prepare_kernel<Element, Tiles::kQueries, Tiles::kHeadDim, Tiles::kValueDim, Tiles::kKeys,
-                                          kClearsSums>>(
-        {args.workspace.block_count, Tiles::kQueries * kPrepareLanesPerQuery}, launch, params, args.workspace,
-        args.scale);
-  };
-  args.has_line ? prepare.template operator()<false>() : prepare.template operator()<true>();
+  launch_prepare<Element, Tiles::kValueDim>(params, args.workspace, {Tiles::kKeys, true, !args.has_line, {}, {}},
+                                            launch);
   launch_kernel<backward_kernel<Element, Tiles>>({blocks, kBackwardThreads, sizeof(BackwardRings<Tiles>), true}, launch,
                                                  args);
   if (args.has_line) return;
@@ -148,7 +143,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
       params.grad_query, forward.scale);
 }
 
-template <typename Element, int kHeadDim, int kValueDim>
+template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_backward(const BackwardParams& params, const Launch& launch) {
   launch_backward_tiled<Element, BackwardTiles<kHeadDim, kValueDim>>(params, launch);
 }

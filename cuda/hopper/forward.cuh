@@ -351,7 +351,7 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
       {blocks, (Tiles::kWarpgroups + 1) * arch::kWarpgroupSize, sizeof(Storage)}, launch, args);
 }
 
-template <typename Element, int kHeadDim, int kValueDim>
+template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_forward(const ForwardParams& params, const Launch& launch) {
   launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim>>(params, launch);
 }

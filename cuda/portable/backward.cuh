@@ -348,10 +348,9 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.grad_value = gradient_sums(params.grad_value, kValueDim, 1.f);
   const int head_blocks = ceil_div(query.length, Tiles::kQueries), blocks = query.batch * query.heads * head_blocks;
   const int64_t counters = params.deterministic ? 1 + int64_t(blocks) * Tiles::kWarps : 0;
-  args.workspace = decltype(args.workspace)::allocate(query, counters, launch);
+  args.workspace = decltype(args.workspace)::sized_for(forward).allocated(counters, launch);
 
-  launch_kernel<backward_prepare_kernel<Element, Tiles::kQueries, kHeadDim, kValueDim, Tiles::kKeys>>(
-      {blocks, Tiles::kQueries * kPrepareLanesPerQuery}, launch, params, args.workspace, args.scale);
+  launch_prepare<Element, kValueDim>(params, args.workspace, {Tiles::kKeys, true, true, {}, {}}, launch);
   launch_kernel<backward_kernel<Element, Tiles>>(
       {args.order.tiles(), Tiles::kThreads, arch::kDynamicSharedBytes<BackwardStorage<Tiles>>}, launch, args);
   launch_finish<Element, kHeadDim>(
@@ -362,7 +361,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   launch_finish<Element, kValueDim>(args.grad_value, kWarpSize, launch);
 }
 
-template <typename Element, int kHeadDim, int kValueDim>
+template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_backward(const BackwardParams& params, const Launch& launch) {
   visit_family(device_facts(launch.device).family, [&](auto family) {
     constexpr Family kFamily = first_alike(arch::backward_shape, wider(kHeadDim, kValueDim), decltype(family)::value);

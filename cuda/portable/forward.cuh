@@ -151,7 +151,7 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
       ForwardArguments{params, ScoreScale::of(params.scale), order, group, static_cast<float*>(long_sums)});
 }
 
-template <typename Element, int kHeadDim, int kValueDim>
+template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_forward(const ForwardParams& params, const Launch& launch) {
   visit_family(device_facts(launch.device).family, [&](auto family) {
     constexpr Family kFamily = first_alike(arch::forward_shape, wider(kHeadDim, kValueDim), decltype(family)::value);

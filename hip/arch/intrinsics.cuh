@@ -30,6 +30,12 @@ __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarp
 
 __device__ __forceinline__ bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
 
+__device__ __forceinline__ uint64_t lanes_where(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
+
+__device__ __forceinline__ uint32_t shuffle(uint32_t value, int lane) {
+  return __builtin_amdgcn_ds_bpermute(lane * sizeof(int), value);
+}
+
 template <typename Value>
 __device__ __forceinline__ Value shuffle_xor(Value value, int distance) {
   const int source = (lane_index() ^ distance) * sizeof(int);

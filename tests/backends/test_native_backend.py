@@ -90,12 +90,23 @@ def launches(tmp_path, on_hopper, monkeypatch):
 
     def load(path):
         inputs = "Tensor query, Tensor key, Tensor value"
-        library.define(f"forward({inputs}, Tensor(a!) out, Tensor(b!)? stats, {BAND}) -> ()")
-        library.define(
-            f"backward(Tensor grad_out, {inputs}, Tensor out, Tensor stats, Tensor? grad_lse, Tensor(a!) grad_query, "
-            f"Tensor(b!) grad_key, Tensor(c!) grad_value, {BAND}, bool deterministic) -> ()"
+        forward = f"{inputs}, Tensor(a!) out, Tensor(b!)? stats, {BAND}"
+        backward = (
+            f"Tensor grad_out, {inputs}, Tensor out, Tensor stats, Tensor? grad_lse, Tensor(a!) grad_query, "
+            f"Tensor(b!) grad_key, Tensor(c!) grad_value, {BAND}, bool deterministic"
         )
-        for op in ("forward", "backward"):
+        varied = (
+            "Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, "
+            "Tensor? key_offsets, float dropout_p, float softcap"
+        )
+        schemas = {
+            "forward": forward,
+            "backward": backward,
+            "varied_forward": f"{forward}, {varied}",
+            "varied_backward": f"{backward}, {varied}, Tensor(d!)? deltas, Tensor(e!)? grad_mask",
+        }
+        for op, schema in schemas.items():
+            library.define(f"{op}({schema}) -> ()")
             library.impl(op, lambda *args: seen.append(args), "CPU")
 
     monkeypatch.setattr(torch.ops, "load_library", load)

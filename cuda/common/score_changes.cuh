@@ -1,0 +1,179 @@
+// Softcap, ALiBi and attn_mask, over a fragment map (see arch/fragment_map.cuh). Each is a pass of its own behind a
+// uniform branch. Forward and backward run the same passes, so they round a score alike.
+#pragma once
+
+#include "common/mask_table.h"
+#include "common/mask_values.cuh"
+#include "common/softmax.cuh"
+
+namespace attnmux {
+
+// A kernel argument of the flavours past Plain.
+struct ScoreChanges {
+  MaskView mask;
+  MaskTable table;
+  AlibiSlopes slopes;
+  float softcap, inverse_softcap;
+
+  static ScoreChanges of(const Variations& variations, const MaskTable& table) {
+    const float softcap = variations.softcap;
+    return {variations.mask, table, variations.slopes, softcap, softcap != 0.f ? 1.f / softcap : 0.f};
+  }
+};
+
+// What is added to scores must find them scaled, so there the scale is early.
+inline ScoreScale score_scale(const ForwardParams& params) {
+  return params.variations.changes_scores() ? ScoreScale::applied_early(params.scale) : ScoreScale::of(params.scale);
+}
+
+// Turns raw scores into cap * tanh(scale * score / cap). The hardware's tanh is too coarse, and the form with an
+// exponential cancels near zero, which is where most scores are; there a polynomial is also the cheaper.
+template <int kValues>
+__device__ __forceinline__ void cap_scores(float (&scores)[kValues], const ScoreScale& scale,
+                                           const ScoreChanges& changes) {
+  constexpr float kPolynomialReach = 0.55f;  // a minimax fit, within 4e-8 of tanh(x) / x
+  const auto near_zero = [](float score, float x) {
+    const float z = __fmul_rn(x, x);
+    const float excess = fmaf(fmaf(fmaf(0.0164587632f, z, -0.0526841479f), z, 0.13320942f), z, -0.333329575f);
+    return __fmul_rn(score, fmaf(excess, z, 1.f));
+  };
+  float largest = 0.f;
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) {
+    scores[i] = __fmul_rn(scores[i], scale.early);
+    largest = fmaxf(largest, fabsf(scores[i]));
+  }
+  if (!arch::any_lane(largest * changes.inverse_softcap > kPolynomialReach)) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) scores[i] = near_zero(scores[i], scores[i] * changes.inverse_softcap);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) {
+    const float x = scores[i] * changes.inverse_softcap;
+    const float far = fmaf(-2.f, arch::reciprocal(1.f + arch::exp2(2.f * kLog2E * x)), 1.f);
+    const float candidates[] = {near_zero(scores[i], x), __fmul_rn(far, changes.softcap)};
+    scores[i] = fabsf(x) > kPolynomialReach ? candidates[1] : candidates[0];
+  }
+}
+
+template <int kValues>
+__device__ __forceinline__ void scale_if_early(float (&scores)[kValues], const ScoreScale& scale) {
+  if (!scale.is_early) return;
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) scores[i] = __fmul_rn(scores[i], scale.early);
+}
+
+template <Flavour kFlavour, int kValues>
+__device__ __forceinline__ void scale_and_cap(float (&scores)[kValues], const ScoreScale& scale,
+                                              const ScoreChanges& changes) {
+  if (kFlavour == Flavour::Full && changes.softcap != 0.f) {
+    cap_scores(scores, scale, changes);
+  } else {
+    scale_if_early(scores, scale);
+  }
+}
+
+template <typename Map>
+__device__ __forceinline__ void add_alibi(float (&scores)[Map::kValues], float slope, const Band& band,
+                                          const ScoreBlock& block) {
+  const float distance = block.first_key + Map::lane_key() - block.first_query - Map::lane_query() - band.diagonal;
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) {
+    const float offset = Map::key_offset(i) - Map::query_offset(Map::query_slot(i));
+    scores[i] = fmaf(-slope, fabsf(distance + offset), scores[i]);
+  }
+}
+
+// Whether values 2j and 2j + 1 are neighbouring keys of one query. They then start on an even key.
+template <typename Map>
+__device__ constexpr bool has_key_pairs() {
+  return Map::query_slot(1) == Map::query_slot(0) && Map::key_offset(1) == Map::key_offset(0) + 1;
+}
+
+// Reads the mask where it lies. A score past the last query or key gets some other entry, and is hidden later.
+template <typename Type, typename Map>
+__device__ __forceinline__ void add_bias(float (&scores)[Map::kValues], const Stored<Type>* head_bias,
+                                         const MaskView& mask, const Band& band, const ScoreBlock& block) {
+  const int query = block.first_query + Map::lane_query(), key = block.first_key + Map::lane_key();
+  const auto row = [&](const Stored<Type>* first, int i) {
+    const unsigned clamped = smaller(query + Map::query_offset(Map::query_slot(i)), band.queries - 1);
+    return first + uint64_t(clamped) * unsigned(mask.query_stride);
+  };
+  const int last_key = (band.keys - 1) * mask.key_stride;
+  const bool is_paired = (reinterpret_cast<uintptr_t>(head_bias) / sizeof(Stored<Type>) | mask.query_stride) % 2 == 0;
+  if constexpr (has_key_pairs<Map>()) {
+    if (is_paired && block.first_key % 2 == 0 && block.first_key + block.keys - 1 <= last_key) {
+#pragma unroll
+      for (int i = 0; i < Map::kValues; i += 2) {
+        const float2 pair = read_pair<Type>(row(head_bias + key, i) + Map::key_offset(i));
+        scores[i] += pair.x, scores[i + 1] += pair.y;
+      }
+      return;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) {
+    scores[i] += widen<Type>(*row(head_bias + smaller(key + Map::key_offset(i), last_key), i));
+  }
+}
+
+// `block.first_key` is a multiple of kKeyAlignment.
+template <typename Map, int kKeyAlignment>
+__device__ __forceinline__ void hide_by_bits(float (&scores)[Map::kValues], const uint32_t* head_words,
+                                             const MaskBits& bits, const ScoreBlock& block) {
+  constexpr int kLastOffset = Map::key_offset(Map::kValues - 1), kSpans = kLastOffset / 32 + 1;
+  constexpr bool kStraddles = kKeyAlignment % 32 != 0 && !(kKeyAlignment % 16 == 0 && kLastOffset < 16);
+  const unsigned key = block.first_key + Map::lane_key();
+  const uint32_t* words = head_words + int64_t(key / 32) * bits.word_stride;
+  const auto hide = [&](auto query_of_slot) {
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      const uint32_t* column = words + span * int64_t(bits.word_stride);
+#pragma unroll
+      for (int i = 0; i < Map::kValues; ++i) {
+        if (Map::key_offset(i) / 32 != span) continue;
+        const uint32_t* word = query_of_slot(column, Map::query_slot(i));
+        const uint32_t kept =
+            kStraddles ? uint32_t((uint64_t(word[bits.word_stride]) << 32 | *word) >> key % 32) : *word >> key % 32;
+        if ((kept >> Map::key_offset(i) % 32 & 1) == 0) scores[i] = -INFINITY;
+      }
+    }
+  };
+  if (bits.query_stride == 0) {
+    hide([](const uint32_t* column, int) { return column; });
+  } else {
+    hide([query = block.first_query + Map::lane_query()](const uint32_t* column, int slot) {
+      return column + query + Map::query_offset(slot);
+    });
+  }
+}
+
+// The head that a fragment of scores belongs to. `batch` is Sequence::index.
+struct ScoredHead {
+  int batch, head;
+  Band band;
+};
+
+// All that follows `scale_and_cap`, the band included. Without a mask, `cover` is Whole.
+template <typename Element, typename Map, int kKeyAlignment>
+__device__ __forceinline__ void bias_and_mask(float (&scores)[Map::kValues], const ScoreChanges& changes,
+                                              const ScoredHead& at, const ScoreBlock& block, Cover cover) {
+  if (const AlibiSlopes& slopes = changes.slopes; slopes.data != nullptr) {
+    const float slope = slopes.data[larger(at.batch, 0) * slopes.batch_stride + at.head * slopes.head_stride];
+    add_alibi<Map>(scores, slope, at.band, block);
+  }
+  const MaskView& mask = changes.mask;
+  if (cover == Cover::Bits) {
+    hide_by_bits<Map, kKeyAlignment>(scores, changes.table.bits.of_head(at.batch, at.head), changes.table.bits, block);
+  } else if (cover == Cover::Biased && mask.type == MaskType::Float32) {
+    add_bias<float, Map>(scores, mask.of_head<const float>(at.batch, at.head), mask, at.band, block);
+  } else if (cover == Cover::Biased) {
+    add_bias<Element, Map>(scores, mask.of_head<const uint16_t>(at.batch, at.head), mask, at.band, block);
+  }
+  Band band = at.band;
+  if (cover == Cover::Empty) band.keys = 0;
+  mask_scores<Map>(scores, band, block);
+}
+
+}  // namespace attnmux

@@ -1,0 +1,94 @@
+// Where a sequence lies in its tensors, and the tiles of packed sequences, which are planned on the device.
+#pragma once
+
+#include "common/params.h"
+#include "common/schedule.h"
+
+namespace attnmux {
+
+// Makes every sequence of a packed tensor look like the last rows of a batch entry, whose index is the sequence's end
+// offset. So whatever stops at a view's last row, TMA included, never sees a neighbouring sequence.
+inline TensorView ending_at_offsets(TensorView tensor) {
+  tensor.data -= tensor.length * tensor.row_stride;
+  tensor.batch_stride = tensor.row_stride;
+  tensor.batch = tensor.length + 1;
+  return tensor;
+}
+
+// The parameters as kernels want them: with packed tensors seen through `ending_at_offsets`.
+ForwardParams by_sequence(ForwardParams params);
+BackwardParams by_sequence(BackwardParams params);
+
+// A batch entry or a packed sequence.
+struct Sequence {
+  int index;                   // in the batch or among the packed ones; negative for rows that belong to none
+  int query_batch, key_batch;  // its batch index in the views
+  int first_block;             // in backward's workspace, for head 0
+  Band band;
+
+  static ATTNMUX_INLINE Sequence of_batch(int batch, const Band& band, int blocks_per_batch = 0) {
+    return {batch, batch, batch, batch * blocks_per_batch, band};
+  }
+
+  // The row of its first query, or key, in a view.
+  ATTNMUX_INLINE int query_row(const TensorView& view) const { return view.length - band.queries; }
+  ATTNMUX_INLINE int key_row(const TensorView& view) const { return view.length - band.keys; }
+
+  // Its first query's place in an array laid out as the row statistics. `view` is any tensor of queries.
+  ATTNMUX_INLINE int64_t flat_query(const TensorView& view, int head, bool is_packed) const {
+    if (is_packed) return int64_t(head) * view.length + query_batch - band.queries;
+    return (int64_t(query_batch) * view.heads + head) * view.length;
+  }
+};
+
+// Packed sequences are joined by four more, for the queries and the keys before the first offset and after the last.
+// Each of those has only queries or only keys, which gives it zeros.
+constexpr int kOutsideSequences = 4;
+
+// An upper bound on the tiles of `size` positions in all the sequences.
+inline int most_packed_tiles(const Packing& packing, int tokens, int size) {
+  return tokens / size + packing.sequences + kOutsideSequences;
+}
+
+// Hands out the tiles of packed sequences: sequence after sequence from the longest down, each in a TileOrder.
+struct PackedTiles {
+  // One for each tile of one head; those of a sequence are all alike.
+  struct alignas(16) Slot {
+    Sequence sequence;
+    int first_slot;
+    TileOrder order;
+  };
+
+  Slot* slots;  // null if the call is not packed
+  int* slot_count;
+  int tickets_per_slot;
+  int most_tickets;  // known to the host
+
+  ATTNMUX_INLINE unsigned tickets() const { return *slot_count * tickets_per_slot; }
+  ATTNMUX_INLINE const Slot& slot(unsigned ticket) const { return slots[ticket / tickets_per_slot]; }
+  ATTNMUX_INLINE TileOrder::Position position(const Slot& slot, unsigned ticket) const {
+    return slot.order.at(ticket - slot.first_slot * tickets_per_slot);
+  }
+};
+
+struct Tiling {
+  bool is_of_keys;
+  int size, heads;
+  int workers;
+  int group_size = 1;  // see TileOrder
+  int parts = 1;       // ranks for each tile
+};
+
+// Each puts one small kernel on the stream. Offsets are clamped to the tensors, and to those before them.
+PackedTiles plan_packed_tiles(const ForwardParams& params, const Tiling& tiling, const Launch& launch);
+
+struct PackedBackward {
+  PackedTiles key_tiles, query_blocks;
+};
+PackedBackward plan_packed_backward(const ForwardParams& params, const Tiling& key_tiling, int block_queries,
+                                    const Launch& launch);
+
+// The band of a typical sequence, for the host's heuristics.
+Band typical_band(const ForwardParams& params);
+
+}  // namespace attnmux
