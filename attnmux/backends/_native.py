@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attnmux.backends import _variations
 from attnmux.backends._interface import Call, Gradients, Saved, refuse_extras
-from attnmux.backends._layout import new_gradient
+from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.problem import NO_EXTRAS, Extras, Problem
 
 LIBRARY_DIR = Path(__file__).resolve().parent.parent / "lib"
@@ -173,9 +173,11 @@ class NativeBackend:
 
         mask, sinks = extras.attn_mask if mask_grad else None, extras.sinks if sinks_grad else None
         deltas = stats.new_empty(stats.shape[:3]) if mask_grad or sinks_grad else None
-        grad_mask = None if mask is None else new_gradient(mask)
+        grad_mask = None if mask is None else _variations.new_mask_gradient(mask)
         # The statistics already count the sinks.
         self._varied_backward(*plain, *_variations.op_arguments(call, extras._replace(sinks=None)), deltas, grad_mask)
+        if mask is not None and grad_mask is not None:
+            grad_mask = as_gradient(grad_mask, mask)
         if sinks is None or deltas is None:
             return Gradients(*grads, grad_mask)
         return Gradients(*grads, grad_mask, _variations.sinks_gradient(sinks, stats, deltas))

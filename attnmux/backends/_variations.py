@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnmux.backends._interface import Call
+from attnmux.backends._layout import new_gradient
 from attnmux.problem import Extras, Problem
 
 _LARGEST_ROW_STRIDE = 2**31 - 1
@@ -31,6 +32,12 @@ def _readable(mask: Tensor | None) -> Tensor | None:
         return mask
     stored = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
     return stored.clone(memory_format=torch.contiguous_format)
+
+
+def new_mask_gradient(mask: Tensor) -> Tensor:
+    """Laid out as the mask's gradient must be, unless that would part a row's entries."""
+    gradient = new_gradient(mask)
+    return gradient if gradient.stride(3) == 1 or mask.shape[3] == 1 else mask.new_empty(mask.shape)
 
 
 def _fp32(tensor: Tensor | None) -> Tensor | None:
