@@ -80,6 +80,7 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
   else()
     file(GLOB sources CONFIGURE_DEPENDS "${ARCH_ROOT}/arch/*.cu" "${ATTNMUX_KERNEL_TREE}/common/*.cu"
       "${ATTNMUX_KERNEL_TREE}/${ATTNMUX_${name}_FOLDER}/*.cu" "${GENERATED}/${name}/*.cu")
+    list(APPEND sources "${ATTNMUX_KERNEL_TREE}/portable/mask_gradient.cu")  # it serves Hopper too
     set_source_files_properties(${sources} PROPERTIES LANGUAGE ${GPU})
   endif()
   target_sources(attnmux_${name} PRIVATE ${sources})

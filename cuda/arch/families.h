@@ -54,4 +54,6 @@ constexpr portable::BackwardShape backward_shape(Family family, int head_dim) {
   return {2, 32, 4, 16, 1, stages, 1};
 }
 
+constexpr int kMaskGradientWarpQueries = 32;
+
 }  // namespace attnmux::arch

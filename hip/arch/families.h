@@ -65,4 +65,6 @@ constexpr portable::BackwardShape backward_shape(Family family, int head_dim) {
   return {1, 16, 2, 16, 1, 1, 1};
 }
 
+constexpr int kMaskGradientWarpQueries = 16;
+
 }  // namespace attnmux::arch

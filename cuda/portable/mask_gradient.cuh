@@ -1,0 +1,16 @@
+// The gradient of a float attn_mask, for every kernel family.
+#pragma once
+
+#include "common/params.h"
+
+namespace attnmux::portable {
+
+// Fills `params.grad_mask`, if there is one. It reads `params.deltas`, so it comes after the prepare pass.
+void launch_mask_gradient(const BackwardParams& params, const Launch& launch);
+
+template <typename Element, int kHeadDim, int kValueDim>
+void launch_mask_gradient(const BackwardParams& params, const Launch& launch) {
+  launch_mask_gradient(params, launch);
+}
+
+}  // namespace attnmux::portable
