@@ -85,6 +85,7 @@ LIBRARIES = (
         },
         dtypes=("bfloat16", "float16"),
         dims={"forward": _SQUARE, "backward": _SQUARE},
+        flavours=("plain", "full"),
     ),
     Library(
         name="ck",
@@ -93,6 +94,7 @@ LIBRARIES = (
         architectures={name: name for name in _AMD},
         dtypes=("bfloat16", "float16"),
         dims={"forward": _SQUARE, "backward": _SQUARE},
+        flavours=("plain", "full"),
     ),
     *(
         Library(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/host.h"
+#include "common/sequences.h"
 #include "portable/product.cuh"
 
 namespace attnmux::portable {
@@ -32,6 +33,44 @@ struct GradientSums {
   TensorView gradient;
   int rows, parts;
   float scale;
+
+  ATTNMUX_INLINE int64_t first_row(int flat_head, int part) const { return (int64_t(flat_head) * parts + part) * rows; }
+};
+
+// In the sums of packed sequences, each sequence starts on a tile: at its first slot for keys, and at its first block
+// for queries.
+struct PackedSums {
+  PackedTiles tiles;  // has no slots if the call is not packed
+  int tile_rows;
+  bool is_of_keys;
+};
+
+// 16 rows of a gradient, and where their sums are. `row` may be past the gradient's end.
+struct Strip {
+  int batch, head, row;
+  int64_t sums_row;
+
+  static __device__ __forceinline__ Strip at(unsigned index, const GradientSums& args, const PackedSums& packed) {
+    const TensorView& gradient = args.gradient;
+    const Strip spare{0, 0, gradient.length, 0};
+    if (packed.tiles.slots == nullptr) {
+      const unsigned head_strips = ceil_div(gradient.length, 16), flat_head = index / head_strips;
+      if (flat_head >= unsigned(gradient.batch * gradient.heads)) return spare;
+      const int row = index % head_strips * 16;
+      return {int(flat_head / gradient.heads), int(flat_head % gradient.heads), row,
+              args.first_row(flat_head, 0) + row};
+    }
+    const unsigned tile_strips = packed.tile_rows / 16, ticket = index / tile_strips;
+    if (ticket >= packed.tiles.tickets()) return spare;
+    const PackedTiles::Slot& slot = packed.tiles.slot(ticket);
+    const Sequence& sequence = slot.sequence;
+    const auto [head, tile] = packed.tiles.position(slot, ticket);
+    const int row = tile * packed.tile_rows + index % tile_strips * 16;
+    const int64_t first_tile = packed.is_of_keys ? slot.first_slot : sequence.first_block;
+    const int64_t sums_row = args.first_row(head, 0) + first_tile * packed.tile_rows + row;
+    if (packed.is_of_keys) return {sequence.key_batch, head, sequence.key_row(gradient) + row, sums_row};
+    return {sequence.query_batch, head, sequence.query_row(gradient) + row, sums_row};
+  }
 };
 
 inline float* allocate_zeros(size_t count, const Launch& launch) {
@@ -44,17 +83,18 @@ constexpr int kFinishThreads = 256, kFinishColumns = 64;
 
 // Each warp takes 16 rows of kFinishColumns. The last come first, because they are the likeliest to be in L2.
 template <typename Element, int kColumns>
-__global__ void __launch_bounds__(kFinishThreads) backward_finish_kernel(const GradientSums args) {
+__global__ void __launch_bounds__(kFinishThreads)
+    backward_finish_kernel(const GradientSums args, const PackedSums packed) {
   constexpr int kPanels = kColumns / kFinishColumns;
   const TensorView& gradient = args.gradient;
   const int64_t warp = int64_t(gridDim.x - 1 - blockIdx.x) * (kFinishThreads / arch::kWarpSize) + arch::warp_index();
-  const unsigned strip = warp / kPanels, head_strips = ceil_div(gradient.length, 16), flat_head = strip / head_strips;
-  const int row = strip % head_strips * 16, column = warp % kPanels * kFinishColumns;
-  if (flat_head >= unsigned(gradient.batch * gradient.heads) || column >= gradient.width) return;
+  const Strip strip = Strip::at(warp / kPanels, args, packed);
+  const int column = warp % kPanels * kFinishColumns;
+  if (strip.row >= gradient.length || column >= gradient.width) return;
 
   Sums<16, kFinishColumns> total;
   for (int part = 0; part < args.parts; ++part) {
-    float* rows = args.sums + ((int64_t(flat_head) * args.parts + part) * args.rows + row) * kColumns;
+    float* rows = args.sums + (strip.sums_row + int64_t(part) * args.rows) * kColumns;
     for_each_vector<kColumns>(total, rows, 0, column, [](const float* place, float* values) {
       const SumVector vector = *reinterpret_cast<const SumVector*>(place);
 #pragma unroll
@@ -63,15 +103,17 @@ __global__ void __launch_bounds__(kFinishThreads) backward_finish_kernel(const G
   }
 #pragma unroll
   for (float& value : total.values) value *= args.scale;
-  store_sums<Element>(total, gradient, flat_head / gradient.heads, flat_head % gradient.heads, row, column);
+  store_sums<Element>(total, gradient, strip.batch, strip.head, strip.row, column);
 }
 
 template <typename Element, int kColumns>
-void launch_finish(const GradientSums& args, int warp_size, const Launch& launch) {
+void launch_finish(const GradientSums& args, const PackedSums& packed, int warp_size, const Launch& launch) {
   const TensorView& gradient = args.gradient;
-  const int64_t strips = int64_t(gradient.batch) * gradient.heads * ceil_div(gradient.length, 16);
+  const int64_t strips = packed.tiles.slots != nullptr
+                             ? int64_t(packed.tiles.most_tickets) * (packed.tile_rows / 16)
+                             : int64_t(gradient.batch) * gradient.heads * ceil_div(gradient.length, 16);
   const int blocks = ceil_div<int64_t>(strips * (kColumns / kFinishColumns), kFinishThreads / warp_size);
-  launch_kernel<backward_finish_kernel<Element, kColumns>>({blocks, kFinishThreads}, launch, args);
+  launch_kernel<backward_finish_kernel<Element, kColumns>>({blocks, kFinishThreads}, launch, args, packed);
 }
 
 }  // namespace attnmux::portable

@@ -8,9 +8,4 @@ namespace attnmux::portable {
 // Fills `params.grad_mask`, if there is one. It reads `params.deltas`, so it comes after the prepare pass.
 void launch_mask_gradient(const BackwardParams& params, const Launch& launch);
 
-template <typename Element, int kHeadDim, int kValueDim>
-void launch_mask_gradient(const BackwardParams& params, const Launch& launch) {
-  launch_mask_gradient(params, launch);
-}
-
 }  // namespace attnmux::portable

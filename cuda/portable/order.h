@@ -4,13 +4,19 @@
 #include <numeric>
 
 #include "common/host.h"
-#include "common/schedule.h"
+#include "common/sequences.h"
 
 namespace attnmux::portable {
 
 // The most positions of one axis, which has `length`, that a tile of the other axis meets inside the band.
 inline int widest_reach(const Band& band, int tile, int length) {
   return int(std::min<int64_t>(int64_t(band.highest) - band.lowest + tile, length));
+}
+
+// The row of a view at which a sequence of `length` starts. Only a varied kernel has packed ones.
+template <typename Tiles>
+ATTNMUX_INLINE int first_row(const TensorView& view, int length) {
+  return Tiles::kIsVaried ? view.length - length : 0;
 }
 
 // A GPU made of chiplets deals consecutive blocks to them in turn, and each has an L2 of its own. So the heads are cut
@@ -20,10 +26,10 @@ struct BlockOrder {
   int shares;
 
   // `blocks` fit one multiprocessor.
-  static BlockOrder plan(const Band& band, int heads, int ranks, const DeviceFacts& device, int blocks) {
+  static BlockOrder plan(const Band& band, int heads, int ranks, const DeviceFacts& device, int blocks, bool has_mask) {
     const int shares = std::gcd(heads, device.chiplets);
     const int workers = ceil_div(device.multiprocessors * blocks, shares);
-    return {TileOrder::plan(band, heads / shares, ranks, workers), shares};
+    return {TileOrder::plan(band, heads / shares, ranks, workers, 1, has_mask), shares};
   }
 
   int tiles() const { return share.tiles() * shares; }
@@ -31,6 +37,43 @@ struct BlockOrder {
   ATTNMUX_INLINE TileOrder::Position at(unsigned ticket) const {
     const TileOrder::Position position = share.at(ticket / shares);
     return {int(ticket % shares) * share.heads + position.head, position.rank};
+  }
+};
+
+struct BlockWork {
+  Sequence sequence;
+  int head, rank;
+  int first_slot;  // of a packed sequence's tiles
+};
+
+// `packed` takes the place of `dense` if it has slots.
+struct Schedule {
+  BlockOrder dense;
+  PackedTiles packed;
+
+  int blocks() const { return packed.slots != nullptr ? packed.most_tickets : dense.tiles(); }
+
+  template <typename Tiles>
+  ATTNMUX_INLINE bool is_packed() const {
+    return Tiles::kIsVaried && packed.slots != nullptr;
+  }
+
+  // The host can only bound the number of packed tiles.
+  template <typename Tiles>
+  ATTNMUX_INLINE bool is_spare(unsigned ticket) const {
+    return is_packed<Tiles>() && ticket >= packed.tickets();
+  }
+
+  // The last three describe a call that is not packed.
+  template <typename Tiles>
+  ATTNMUX_INLINE BlockWork at(unsigned ticket, unsigned heads, const Band& band, int blocks_per_batch = 0) const {
+    if (is_packed<Tiles>()) {
+      const PackedTiles::Slot& slot = packed.slot(ticket);
+      const auto [head, rank] = packed.position(slot, ticket);
+      return {slot.sequence, head, rank, slot.first_slot};
+    }
+    const auto [flat_head, rank] = dense.at(ticket);
+    return {Sequence::of_batch(flat_head / heads, band, blocks_per_batch), int(flat_head % heads), rank, 0};
   }
 };
 

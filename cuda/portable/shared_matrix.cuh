@@ -44,6 +44,8 @@ class RowCopy {
     arch::hide_origin(source_);  // or the compiler keeps a pointer for each round, in registers that the loops lack
   }
 
+  __device__ __forceinline__ void skip_rows(int rows) { advance(rows * tensor_.row_stride); }
+
   // Takes the next Matrix::kRows rows, of which only the first `rows` are read.
   __device__ __forceinline__ void start(Matrix& target, int rows) {
     for_each_chunk(target, [&](int chunk, uint16_t* place, int row, int column) {

@@ -104,6 +104,20 @@ def _code_object(image, image_size, architecture):
     return amd_code.CodeObject(images[architecture])
 
 
+def _possible_pointers(arguments):
+    """Pointers hide inside structures, so every aligned word may be one.
+
+    A view of packed sequences starts a whole length before its tensor (`ending_at_offsets` in cuda/common/sequences.h).
+    """
+    view = struct.Struct("<Qqqqiiii")
+    words = list(struct.unpack_from(f"<{len(arguments) // 8}Q", arguments))
+    for offset in range(0, len(arguments) - view.size + 1, 8):
+        data, batch_stride, _, row_stride, batch, _, length, _ = view.unpack_from(arguments, offset)
+        if batch_stride == row_stride and batch == length + 1:
+            words.append((data + 2 * length * row_stride) % 2**64)
+    return words
+
+
 class Device:
     """The GPU that HIP libraries see inside a `with` block. `options` go to `Kernel.run`.
 
@@ -168,8 +182,6 @@ class Device:
         else:
             sizes = [parameter[".size"] for parameter in kernel.parameters]
             packed = kernel.pack([ctypes.string_at(request.arguments[n], size) for n, size in enumerate(sizes)])
-        # Pointers hide inside structures, so try every aligned word.
-        words = struct.unpack_from(f"<{len(packed) // 8}Q", packed)
-        ranges = [bounds for word in words for bounds in self._ranges_holding(word)]
+        ranges = [bounds for address in _possible_pointers(packed) for bounds in self._ranges_holding(address)]
         grid, block = tuple(request.grid), tuple(request.block)
         self.launches.append(kernel.run(grid, block, packed, ranges, request.dynamic_lds, **self._options))

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from attnmux.backends import _selftest
+import attnmux
+from attnmux.backends import _native, _registry, _selftest
 from attnmux.backends._aotriton import Aotriton
 from attnmux.backends._ck import Ck
 from tests import emulator
@@ -74,3 +75,20 @@ def ck_backend(emulated_build):
 @pytest.fixture(scope="session")
 def aotriton_backend(emulated_build):
     return Aotriton(emulated_build)
+
+
+@pytest.fixture
+def open_gpu(ck_backend, architecture, monkeypatch):
+    """Opens an emulated GPU with `ck`, which the dispatcher takes the CPU for."""
+    monkeypatch.setattr(_native, "architecture", lambda device: architecture)
+    monkeypatch.setitem(_registry.BACKENDS, "ck", ck_backend)
+    attnmux.backends.enable("ck")  # forgets the choices made for the real CPU, and below those made here
+    yield lambda **options: emulator.Device(architecture, **options)
+    attnmux.backends.enable("ck")
+
+
+@pytest.fixture
+def gpu(open_gpu):
+    # With one compute unit, backward cuts no key tile into parts.
+    with open_gpu(compute_units=1) as device:
+        yield device

@@ -1,6 +1,7 @@
 """The `ck` library as it ships, from the public call through its host code to AMD machine code, under emulation."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -11,33 +12,11 @@ from inputs import PEAKED, in_layout, make_grad_out, make_qkv
 from targets import HALF_DTYPES, Target, fused_call, in_half_dtypes
 from test_random_calls import cases
 
-import attnmux
-from attnmux.backends import _native, _registry
-from tests import emulator
-
 CK = Target("cpu", "ck", fused_call, is_default=True)
 
 
-@pytest.fixture
-def open_gpu(ck_backend, architecture, monkeypatch):
-    """Opens an emulated GPU, which the dispatcher takes the CPU for."""
-    monkeypatch.setattr(_native, "architecture", lambda device: architecture)
-    monkeypatch.setitem(_registry.BACKENDS, "ck", ck_backend)
-    attnmux.backends.enable("ck")  # forgets the choices made for the real CPU, and below those made here
-    yield lambda **options: emulator.Device(architecture, **options)
-    attnmux.backends.enable("ck")
-
-
-@pytest.fixture
-def gpu(open_gpu):
-    # With one compute unit, backward cuts no key tile into parts.
-    with open_gpu(compute_units=1) as device:
-        yield device
-
-
 def launched(device):
-    kinds = ("forward_kernel", "backward_prepare_kernel", "backward_kernel", "backward_finish_kernel")
-    return [next(kind for kind in kinds if kind in launch.name) for launch in device.launches]
+    return [re.findall(r"\d([a-z_]+_kernel)", launch.name)[0] for launch in device.launches]
 
 
 @in_half_dtypes

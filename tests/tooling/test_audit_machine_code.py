@@ -59,9 +59,9 @@ def test_each_planted_fault_is_found_and_nothing_else(compiled, capsys):
     assert 4 < registers < 80
 
 
-def test_wide_heads_may_spill(compiled, tmp_path):
-    wide = Path(shutil.copy(compiled[1], tmp_path / "forward_float16_256_256.cu.o"))
-    faults = audit.audit_build([wide])
+@pytest.mark.parametrize("source", ["forward_float16_256_256", "forward_float16_128_128_full"])
+def test_wide_heads_and_varied_kernels_may_spill(compiled, tmp_path, source):
+    faults = audit.audit_build([Path(shutil.copy(compiled[1], tmp_path / f"{source}.cu.o"))])
     assert faults
     assert not any("spills" in fault for fault in faults)
 

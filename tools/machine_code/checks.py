@@ -7,6 +7,7 @@ from pathlib import Path
 from tools.amd_code import BUNDLE_MAGIC
 from tools.machine_code import amd, nvidia
 from tools.machine_code.kernel import DYNAMIC_SHARED, Kernel, main_loop
+from tools.variants import FLAVOURS
 
 LARGEST_SPILL_FREE_HEAD_DIM = 128
 _INSTANCE = re.compile(r"(?:forward|backward)_[a-z0-9]+_(\d+)_\d+")
@@ -26,7 +27,8 @@ def head_dim(source: str) -> int | None:
 
 
 def may_spill(source: str) -> bool:
-    return (head_dim(source) or 0) > LARGEST_SPILL_FREE_HEAD_DIM
+    is_varied = source.rpartition("_")[2] in FLAVOURS[1:]
+    return is_varied or (head_dim(source) or 0) > LARGEST_SPILL_FREE_HEAD_DIM
 
 
 def check(path: Path, source: str, readable: Callable[[str], str]) -> list[str]:
