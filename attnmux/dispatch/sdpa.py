@@ -21,7 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from attnmux.backends import _registry
 from attnmux.backends._dropout import draw_state
 from attnmux.backends._registry import open_scopes, scoped_names, watches
-from attnmux.dispatch import arguments, jagged, ops
+from attnmux.dispatch import arguments, jagged, ops, sharded
 from attnmux.dispatch.arguments import PLAIN, PLAIN_OR_NONE
 from attnmux.dispatch.autograd import apply_attention, wants_gradient
 from attnmux.dispatch.overlap import check_writable
@@ -228,6 +228,8 @@ def through_op(
     out: Tensor | None,
 ) -> Any:
     needs_grad = wants_gradient(query, key, value, extras)
+    if any(map(sharded.is_dtensor, (query, key, value, out, *extras))):
+        return sharded.attend(query, key, value, extras, options, out)
     if out is not None:
         arguments.check_out(out, query, geometry.out_shape, needs_grad)
     if options.dropout_p > 0:

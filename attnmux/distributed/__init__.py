@@ -1,0 +1,7 @@
+"""Attention over a sequence that is sharded among the ranks of a torch.distributed group."""
+
+from attnmux.distributed._layouts import gather_sequence, shard_sequence
+from attnmux.distributed._ring import ring_attention
+from attnmux.distributed._ulysses import ulysses_attention
+
+__all__ = ["gather_sequence", "ring_attention", "shard_sequence", "ulysses_attention"]

@@ -1,0 +1,104 @@
+"""Ulysses attention: the ranks trade a share of the tokens for a share of the heads, attend, and trade back."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from attnmux.dispatch.sharded import attend_shard
+from attnmux.distributed import _call
+from attnmux.distributed._group import Group, agree, find_group, uncompiled
+from attnmux.distributed._layouts import to_natural_order, to_stacked_order
+from attnmux.problem import Extras
+
+
+class _AllToAll(torch.autograd.Function):
+    """Sends entry r of the first dimension to rank r, and puts what rank r sends in its place."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        sent = tensor.contiguous()
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group.handle)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return _AllToAll.apply(grad, ctx.group), None
+
+
+# Both trades go as (ranks, tokens, batch, heads, dim), so that the ranks' tokens join without another copy.
+def _gather_tokens(tensor: Tensor, group: Group, layout: str) -> Tensor:
+    heads = tensor.shape[1] // group.size
+    stacked = _AllToAll.apply(tensor.unflatten(1, (group.size, heads)).permute(1, 3, 0, 2, 4), group).flatten(0, 1)
+    return to_natural_order(stacked, 0, group.size, layout).permute(1, 2, 0, 3)
+
+
+def _gather_heads(tensor: Tensor, group: Group, layout: str) -> Tensor:
+    stacked = to_stacked_order(tensor.permute(2, 0, 1, 3), 0, group.size, layout)
+    received: Tensor = _AllToAll.apply(stacked.unflatten(0, (group.size, len(stacked) // group.size)), group)
+    return received.permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
+
+
+def _own_heads(tensor: Tensor | None, group: Group) -> Tensor | None:
+    if tensor is None or tensor.shape[-1:] in ((), (1,)):
+        return tensor
+    return tensor.chunk(group.size, -1)[group.rank]
+
+
+@uncompiled
+def ulysses_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    group: Any = None,
+    layout: str = "contiguous",
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = True,
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    backend: str | Sequence[str] | None = None,
+    check_ranks: bool = True,
+) -> Any:
+    """Attention over a sharded sequence, with each rank computing some of the heads. All ranks of the group call it.
+
+    The arguments and results are those of `ring_attention`, and the number of ranks must divide query's heads.
+    `alibi_slopes` and `sinks` cover all heads. The gradient of `sinks`, like a weight's, is the sum over the ranks.
+    """
+    ranks = find_group(group)
+
+    def parse() -> tuple[_call.Shards, dict[str, Any]]:
+        parsed = _call.parse(
+            "ulysses_attention", layout, query, key, value, None, dropout_p, is_causal, scale, enable_gqa,
+            "top_left", window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend,
+        )  # fmt: skip
+        if query.shape[1] % ranks.size:
+            raise ValueError(
+                f"the number of ranks, {ranks.size}, must divide the heads of query, {query.shape[1]}; "
+                "ring_attention takes any number"
+            )
+        return parsed
+
+    shards = agree(ranks, check_ranks, parse)
+    tensors = list(shards[:3])
+    kv_heads = shards.key.shape[1]
+    if kv_heads % ranks.size:  # every rank needs whole KV heads
+        tensors[1:] = [each.repeat_interleave(math.lcm(kv_heads, ranks.size) // kv_heads, 1) for each in tensors[1:]]
+    query, key, value = (_gather_tokens(tensor, ranks, layout) for tensor in tensors)
+    extras = Extras(None, _own_heads(shards.extras.alibi_slopes, ranks), _own_heads(shards.extras.sinks, ranks))
+    out, stats = attend_shard(query, key, value, extras, shards.options, ranks.rank)
+    out = _gather_heads(out, ranks, layout)
+    if not shards.options.return_lse:
+        return out
+    return out, _gather_heads(stats.sum(-1, keepdim=True), ranks, layout).squeeze(-1)
