@@ -9,7 +9,7 @@ if tuple(int(part) for part in _torch.__version__.split(".")[:2]) < (2, 10):
         f"attnmux needs torch 2.10 or later, but found torch {_torch.__version__}. Run: pip install --upgrade torch"
     )
 
-from attnmux import backends
+from attnmux import backends, distributed
 from attnmux.dispatch.append import append_kv
 from attnmux.dispatch.explain import explain
 from attnmux.dispatch.explicit import attention_backward, attention_forward
@@ -19,13 +19,17 @@ from attnmux.dispatch.record import record
 from attnmux.dispatch.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.select import NoBackendError
 from attnmux.dispatch.varlen import varlen_attention
+from attnmux.integrations._activation import activate, deactivate
 
 __all__ = [
     "NoBackendError",
+    "activate",
     "append_kv",
     "attention_backward",
     "attention_forward",
     "backends",
+    "deactivate",
+    "distributed",
     "explain",
     "explain_paged",
     "merge_attn_states",

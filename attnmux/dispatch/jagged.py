@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
 from torch.nn.functional import pad
 
 
@@ -85,7 +86,8 @@ def _nested_like(query: Any, values: Tensor) -> Tensor:
     if not _is_ragged_batch(query) and query.lengths() is not None:
         tokens = values.shape[0]
         values = values.new_zeros(tokens + 1, *values.shape[1:]).index_put((_used_rows(query, tokens),), values)[:-1]
-    nested = torch.nested.nested_tensor_from_jagged(
+    # The public constructor refuses to run under AOTAutograd, which is where `activate` brings a compiled call here.
+    nested = nested_view_from_values_offsets_lengths(
         values.squeeze(1) if query.dim() == 3 else values,
         query.offsets(),
         query.lengths(),

@@ -1,0 +1,207 @@
+"""Serving torch's own `scaled_dot_product_attention`.
+
+The aten op is overridden, not the Python function, so it makes no difference how or when a caller imported it.
+"""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    DispatchKey,
+    _are_functorch_transforms_active,
+    _get_cudnn_sdp_enabled,
+    _get_flash_sdp_enabled,
+    _get_mem_efficient_sdp_enabled,
+)
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.nn import attention as torch_attention
+
+from attnmux.dispatch.arguments import PLAIN_OR_NONE
+from attnmux.dispatch.sdpa import scaled_dot_product_attention
+from attnmux.dispatch.sharded import is_dtensor, sharding_refusal
+
+NAME = "attnmux"
+
+_OP = torch.ops.aten.scaled_dot_product_attention.default
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+# Inference mode skips the autograd keys; a device key alone would leave autograd without a formula.
+_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA")
+# The subclasses that pass on any op. Another may know only torch's own.
+_TRANSPARENT = ("FakeTensor", "FunctionalTensor", "AsyncCollectiveTensor")
+
+left_to_torch: Counter[str] = Counter()  # calls, by reason
+
+_lock = threading.RLock()
+_undo: contextlib.ExitStack | None = None  # None while inactive
+
+
+def _why_torch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None) -> str | None:
+    """The reason to leave a call to torch, if there is one."""
+    if not (_get_flash_sdp_enabled() or _get_mem_efficient_sdp_enabled() or _get_cudnn_sdp_enabled()):
+        return "torch's fused kernels are turned off, as by sdpa_kernel(SDPBackend.MATH)"
+    if _are_functorch_transforms_active():
+        return "attnmux has no fused kernel under torch.func transforms"
+    if not (query.is_cuda or query.is_cpu):
+        return f"the tensors are on {query.device.type}"
+    if query.is_nested or key.is_nested or value.is_nested:
+        return None if query.layout == key.layout == value.layout == torch.jagged else "the tensors are not all jagged"
+    if {type(query), type(key), type(value), type(attn_mask)} <= PLAIN_OR_NONE:
+        return None
+    if is_dtensor(query):
+        return sharding_refusal(query, key, value)
+    for kind in (type(query), type(key), type(value), Tensor if attn_mask is None else type(attn_mask)):
+        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and kind.__name__ not in _TRANSPARENT:
+            return f"the tensor subclass {kind.__name__} has its own kernels"
+    return None
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    reason = _why_torch(query, key, value, attn_mask)
+    if reason is not None:
+        left_to_torch[reason] += not is_fake(query)
+        return _OP._op_dk(
+            _COMPOSITE, query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    out = scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+    # For other ranks torch's result is contiguous on every device, so callers may `view` it.
+    return out if out.dim() == 4 else out.contiguous()
+
+
+def _override_op(undo: contextlib.ExitStack) -> None:
+    kernel = torch.compiler.disable(_attend)  # a kernel is no frame for the compiler to pick up
+    library = torch.library.Library("aten", "IMPL")
+    undo.callback(library._destroy)
+    for key in _KEYS:
+        library.impl(_OP, kernel, key)
+    # Below autograd, tracers decompose the op through this table and never reach a device key.
+    if _COMPOSITE not in _OP.py_kernels:
+        _OP.py_kernels[_COMPOSITE] = kernel
+        undo.callback(_OP.py_kernels.pop, _COMPOSITE, None)
+
+
+def _unless_left(original: Callable[..., Any]) -> Callable[..., Any]:
+    def attend(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        ours = torch.compiler.is_dynamo_compiling() or _why_torch(query, key, value, None) is None
+        function: Any = scaled_dot_product_attention if ours else original
+        return function(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+    return attend
+
+
+def _override_detours(undo: contextlib.ExitStack) -> None:
+    """`causal_lower_right` and jagged tensors catch the Python function and go to torch's kernels, past the op."""
+    from torch.nested._internal import ops as jagged
+    from torch.nn.attention.bias import CausalBias
+
+    _replace(undo, CausalBias, "_dispatch", staticmethod(_unless_left(CausalBias._dispatch)))
+    name = "jagged_scaled_dot_product_attention"
+    _replace(undo, jagged, name, _unless_left(getattr(jagged, name)))
+
+
+def _separate_disk_caches(undo: contextlib.ExitStack) -> None:
+    """Compiled graphs are stored under a key that names the op, not its kernel, so they need a tag of their own."""
+    config: Any = torch.compiler.config
+    # An ordinary assignment would reach only this thread.
+    _replace(undo, config._config["cache_key_tag"], "env_value_force", f"{config.cache_key_tag}+{NAME}")
+
+
+def _replace(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def _forget_traces() -> None:
+    """Nothing that torch has traced is guarded on which kernel the op has."""
+    _OP._dispatch_cache.clear()
+    FakeTensorMode.cache_clear()
+    torch._dynamo.reset_code_caches()
+
+
+def _set_active(active: bool) -> None:
+    global _undo
+    with _lock:
+        if active and _undo is None:
+            with contextlib.ExitStack() as undo:
+                undo.callback(_forget_traces)
+                _override_op(undo)
+                _override_detours(undo)
+                _separate_disk_caches(undo)
+                # The inference fast path of nn.MultiheadAttention and nn.TransformerEncoder never calls the op.
+                undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+                torch.backends.mha.set_fastpath_enabled(False)
+                _forget_traces()
+                _undo = undo.pop_all()
+        elif not active and _undo is not None:
+            undo, _undo = _undo, None
+            undo.close()
+
+
+class Activation:
+    """What `activate` returns. Leaving its block, or `remove`, restores the state from before that call."""
+
+    def __init__(self, was_active: bool) -> None:
+        self._was_active = was_active
+
+    def remove(self) -> None:
+        _set_active(self._was_active)
+
+    def __enter__(self) -> "Activation":
+        _set_active(True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def activate() -> Activation:
+    """Makes attnmux serve torch's own `scaled_dot_product_attention`, in every thread. Also a context manager.
+
+    Compiled models compile again after each switch. Do not switch while another thread runs attention.
+    """
+    with _lock:
+        activation = Activation(_undo is not None)
+        _set_active(True)
+        return activation
+
+
+def deactivate() -> None:
+    """Gives `scaled_dot_product_attention` back to torch. Does nothing if attnmux is not active."""
+    with _lock:
+        restore = getattr(torch_attention, "restore_flash_attention_impl", None)
+        if restore is not None and torch_attention.current_flash_attention_impl() == NAME:
+            restore()
+        _set_active(False)
+
+
+# This only lists the name, for `torch.nn.attention.activate_flash_attention_impl`.
+if hasattr(torch_attention, "register_flash_attention_impl"):
+    torch_attention.register_flash_attention_impl(NAME, register_fn=activate)

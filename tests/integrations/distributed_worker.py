@@ -1,0 +1,207 @@
+"""What each rank checks, when test_distributed.py starts it with torchrun. It prints the name of each passed check."""
+
+import datetime
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import attnmux
+from attnmux._accuracy import Formula, judge
+from attnmux.distributed import gather_sequence, ring_attention, shard_sequence, ulysses_attention
+
+DEVICE = sys.argv[1]
+DTYPE = torch.float32 if DEVICE == "cpu" else torch.bfloat16
+
+
+def randn(*shapes, dtype=DTYPE):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(DEVICE, dtype) for shape in shapes]
+
+
+def assert_meets_rule(results, **formula):
+    faults = [str(verdict) for verdict in judge(Formula(**formula), results) if not verdict.passed]
+    assert not faults, (faults, {name: getattr(value, "shape", value) for name, value in formula.items()})
+
+
+def compare(function, share=6, key_share=None, kv_heads=2, layout="contiguous", dtype=DTYPE, group=None, **options):
+    """Holds the gathered results to the accuracy rule of a single call."""
+    ranks, where = dist.get_world_size(group), {"group": group, "layout": layout}
+    rows, keys = (2, 4, share * ranks), (2, kv_heads, (key_share or share) * ranks, 32)
+    query, key, value, grad_out = randn((*rows, 32), keys, keys, (*rows, 32), dtype=dtype)
+    (grad_lse,) = randn(rows, dtype=torch.float32)
+    leaves = [shard_sequence(tensor, **where).requires_grad_() for tensor in (query, key, value)]
+    with attnmux.record() as calls:
+        out, lse = function(*leaves, return_lse=True, **where, **options)
+    assert calls.total() == (ranks if function is ring_attention else 1)
+    results = {"out": gather_sequence(out, **where), "lse": gather_sequence(lse, -1, **where)}
+    torch.autograd.backward(list(results.values()), (grad_out, grad_lse))
+    for name, leaf in zip(("grad_query", "grad_key", "grad_value"), leaves, strict=True):
+        results[name] = gather_sequence(leaf.grad, **where)
+    if "sinks" in options:
+        results["grad_sinks"] = options["sinks"].grad
+        dist.all_reduce(results["grad_sinks"])
+    assert_meets_rule(results, query=query, key=key, value=value, grad_out=grad_out, grad_lse=grad_lse, **options)
+
+
+def check_layouts(rank, ranks):
+    positions = torch.arange(4 * ranks, device=DEVICE)
+    assert shard_sequence(positions, 0).tolist() == [4 * rank + step for step in range(4)]
+    late = 4 * ranks - 2 * rank
+    assert shard_sequence(positions, 0, layout="zigzag").tolist() == [2 * rank, 2 * rank + 1, late - 2, late - 1]
+
+
+def check_ring_and_ulysses(rank, ranks):
+    for function in (ring_attention, ulysses_attention):
+        for layout in ("contiguous", "zigzag"):
+            compare(function, layout=layout, key_share=9, kv_heads=4)
+            for share in (1, 7, 16):
+                compare(function, share, layout=layout, is_causal=True)
+        compare(function, kv_heads=1, is_causal=True, softcap=2.0, scale=0.5)
+        compare(function, 33, dtype=torch.bfloat16, is_causal=True)
+    sinks, slopes = randn((4,), (2, 4), dtype=torch.float32)
+    compare(ulysses_attention, layout="zigzag", window=(5, 2), alibi_slopes=slopes.abs(), sinks=sinks.requires_grad_())
+
+
+def check_large_scores(rank, ranks):
+    """With the LSE above 128, where `math` would rebuild statistics that look rounded."""
+    query, key, value, grad_out = randn(*[(1, 2, 4 * ranks, 32)] * 4, dtype=torch.float32)
+    query[..., 0], key[..., 0] = 35, 35
+    leaves = [tensor.requires_grad_() for tensor in (query, key, value)]
+    out = gather_sequence(ring_attention(*map(shard_sequence, leaves), is_causal=True))
+    grads = torch.stack(torch.autograd.grad(out, leaves, grad_out))
+    dist.all_reduce(grads)
+    expected = torch.autograd.grad(attnmux.scaled_dot_product_attention(*leaves, is_causal=True), leaves, grad_out)
+    for ours, single in zip(grads, expected, strict=True):
+        assert (ours - single).norm() < 1e-3 * single.norm()  # fp32 scores near 200 are themselves 2e-5 apart
+
+
+def check_subgroups(rank, ranks):
+    groups = [dist.new_group([each for each in range(ranks) if each % 2 == odd]) for odd in range(min(ranks, 2))]
+    for function in (ring_attention, ulysses_attention):
+        compare(function, group=groups[rank % 2], is_causal=True)
+
+
+def check_dropout(rank, ranks):
+    """With the identity for values, the output shows the mask, and the gradients must have used the same one."""
+    length = 64
+    query, key, grad_out = randn(*[(1, 4, length, length)] * 3)
+    value = torch.eye(length, device=DEVICE, dtype=DTYPE).expand_as(key)
+    for function in (ring_attention, ulysses_attention):
+        torch.manual_seed(0)
+        leaves = [shard_sequence(tensor).requires_grad_() for tensor in (query, key, value)]
+        out = gather_sequence(function(*leaves, dropout_p=0.25))
+        grads = map(gather_sequence, torch.autograd.grad(out, leaves, grad_out))
+        results = {"out": out, **dict(zip(("grad_query", "grad_key", "grad_value"), grads, strict=True))}
+        keep = out != 0
+        assert_meets_rule(results, query=query, key=key, value=value, grad_out=grad_out, dropout_p=0.25, keep=keep)
+        assert abs(keep.float().mean() - 0.75) < 0.02
+        blocks = keep.view(4, ranks, length // ranks, ranks, -1).transpose(2, 3).flatten(0, 2).flatten(1)
+        assert len(blocks.cpu().unique(dim=0)) == len(blocks)
+
+
+def check_disagreements(rank, ranks):
+    last = rank == ranks - 1
+    query, longer = randn((1, 4, 6, 32), (1, 4, 8, 32))
+    for function in (ring_attention, ulysses_attention):
+        with pytest.raises(ValueError, match=r"query is \(1, 4, 6, 32\).* on rank 0 and query is \(1, 4, 8, 32\)"):
+            function(*[longer if last else query] * 3)
+        with pytest.raises(ValueError, match="is_causal"):
+            function(query, query, query, is_causal=last)
+        with pytest.raises(ValueError, match="with gradient"):
+            function(query.clone().requires_grad_(last), query, query)
+        with pytest.raises(ValueError, match="value must have key's length"):
+            function(query, query, longer if last else query)
+        with pytest.raises(ValueError, match="as many keys as queries"):
+            function(query, longer, longer, is_causal=True)
+        with pytest.raises(ValueError, match="layout must be"):
+            function(query, query, query, layout="striped")
+    with pytest.raises(ValueError, match="the function is 'ring_attention'"):
+        (ulysses_attention if last else ring_attention)(query, query, query)
+    with pytest.raises(ValueError, match="all ranks must make the same call"):
+        gather_sequence(longer if last else query)
+    with pytest.raises(ValueError, match="must divide the heads"):
+        ulysses_attention(*[query[:, :3]] * 3)
+    with pytest.raises(ValueError, match="multiple of the number of ranks"):
+        shard_sequence(query[:, :, :5])
+    compare(ring_attention, is_causal=True)  # and the group still works
+
+
+def compare_dtensors(mesh, placements, attend, heads=4, kv_heads=2, extras=True):
+    tensors = randn((3, heads, 9, 32), *[(3, kv_heads, 11, 32)] * 2, (3, heads, 9, 32))
+    whole = dict(zip(("query", "key", "value", "grad_out"), tensors, strict=True))
+    *leaves, grad_out = [distribute_tensor(tensor, mesh, placements) for tensor in tensors]
+    more = dict(zip(("attn_mask", "sinks"), randn((heads, 9, 11), (heads,)), strict=True)) if extras else {}
+    leaves = [tensor.requires_grad_() for tensor in (*leaves, *more.values())]
+    with attnmux.record() as calls:
+        out = attend(*leaves[:3], is_causal=True, enable_gqa=True, **more)
+    assert calls.total() == 1 and out.placements == tuple(placements)
+    grads = torch.autograd.grad(out, leaves, grad_out)
+    names = ["out", *[f"grad_{name}" for name in ("query", "key", "value", *more)]]
+    results = {
+        name: result.full_tensor() if isinstance(result, DTensor) else result
+        for name, result in zip(names, (out, *grads), strict=True)
+    }
+    assert_meets_rule(results, is_causal=True, **whole, **more)
+
+
+def with_tokens_first(query, *others, **options):
+    query = query.transpose(1, 2).contiguous().transpose(1, 2)
+    out, lse = attnmux.scaled_dot_product_attention(query, *others, return_lse=True, **options)
+    assert out.transpose(1, 2).is_contiguous() and out.to_local().transpose(1, 2).is_contiguous()
+    assert lse.full_tensor().shape == out.shape[:-1]
+    return out
+
+
+def check_dtensors(rank, ranks):
+    attend, mesh = attnmux.scaled_dot_product_attention, init_device_mesh(DEVICE, (ranks,))
+    for placement in (Shard(0), Shard(1), Replicate()):
+        compare_dtensors(mesh, [placement], attend)
+    compare_dtensors(mesh, [Shard(1)], attend, heads=9, kv_heads=3)
+    compare_dtensors(mesh, [Shard(1)], attend, heads=5, kv_heads=5)
+    compare_dtensors(mesh, [Shard(1)], with_tokens_first)
+    if ranks == 4:
+        compare_dtensors(init_device_mesh(DEVICE, (2, 2)), [Shard(0), Shard(1)], attend)
+    if ranks == 2:
+        compare_dtensors(mesh, [Shard(1)], torch.compile(attend, backend="aot_eager", fullgraph=True), extras=False)
+    by_head, by_token = (distribute_tensor(*randn((1, 4, 8, 32)), mesh, [Shard(dim)]) for dim in (1, 2))
+    with attnmux.activate():
+        compare_dtensors(mesh, [Shard(1)], torch.nn.functional.scaled_dot_product_attention, extras=False)
+        with torch.inference_mode(), attnmux.record() as calls:
+            torch.nn.functional.scaled_dot_product_attention(by_head, by_head, by_head)
+    assert calls.total() == 1
+    torch.manual_seed(0)
+    alike = distribute_tensor(randn((1, 1, 8, 32))[0].repeat(1, 4, 1, 1), mesh, [Shard(1)])
+    assert len(attend(alike, alike, alike, dropout_p=0.5).full_tensor()[0].float().cpu().unique(dim=0)) == 4
+    with pytest.raises(ValueError, match=r"sharded by batch or head.*attnmux\.distributed"):
+        attend(by_token, by_token, by_token)
+    with pytest.raises(ValueError, match="key must be a DTensor too"):
+        attend(by_head, by_head.full_tensor(), by_head)
+    with pytest.raises(TypeError, match="got a DTensor"):
+        ring_attention(by_token, by_token, by_token, group=mesh)
+
+
+def check_compiled_caller(rank, ranks):
+    query = shard_sequence(randn((1, 4, 4 * ranks, 32))[0])
+    for function in (ring_attention, ulysses_attention):
+
+        def layer(query, function=function):
+            return function(query * 2, query, query, is_causal=True) + 1
+
+        assert torch.equal(torch.compile(layer, backend="eager")(query), layer(query))
+
+
+if __name__ == "__main__":
+    if DEVICE == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("gloo" if DEVICE == "cpu" else "nccl", timeout=datetime.timedelta(minutes=5))
+    for name in sys.argv[2:]:
+        globals()[f"check_{name}"](dist.get_rank(), dist.get_world_size())
+        dist.barrier()
+        if dist.get_rank() == 0:
+            print(name, "passed", flush=True)
+    dist.destroy_process_group()
