@@ -1,0 +1,140 @@
+"""Masks that depend only on sizes and buffers, whose values can therefore be found before the graph runs."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Graph, GraphModule, Node
+
+from attnmux.integrations.rewriter._nodes import CASTS, COPIES, example, op_name, takes_only_shape, writers
+
+# Ops whose results depend on their arguments alone.
+_PURE = (
+    CASTS
+    | COPIES
+    | {"tensor", "scalar_tensor", "arange", "ones", "zeros", "full", "tril", "triu", "fill", "masked_fill", "where"}
+    | {"ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full", "bool", "int", "long", "byte"}
+    | {"eq", "ne", "lt", "le", "gt", "ge", "invert", "and", "or", "logical_not", "logical_and", "logical_or"}
+    | {"add", "sub", "mul", "neg", "log", "getitem", "view", "reshape", "expand", "expand_as", "repeat", "unsqueeze"}
+    | {"squeeze", "transpose", "t", "T", "mT", "detach"}
+)
+_MOST_VERDICTS = 1024
+
+_Reader = Callable[[Sequence[Any]], Any]  # from the graph's inputs to a value
+
+
+class _Varies(Exception):
+    pass
+
+
+def _is_buffer(value: Any) -> bool:
+    """Whether torch takes this input for part of a module. An inference tensor does not count the writes to it."""
+    is_static = type(value) is Tensor and getattr(value, "_dynamo_static_input_type", None) is not None
+    return is_static and not (value.is_inference() or value.requires_grad or value.is_meta)
+
+
+class Constant:
+    """The part of a graph that computes `node`, cut out so that it can run alone. Make one with `find`."""
+
+    def __init__(self, node: Node, inputs: Sequence[Any], extra_sizes: Sequence[Any]) -> None:
+        self._placeholders = list(node.graph.find_nodes(op="placeholder"))[: len(inputs)]
+        self._inputs = inputs
+        self._readers: list[_Reader] = []
+        self.uses: set[int] = set()  # the positions of the inputs that it depends on
+        self._sizes = [self._size_reader(size) for size in extra_sizes]
+
+        members: set[Node] = set()
+        self._collect(node, members)
+        changes = writers(node.graph.nodes, members)
+        buffers = [member for member in members if member.op == "placeholder"]
+        if not members.issuperset(changes) or writers(changes, buffers):
+            raise _Varies
+        graph, copies = Graph(), dict[Node, Node]()
+        for member in sorted(members):
+            for source in [member] if member.op == "placeholder" else member.all_input_nodes:
+                if source not in copies:
+                    self._readers.append(self._leaf_reader(source, source in members))
+                    with graph.inserting_after(([None, *graph.find_nodes(op="placeholder")])[-1] or graph._root):
+                        copies[source] = graph.placeholder(f"leaf_{len(self._readers)}")
+            if member not in copies:
+                copies[member] = graph.node_copy(member, copies.__getitem__)
+        graph.output(copies[node])
+        self._module = GraphModule(torch.nn.Module(), graph)
+        del self._placeholders, self._inputs
+
+    def _collect(self, node: Node, members: set[Node]) -> None:
+        if node in members or isinstance(example(node), (int, torch.SymInt)):
+            return
+        if node.op != "placeholder" and op_name(node) not in _PURE:
+            raise _Varies
+        members.add(node)
+        for source in node.all_input_nodes:
+            if not takes_only_shape(node, source):
+                self._collect(source, members)
+
+    def _size_reader(self, size: Any) -> _Reader:
+        if isinstance(size, int):
+            return lambda inputs: size
+        expression = size.node.expr
+        positions = {
+            value.node.expr: position
+            for position, value in enumerate(map(example, self._placeholders))
+            if isinstance(value, torch.SymInt) and value.node.expr in expression.free_symbols
+        }
+        if len(positions) != len(expression.free_symbols):
+            raise _Varies
+        self.uses.update(positions.values())
+        return lambda inputs: int(expression.subs({symbol: inputs[at] for symbol, at in positions.items()}))
+
+    def _leaf_reader(self, node: Node, needs_values: bool) -> _Reader:
+        value = example(node)
+        if not isinstance(value, (Tensor, int, torch.SymInt)):
+            raise _Varies
+        if not isinstance(value, Tensor):
+            return self._size_reader(value)
+        if not needs_values:
+            sizes, dtype, device = [*map(self._size_reader, value.shape)], value.dtype, value.device
+            return lambda inputs: torch.zeros((), dtype=dtype, device=device).expand([size(inputs) for size in sizes])
+        if node not in self._placeholders or not _is_buffer(self._inputs[self._placeholders.index(node)]):
+            raise _Varies
+        position = self._placeholders.index(node)
+        self.uses.add(position)
+        return lambda inputs: inputs[position]
+
+    def test(self, inputs: Sequence[Any], function: Callable[..., Any]) -> Any:
+        """What `function` says of the value and the extra sizes, for these inputs of the graph."""
+        with unset_fake_temporarily(), torch.no_grad(), torch._C._DisableAutocast():
+            value = self._module(*[reader(inputs) for reader in self._readers])
+            return function(value, *[size(inputs) for size in self._sizes])
+
+
+def find(node: Node, inputs: Sequence[Any] = (), extra_sizes: Sequence[Any] = ()) -> Constant | None:
+    """None if `node` depends on anything but the sizes and buffers among `inputs`, the graph's own."""
+    try:
+        return Constant(node, inputs, extra_sizes)
+    except _Varies:
+        return None
+
+
+class Premise:
+    """A fact about a constant that compiled code relies on. It is tested again for each new size or buffer content."""
+
+    def __init__(self, constant: Constant, is_true: Callable[..., bool]) -> None:
+        self._constant, self._is_true = constant, is_true
+        self._verdicts: dict[tuple[Any, ...], tuple[bool, list[weakref.ref[Tensor]]]] = {}
+
+    def holds(self, inputs: Sequence[Any]) -> bool:
+        used = [inputs[position] for position in self._constant.uses]
+        buffers = [each for each in used if isinstance(each, Tensor)]
+        if any(buffer.is_inference() for buffer in buffers):
+            return False
+        key = tuple([(id(each), each.data_ptr(), each._version) if isinstance(each, Tensor) else each for each in used])
+        known = self._verdicts.get(key)
+        if known is None or any(reference() is None for reference in known[1]):  # a dead tensor's id may be reused
+            if len(self._verdicts) >= _MOST_VERDICTS:
+                self._verdicts.clear()
+            known = self._verdicts[key] = self._constant.test(inputs, self._is_true), [*map(weakref.ref, buffers)]
+        return known[0]
