@@ -119,6 +119,13 @@ def _check_values(query: Tensor, cache: Cache, extras: PagedExtras, options: Pag
     checks.check_pages(cache, begin, end.where(queries > 0, 0))
 
 
+def check_call(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions) -> None:
+    """The checks of `attend_cache`, for a caller that must make them before it writes to the cache."""
+    _check_tensors(query, cache, extras, options.enable_gqa)
+    if not cache_plan.is_intercepted(query, *cache[:6], *extras) and checks.checks_values(query):
+        _check_values(query, cache, extras, options)
+
+
 def _lse_shape(query: Tensor) -> tuple[int, ...]:
     return (*query.shape[:-3], query.shape[-2], query.shape[-3])
 
