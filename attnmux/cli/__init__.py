@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 
 import attnmux
-from attnmux.cli import _bench, _demo, _doctor
+from attnmux.cli import _bench, _demo, _doctor, _run
 from attnmux.cli._common import UsageError
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": _demo, "doctor": _doctor, "bench": _bench}
+_COMMANDS = {"demo": _demo, "doctor": _doctor, "bench": _bench, "run": _run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -19,12 +19,13 @@ class Served(NamedTuple):
     kernels: CacheKernels
     backend: str
     fallback: select.Refusals | None
+    problem: Problem
 
     def announce(self, counted: bool = True) -> None:
         if self.fallback is not None:
             select.report_fallback(self.fallback)
         if counted and record.recorders:
-            record.count(self.backend)
+            record.count(self.backend, self.problem)
 
 
 def is_intercepted(*tensors: Any) -> bool:
@@ -64,4 +65,4 @@ def serve(problem: Problem, allowed: str | None) -> Served:
     backend, fallback = select.choose(problem, allowed)
     kernels = _serving.cache_kernels(backend)
     assert kernels is not None
-    return Served(kernels, backend.name, fallback)
+    return Served(kernels, backend.name, fallback, problem)

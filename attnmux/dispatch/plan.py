@@ -29,12 +29,13 @@ class Plan:
     backend: str
     fallback: select.Refusals | None
     long_keys: range  # key lengths beyond the band's reach, which all give one plan if there is no mask
+    problem: Problem
 
     def announce(self) -> None:
         """Reports a forward call that is about to run. Needed only with a fallback, or while something records."""
         if self.fallback is not None:
             select.report_fallback(self.fallback)
-        record.count(self.backend)
+        record.count(self.backend, self.problem)
 
 
 def _longest_ordinary(geometry: Geometry) -> int:
@@ -158,7 +159,7 @@ def make_plan(
     if trial is not None:  # only the lengths that share these times
         limit = 1 << (geometry.keys - 1).bit_length()
         long_keys = range(max(long_keys.start, limit // 2 + 1), min(long_keys.stop, limit + 1))
-    return Plan(kernels, call, options, backend.name, fallback, long_keys)
+    return Plan(kernels, call, options, backend.name, fallback, long_keys, problem)
 
 
 def signature(*tensors: Tensor | None) -> tuple[Any, ...]:
@@ -192,7 +193,7 @@ def transformable_forward(
     if fallback is not None:
         select.report_fallback(fallback)
     if counted:
-        record.count(backend.name)
+        record.count(backend.name, problem._replace(transformed=True))
     to_4d = packed.to_4d if problem.varlen else reshape.to_4d
     out, stats = _math.differentiable_forward(call, *to_4d(geometry, query, key, value, extras))
     if problem.varlen:

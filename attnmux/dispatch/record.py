@@ -3,9 +3,12 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+from attnmux.problem import Problem
 
 recorders: dict[int, Counter[str]] = {}
+listeners: list[Callable[[str, Problem], None]] = []  # told of each call, while something records
 _lock = threading.Lock()
 
 
@@ -25,7 +28,9 @@ def record() -> Iterator[Counter[str]]:
             del recorders[id(calls)]
 
 
-def count(backend: str) -> None:
+def count(backend: str, problem: Problem) -> None:
     with _lock:
         for calls in recorders.values():
             calls[backend] += 1
+    for listener in listeners:
+        listener(backend, problem)
