@@ -71,7 +71,7 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
   if(name STREQUAL "aotriton")
     # Only a launcher, which takes types from the vendor's headers and links to none of its libraries.
     set(sources cuda/aotriton/arguments.cpp cuda/aotriton/images.cpp cuda/aotriton/launch.cpp
-      "${ARCH_ROOT}/aotriton/driver.cpp")
+      cuda/aotriton/variations.cpp "${ARCH_ROOT}/aotriton/driver.cpp")
     target_include_directories(attnmux_${name} PRIVATE cuda)
     if(GPU STREQUAL "HIP")
       target_include_directories(attnmux_${name} SYSTEM PRIVATE "${CMAKE_HIP_COMPILER_ROCM_ROOT}/include")

@@ -104,6 +104,7 @@ LIBRARIES = (
             architectures={name: name for name in names},
             dtypes=tiles.DTYPES,
             dims={"forward": ((tiles.MAX_HEAD_DIM, tiles.MAX_HEAD_DIM),)},
+            flavours=("plain", "full"),
             has_images=True,
         )
         for platform, names in _VENDORS.items()

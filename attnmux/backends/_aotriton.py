@@ -11,7 +11,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from attnmux.backends import _native
+from attnmux.backends import _native, _variations
 from attnmux.backends._native import LIBRARY_DIR, NativeBackend
 from attnmux.problem import Problem
 
@@ -25,7 +25,7 @@ class _Record(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_char_p) for name in ("name", "kernel", "symbol", "arguments", "code")),
         ("code_bytes", ctypes.c_int64),
-        *((name, ctypes.c_int) for name in ("rows", "columns", "threads", "shared_bytes")),
+        *((name, ctypes.c_int) for name in ("rows", "step", "columns", "threads", "shared_bytes")),
     )
 
 
@@ -50,7 +50,7 @@ def _read_image(folder: Path, entry: dict[str, Any]) -> _Record:
     if _digest(entry, code) != entry["sha256"]:
         raise _Unusable(f"its image {path} is damaged (it does not match the manifest)")
     words = str(path), entry["kernel"], entry["symbol"], " ".join(entry["arguments"])
-    shape = (entry[name] for name in ("rows", "columns", "threads", "shared_bytes"))
+    shape = (entry[name] for name in ("rows", "step", "columns", "threads", "shared_bytes"))
     return _Record(*(word.encode(errors="replace") for word in words), code, len(code), *shape)
 
 
@@ -60,10 +60,11 @@ class Aotriton(NativeBackend):
     build_flag = "PYTORCH_ROCM_ARCH or TORCH_CUDA_ARCH_LIST set to this GPU's architecture"
     default_dtypes = ("bfloat16", "float16", "float32")
     default_max_head_dim = 512
+    default_flavours = ("plain", "full")
 
     def __init__(self, directory: Path = LIBRARY_DIR) -> None:
         super().__init__(directory)
-        self._added: set[tuple[str, str, int]] = set()
+        self._added: set[tuple[str, str, int, bool]] = set()
 
     def runs_on(self, arch: str) -> bool:
         return arch in _AMD + _NVIDIA
@@ -76,37 +77,41 @@ class Aotriton(NativeBackend):
         if reasons := super().refusals(problem):
             return reasons
         dtype = str(problem.dtype).removeprefix("torch.")
+        arch, head_dim = _native.architecture(problem.device), max(problem.head_dim, problem.value_dim)
         try:
-            self._add_variant(_native.architecture(problem.device), dtype, max(problem.head_dim, problem.value_dim))
+            # A varied call may turn out plain, as backward does when it has nothing but frozen sinks.
+            self._add_variant(arch, dtype, head_dim, False)
+            if _variations.unserved(problem, self.default_flavours) != problem:
+                self._add_variant(arch, dtype, head_dim, True)
         except _Unusable as cause:
             return [f"{cause}; reinstall attnmux"]
         return []
 
-    def _add_variant(self, arch: str, dtype: str, head_dim: int) -> None:
-        if (arch, dtype, head_dim) in self._added:
+    def _add_variant(self, arch: str, dtype: str, head_dim: int, varied: bool) -> None:
+        if (arch, dtype, head_dim, varied) in self._added:
             return
         built = self._build_info["backends"][self.name]
         code = next(code for code in built["architectures"] if self.code_runs_on(code, arch))
         path = self._directory / self.name / code / "manifest.json"
         try:
             variants = json.loads(path.read_text(encoding="utf-8"))["variants"]
-            fitting = [each for each in variants if each["dtype"] == dtype and each["head_dim"] >= head_dim]
-            variant = min(fitting, key=lambda each: each["head_dim"])
+            alike = [each for each in variants if (each["dtype"], each["varied"]) == (dtype, varied)]
+            variant = min((each for each in alike if each["head_dim"] >= head_dim), key=lambda each: each["head_dim"])
             widest = int(variant["head_dim"])
-            if (arch, dtype, widest) not in self._added:
+            if (arch, dtype, widest, varied) not in self._added:
                 if not variant["images"]:
-                    raise _Unusable(f"its variant {code}/{dtype}_{widest} was left out by ATTNMUX_AOTRITON_VARIANTS")
+                    raise _Unusable(f"its variant {code}/{variant['name']} was left out by ATTNMUX_AOTRITON_VARIANTS")
                 records = [_read_image(path.parent, entry) for entry in variant["images"]]
-                if failure := self._hand_over(arch, dtype, widest, records):
+                if failure := self._hand_over(arch, dtype, widest, varied, records):
                     raise _Unusable(f"its manifest {path} does not fit its library: {failure.decode()}")
         except FileNotFoundError:
             raise _Unusable(f"its manifest {path} is missing") from None
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise _Unusable(f"its manifest {path} is damaged ({error!r})") from None
-        self._added |= {(arch, dtype, head_dim), (arch, dtype, widest)}
+        self._added |= {(arch, dtype, head_dim, varied), (arch, dtype, widest, varied)}
 
-    def _hand_over(self, arch: str, dtype: str, head_dim: int, records: list[_Record]) -> bytes | None:
+    def _hand_over(self, arch: str, dtype: str, head_dim: int, varied: bool, records: list[_Record]) -> bytes | None:
         library = ctypes.CDLL(str(self._directory / self._build_info["backends"][self.name]["library"]))
         add = library.attnmux_aotriton_add_variant
         add.restype = ctypes.c_char_p
-        return add(arch.encode(), dtype.encode(), head_dim, (_Record * len(records))(*records), len(records))
+        return add(arch.encode(), dtype.encode(), head_dim, varied, (_Record * len(records))(*records), len(records))

@@ -18,6 +18,10 @@ std::string type_name() {
 #define ATTNMUX_TENSOR(name)                                                                   \
   ATTNMUX_FIELD(name.data), ATTNMUX_FIELD(name.batch_stride), ATTNMUX_FIELD(name.head_stride), \
       ATTNMUX_FIELD(name.row_stride), ATTNMUX_FIELD(name.width)
+#define ATTNMUX_MASK(name)                                                                                 \
+  ATTNMUX_FIELD(name.bools), ATTNMUX_FIELD(name.elements), ATTNMUX_FIELD(name.floats),                     \
+      ATTNMUX_FIELD(name.batch_stride), ATTNMUX_FIELD(name.head_stride), ATTNMUX_FIELD(name.query_stride), \
+      ATTNMUX_FIELD(name.key_stride)
 
 // clang-format off
 const std::map<std::string, size_t> kOffsets{
@@ -32,6 +36,20 @@ const std::map<std::string, size_t> kOffsets{
     ATTNMUX_FIELD(grid.heads_together),
     ATTNMUX_FIELD(stretch.carry), ATTNMUX_FIELD(stretch.index), ATTNMUX_FIELD(stretch.begin),
     ATTNMUX_FIELD(stretch.end), ATTNMUX_FIELD(stretch.first_head), ATTNMUX_FIELD(stretch.end_head),
+    ATTNMUX_MASK(varied.mask), ATTNMUX_MASK(grad_mask),
+    ATTNMUX_FIELD(varied.table.covers), ATTNMUX_FIELD(varied.table.lists), ATTNMUX_FIELD(varied.table.has_zero),
+    ATTNMUX_FIELD(varied.table.lowest), ATTNMUX_FIELD(varied.table.heads), ATTNMUX_FIELD(varied.table.query_cells),
+    ATTNMUX_FIELD(varied.table.key_cells),
+    ATTNMUX_FIELD(varied.packing.query_offsets), ATTNMUX_FIELD(varied.packing.key_offsets),
+    ATTNMUX_FIELD(varied.packing.query_bounds), ATTNMUX_FIELD(varied.packing.key_bounds),
+    ATTNMUX_FIELD(varied.packing.is_int64), ATTNMUX_FIELD(varied.packing.sequences), ATTNMUX_FIELD(varied.packing.left),
+    ATTNMUX_FIELD(varied.packing.right), ATTNMUX_FIELD(varied.packing.bottom_right),
+    ATTNMUX_FIELD(varied.slopes.data), ATTNMUX_FIELD(varied.slopes.batch_stride),
+    ATTNMUX_FIELD(varied.slopes.head_stride),
+    ATTNMUX_FIELD(varied.dropout.state), ATTNMUX_FIELD(varied.dropout.threshold),
+    ATTNMUX_FIELD(varied.dropout.keep_scale),
+    ATTNMUX_FIELD(varied.sinks), ATTNMUX_FIELD(varied.softcap), ATTNMUX_FIELD(varied.inverse_softcap),
+    ATTNMUX_FIELD(varied.batch), ATTNMUX_FIELD(varied.diagonal),
     ATTNMUX_FIELD(global_scratch), ATTNMUX_FIELD(profile_scratch)};
 // clang-format on
 

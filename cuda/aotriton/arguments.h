@@ -9,6 +9,34 @@
 
 namespace attnmux::aotriton {
 
+// A MaskView, with a pointer for each type. At most one is not null.
+struct MaskArguments {
+  void *bools, *elements, *floats;
+  int64_t batch_stride, head_stride, query_stride;
+  int key_stride;
+};
+
+// Only the varied kernels take these.
+struct VariedArguments {
+  MaskArguments mask;
+  struct {  // see tools/aotriton/kernels/masks.py
+    int *covers, *lists;
+    uint8_t* has_zero;  // for each row of a float mask
+    float lowest;
+    int heads, query_cells, key_cells;
+  } table;
+  struct {
+    const void *query_offsets, *key_offsets;
+    int *query_bounds, *key_bounds;  // `sequences` + 3 each
+    int is_int64, sequences, left, right, bottom_right;
+  } packing;
+  AlibiSlopes slopes;
+  Dropout dropout;
+  const float* sinks;
+  float softcap, inverse_softcap;
+  int batch, diagonal;
+};
+
 struct Arguments {
   TensorView query, key, value, out, grad_out, grad_query, grad_key, grad_value;
   struct {
@@ -31,11 +59,13 @@ struct Arguments {
     int index;  // -1 when the sums are not cut
     int begin, end, first_head, end_head;
   } stretch;
+  VariedArguments varied;
+  MaskArguments grad_mask;
   // Triton appends these to every kernel. The build checks that ours need neither.
   void *global_scratch, *profile_scratch;
 };
 
-constexpr size_t kMostArguments = 64;
+constexpr size_t kMostArguments = 128;
 
 // Offsets into Arguments, from a list such as "query.data:pointer call.scale:fp32". Throws on a name or type not here.
 std::vector<size_t> argument_offsets(const std::string& layout);

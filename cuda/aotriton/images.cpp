@@ -9,11 +9,15 @@
 namespace attnmux::aotriton {
 namespace {
 
+constexpr int64_t kMostThreads = (int64_t(1) << 31) - 1;  // in one launch; AMD counts them in 32 bits
+
+using Kind = std::tuple<ElementType, bool>;  // the second is whether it is varied
+
 struct Registry {
   std::mutex mutex;
   std::deque<Image> images;  // a deque keeps its elements in place
   std::deque<Variant> variants;
-  std::map<std::string, std::map<ElementType, std::map<int, const Variant*>>> by_architecture;
+  std::map<std::string, std::map<Kind, std::map<int, const Variant*>>> by_architecture;
   std::map<int, std::string> architectures;  // by device
 };
 
@@ -35,6 +39,7 @@ ElementType element_named(const std::string& dtype) {
 Image::Image(const ImageRecord& record)
     : kernel(record.kernel),
       rows(record.rows),
+      step(record.step),
       columns(record.columns),
       threads(record.threads),
       name_(record.name),
@@ -54,19 +59,35 @@ void* Image::function_on(int device) const {
   }
 }
 
-void Image::launch(const Arguments& arguments, unsigned blocks, const Launch& launch) const {
+void Image::launch(Arguments& arguments, int64_t programs, const Launch& launch) const {
   void* pointers[kMostArguments];
-  char* const first = reinterpret_cast<char*>(const_cast<Arguments*>(&arguments));
+  char* const first = reinterpret_cast<char*>(&arguments);
   for (size_t i = 0; i < offsets_.size(); ++i) pointers[i] = first + offsets_[i];
-  driver::launch(function_on(launch.device), blocks, threads, shared_bytes_, launch.stream, pointers);
+  void* const function = function_on(launch.device);
+  const int64_t most = kMostThreads / threads;
+  for (int64_t& done = arguments.grid.first_program = 0; done < programs; done += most) {
+    driver::launch(function, std::min(most, programs - done), threads, shared_bytes_, launch.stream, pointers);
+  }
 }
 
-const Variant& find_variant(const ForwardParams& params, int device) {
+const Image* Variant::find(std::string_view kernel) const {
+  for (const Image* image : images) {
+    if (image->kernel == kernel) return image;
+  }
+  return nullptr;
+}
+
+const Image& Variant::at(std::string_view kernel) const {
+  if (const Image* image = find(kernel)) return *image;
+  throw std::runtime_error("attnmux: the manifest lists no image of " + std::string(kernel) + "; reinstall attnmux");
+}
+
+const Variant& find_variant(const ForwardParams& params, bool is_varied, int device) {
   Registry& known = registry();
   const std::lock_guard lock(known.mutex);
   std::string& architecture = known.architectures[device];
   if (architecture.empty()) architecture = driver::architecture(device);
-  const auto& by_head_dim = known.by_architecture[architecture][params.element];
+  const auto& by_head_dim = known.by_architecture[architecture][{params.element, is_varied}];
   const auto found = by_head_dim.lower_bound(std::max(params.query.width, params.value.width));
   if (found == by_head_dim.end()) {
     throw std::invalid_argument("attnmux: no image for this dtype and these head dims is loaded for " + architecture);
@@ -75,17 +96,15 @@ const Variant& find_variant(const ForwardParams& params, int device) {
 }
 
 // Copies a variant's images, for the devices of one architecture. Returns null, or why it could not.
-extern "C" [[gnu::visibility("default")]] const char* attnmux_aotriton_add_variant(const char* architecture,
-                                                                                   const char* dtype, int head_dim,
-                                                                                   const ImageRecord* records,
-                                                                                   int count) {
+extern "C" [[gnu::visibility("default")]] const char* attnmux_aotriton_add_variant(
+    const char* architecture, const char* dtype, int head_dim, int is_varied, const ImageRecord* records, int count) {
   Registry& known = registry();
   const std::lock_guard lock(known.mutex);
   try {
     Variant variant;
-    for (int i = 0; i < count; ++i) variant.push_back(&known.images.emplace_back(records[i]));
-    const ElementType element = element_named(dtype);
-    known.by_architecture[architecture][element][head_dim] = &known.variants.emplace_back(variant);
+    for (int i = 0; i < count; ++i) variant.images.push_back(&known.images.emplace_back(records[i]));
+    const Kind kind{element_named(dtype), is_varied != 0};
+    known.by_architecture[architecture][kind][head_dim] = &known.variants.emplace_back(variant);
     return nullptr;
   } catch (const std::exception& error) {
     thread_local std::string cause;

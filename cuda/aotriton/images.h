@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "aotriton/arguments.h"
@@ -14,18 +15,19 @@ namespace attnmux::aotriton {
 struct ImageRecord {
   const char *name, *kernel, *symbol, *arguments, *code;
   int64_t code_bytes;
-  int rows, columns, threads, shared_bytes;
+  int rows, step, columns, threads, shared_bytes;
 };
 
 class Image {
  public:
   explicit Image(const ImageRecord& record);
 
-  // Loads the image on its first launch on each device.
-  void launch(const Arguments& arguments, unsigned blocks, const Launch& launch) const;
+  // Loads the image on its first launch on each device. Sets `grid.first_program`, since one grid may not hold them
+  // all.
+  void launch(Arguments& arguments, int64_t programs, const Launch& launch) const;
 
   const std::string kernel;
-  const int rows, columns, threads;
+  const int rows, step, columns, threads;
 
  private:
   void* function_on(int device) const;
@@ -37,10 +39,14 @@ class Image {
   mutable std::map<int, void*> functions_;
 };
 
-// Forward's image, and then backward's in the order of their launches. Images are never freed.
-using Variant = std::vector<const Image*>;
+struct Variant {
+  std::vector<const Image*> images;  // never freed
 
-// The narrowest variant that holds the call's head dims.
-const Variant& find_variant(const ForwardParams& params, int device);
+  const Image* find(std::string_view kernel) const;  // or null
+  const Image& at(std::string_view kernel) const;    // or throws
+};
+
+// The narrowest variant that holds the call's head dims, among the plain ones or the varied ones.
+const Variant& find_variant(const ForwardParams& params, bool is_varied, int device);
 
 }  // namespace attnmux::aotriton

@@ -3,19 +3,24 @@
 
 #include "aotriton/driver.h"
 #include "aotriton/images.h"
+#include "aotriton/variations.h"
 
 namespace attnmux {
 namespace aotriton {
 namespace {
 
-constexpr int64_t kCachedBytes = 16 << 20;                // of the inputs that the heads running together walk over
-constexpr int64_t kMostThreads = (int64_t(1) << 31) - 1;  // in one launch; AMD counts them in 32 bits
+constexpr int64_t kCachedBytes = 16 << 20;  // of the inputs that the heads running together walk over
 
 // NVIDIA's matrix units round toward zero as they accumulate (see common/long_sum.cuh), and a plain fp32 sum drifts
 // too. So a launch sums about this many terms, and the launches' sums are added with rounding to nearest.
 int longest_sum(ElementType element) {
   return element == ElementType::BFloat16 ? 1 << 17 : element == ElementType::Float16 ? 1 << 14 : 1 << 13;
 }
+
+bool is_varied(const ForwardParams& params) { return params.variations.flavour() != Flavour::Plain; }
+
+// Sinks show in backward only as a wish for the deltas.
+bool is_varied(const BackwardParams& params) { return is_varied(params.forward) || params.deltas != nullptr; }
 
 Arguments arguments_of(const ForwardParams& params) {
   Arguments arguments{};
@@ -36,13 +41,6 @@ int heads_together(int64_t heads, int64_t bytes_per_head) {
   return count;
 }
 
-void launch_programs(const Image& image, Arguments& arguments, int64_t programs, const Launch& launch) {
-  const int64_t most = kMostThreads / image.threads;
-  for (int64_t& first = arguments.grid.first_program = 0; first < programs; first += most) {
-    image.launch(arguments, std::min(most, programs - first), launch);
-  }
-}
-
 void run(const Image& image, Arguments arguments, ElementType element, const Launch& launch) {
   const auto& call = arguments.call;
   const bool is_forward = image.kernel == "forward", owns_queries = is_forward || image.kernel == "query_gradient";
@@ -53,14 +51,18 @@ void run(const Image& image, Arguments arguments, ElementType element, const Lau
   const int64_t heads = int64_t(arguments.query.batch) * (call.heads / members);
 
   auto& grid = arguments.grid;
-  grid.tiles = ceil_div(owns_queries ? call.queries : call.keys, image.rows);
+  const auto& packing = arguments.varied.packing;
+  const bool is_packed = packing.query_bounds != nullptr;
+  const int owned = owns_queries ? call.queries : call.keys;
+  grid.tiles = is_packed ? owned / image.rows + packing.sequences + 2 : ceil_div(owned, image.rows);
   grid.parts = ceil_div(width, image.columns);
   const int element_bytes = element == ElementType::Float32 ? 4 : 2;
   grid.heads_together = heads_together(heads, int64_t(members) * length * (head_dim + value_dim) * element_bytes);
   const int64_t programs = heads * grid.tiles * grid.parts;
 
   const int longest = longest_sum(element);
-  const int64_t terms = std::min<int64_t>(length, int64_t(call.highest) - call.lowest + 1);  // of a row, in a head
+  const int64_t reach = is_packed ? int64_t(packing.left) + packing.right : int64_t(call.highest) - call.lowest;
+  const int64_t terms = std::min<int64_t>(length, reach + 1);  // of a row, in a head
   const int positions_at_once = terms > longest ? longest : length;
   const int members_at_once = std::clamp<int64_t>(longest / std::max<int64_t>(terms, 1), 1, members);
   auto& stretch = arguments.stretch;
@@ -75,9 +77,28 @@ void run(const Image& image, Arguments arguments, ElementType element, const Lau
     stretch.end_head = std::min(stretch.first_head + members_at_once, members);
     for (stretch.begin = 0; stretch.begin < length; stretch.begin = stretch.end, ++stretch.index) {
       stretch.end = std::min(stretch.begin + positions_at_once, length);
-      launch_programs(image, arguments, programs, launch);
+      image.launch(arguments, programs, launch);
     }
   }
+}
+
+void allocate_handover(const BackwardParams& params, Arguments& arguments, const Launch& launch) {
+  auto& handover = arguments.handover;
+  const TensorView& query = params.forward.query;
+  const int64_t heads = int64_t(query.batch) * query.heads;
+  if (is_varied(params)) {
+    handover.stride = query.length;
+    handover.deltas = params.deltas;
+    if (!params.deltas) handover.deltas = static_cast<float*>(launch.allocate(heads * query.length * sizeof(float)));
+    return;
+  }
+  handover.stride = ceil_div(query.length, 4) * 4;
+  const size_t per_query = heads * handover.stride;
+  const size_t flag_bytes = int64_t(query.batch) * params.forward.key.heads * sizeof(int);
+  handover.deltas = static_cast<float*>(launch.allocate(2 * per_query * sizeof(float) + flag_bytes));
+  handover.biases = handover.deltas + per_query;
+  handover.is_huge = reinterpret_cast<int*>(handover.biases + per_query);
+  driver::clear(handover.is_huge, flag_bytes, launch.stream);
 }
 
 }  // namespace
@@ -86,14 +107,17 @@ void run(const Image& image, Arguments arguments, ElementType element, const Lau
 void run_forward(const ForwardParams& params, const Launch& launch) {
   using namespace aotriton;
   driver::bind_thread(launch.device);
-  run(*find_variant(params, launch.device).front(), arguments_of(params), params.element, launch);
+  const Variant& variant = find_variant(params, is_varied(params), launch.device);
+  Arguments arguments = arguments_of(params);
+  prepare_variations(variant, params, arguments, launch);
+  run(variant.at("forward"), arguments, params.element, launch);
 }
 
 // Always deterministic, since each gradient element has one program that sums it.
 void run_backward(const BackwardParams& params, const Launch& launch) {
   using namespace aotriton;
   driver::bind_thread(launch.device);
-  const Variant& variant = find_variant(params.forward, launch.device);
+  const Variant& variant = find_variant(params.forward, is_varied(params), launch.device);
   Arguments arguments = arguments_of(params.forward);
   arguments.grad_out = params.grad_out;
   arguments.grad_query = params.grad_query;
@@ -101,16 +125,18 @@ void run_backward(const BackwardParams& params, const Launch& launch) {
   arguments.grad_value = params.grad_value;
   arguments.call.grad_lse = params.grad_lse;
 
-  auto& handover = arguments.handover;
-  const TensorView& query = params.forward.query;
-  handover.stride = ceil_div(query.length, 4) * 4;
-  const size_t per_query = int64_t(query.batch) * query.heads * handover.stride;
-  const size_t flag_bytes = int64_t(query.batch) * params.forward.key.heads * sizeof(int);
-  handover.deltas = static_cast<float*>(launch.allocate(2 * per_query * sizeof(float) + flag_bytes));
-  handover.biases = handover.deltas + per_query;
-  handover.is_huge = reinterpret_cast<int*>(handover.biases + per_query);
-  driver::clear(handover.is_huge, flag_bytes, launch.stream);
-  for (size_t i = 1; i < variant.size(); ++i) run(*variant[i], arguments, params.forward.element, launch);
+  allocate_handover(params, arguments, launch);
+  prepare_variations(variant, params.forward, arguments, launch);
+  run(variant.at("query_gradient"), arguments, params.forward.element, launch);
+  if (params.grad_mask.data != nullptr) fill_mask_gradient(variant, params.grad_mask, arguments, launch);
+
+  list_mask_by_keys(variant, arguments, launch);
+  if (const Image* both = variant.find("key_value_gradients")) {
+    run(*both, arguments, params.forward.element, launch);
+  } else {
+    for (auto kernel : {"key_gradient", "value_gradient"})
+      run(variant.at(kernel), arguments, params.forward.element, launch);
+  }
 }
 
 }  // namespace attnmux

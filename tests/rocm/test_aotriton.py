@@ -50,7 +50,7 @@ def launched(device):
 
 def every_variant():
     for architecture in emulator.TARGETS:
-        for variant in tiles.variants(architecture):
+        for variant in filter(lambda each: not each.varied, tiles.variants(architecture)):
             marks = [] if images.is_chosen(variant, images.EMULATED_PATTERNS) else [pytest.mark.exhaustive]
             yield pytest.param(architecture, variant, id=f"{architecture}-{variant.name}", marks=marks)
 

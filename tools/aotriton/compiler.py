@@ -15,13 +15,17 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tools import BuildError
-from tools.aotriton.kernels import backward, forward
+from tools.aotriton.kernels import backward, forward, mask_gradient, masks, places
 from tools.aotriton.tiles import SHARED_LIMITS, Tile
 
 _FUNCTIONS = {
     "forward": forward.forward,
     "query_gradient": backward.query_gradient,
     **dict.fromkeys(("key_value_gradients", "key_gradient", "value_gradient"), backward.key_value_gradients),
+    "mask_gradient": mask_gradient.mask_gradient,
+    "survey_mask": masks.survey_mask,
+    **dict.fromkeys(("list_by_queries", "list_by_keys"), masks.list_cells),
+    "bound_sequences": places.bound_sequences,
 }
 _ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _TENSOR_MEMORY_COLUMNS = 512
@@ -35,7 +39,7 @@ _TENSOR = {
     "row_stride": "i64/8",
     "width": "i32/8",
 }
-_GROUPS = {
+_GROUPS: dict[str, Any] = {
     "call": {
         "stats": "*fp32/8",
         "grad_lse": "*fp32",
@@ -46,27 +50,70 @@ _GROUPS = {
     "grid": {"first_program": "i64", "tiles": "i32", "parts": "i32", "heads_together": "i32"},
     "stretch": {"carry": "*fp32/16", **dict.fromkeys(("index", "begin", "end", "first_head", "end_head"), "i32")},
 }
+_MASK = {
+    **{"bools": "*i8", "elements": "*element", "floats": "*fp32"},
+    **dict.fromkeys(("batch_stride", "head_stride", "query_stride"), "i64"),
+    "key_stride": "i32",
+}
+_VARIED_GROUPS: dict[str, Any] = {
+    "varied": {
+        "mask": _MASK,
+        "table": {
+            **{"covers": "*i32", "lists": "*i32", "has_zero": "*i8", "lowest": "fp32"},
+            **dict.fromkeys(("heads", "query_cells", "key_cells"), "i32"),
+        },
+        "packing": {
+            **dict.fromkeys(("query_offsets", "key_offsets"), "*i64"),
+            **dict.fromkeys(("query_bounds", "key_bounds"), "*i32"),
+            **dict.fromkeys(("is_int64", "sequences", "left", "right", "bottom_right"), "i32"),
+        },
+        "slopes": {"data": "*fp32", "batch_stride": "i32", "head_stride": "i32"},
+        "dropout": {"state": "*i64", "threshold": "i32", "keep_scale": "fp32"},
+        **{"sinks": "*fp32", "softcap": "fp32", "inverse_softcap": "fp32", "batch": "i32", "diagonal": "i32"},
+    },
+    "grad_mask": _MASK,
+    # The deltas may be the caller's, which have no padding.
+    "handover": _GROUPS["handover"] | {"deltas": "*fp32", "stride": "i64"},
+}
 # Triton appends these pointers to every kernel's arguments.
 _HIDDEN = ("global_scratch", "profile_scratch")
+
+
+class _Leaf(NamedTuple):
+    name: str
+    path: tuple[int, ...]
+    kind: str
+    divisor: int
+
+
+def _describe(name: str, description: Any, path: tuple[int, ...], dtype: str, leaves: list[_Leaf]) -> Any:
+    """An argument's type, as Triton wants it. Its fields, however nested, are appended to `leaves`."""
+    if isinstance(description, str):
+        kind, _, divisor = description.replace("element", _ELEMENTS[dtype]).partition("/")
+        leaves.append(_Leaf(name, path, kind, int(divisor or 1)))
+        return kind
+    kinds = [
+        _describe(f"{name}.{field}", each, (*path, position), dtype, leaves)
+        for position, (field, each) in enumerate(description.items())
+    ]
+    return NamedTuple(name.replace(".", "_"), [(field, str) for field in description])(*kinds)  # type: ignore[operator]
 
 
 def _source(tile: Tile, dtype: str) -> tuple[ASTSource, list[str]]:
     """The kernel with its signature, and the flat list of its arguments as "name:type"."""
     function = _FUNCTIONS[tile.kernel]
-    signature: dict[str, Any] = {}
-    attributes, arguments = {}, []
-    for index, name in enumerate(function.arg_names[:-1]):
-        fields, kinds = _GROUPS.get(name, _TENSOR), []
-        for position, (field, description) in enumerate(fields.items()):
-            kind, _, divisor = description.replace("element", _ELEMENTS[dtype]).partition("/")
-            kinds.append(kind)
-            arguments.append(f"{name}.{field}:{'pointer' if kind.startswith('*') else kind}")
-            if divisor:
-                attributes[index, position] = [["tt.divisibility", int(divisor)]]
-        signature[name] = NamedTuple(name, [(field, str) for field in fields])(*kinds)  # type: ignore[operator]
-    constants = Tile(*map(tl.constexpr, astuple(tile)))
-    source = ASTSource(function, signature | {"tile": "constexpr"}, {"tile": constants}, attributes)
-    return source, arguments + [f"{name}:pointer" for name in _HIDDEN]
+    constants: dict[str, Any] = {"tile": Tile(*map(tl.constexpr, astuple(tile)))}
+    if not tile.varied:
+        constants["varied"] = None
+    groups = _GROUPS | _VARIED_GROUPS if tile.varied else _GROUPS
+    leaves: list[_Leaf] = []
+    signature = {
+        name: "constexpr" if name in constants else _describe(name, groups.get(name, _TENSOR), (index,), dtype, leaves)
+        for index, name in enumerate(function.arg_names)
+    }
+    attributes = {leaf.path: [["tt.divisibility", leaf.divisor]] for leaf in leaves if leaf.divisor > 1}
+    arguments = [f"{leaf.name}:{'pointer' if leaf.kind.startswith('*') else leaf.kind}" for leaf in leaves]
+    return ASTSource(function, signature, constants, attributes), arguments + [f"{name}:pointer" for name in _HIDDEN]
 
 
 def compile_image(architecture: str, dtype: str, tile: Tile) -> tuple[bytes, dict[str, Any]]:
@@ -94,6 +141,7 @@ def compile_image(architecture: str, dtype: str, tile: Tile) -> tuple[bytes, dic
         "kernel": tile.kernel,
         "symbol": facts.name,
         "rows": tile.rows,
+        "step": tile.step,
         "columns": tile.columns,
         "threads": facts.num_warps * target.warp_size,
         "shared_bytes": facts.shared,

@@ -16,12 +16,20 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from tools import BuildError, rocm_toolchain
-from tools.aotriton.tiles import Tile, Variant, variants
+from tools.aotriton.tiles import MASK_CELL, Tile, Variant, variants
 from tools.files import write_if_changed
 
 MOST_BYTES = 10_000_000  # for one architecture
 # What the emulated tests build unless asked for all: two variants on every target, and each other kind on one or two.
-EMULATED_PATTERNS = ("*/bfloat16_64", "*/float16_128", "gfx942/bfloat16_*", "gfx942/float32_*", "gfx1100/float32_*")
+EMULATED_PATTERNS = (
+    "*/bfloat16_64",
+    "*/float16_128",
+    "gfx942/bfloat16_*",
+    "gfx942/float32_*",
+    "gfx1100/float32_*",
+    "gfx942/varied_bfloat16_64",
+    "gfx1201/varied_bfloat16_64",
+)
 _HERE = Path(__file__).resolve().parent
 _VERSION = rocm_toolchain.TRITON.partition("==")[2]
 
@@ -49,7 +57,7 @@ def build(architectures: Sequence[str], patterns: Sequence[str], folder: Path, j
     for variant in chosen:
         for tile in variant.tiles:
             path = path_of(variant, tile)
-            origin = hashlib.sha256(f"{_VERSION} {tile}".encode() + sources).hexdigest()
+            origin = hashlib.sha256(f"{_VERSION} {MASK_CELL} {tile}".encode() + sources).hexdigest()
             if not path.exists() or _read_note(path).get("origin") != origin:
                 target = {"architecture": variant.architecture, "dtype": variant.dtype, "tile": asdict(tile)}
                 stale.append({**target, "path": str(path), "origin": origin})
@@ -62,7 +70,8 @@ def build(architectures: Sequence[str], patterns: Sequence[str], folder: Path, j
         for variant in variants(architecture):
             paths = [path_of(variant, tile) for tile in variant.tiles] if variant in chosen else []
             notes = [_read_note(path)["entry"] for path in paths]
-            entries.append({"dtype": variant.dtype, "head_dim": variant.head_dim, "images": notes})
+            kind = {"dtype": variant.dtype, "head_dim": variant.head_dim, "varied": variant.varied}
+            entries.append({"name": variant.name, **kind, "images": notes})
             images += paths
         if (size := sum(path.stat().st_size for path in images)) > MOST_BYTES:
             raise BuildError(f"the images for {architecture} take {size} bytes, and may take {MOST_BYTES}")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 DTYPES = ("bfloat16", "float16", "float32")
 MAX_HEAD_DIM = 512
+MASK_CELL = 64  # the side of a cell in a mask's table, which the varied kernels' tiles and steps divide
 # Bytes of shared memory that one block may have.
 SHARED_LIMITS = {
     "sm_80": 163 << 10,
@@ -20,6 +21,7 @@ SHARED_LIMITS = {
     "gfx1100": 64 << 10,
     "gfx1201": 64 << 10,
 }
+_OWNERS_OF_KEYS = ("key_value_gradients", "key_gradient", "value_gradient", "list_by_keys")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Tile:
     depth: int = 0  # columns in one pass of a score product; 0 when a head is held whole
     inner_loop: bool = True  # whether steps that need no mask have a loop of their own
     precision: str = "ieee"
+    varied: bool = False  # whether it serves masks, packed sequences, dropout, softcap, ALiBi and sinks
+
+    @property
+    def owns_queries(self) -> bool:
+        return not any(self.kernel == name for name in _OWNERS_OF_KEYS)
 
     @property
     def sums(self) -> int:
@@ -119,7 +126,7 @@ _TABLES = {
 
 @dataclass(frozen=True)
 class Variant:
-    """The images that serve one dtype up to a head dim, in the order of their launches."""
+    """The images that serve one dtype up to a head dim, for plain calls or for varied ones."""
 
     architecture: str
     dtype: str
@@ -127,8 +134,30 @@ class Variant:
     tiles: tuple[Tile, ...]
 
     @property
+    def varied(self) -> bool:
+        return self.tiles[0].varied
+
+    @property
     def name(self) -> str:
-        return f"{self.dtype}_{self.head_dim}"
+        return f"{'varied_' if self.varied else ''}{self.dtype}_{self.head_dim}"
+
+
+_PRE_PASSES = [
+    Tile("survey_mask", MASK_CELL, MASK_CELL, warps=4, stages=1),
+    *(Tile(kernel, 256, 0, warps=4, stages=1) for kernel in ("list_by_queries", "list_by_keys", "bound_sequences")),
+]
+
+
+def _varied(plain: list[Tile]) -> list[Tile]:
+    """One loop with a branch for each feature. Smaller tiles leave those registers, and compile faster."""
+
+    def shrink(tile: Tile) -> Tile:
+        step = min(tile.step, MASK_CELL if tile.kernel == "forward" and tile.columns <= 128 else 32)
+        return replace(tile, rows=min(tile.rows, MASK_CELL), step=step, warps=4, stages=min(tile.stages, 2))
+
+    tiles = [shrink(tile) for tile in plain]
+    mask_gradient = replace(tiles[1], kernel="mask_gradient", stages=1)
+    return [replace(tile, inner_loop=False, varied=True) for tile in (*tiles, mask_gradient, *_PRE_PASSES)]
 
 
 def variants(architecture: str) -> list[Variant]:
@@ -136,7 +165,9 @@ def variants(architecture: str) -> list[Variant]:
     # Folding the LSE into one FMA, as backward's inner loop does, is too coarse for fp32.
     single = {dim: [replace(tile, inner_loop=False, precision=precision) for tile in single[dim]] for dim in single}
     return [
-        Variant(architecture, dtype, head_dim, tuple(tiles))
+        Variant(architecture, dtype, head_dim, tuple(_varied(tiles) if varied else tiles))
+        for varied in (False, True)
         for dtype in DTYPES
         for head_dim, tiles in (single if dtype == "float32" else half).items()
+        if not (varied and head_dim == 256)  # it would spill registers, and make as many products as the wide one
     ]

@@ -13,26 +13,31 @@ from tools.aotriton.kernels.common import (
     LOG2_E,
     add_product,
     carry_sum,
-    find_place,
-    head_of,
     in_band,
+    is_given,
     load,
     plan_steps,
     row_products,
     step_start,
     store,
 )
+from tools.aotriton.kernels.masks import follow_route, plan_route
+from tools.aotriton.kernels.places import find_place, flat_query, is_idle, key_rows, query_rows
+from tools.aotriton.kernels.scores import Block, differentiate
 
 _LARGEST_FOLDED_OFFSET = tl.constexpr(700.0)
 _LARGEST_FOLDED_SCALE = tl.constexpr(2.0**60)
 
 
 @triton.jit
-def _load_stats(call, flat_head, query):
+def load_stats(call, sequence, head, query):
     """Each query's offset, and minus its log-sum in base 2, which is -inf for a query with no key."""
-    stats = call.stats + 2 * flat_head * call.queries + 2 * query
-    log_sum = tl.load(stats + 1, query < call.queries, -INFINITY)
-    return tl.load(stats, query < call.queries, 0), tl.where(log_sum == -INFINITY, -INFINITY, log_sum * -LOG2_E)
+    stats, exists = (
+        call.stats + 2 * flat_query(call, sequence, head, call.queries) + 2 * query,
+        query < sequence.queries,
+    )
+    log_sum = tl.load(stats + 1, exists, -INFINITY)
+    return tl.load(stats, exists, 0), tl.where(log_sum == -INFINITY, -INFINITY, log_sum * -LOG2_E)
 
 
 @triton.jit
@@ -52,114 +57,147 @@ def _row_sums_of_product(left, right, first_row, tile: tl.constexpr):
 
 
 @triton.jit
-def _sum_over_keys(total, tiles, matrices, rows, place, steps, call, tile: tl.constexpr, edge: tl.constexpr):
+def _sum_over_keys(total, tiles, matrices, rows, place, sequence, steps, call, varied, tile, edge: tl.constexpr):
     q, do = tiles
     queries, keys, values, grad_outs = matrices
     offset, bias, folded_bias, delta = rows
-    for index in tl.range(steps.edges if edge else steps.inner, num_stages=tile.edge_stages if edge else None):
-        first = step_start(steps, index, tile, edge)
+    count = steps.edges if edge else steps.inner
+    if tile.varied:
+        route = plan_route(steps, place.first_row, sequence, place.head, varied, tile)
+        count = route.count
+    for index in tl.range(count, num_stages=tile.edge_stages if edge else None):
+        if tile.varied:
+            first, cover = follow_route(route, index, tile)
+        else:
+            first = step_start(steps, index, tile, edge)
         k = load(keys, first, place.first_column, tile.step, tile.columns, edge)
         v = load(values, first, 0, tile.step, tile.columns, edge)
-        scores = row_products(q, k, queries, keys, place, first, tile)
-        grad_weights = row_products(do, v, grad_outs, values, place, first, tile)
-        if edge:
-            seen = in_band(place.first_row, first, call.keys, call.lowest, call.highest, tile)
-            weights = _edge_weights(scores, seen, offset[:, None], bias[:, None], call.scale)
+        scores = row_products(q, k, queries, keys, place.first_row, first, tile)
+        grad_weights = row_products(do, v, grad_outs, values, place.first_row, first, tile)
+        if tile.varied:
+            block = Block(sequence, place.head, place.first_row, first, cover)
+            _, grad_scores = differentiate(
+                scores, grad_weights, offset[:, None], bias[:, None], delta[:, None], block, call, varied, tile
+            )
         else:
-            weights = tl.exp2(tl.fma(scores, call.scale * LOG2_E, folded_bias[:, None]))
-        total = add_product(total, weights * (grad_weights - delta[:, None]), k, tile)
+            if edge:
+                seen = in_band(place.first_row, first, sequence, tile)
+                weights = _edge_weights(scores, seen, offset[:, None], bias[:, None], call.scale)
+            else:
+                weights = tl.exp2(tl.fma(scores, call.scale * LOG2_E, folded_bias[:, None]))
+            grad_scores = weights * (grad_weights - delta[:, None])
+        total = add_product(total, grad_scores, k, tile)
     return total
 
 
 @triton.jit
-def query_gradient(query, key, value, out, grad_out, grad_query, call, handover, grid, stretch, tile: tl.constexpr):
-    place = find_place(grid, call.heads, tile, last_first=True)
-    queries = head_of(query, place.batch, place.head, call.queries)
-    grad_outs = head_of(grad_out, place.batch, place.head, call.queries)
-    keys = head_of(key, place.batch, place.head // call.group, call.keys)
-    values = head_of(value, place.batch, place.head // call.group, call.keys)
+def query_gradient(
+    query, key, value, out, grad_out, grad_query, call, handover, varied, grid, stretch, tile: tl.constexpr
+):
+    place, sequence = find_place(grid, call, varied, tile)
+    if tile.varied and is_idle(place, sequence, stretch, tile):
+        return
+    head, kv_head = place.head, place.head // call.group
+    queries, grad_outs = query_rows(query, sequence, head), query_rows(grad_out, sequence, head)
+    keys, values = key_rows(key, sequence, kv_head), key_rows(value, sequence, kv_head)
     q = load(queries, place.first_row, 0, tile.rows, tile.columns)
     do = load(grad_outs, place.first_row, 0, tile.rows, tile.columns)
 
-    flat_head, row = place.batch * call.heads + place.head, place.first_row + tl.arange(0, tile.rows)
-    offset, bias = _load_stats(call, flat_head, row)
+    row = place.first_row + tl.arange(0, tile.rows)
+    offset, bias = load_stats(call, sequence, head, row)
     folded_bias = tl.fma(offset, -LOG2_E, bias)
-    has_grad_lse = (row < call.queries) & (call.grad_lse.to(tl.int64) != 0)
-    grad_lse = tl.load(call.grad_lse + flat_head * call.queries + row, has_grad_lse, 0)
-    delta = _row_sums_of_product(grad_outs, head_of(out, place.batch, place.head, call.queries), place.first_row, tile)
+    has_grad_lse = (row < sequence.queries) & is_given(call.grad_lse)
+    grad_lse = tl.load(call.grad_lse + flat_query(call, sequence, head, call.queries) + row, has_grad_lse, 0)
+    delta = _row_sums_of_product(grad_outs, query_rows(out, sequence, head), place.first_row, tile)
     delta = tl.where(bias == -INFINITY, 0, delta - grad_lse)
     can_fold = (tl.max(tl.abs(offset)) <= _LARGEST_FOLDED_OFFSET) & (tl.abs(call.scale) < _LARGEST_FOLDED_SCALE)
-    is_writer = (row < call.queries) & (place.first_column == 0)
-    tl.store(handover.deltas + flat_head * handover.stride + row, delta, is_writer)
-    tl.store(handover.biases + flat_head * handover.stride + row, folded_bias, is_writer)
-    tl.store(handover.is_huge + flat_head.to(tl.int32) // call.group, 1, ~can_fold)
+    is_writer = (row < sequence.queries) & (place.first_column == 0)
+    handed = flat_query(call, sequence, head, handover.stride)
+    tl.store(handover.deltas + handed + row, delta, is_writer)
+    if tile.inner_loop:
+        tl.store(handover.biases + handed + row, folded_bias, is_writer)
+        tl.store(handover.is_huge + (sequence.index * call.heads + head) // call.group, 1, ~can_fold)
 
-    steps = plan_steps(place.first_row, call.queries, call.lowest, call.highest, stretch, can_fold, tile)
+    steps = plan_steps(place.first_row, sequence, stretch, can_fold, tile)
     matrices, rows = (queries, keys, values, grad_outs), (offset, bias, folded_bias, delta)
     total = tl.zeros((tile.rows, tile.columns), tl.float32)
-    if tile.inner_loop:
-        total = _sum_over_keys(total, (q, do), matrices, rows, place, steps, call, tile, False)
-    total = _sum_over_keys(total, (q, do), matrices, rows, place, steps, call, tile, True)
+    for edge in tl.static_range(0 if tile.inner_loop else 1, 2):
+        total = _sum_over_keys(total, (q, do), matrices, rows, place, sequence, steps, call, varied, tile, edge)
     if stretch.index >= 0:
         total = carry_sum(total, 1.0, stretch, place, 0, tile)
-    store(head_of(grad_query, place.batch, place.head, call.queries), place, total * call.scale)
+    store(query_rows(grad_query, sequence, head), place, total * call.scale)
 
 
 @triton.jit
-def _sum_over_queries(dk, dv, tiles, matrices, flat_head, place, steps, call, handover, tile, edge: tl.constexpr):
+def _sum_over_queries(
+    dk, dv, tiles, matrices, head, place, sequence, steps, call, handover, varied, tile, edge: tl.constexpr
+):
     k, v = tiles
     queries, keys, values, grad_outs = matrices
-    for index in tl.range(steps.edges if edge else steps.inner, num_stages=tile.edge_stages if edge else None):
-        first = step_start(steps, index, tile, edge)
+    handed = flat_query(call, sequence, head, handover.stride)
+    count = steps.edges if edge else steps.inner
+    if tile.varied:
+        route = plan_route(steps, place.first_row, sequence, head, varied, tile)
+        count = route.count
+    for index in tl.range(count, num_stages=tile.edge_stages if edge else None):
+        if tile.varied:
+            first, cover = follow_route(route, index, tile)
+        else:
+            first = step_start(steps, index, tile, edge)
         position = first + tl.arange(0, tile.step)
         q = load(queries, first, place.first_column, tile.step, tile.columns, edge)
         do = load(grad_outs, first, place.first_column, tile.step, tile.columns, edge)
-        scores = row_products(k, q, keys, queries, place, first, tile, keys_own=True)
-        grad_weights = row_products(v, do, values, grad_outs, place, first, tile)
-        deltas = handover.deltas + flat_head * handover.stride + position
+        scores = row_products(k, q, keys, queries, place.first_row, first, tile, keys_own=True)
+        grad_weights = row_products(v, do, values, grad_outs, place.first_row, first, tile)
         if edge:
-            offset, bias = _load_stats(call, flat_head, position)
-            seen = in_band(place.first_row, first, call.queries, -call.highest, -call.lowest, tile)
-            weights = _edge_weights(scores, seen, offset[None, :], bias[None, :], call.scale)
-            delta = tl.load(deltas, position < call.queries, 0)
+            offset, bias = load_stats(call, sequence, head, position)
+            delta = tl.load(handover.deltas + handed + position, position < sequence.queries, 0)
         else:
-            folded_bias = tl.load(handover.biases + flat_head * handover.stride + position)
+            folded_bias = tl.load(handover.biases + handed + position)
+            delta = tl.load(handover.deltas + handed + position)
+        if tile.varied:
+            block = Block(sequence, head, place.first_row, first, cover)
+            weights, grad_scores = differentiate(
+                scores, grad_weights, offset[None, :], bias[None, :], delta[None, :], block, call, varied, tile
+            )
+        elif edge:
+            seen = in_band(place.first_row, first, sequence, tile)
+            weights = _edge_weights(scores, seen, offset[None, :], bias[None, :], call.scale)
+        else:
             weights = tl.exp2(tl.fma(scores, call.scale * LOG2_E, folded_bias[None, :]))
-            delta = tl.load(deltas)
         if tile.kernel != "key_gradient":
             dv = add_product(dv, weights, do, tile)
         if tile.kernel != "value_gradient":
-            dk = add_product(dk, weights * (grad_weights - delta[None, :]), q, tile)
+            dk = add_product(dk, grad_scores if tile.varied else weights * (grad_weights - delta[None, :]), q, tile)
     return dk, dv
 
 
 @triton.jit
 def key_value_gradients(
-    query, key, value, grad_out, grad_key, grad_value, call, handover, grid, stretch, tile: tl.constexpr
+    query, key, value, grad_out, grad_key, grad_value, call, handover, varied, grid, stretch, tile: tl.constexpr
 ):
     """Also compiled as `key_gradient` and `value_gradient`, for heads whose two sums would not fit in registers."""
-    kv_heads = call.heads // call.group
-    place = find_place(grid, kv_heads, tile, last_first=False)
-    keys, values = head_of(key, place.batch, place.head, call.keys), head_of(value, place.batch, place.head, call.keys)
+    place, sequence = find_place(grid, call, varied, tile)
+    if tile.varied and is_idle(place, sequence, stretch, tile):
+        return
+    keys, values = key_rows(key, sequence, place.head), key_rows(value, sequence, place.head)
     k = load(keys, place.first_row, 0, tile.rows, tile.columns)
     v = load(values, place.first_row, 0, tile.rows, tile.columns)
-    can_fold = tl.load(handover.is_huge + place.batch * kv_heads + place.head) == 0
-    steps = plan_steps(place.first_row, call.keys, -call.highest, -call.lowest, stretch, can_fold, tile)
+    is_huge = handover.is_huge + sequence.batch * (call.heads // call.group) + place.head
+    steps = plan_steps(place.first_row, sequence, stretch, tl.load(is_huge) == 0 if tile.inner_loop else False, tile)
 
     dk, dv = tl.zeros((tile.rows, tile.columns), tl.float32), tl.zeros((tile.rows, tile.columns), tl.float32)
     for edge in tl.static_range(0 if tile.inner_loop else 1, 2):
         for head in range(place.head * call.group + stretch.first_head, place.head * call.group + stretch.end_head):
-            queries = head_of(query, place.batch, head, call.queries)
-            grad_outs = head_of(grad_out, place.batch, head, call.queries)
-            flat_head = place.batch * call.heads + head
+            matrices = query_rows(query, sequence, head), keys, values, query_rows(grad_out, sequence, head)
             dk, dv = _sum_over_queries(
-                dk, dv, (k, v), (queries, keys, values, grad_outs), flat_head, place, steps, call, handover, tile, edge
+                dk, dv, (k, v), matrices, head, place, sequence, steps, call, handover, varied, tile, edge
             )
     if tile.kernel != "key_gradient":
         if stretch.index >= 0:
             dv = carry_sum(dv, 1.0, stretch, place, 0, tile)
-        store(head_of(grad_value, place.batch, place.head, call.keys), place, dv)
+        store(key_rows(grad_value, sequence, place.head), place, dv * varied.dropout.keep_scale if tile.varied else dv)
     if tile.kernel != "value_gradient":
         if stretch.index >= 0:
             dk = carry_sum(dk, 1.0, stretch, place, tile.sums - 1, tile)
-        store(head_of(grad_key, place.batch, place.head, call.keys), place, dk * call.scale)
+        store(key_rows(grad_key, sequence, place.head), place, dk * call.scale)

@@ -1,4 +1,4 @@
-"""What the kernels share: their arguments, their place in the grid, tiles in memory, and the band.
+"""What the kernels share: tiles in memory, their products, the band, and long sums.
 
 A program owns `tile.rows` positions of one axis and walks the other axis `tile.step` at a time. Fusing is off, so
 a product is rounded unless it is written as `tl.fma`.
@@ -24,14 +24,6 @@ class Matrix(NamedTuple):
     width: Any
 
 
-class Place(NamedTuple):
-    program: Any
-    batch: Any
-    head: Any
-    first_row: Any
-    first_column: Any
-
-
 class Steps(NamedTuple):
     """The steps that a tile takes. Inner ones need no mask; the edges lie before and after them."""
 
@@ -42,21 +34,13 @@ class Steps(NamedTuple):
 
 
 @triton.jit
-def find_place(grid, heads, tile: tl.constexpr, last_first: tl.constexpr):
-    """A few heads run together, which keeps them in L2, and their longest causal tiles start first."""
-    program = grid.first_program + tl.program_id(0).to(tl.int64)
-    order = (program // grid.parts).to(tl.int32) if tile.depth else program.to(tl.int32)
-    first_column = (program % grid.parts).to(tl.int32) * tile.columns if tile.depth else 0
-    turn = order // grid.heads_together
-    flat_head = turn // grid.tiles * grid.heads_together + order % grid.heads_together
-    position = grid.tiles - 1 - turn % grid.tiles if last_first else turn % grid.tiles
-    batch, head = flat_head // heads, flat_head % heads
-    return Place(program, batch.to(tl.int64), head, position * tile.rows, first_column)
+def is_given(pointer):
+    return pointer.to(tl.int64) != 0
 
 
 @triton.jit
-def head_of(view, batch, head, length):
-    return Matrix(view.data + batch * view.batch_stride + head * view.head_stride, view.row_stride, length, view.width)
+def program_index(grid):
+    return grid.first_program + tl.program_id(0).to(tl.int64)
 
 
 @triton.jit
@@ -96,12 +80,14 @@ def _add_row_products(total, own, other, tile: tl.constexpr, keys_own: tl.conste
 
 
 @triton.jit
-def row_products(own_tile, other_tile, own, other, place, first, tile: tl.constexpr, keys_own: tl.constexpr = False):
+def row_products(
+    own_tile, other_tile, own, other, first_row, first, tile: tl.constexpr, keys_own: tl.constexpr = False
+):
     """Each own row times each row of a step. Wide heads ignore the tiles and read `tile.depth` columns a pass."""
     total = tl.zeros((tile.rows, tile.step), tl.float32)
     if tile.depth:
         for column in range(0, own.width, tile.depth):
-            own_part = load(own, place.first_row, column, tile.rows, tile.depth)
+            own_part = load(own, first_row, column, tile.rows, tile.depth)
             total = _add_row_products(
                 total, own_part, load(other, first, column, tile.step, tile.depth), tile, keys_own
             )
@@ -111,11 +97,21 @@ def row_products(own_tile, other_tile, own, other, place, first, tile: tl.conste
 
 
 @triton.jit
-def plan_steps(first_row, length, lowest, highest, stretch, allow_inner, tile: tl.constexpr):
-    """Row r meets the positions from r + lowest to r + highest. A stretch begins on a whole step."""
+def band_of(sequence, tile: tl.constexpr):
+    """The lengths of the own axis and the walked one, and the band: row r meets from r + lowest to r + highest."""
+    if tile.owns_queries:
+        return sequence.queries, sequence.keys, sequence.lowest, sequence.highest
+    else:
+        return sequence.keys, sequence.queries, -sequence.highest, -sequence.lowest
+
+
+@triton.jit
+def plan_steps(first_row, sequence, stretch, allow_inner, tile: tl.constexpr):
+    """A stretch begins on a whole step."""
+    length, walked, lowest, highest = band_of(sequence, tile)
     last_row = tl.minimum(first_row + tile.rows, length) - 1
     begin = tl.maximum(first_row + lowest, stretch.begin)
-    end = tl.minimum(last_row + highest + 1, stretch.end)
+    end = tl.minimum(last_row + highest + 1, tl.minimum(stretch.end, walked) if tile.varied else stretch.end)
     first = begin // tile.step
     count = tl.where(end > begin, tl.cdiv(end, tile.step) - first, 0)
     first_inner = tl.cdiv(tl.maximum(last_row + lowest, stretch.begin), tile.step)
@@ -134,8 +130,9 @@ def step_start(steps, index, tile: tl.constexpr, edge: tl.constexpr):
 
 
 @triton.jit
-def in_band(first_row, first, length, lowest, highest, tile: tl.constexpr):
-    """Which positions of the step at `first`, on an axis of `length`, each own row meets."""
+def in_band(first_row, first, sequence, tile: tl.constexpr):
+    """Which positions of the step at `first` each own row meets."""
+    _, length, lowest, highest = band_of(sequence, tile)
     row = first_row + tl.arange(0, tile.rows)[:, None]
     begin, end = tl.maximum(row + lowest, first), tl.minimum(row + highest + 1, length)
     # One unsigned comparison checks both ends.

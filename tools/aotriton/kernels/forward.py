@@ -11,32 +11,47 @@ from tools.aotriton.kernels.common import (
     add_product,
     carried_at,
     carry_sum,
-    find_place,
-    head_of,
     in_band,
+    is_given,
     load,
     plan_steps,
     row_products,
     step_start,
     store,
 )
+from tools.aotriton.kernels.masks import follow_route, plan_route
+from tools.aotriton.kernels.places import find_place, flat_query, is_idle, key_rows, query_rows
+from tools.aotriton.kernels.scores import Block, change_scores, drop
 
 
 @triton.jit
-def _attend(total, peak, mass, q, queries, keys, values, place, steps, call, to_base_2, tile, edge: tl.constexpr):
+def _attend(sums, q, matrices, place, sequence, steps, call, varied, to_base_2, tile, edge: tl.constexpr):
+    total, peak, mass = sums
+    queries, keys, values = matrices
     sign = tl.where(call.scale > 0, 1.0, tl.where(call.scale < 0, -1.0, 0.0))
-    for index in tl.range(steps.edges if edge else steps.inner, num_stages=tile.edge_stages if edge else None):
-        first = step_start(steps, index, tile, edge)
+    count = steps.edges if edge else steps.inner
+    if tile.varied:
+        route = plan_route(steps, place.first_row, sequence, place.head, varied, tile)
+        count = route.count
+    for index in tl.range(count, num_stages=tile.edge_stages if edge else None):
+        if tile.varied:
+            first, cover = follow_route(route, index, tile)
+            block = Block(sequence, place.head, place.first_row, first, cover)
+        else:
+            first = step_start(steps, index, tile, edge)
         k = load(keys, first, 0, tile.step, tile.columns, edge)
-        scores = row_products(q, k, queries, keys, place, first, tile)
-        if edge:
-            seen = in_band(place.first_row, first, call.keys, call.lowest, call.highest, tile)
-            scores = tl.where(seen, scores * sign, -INFINITY)
+        scores = row_products(q, k, queries, keys, place.first_row, first, tile)
+        if tile.varied:
+            scores = change_scores(scores, block, call, varied, tile)
+        elif edge:
+            scores = tl.where(in_band(place.first_row, first, sequence, tile), scores * sign, -INFINITY)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         # Subtracting before scaling is exact however large the scores are.
         weights = tl.exp2((scores - new_peak[:, None]) * to_base_2)
         decay = tl.exp2((peak - new_peak) * to_base_2)
         mass = tl.fma(mass, decay, tl.sum(weights, 1))
+        if tile.varied:
+            weights = drop(weights, block, varied, tile)
         v = load(values, first, place.first_column, tile.step, tile.columns, edge)
         total = add_product(total * decay[:, None], weights, v, tile)
         peak = new_peak
@@ -57,31 +72,40 @@ def _carry(total, peak, mass, stretch, place, to_base_2, tile: tl.constexpr):
 
 
 @triton.jit
-def forward(query, key, value, out, call, grid, stretch, tile: tl.constexpr):
-    place = find_place(grid, call.heads, tile, last_first=True)
-    queries = head_of(query, place.batch, place.head, call.queries)
-    keys = head_of(key, place.batch, place.head // call.group, call.keys)
-    values = head_of(value, place.batch, place.head // call.group, call.keys)
+def _add_sink(total, peak, mass, sink):
+    new_peak = tl.maximum(peak, sink)
+    decay = tl.exp2((peak - new_peak) * LOG2_E)
+    return total * decay[:, None], new_peak, tl.fma(mass, decay, tl.exp2((sink - new_peak) * LOG2_E))
+
+
+@triton.jit
+def forward(query, key, value, out, call, varied, grid, stretch, tile: tl.constexpr):
+    place, sequence = find_place(grid, call, varied, tile)
+    if tile.varied and is_idle(place, sequence, stretch, tile):
+        return
+    queries, kv_head = query_rows(query, sequence, place.head), place.head // call.group
+    matrices = queries, key_rows(key, sequence, kv_head), key_rows(value, sequence, kv_head)
     q = load(queries, place.first_row, 0, tile.rows, tile.columns)
 
-    # Scores stay unscaled but for the scale's sign, which only the edge loop applies.
-    steps = plan_steps(place.first_row, call.queries, call.lowest, call.highest, stretch, call.scale > 0, tile)
-    to_base_2 = tl.minimum(tl.maximum(tl.abs(call.scale) * LOG2_E, FLOAT_MIN), FLOAT_MAX)
-    total = tl.zeros((tile.rows, tile.columns), tl.float32)
+    # Plain scores stay unscaled but for the scale's sign, which only the edge loop applies.
+    steps = plan_steps(place.first_row, sequence, stretch, call.scale > 0, tile)
+    late_scale = 1.0 if tile.varied else tl.abs(call.scale)
+    to_base_2 = tl.minimum(tl.maximum(late_scale * LOG2_E, FLOAT_MIN), FLOAT_MAX)
     peak = tl.full((tile.rows,), -FLOAT_MAX, tl.float32)  # finite, so that a row with no key yet meets no inf - inf
-    mass = tl.zeros((tile.rows,), tl.float32)
-    if tile.inner_loop:
-        total, peak, mass = _attend(
-            total, peak, mass, q, queries, keys, values, place, steps, call, to_base_2, tile, False
-        )
-    total, peak, mass = _attend(total, peak, mass, q, queries, keys, values, place, steps, call, to_base_2, tile, True)
+    sums = tl.zeros((tile.rows, tile.columns), tl.float32), peak, tl.zeros((tile.rows,), tl.float32)
+    for edge in tl.static_range(0 if tile.inner_loop else 1, 2):
+        sums = _attend(sums, q, matrices, place, sequence, steps, call, varied, to_base_2, tile, edge)
+    total, peak, mass = sums
     if stretch.index >= 0:
         total, peak, mass = _carry(total, peak, mass, stretch, place, to_base_2, tile)
+    if tile.varied:
+        sink = tl.load(varied.sinks + place.head, is_given(varied.sinks) & (sequence.index >= 0), -INFINITY)
+        total, peak, mass = _add_sink(total * varied.dropout.keep_scale, peak, mass, sink)
 
     is_empty = mass == 0
-    store(head_of(out, place.batch, place.head, call.queries), place, total * tl.where(is_empty, 0, 1 / mass)[:, None])
-    if (call.stats.to(tl.int64) != 0) & (place.first_column == 0):
+    store(query_rows(out, sequence, place.head), place, total * tl.where(is_empty, 0, 1 / mass)[:, None])
+    if is_given(call.stats) & (place.first_column == 0):
         row = place.first_row + tl.arange(0, tile.rows)
-        stats = call.stats + 2 * ((place.batch * call.heads + place.head) * call.queries + row)
-        tl.store(stats, tl.where(is_empty, 0, peak * tl.abs(call.scale)), row < call.queries)
-        tl.store(stats + 1, tl.log(mass), row < call.queries)
+        stats = call.stats + 2 * (flat_query(call, sequence, place.head, call.queries) + row)
+        tl.store(stats, tl.where(is_empty, 0, peak * late_scale), row < sequence.queries)
+        tl.store(stats + 1, tl.log(mass), row < sequence.queries)

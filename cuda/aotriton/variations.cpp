@@ -1,0 +1,95 @@
+#include "aotriton/variations.h"
+
+#include <cfloat>
+
+#include "aotriton/driver.h"
+
+namespace attnmux::aotriton {
+namespace {
+
+MaskArguments arguments_of(const MaskView& mask) {
+  const auto data_if = [&](MaskType type) { return mask.type == type ? mask.data : nullptr; };
+  return {data_if(MaskType::Bool), data_if(MaskType::Element), data_if(MaskType::Float32),
+          mask.batch_stride,       mask.head_stride,           mask.query_stride,
+          mask.key_stride};
+}
+
+float lowest_finite(MaskType type, ElementType element) {
+  return type != MaskType::Element ? -FLT_MAX : element == ElementType::Float16 ? -65504.f : -0x1.fep127f;
+}
+
+// How many pieces of `size` an axis is stored in.
+int pieces(int length, int64_t stride, int size = 1) { return stride == 0 ? 1 : ceil_div(length, size); }
+
+int64_t planes_of(const MaskArguments& mask, const Arguments& arguments) {
+  return int64_t(pieces(arguments.varied.batch, mask.batch_stride)) * pieces(arguments.call.heads, mask.head_stride);
+}
+
+void list_lines(const Image& image, int lines, int cells, Arguments& arguments, const Launch& launch) {
+  const int64_t programs = planes_of(arguments.varied.mask, arguments) * lines;
+  arguments.varied.table.lists = static_cast<int*>(launch.allocate(programs * (2 * cells + 1) * sizeof(int)));
+  image.launch(arguments, programs, launch);
+}
+
+void build_table(const Variant& variant, const ForwardParams& params, Arguments& arguments, const Launch& launch) {
+  const MaskView& mask = params.variations.mask;
+  const Image& survey = variant.at("survey_mask");
+  auto& table = arguments.varied.table;
+  table.lowest = lowest_finite(mask.type, params.element);
+  table.heads = pieces(params.query.heads, mask.head_stride);
+  table.query_cells = pieces(params.band.queries, mask.query_stride, survey.rows);
+  table.key_cells = pieces(params.band.keys, mask.key_stride, survey.step);
+  const int64_t lines = planes_of(arguments.varied.mask, arguments) * table.query_cells;
+  const int64_t cells = lines * table.key_cells, flags = mask.is_float() ? lines * survey.rows : 0;
+  table.covers = static_cast<int*>(launch.allocate(cells * sizeof(int) + flags));
+  if (flags > 0) {
+    table.has_zero = reinterpret_cast<uint8_t*>(table.covers + cells);
+    driver::clear(table.has_zero, flags, launch.stream);
+  }
+  survey.launch(arguments, cells, launch);
+  list_lines(variant.at("list_by_queries"), table.query_cells, table.key_cells, arguments, launch);
+}
+
+void bound_sequences(const Variant& variant, const Packing& packing, Arguments& arguments, const Launch& launch) {
+  const size_t count = size_t(packing.sequences) + 3;
+  int* bounds = static_cast<int*>(launch.allocate(2 * count * sizeof(int)));
+  const Window& window = packing.window;
+  arguments.varied.packing = {packing.query_offsets, packing.key_offsets, bounds,
+                              bounds + count,        packing.is_int64,    packing.sequences,
+                              window.left,           window.right,        window.bottom_right};
+  variant.at("bound_sequences").launch(arguments, 1, launch);
+}
+
+}  // namespace
+
+void prepare_variations(const Variant& variant, const ForwardParams& params, Arguments& arguments,
+                        const Launch& launch) {
+  const Variations& variations = params.variations;
+  VariedArguments& varied = arguments.varied;
+  varied.mask = arguments_of(variations.mask);
+  varied.slopes = variations.slopes;
+  varied.dropout = variations.dropout;
+  varied.sinks = variations.sinks;
+  varied.softcap = variations.softcap;
+  varied.inverse_softcap = variations.softcap != 0.f ? 1.f / variations.softcap : 0.f;
+  varied.batch = params.query.batch;
+  varied.diagonal = params.band.diagonal;
+  if (variations.mask.data != nullptr) build_table(variant, params, arguments, launch);
+  if (variations.is_packed()) bound_sequences(variant, variations.packing, arguments, launch);
+}
+
+void list_mask_by_keys(const Variant& variant, Arguments& arguments, const Launch& launch) {
+  const auto& table = arguments.varied.table;
+  if (table.covers != nullptr)
+    list_lines(variant.at("list_by_keys"), table.key_cells, table.query_cells, arguments, launch);
+}
+
+void fill_mask_gradient(const Variant& variant, const MaskView& grad_mask, Arguments& arguments, const Launch& launch) {
+  const Image& image = variant.at("mask_gradient");
+  arguments.grad_mask = arguments_of(grad_mask);
+  const int64_t blocks = int64_t(pieces(arguments.call.queries, grad_mask.query_stride, image.rows)) *
+                         pieces(arguments.call.keys, grad_mask.key_stride, image.step);
+  image.launch(arguments, planes_of(arguments.grad_mask, arguments) * blocks, launch);
+}
+
+}  // namespace attnmux::aotriton

@@ -1,0 +1,132 @@
+"""A program's place in the grid, and the sequence that it works on: a batch entry, or one of the packed ones."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tools.aotriton.kernels.common import Matrix, band_of, is_given, program_index
+
+
+class Place(NamedTuple):
+    program: Any
+    head: Any
+    first_row: Any  # from the start of the sequence
+    first_column: Any
+
+
+class Sequence(NamedTuple):
+    index: Any  # in the batch, or among the packed ones; -1 for the rows outside them
+    batch: Any
+    first_query: Any
+    first_key: Any
+    queries: Any
+    keys: Any
+    lowest: Any
+    highest: Any
+    diagonal: Any
+
+
+@triton.jit
+def batch_entry(call, batch, diagonal):
+    return Sequence(batch, batch.to(tl.int64), 0, 0, call.queries, call.keys, call.lowest, call.highest, diagonal)
+
+
+@triton.jit
+def _larger(left, right):
+    return tl.maximum(left, right)
+
+
+@triton.jit
+def _bound(offsets, bounds, tokens, packing, tile: tl.constexpr):
+    farthest = 0
+    for first in range(0, packing.sequences + 3, tile.rows):
+        index = first + tl.arange(0, tile.rows)
+        is_offset = (index > 0) & (index < packing.sequences + 2)
+        wide = tl.load(offsets + index - 1, is_offset & (packing.is_int64 != 0), 0)
+        narrow = tl.load(offsets.to(tl.pointer_type(tl.int32)) + index - 1, is_offset & (packing.is_int64 == 0), 0)
+        offset = tl.where(index < packing.sequences + 2, tl.minimum(wide + narrow, tokens), tokens)
+        rising = tl.associative_scan(tl.maximum(offset, farthest).to(tl.int32), 0, _larger)
+        tl.store(bounds + index, rising, index < packing.sequences + 3)
+        farthest = tl.max(rising)
+
+
+@triton.jit
+def bound_sequences(call, varied, tile: tl.constexpr):
+    """Makes the offsets safe: none is outside its tensor or below an earlier one.
+
+    The bounds also begin with 0 and end with the number of tokens, which makes two more sequences of the unused rows.
+    """
+    packing = varied.packing
+    _bound(packing.query_offsets, packing.query_bounds, call.queries, packing, tile)
+    _bound(packing.key_offsets, packing.key_bounds, call.keys, packing, tile)
+
+
+@triton.jit
+def _find_packed(slot, packing, tile: tl.constexpr):
+    """A slot's sequence, and its tile there. The i'th has the slots from bounds[i] // rows + i on: enough for it."""
+    bounds = packing.query_bounds if tile.owns_queries else packing.key_bounds
+    found, beyond = 0, packing.sequences + 2
+    while beyond - found > 1:
+        middle = (found + beyond) // 2
+        is_reached = tl.load(bounds + middle) // tile.rows + middle <= slot
+        found, beyond = tl.where(is_reached, middle, found), tl.where(is_reached, beyond, middle)
+    first_query, first_key = tl.load(packing.query_bounds + found), tl.load(packing.key_bounds + found)
+    queries = tl.load(packing.query_bounds + found + 1) - first_query
+    keys = tl.load(packing.key_bounds + found + 1) - first_key
+    index = tl.where(found > packing.sequences, -1, found - 1)
+    if tile.owns_queries:
+        position, keys = slot - first_query // tile.rows - found, tl.where(index < 0, 0, keys)
+    else:
+        position, queries = slot - first_key // tile.rows - found, tl.where(index < 0, 0, queries)
+    diagonal = tl.where(packing.bottom_right != 0, keys - queries, 0)
+    lowest, highest = tl.maximum(diagonal - packing.left, -queries), tl.minimum(diagonal + packing.right, keys)
+    batch = tl.zeros((), tl.int64)
+    return Sequence(index, batch, first_query, first_key, queries, keys, lowest, highest, diagonal), position
+
+
+@triton.jit
+def find_place(grid, call, varied, tile: tl.constexpr):
+    """A few heads run together, which keeps them in L2, and their longest causal tiles start first."""
+    heads = call.heads if tile.owns_queries else call.heads // call.group
+    program = program_index(grid)
+    order = (program // grid.parts).to(tl.int32) if tile.depth else program.to(tl.int32)
+    first_column = (program % grid.parts).to(tl.int32) * tile.columns if tile.depth else 0
+    turn = order // grid.heads_together
+    flat_head = turn // grid.tiles * grid.heads_together + order % grid.heads_together
+    position = grid.tiles - 1 - turn % grid.tiles if tile.owns_queries else turn % grid.tiles
+    batch, head = flat_head // heads, flat_head % heads
+    sequence = batch_entry(call, batch, varied.diagonal if tile.varied else 0)
+    if tile.varied:  # noqa: SIM102 (only this test is made while compiling)
+        if is_given(varied.packing.query_bounds):
+            sequence, position = _find_packed(position, varied.packing, tile)
+    return Place(program, head, position * tile.rows, first_column), sequence
+
+
+@triton.jit
+def is_idle(place, sequence, stretch, tile: tl.constexpr):
+    """The host does not know the lengths of packed sequences, so it launches spare tiles and spare stretches."""
+    length, walked, _, _ = band_of(sequence, tile)
+    return (place.first_row >= length) | (stretch.begin >= tl.maximum(walked, 1))
+
+
+@triton.jit
+def _rows_of(view, batch, head, first, length):
+    data = view.data + batch * view.batch_stride + head * view.head_stride + first * view.row_stride
+    return Matrix(data, view.row_stride, length, view.width)
+
+
+@triton.jit
+def query_rows(view, sequence, head):
+    return _rows_of(view, sequence.batch, head, sequence.first_query, sequence.queries)
+
+
+@triton.jit
+def key_rows(view, sequence, head):
+    return _rows_of(view, sequence.batch, head, sequence.first_key, sequence.keys)
+
+
+@triton.jit
+def flat_query(call, sequence, head, stride):
+    """The index of a sequence's first query, in an array with `stride` entries for each head."""
+    return (sequence.batch * call.heads + head) * stride + sequence.first_query

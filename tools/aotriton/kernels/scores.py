@@ -1,0 +1,99 @@
+"""What the varied kernels do to a block of scores, each feature behind a branch that a whole program takes alike.
+
+Forward and backward run the same code, so they round a score alike.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tools.aotriton.kernels.common import INFINITY, LOG2_E, band_of, in_band, is_given
+from tools.aotriton.kernels.dropout import draw_kept
+from tools.aotriton.kernels.masks import MIXED, read_mask
+
+_POLYNOMIAL_REACH = tl.constexpr(0.55)
+
+
+class Block(NamedTuple):
+    """Where a tile meets a step."""
+
+    sequence: Any
+    head: Any  # of the queries
+    first_row: Any
+    first: Any
+    cover: Any
+
+
+@triton.jit
+def _scale_and_cap(scores, call, varied):
+    """tanh by an exponential cancels near zero. There it is a polynomial, as in cuda/common/score_changes.cuh."""
+    scores *= call.scale
+    if varied.softcap != 0:
+        x = scores * varied.inverse_softcap
+        z = x * x
+        excess = tl.fma(tl.fma(tl.fma(z, 0.0164587632, -0.0526841479), z, 0.13320942), z, -0.333329575)
+        far = 1 - 2 / (1 + tl.exp2(x * (2 * LOG2_E)))
+        scores = tl.where(tl.abs(x) > _POLYNOMIAL_REACH, far * varied.softcap, scores * tl.fma(excess, z, 1.0))
+    return scores
+
+
+@triton.jit
+def _bias_and_mask(scores, block, call, varied, tile: tl.constexpr):
+    sequence, slopes, first_row, first = block.sequence, varied.slopes, block.first_row, block.first
+    if is_given(slopes.data):
+        slope = tl.load(slopes.data + sequence.index * slopes.batch_stride + block.head * slopes.head_stride)
+        corner = first - first_row - (sequence.diagonal if tile.owns_queries else -sequence.diagonal)
+        along = (corner + tl.arange(0, tile.step)).to(tl.float32)
+        scores = tl.fma(tl.abs(along[None, :] - tl.arange(0, tile.rows).to(tl.float32)[:, None]), -slope, scores)
+    if block.cover == MIXED:
+        if tile.owns_queries:
+            scores += read_mask(varied.mask, call, sequence.batch, block.head, first_row, first, tile.rows, tile.step)
+        else:
+            scores += read_mask(varied.mask, call, sequence.batch, block.head, first, first_row, tile.step, tile.rows).T
+    _, length, lowest, highest = band_of(sequence, tile)
+    if (first < first_row + tile.rows - 1 + lowest) | (first + tile.step > tl.minimum(first_row + highest + 1, length)):
+        scores = tl.where(in_band(first_row, first, sequence, tile), scores, -INFINITY)
+    return scores
+
+
+@triton.jit
+def _kept(block, dropout, tile: tl.constexpr):
+    if tile.owns_queries:
+        return draw_kept(dropout, block.sequence.index, block.head, block.first_row, block.first, tile.rows, tile.step)
+    else:
+        return draw_kept(
+            dropout, block.sequence.index, block.head, block.first, block.first_row, tile.step, tile.rows
+        ).T
+
+
+@triton.jit
+def change_scores(scores, block, call, varied, tile: tl.constexpr):
+    """From the raw products to what the softmax takes."""
+    return _bias_and_mask(_scale_and_cap(scores, call, varied), block, call, varied, tile)
+
+
+@triton.jit
+def drop(weights, block, varied, tile: tl.constexpr):
+    """Dropout's scale is left for the finished sum."""
+    if is_given(varied.dropout.state):
+        weights = tl.where(_kept(block, varied.dropout, tile), weights, 0.0)
+    return weights
+
+
+@triton.jit
+def differentiate(scores, grad_weights, offset, bias, delta, block, call, varied, tile: tl.constexpr):
+    """The weights as `drop` left them, and the gradient of the scaled scores; in `mask_gradient`, that of the mask."""
+    capped = _scale_and_cap(scores, call, varied)
+    weights = tl.exp2(tl.fma(_bias_and_mask(capped, block, call, varied, tile) - offset, LOG2_E, bias))
+    kept_weights = weights
+    if is_given(varied.dropout.state):
+        kept = _kept(block, varied.dropout, tile)
+        kept_weights = tl.where(kept, weights, 0.0)
+        grad_weights = tl.where(kept, grad_weights * varied.dropout.keep_scale, 0.0)
+    gradient = weights * (grad_weights - delta)
+    if tile.kernel != "mask_gradient":  # noqa: SIM102 (only this test is made while compiling)
+        if varied.softcap != 0:
+            tanh = capped * varied.inverse_softcap
+            gradient *= tl.fma(-tanh, tanh, 1.0)
+    return kept_weights, gradient
