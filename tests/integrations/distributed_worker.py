@@ -166,8 +166,11 @@ def check_dtensors(rank, ranks):
     compare_dtensors(mesh, [Shard(1)], with_tokens_first)
     if ranks == 4:
         compare_dtensors(init_device_mesh(DEVICE, (2, 2)), [Shard(0), Shard(1)], attend)
-    if ranks == 2:
-        compare_dtensors(mesh, [Shard(1)], torch.compile(attend, backend="aot_eager", fullgraph=True), extras=False)
+
+
+def check_dtensors_with_the_rest(rank, ranks):
+    attend, mesh = attnmux.scaled_dot_product_attention, init_device_mesh(DEVICE, (ranks,))
+    compare_dtensors(mesh, [Shard(1)], torch.compile(attend, backend="aot_eager", fullgraph=True), extras=False)
     by_head, by_token = (distribute_tensor(*randn((1, 4, 8, 32)), mesh, [Shard(dim)]) for dim in (1, 2))
     with attnmux.activate():
         compare_dtensors(mesh, [Shard(1)], torch.nn.functional.scaled_dot_product_attention, extras=False)

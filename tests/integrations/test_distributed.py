@@ -15,7 +15,7 @@ from attnmux.distributed._ring import block_of
 
 WORKER = Path(__file__).with_name("distributed_worker.py")
 CHECKS = ("layouts", "ring_and_ulysses", "large_scores", "subgroups", "dropout", "disagreements", "dtensors")
-CHECKS_BY_RANKS = {2: (*CHECKS, "compiled_caller"), 4: CHECKS}
+CHECKS_BY_RANKS = {2: (*CHECKS, "dtensors_with_the_rest", "compiled_caller"), 4: CHECKS}
 
 
 @functools.cache

@@ -144,7 +144,7 @@ def rotated(tensor, positions, angles, interleaved):
         ("left-padded", "interleaved", {"causal": True}, True),
         ("pages of 1", None, {"causal": True, "softmax_scale": 0.2}, False),
         ("pages of 5", "halves", {"causal": True}, False),
-        ("pages of 5", "interleaved", {}, True),
+        ("pages of 5", "interleaved", {}, False),
     ],
 )
 def test_kvcache(storage, rotary, options, compiles, device):

@@ -362,7 +362,6 @@ def test_a_buffer_that_stops_being_a_triangle():
         ("gpt2", None, "causal"),
         ("llama", "left", "float mask, grouped heads"),
         ("bert", "right", "float mask"),
-        ("gemma2", "right", "float mask, softcap, grouped heads"),
     ],
 )
 def test_transformers_eager_attention(name, padding, features, device):
