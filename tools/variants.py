@@ -73,6 +73,8 @@ LIBRARIES = (
             "forward": ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256)),
             "backward": ((64, 64), (128, 128), (256, 256)),
         },
+        flavours=FLAVOURS,
+        plain_only=((96, 96),),
     ),
     Library(
         name="cuda",

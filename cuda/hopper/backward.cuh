@@ -71,23 +71,42 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
   }
 }
 
-// Decides how the key tiles meet at dQ, and so in which order they start.
+// Decides how the key tiles meet at dQ. Returns the `group_size` of their order.
 template <typename Tiles>
-void plan_traffic(BackwardArguments<Tiles>& args, int kv_heads, int key_tiles, int workers) {
-  const Band& band = args.band;
+int plan_traffic(BackwardArguments<Tiles>& args, const Band& band, int kv_heads, int workers) {
   const int64_t band_width = int64_t(band.highest) - band.lowest + Tiles::kQueries;
-  args.has_line = args.deterministic || std::min<int64_t>(band_width, band.keys) <= Tiles::kLongestLine * Tiles::kKeys;
+  args.has_line = Tiles::kIsVaried || args.deterministic ||
+                  std::min<int64_t>(band_width, band.keys) <= Tiles::kLongestLine * Tiles::kKeys;
   // Diagonals only one query block apart are too close to keep tiles out of each other's way.
   args.is_spread = args.has_line && !args.deterministic && Tiles::kKeys > Tiles::kQueries;
+  if (!args.has_line || args.is_spread) return 1;
 
   // Tiles that queue on one path should start two steps apart, so other heads take the tickets between them.
-  int group_size = 1;
-  if (args.has_line && !args.is_spread) {
-    const Range middle = band.queries_seeing(key_tiles / 2 * Tiles::kKeys, Tiles::kKeys);
-    const int64_t typical_steps = int64_t(middle.blocks(Tiles::kQueries).size()) * args.group;
-    group_size = std::clamp<int64_t>(2 * workers / std::max<int64_t>(typical_steps, 1), 1, kv_heads);
+  const Range middle = band.queries_seeing(ceil_div(band.keys, Tiles::kKeys) / 2 * Tiles::kKeys, Tiles::kKeys);
+  const int64_t typical_steps = int64_t(middle.blocks(Tiles::kQueries).size()) * args.group;
+  return std::clamp<int64_t>(2 * workers / std::max<int64_t>(typical_steps, 1), 1, kv_heads);
+}
+
+// Cuts the keys into tiles and orders them. For packed sequences, returns the plan of their query blocks.
+template <typename Tiles>
+PackedTiles plan_tiles(BackwardArguments<Tiles>& args, const ForwardParams& params, const Launch& launch) {
+  const Variations& variations = params.variations;
+  const TensorView& key = params.key;
+  const int workers = device_facts(launch.device).multiprocessors, key_tiles = ceil_div(key.length, Tiles::kKeys);
+  const int kv_heads = (variations.is_packed() ? larger(variations.packing.sequences, 1) : key.batch) * key.heads;
+  const Band band = typical_band(params);
+  args.parts = choose_parts(band, kv_heads, args.group, Tiles::kQueries, Tiles::kKeys, workers);
+  const int group_size = plan_traffic(args, band, kv_heads, workers);
+  args.tiles = {params.band, {}, key.heads, key_tiles, params.query.heads * args.workspace.blocks_per_head};
+  if (!variations.is_packed()) {
+    const bool has_mask = variations.mask.data != nullptr;
+    args.tiles.order = TileOrder::plan(band, kv_heads, key_tiles * args.parts, workers, group_size, has_mask);
+    return {};
   }
-  args.order = TileOrder::plan(band, kv_heads, key_tiles * args.parts, workers, group_size);
+  const Tiling tiling{true, Tiles::kKeys, key.heads, workers, group_size, args.parts};
+  const PackedBackward plans = plan_packed_backward(params, tiling, Tiles::kQueries, launch);
+  args.tiles.packed = plans.key_tiles;
+  return plans.query_blocks;
 }
 
 template <typename Element, typename Tiles>
@@ -108,44 +127,47 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.grad_query = params.grad_query;
   args.grad_key = params.grad_key;
   args.grad_value = params.grad_value;
-  args.band = forward.band;
-  args.scale = ScoreScale::of(forward.scale);
+  args.scale = score_scale(forward);
   args.group = query.heads / key.heads;
   args.deterministic = params.deterministic;
-
-  const int kv_heads = key.batch * key.heads, key_tiles = ceil_div(key.length, Tiles::kKeys);
-  const int blocks_per_head = ceil_div(query.length, Tiles::kQueries);
-  args.parts = choose_parts(args.band, kv_heads, args.group, Tiles::kQueries, Tiles::kKeys, device.multiprocessors);
-  plan_traffic(args, kv_heads, key_tiles, device.multiprocessors);
-  const int blocks = smaller(args.order.tiles(), device.multiprocessors);
+  args.dropout = forward.variations.dropout;
+  args.changes =
+      ScoreChanges::of(forward.variations, backward_mask_table(forward, Tiles::kQueries, Tiles::kKeys, launch));
+  args.workspace = decltype(args.workspace)::sized_for(forward);
+  const PackedTiles packed_blocks = plan_tiles(args, forward, launch);
+  const int tickets = args.tiles.most_tickets(), blocks = smaller(tickets, device.multiprocessors);
 
   const auto key_sums = [&](size_t count) {
     return static_cast<float*>(launch.allocate(count * kBackwardWarps * KeySumParking<Tiles>::kBytes));
   };
-  args.part_sums = args.parts > 1 ? key_sums(args.order.tiles()) : nullptr;
-  args.long_sums =
-      int64_t(blocks_per_head) * args.group > kLongestSumSteps<Element, Tiles> ? key_sums(blocks) : nullptr;
+  args.part_sums = args.parts > 1 ? key_sums(tickets) : nullptr;
+  const int64_t most_steps = int64_t(ceil_div(query.length, Tiles::kQueries)) * args.group;
+  args.long_sums = most_steps > kLongestSumSteps<Element, Tiles> ? key_sums(blocks) : nullptr;
 
-  const int64_t visit_counters = int64_t(query.batch) * query.heads * blocks_per_head * 2;
-  const int64_t part_counters = args.parts > 1 ? kv_heads * key_tiles * kBackwardWarps : 0;
-  args.workspace = decltype(args.workspace)::sized_for(forward).allocated(visit_counters + 1 + part_counters, launch);
+  const int64_t visit_counters = int64_t(args.workspace.block_count) * 2;
+  const int64_t part_counters = args.parts > 1 ? tickets / args.parts * kBackwardWarps : 0;
+  args.workspace = args.workspace.allocated(visit_counters + 1 + part_counters, launch);
   args.visits = reinterpret_cast<VisitCounts*>(args.workspace.counters);
   args.tickets = args.workspace.counters + visit_counters;
   args.parts_done = args.tickets + 1;
 
-  launch_prepare<Element, Tiles::kValueDim>(params, args.workspace, {Tiles::kKeys, true, !args.has_line, {}, {}},
-                                            launch);
+  launch_prepare<Element, Tiles::kValueDim>(
+      params, args.workspace, {Tiles::kKeys, !Tiles::kIsVaried, !args.has_line, packed_blocks, args.changes.table},
+      launch);
   launch_kernel<backward_kernel<Element, Tiles>>({blocks, kBackwardThreads, sizeof(BackwardRings<Tiles>), true}, launch,
                                                  args);
-  if (args.has_line) return;
-  launch_kernel<backward_finish_kernel<Element, Tiles>>(
-      {args.workspace.block_count, kShares<Tiles> * arch::kWarpgroupSize, 0, true}, launch, args.workspace,
-      params.grad_query, forward.scale);
+  if constexpr (Tiles::kIsVaried) {
+    // MASKGRAD
+  } else if (!args.has_line) {
+    launch_kernel<backward_finish_kernel<Element, Tiles>>(
+        {args.workspace.block_count, kShares<Tiles> * arch::kWarpgroupSize, 0, true}, launch, args.workspace,
+        params.grad_query, forward.scale);
+  }
 }
 
 template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_backward(const BackwardParams& params, const Launch& launch) {
-  launch_backward_tiled<Element, BackwardTiles<kHeadDim, kValueDim>>(params, launch);
+  launch_backward_tiled<Element, BackwardTiles<kHeadDim, kValueDim, kFlavour>>(by_sequence(params), launch);
 }
 
 }  // namespace attnmux::hopper

@@ -9,7 +9,7 @@
 // The loader takes the places, and one clerk thread for each maths warpgroup does the waiting and the signalling.
 //
 // A long line is not worth its waits. Without one, the prepare pass clears the sums, every tile just adds, and a last
-// pass rounds them.
+// pass rounds them. Only plain kernels do that, since how long a mask's or a packed call's lines are is not known.
 #pragma once
 
 #include "arch/fragment_store.cuh"
@@ -17,24 +17,24 @@
 
 namespace attnmux::hopper {
 
+// `place` is the key tile's among the block's `visitors`, in ascending order.
 template <typename Tiles>
 __device__ __forceinline__ Visit join_line(const BackwardArguments<Tiles>& args, int index, int batch, int head,
-                                           int first_query, int key_tile) {
-  if (!args.has_line) return {index, batch, head, first_query, VisitKind::Uncounted, 0};
-  const Range key_tiles = args.band.keys_seen_by(first_query, Tiles::kQueries).blocks(Tiles::kKeys);
-  unsigned place = key_tile - key_tiles.begin, done = 0;
-  if (!args.deterministic && key_tiles.size() > 1) {
+                                           int row, unsigned place, int visitors) {
+  if (!Tiles::kIsVaried && !args.has_line) return {index, batch, head, row, VisitKind::Uncounted, 0};
+  unsigned done = 0;
+  if (!args.deterministic && visitors > 1) {
     asm volatile("{ .reg .b64 counts; atom.acquire.gpu.global.add.u64 counts, [%2], 1; mov.b64 {%0, %1}, counts; }"
                  : "=r"(place), "=r"(done)
                  : "l"(args.visits + index)
                  : "memory");
   }
-  const bool is_last = place == key_tiles.size() - 1;
+  const bool is_last = place == visitors - 1;
   const unsigned awaited = kBackwardWarpgroups * (is_last || args.deterministic ? place : min(place, 1u));
   const VisitKind kind = place == 0 ? (is_last ? VisitKind::Only : VisitKind::First)
                          : is_last  ? VisitKind::Last
                                     : VisitKind::Middle;
-  return {index, batch, head, first_query, kind, done >= awaited ? 0 : awaited};
+  return {index, batch, head, row, kind, done >= awaited ? 0 : awaited};
 }
 
 __device__ __forceinline__ void await_turn(const VisitCounts* visits, const Visit& visit) {

@@ -40,9 +40,7 @@ __device__ __forceinline__ bool complete_sums(const BackwardArguments<Tiles>& ar
     KeySumParking<Tiles>(args.long_sums, blockIdx.x * kBackwardWarps + warp).add_to(sums...);
   }
   if (args.parts == 1) return true;
-  const int key_tiles = ceil_div(args.band.keys, Tiles::kKeys);
-  const int owner =
-      ((work.batch * args.grad_key.heads + work.kv_head) * key_tiles + work.key_tile) * kBackwardWarps + warp;
+  const int owner = work.number * kBackwardWarps + warp;
   KeySumParking<Tiles>(args.part_sums, owner * args.parts + work.part).take(sums...);
   __threadfence();
   __syncwarp();
@@ -62,6 +60,17 @@ __device__ __forceinline__ void round_scaled(float (&values)[kValues], const Sco
                                              uint32_t (&pairs)[kValues / 2]) {
 #pragma unroll
   for (int i = 0; i < kValues; ++i) values[i] *= scale.early * scale.folded;
+  arch::to_operand<Element>(values, pairs);
+}
+
+// And dV takes dropout's.
+template <typename Element, typename Tiles, int kValues>
+__device__ __forceinline__ void round_grad_value(float (&values)[kValues], const BackwardArguments<Tiles>& args,
+                                                 uint32_t (&pairs)[kValues / 2]) {
+  if constexpr (Tiles::kFlavour == Flavour::Full) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] *= args.dropout.keep_scale;
+  }
   arch::to_operand<Element>(values, pairs);
 }
 

@@ -15,8 +15,8 @@ class QueryWalk {
  public:
   template <typename Tiles>
   __device__ __forceinline__ QueryWalk(const BackwardArguments<Tiles>& args, Range blocks, unsigned key_tile,
-                                       unsigned first_step)
-      : blocks_(blocks) {
+                                       unsigned first_step, bool goes_round)
+      : blocks_(blocks), goes_round_(goes_round) {
     const unsigned inner = args.is_spread ? blocks.size() : args.group;
     outer_ = first_step / inner;
     inner_ = first_step % inner;
@@ -31,7 +31,7 @@ class QueryWalk {
   template <typename Tiles>
   __device__ __forceinline__ int block(const BackwardArguments<Tiles>& args) const {
     if (!args.is_spread) return blocks_.end - 1 - outer_;
-    if (!args.band.is_full()) return blocks_.begin + inner_;
+    if (!goes_round_) return blocks_.begin + inner_;
     const int block = blocks_.end - 1 - turned_ - inner_;
     return block < blocks_.begin ? block + blocks_.size() : block;
   }
@@ -45,7 +45,40 @@ class QueryWalk {
 
  private:
   Range blocks_;
+  bool goes_round_;
   int outer_, inner_, turned_;
+};
+
+// The query blocks of a key tile: those of the band, or a mask's list.
+template <typename Tiles>
+class QueryBlocks {
+ public:
+  __device__ __forceinline__ QueryBlocks(const BackwardArguments<Tiles>& args, const Sequence& sequence, int kv_head,
+                                         int key_tile) {
+    const MaskTable& table = args.changes.table;
+    if (Tiles::kIsVaried && table.lists != nullptr) {
+      places_ = {0, *table.count_at_keys(sequence.index, kv_head, key_tile)};
+      list_ = table.list_at_keys(sequence.index, kv_head, key_tile);
+    } else {
+      places_ = sequence.band.queries_seeing(key_tile * Tiles::kKeys, Tiles::kKeys).blocks(Tiles::kQueries);
+    }
+  }
+
+  __device__ __forceinline__ Range places() const { return places_; }
+
+  __device__ __forceinline__ bool are_all(const Band& band) const {
+    return band.is_full() && (list_ == nullptr || places_.size() * Tiles::kQueries >= band.queries);
+  }
+
+  __device__ __forceinline__ MaskTile at(int place, const Band& band, int key_tile) const {
+    if (list_ != nullptr) return list_[place];
+    const Range key_tiles = band.keys_seen_by(place * Tiles::kQueries, Tiles::kQueries).blocks(Tiles::kKeys);
+    return {place, Cover::Whole, key_tile - key_tiles.begin, key_tiles.size()};
+  }
+
+ private:
+  Range places_;
+  const MaskTile* list_ = nullptr;
 };
 
 // Every tile is drawn by ticket, the first too: in deterministic mode a tile waits for earlier ones, which must
@@ -58,35 +91,41 @@ __device__ __forceinline__ void load_query_blocks(const BackwardArguments<Tiles>
   typename Rings::VisitQueue::At visit_at;
   Cursor<Tiles::kQueryStages> query_at;
   Cursor<Tiles::kGradOutStages> grad_out_at;
-  for (unsigned ticket; (ticket = atomicAdd(args.tickets, 1)) < args.order.tiles();) {
-    const auto [flat_head, rank] = args.order.at(ticket);
-    const unsigned key_tile = unsigned(rank) / args.parts, part = unsigned(rank) % args.parts;
-    const Range blocks = args.band.queries_seeing(key_tile * Tiles::kKeys, Tiles::kKeys).blocks(Tiles::kQueries);
-    const unsigned tile_steps = blocks.size() * args.group, part_steps = ceil_div<unsigned>(tile_steps, args.parts);
+  int shelf_at = 0;
+  for (unsigned ticket; (ticket = atomicAdd(args.tickets, 1)) < args.tiles.template tickets<Tiles::kIsVaried>();) {
+    const DrawnTile tile = args.tiles.template at<Tiles::kIsVaried>(ticket, args.parts);
+    const int kv_head = tile.head, key_tile = unsigned(tile.rank) / args.parts, part = unsigned(tile.rank) % args.parts;
+    const int handle = shared.sequences.put(shelf_at, tile.sequence);
+    const QueryBlocks<Tiles> blocks(args, tile.sequence, kv_head, key_tile);
+    const unsigned tile_steps = blocks.places().size() * args.group;
+    const unsigned part_steps = ceil_div<unsigned>(tile_steps, args.parts);
     const int first_step = part * part_steps, steps = larger(smaller(part_steps, tile_steps - first_step), 0);
-    const int batch = unsigned(flat_head) / args.grad_key.heads, kv_head = unsigned(flat_head) % args.grad_key.heads;
-    shared.work.publish(work_at, {batch, kv_head, int(key_tile), int(part), steps});
+    shared.work.publish(work_at, {handle, kv_head, key_tile, part, tile.first_of_head + key_tile, steps});
     if (steps == 0) continue;
 
-    QueryWalk walk(args, blocks, key_tile, first_step);
+    const auto& sequence = shared.sequences.get(handle, args.tiles);
+    QueryWalk walk(args, blocks.places(), key_tile, first_step, blocks.are_all(sequence.band));
 #pragma unroll 1
     for (int left = steps; left > 0; --left, walk.advance(args)) {
-      const int head = kv_head * args.group + walk.head_in_group(args), block = walk.block(args);
-      const int index = (batch * args.grad_query.heads + head) * args.workspace.blocks_per_head + block;
-      const int first_query = block * Tiles::kQueries;
-      const Visit visit = join_line(args, index, batch, head, first_query, key_tile);
+      const MaskTile block = blocks.at(walk.block(args), sequence.band, key_tile);
+      const int batch = sequence.query_batch, head = kv_head * args.group + walk.head_in_group(args);
+      const int index = sequence.first_block + head * args.workspace.blocks_per_head + block.index;
+      const int first_query = block.index * Tiles::kQueries, row = args.tiles.query_row(sequence) + first_query;
+      const StepNote note(args.changes, sequence.band,
+                          {first_query, Tiles::kQueries, key_tile * Tiles::kKeys, Tiles::kKeys}, block.cover);
+      const Visit visit = join_line(args, index, batch, head, row, block.place, block.visitors);
       shared.visits.publish(visit_at, visit);
       shared.query_pipe.wait_until_empty(query_at);
       shared.visit[query_at.stage()] = visit;
+      if constexpr (Tiles::kIsVaried) shared.note[query_at.stage()] = note;
       arch::Barrier& query_full = shared.query_pipe.claim(query_at, Rings::QueryTile::kBytes + kBlockBytes);
-      shared.query[query_at.stage()].load(args.query_map, batch, head, first_query, query_full);
+      shared.query[query_at.stage()].load(args.query_map, batch, head, row, query_full);
       arch::load_bytes(arch::shared_address(&shared.block[query_at.stage()]), args.workspace.blocks + index,
                        kBlockBytes, query_full);
       query_at.advance();
-      if constexpr (Tiles::kGradOutStages == 1)
-        Rings::GradOutTile::prefetch(args.grad_out_map, batch, head, first_query);
+      if constexpr (Tiles::kGradOutStages == 1) Rings::GradOutTile::prefetch(args.grad_out_map, batch, head, row);
       arch::Barrier& grad_out_full = shared.grad_out_pipe.claim(grad_out_at, Rings::GradOutTile::kBytes);
-      shared.grad_out[grad_out_at.stage()].load(args.grad_out_map, batch, head, first_query, grad_out_full);
+      shared.grad_out[grad_out_at.stage()].load(args.grad_out_map, batch, head, row, grad_out_full);
       grad_out_at.advance();
     }
   }
@@ -100,16 +139,17 @@ __device__ __forceinline__ void load_key_tiles(const BackwardArguments<Tiles>& a
   TileQueue::At work_at;
   Cursor<Tiles::kKeyStages> at;
   for (BackwardWork work; (work = shared.work.take_as_thread(work_at)).steps >= 0; at.advance()) {
-    const int first_key = work.key_tile * Tiles::kKeys;
+    const auto& sequence = shared.sequences.get(work.sequence, args.tiles);
+    const int batch = sequence.key_batch, row = args.tiles.key_row(sequence) + work.key_tile * Tiles::kKeys;
     // The slots are busy until the tile before this one ends; by then the data can be in L2.
     if constexpr (Tiles::kKeyStages == 1) {
-      Rings::KeyTile::prefetch(args.key_map, work.batch, work.kv_head, first_key);
-      Rings::ValueTile::prefetch(args.value_map, work.batch, work.kv_head, first_key);
+      Rings::KeyTile::prefetch(args.key_map, batch, work.kv_head, row);
+      Rings::ValueTile::prefetch(args.value_map, batch, work.kv_head, row);
     }
     arch::Barrier& key_full = shared.key_pipe.claim(at, Rings::KeyTile::kBytes);
-    shared.key[at.stage()].load(args.key_map, work.batch, work.kv_head, first_key, key_full);
+    shared.key[at.stage()].load(args.key_map, batch, work.kv_head, row, key_full);
     arch::Barrier& value_full = shared.value_pipe.claim(at, Rings::ValueTile::kBytes);
-    shared.value[at.stage()].load(args.value_map, work.batch, work.kv_head, first_key, value_full);
+    shared.value[at.stage()].load(args.value_map, batch, work.kv_head, row, value_full);
   }
   shared.value_pipe.drain(at);
 }

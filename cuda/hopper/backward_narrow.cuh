@@ -9,6 +9,7 @@
 
 #include "hopper/backward_grad_query.cuh"
 #include "hopper/backward_key_sums.cuh"
+#include "hopper/backward_softmax.cuh"
 
 namespace attnmux::hopper {
 
@@ -60,8 +61,7 @@ __device__ __forceinline__ void narrow_clerk(const BackwardArguments<Tiles>& arg
 
     arch::fence_for_async_reads();  // here, where no maths waits for it
     if (completes(visit.kind)) {
-      const int row = visit.first_query + Scratch::own_query(warpgroup),
-                column = Scratch::own_panel(warpgroup) * kPanelColumns;
+      const int row = visit.row + Scratch::own_query(warpgroup), column = Scratch::own_panel(warpgroup) * kPanelColumns;
       arch::store_box(args.grad_query_map, {visit.batch, visit.head, row, column}, tray);
     } else if (visit.kind == VisitKind::First) {
       arch::store_bytes(sums, tray, kBytes);
@@ -150,6 +150,7 @@ __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& arg
     auto& key = shared.key[key_at.stage()];
     auto& value = shared.value[key_at.stage()];
     const int first_key = arch::uniform(shared.work.peek(work_at).key_tile) * Tiles::kKeys + warpgroup * 64;
+    const int sequence = Tiles::kIsVaried ? arch::uniform(shared.work.peek(work_at).sequence) : 0;
     float grad_key[Tiles::kHeadDim / 2], grad_value[Tiles::kValueDim / 2], grad_query[kShareQueries / 2];
     VisitKind previous_kind{}, older_kind{};
     clear(grad_key);
@@ -174,11 +175,10 @@ __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& arg
     for (int step = 0; step < steps; ++step) {
       park_if_long<Element>(args, step, warp, grad_key, grad_value);
       const auto& query = shared.query[query_at.stage()];
-      const auto& block = shared.block[query_at.stage()];
       const auto& grad_out = shared.grad_out[grad_out_at.stage()];
       float weights[Map::kValues], gradient[Map::kValues];
       shared.query_pipe.wait_until_full(query_at);
-      const QueryBlockHeader header = block.header;
+      StepSoftmax<Element, Tiles, Map, 64, 64> softmax(args, shared, query_at.stage(), sequence, first_key);
       const VisitKind kind = shared.visit[query_at.stage()].kind;
       stagger.take_turn();
       arch::start_product<Element, Tiles::kHeadDim>(weights, key.template operand<SumOver::Columns>(warpgroup * 64),
@@ -186,22 +186,23 @@ __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& arg
       // dQ finished long ago, but without this wait ptxas would add one for S.
       arch::finish_products<1>(grad_query);
       if (step >= 2) fill_tray<Element>(args, shared, warpgroup, visit_at, older_kind, grad_query);
-      LaneValues<Map> bias(block.exponent_bias, 0);
+      LaneValues<Map> bias = softmax.exponent_bias();
       shared.grad_out_pipe.wait_until_full(grad_out_at);
       arch::start_product<Element, Tiles::kValueDim>(gradient, value.template operand<SumOver::Columns>(warpgroup * 64),
                                                      grad_out.template operand<SumOver::Columns>(), false);
       stagger.pass_turn();
 
-      arch::finish_products<1>(weights);
-      prepare_recomputed_scores<Map, Tiles::kQueries>(weights, header, args.workspace.offsets, args.scale, args.band,
-                                                      {header.first_query, Tiles::kQueries, first_key, 64});
-      if constexpr (!kLoadsEarly) bias = LaneValues<Map>(block.exponent_bias, 0);
-      recompute_weights<Map>(weights, header, bias, args.scale);
-      arch::pin(weights);
-      LaneValues<Map> delta(block.delta, 0);
-      arch::finish_products<0>(gradient);
-      if constexpr (!kLoadsEarly) delta = LaneValues<Map>(block.delta, 0);
-      to_score_gradient<Map>(gradient, weights, delta);
+      if constexpr (Tiles::kFlavour == Flavour::Full) {
+        softmax.run_full(weights, gradient);
+      } else {
+        arch::finish_products<1>(weights);
+        softmax.ready_scores(weights);
+        softmax.weigh(weights, kLoadsEarly ? bias : softmax.exponent_bias());
+        arch::pin(weights);
+        const LaneValues<Map> delta = softmax.delta();
+        arch::finish_products<0>(gradient);
+        to_score_gradient<Map>(gradient, weights, kLoadsEarly ? delta : softmax.delta());
+      }
       uint32_t rounded_weights[Map::kValues / 2], grad_scores[Map::kValues / 2];
       arch::to_operand<Element>(weights, rounded_weights);
       arch::to_operand<Element>(gradient, grad_scores);
@@ -243,11 +244,12 @@ __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& arg
     const BackwardWork work = shared.work.take_as_warp(work_at);
     const bool has_sums = complete_sums<Element>(args, work, warp, grad_key, grad_value);
     const auto store = [&](const auto& pairs, const CUtensorMap& map) {
-      if (has_sums)
-        value.store_through(warp * 16, pairs, map, work.batch, work.kv_head, work.key_tile * Tiles::kKeys + warp * 16);
+      const auto& own = shared.sequences.get(work.sequence, args.tiles);
+      const int row = args.tiles.key_row(own) + work.key_tile * Tiles::kKeys + warp * 16;
+      if (has_sums) value.store_through(warp * 16, pairs, map, own.key_batch, work.kv_head, row);
     };
     uint32_t value_pairs[Tiles::kValueDim / 4], key_pairs[Tiles::kHeadDim / 4];
-    arch::to_operand<Element>(grad_value, value_pairs);
+    round_grad_value<Element>(grad_value, args, value_pairs);
     round_scaled<Element>(grad_key, args.scale, key_pairs);
     store(value_pairs, args.grad_value_map);
     if (steps >= 1) {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/backward_prepare.cuh"
-#include "common/schedule.h"
 #include "hopper/pipe.cuh"
 #include "hopper/shared_tile.cuh"
+#include "hopper/tile_source.cuh"
 
 namespace attnmux::hopper {
 
@@ -25,10 +25,9 @@ struct BackwardArguments {
   CUtensorMap query_map, key_map, value_map, grad_out_map, grad_query_map, grad_key_map, grad_value_map;
   TensorView grad_query, grad_key, grad_value;
   BackwardWorkspace<Tiles::kQueries, Tiles::kHeadDim> workspace;
-  Band band;
   ScoreScale scale;
-  TileOrder order;  // over KV heads; a rank is a key tile and one of its parts
-  int group;        // query heads for each KV head
+  TileSource tiles;  // over KV heads; a rank is a key tile and one of its parts
+  int group;         // query heads for each KV head
   int parts;
   bool deterministic;
   bool has_line;         // see backward_grad_query.cuh
@@ -38,11 +37,15 @@ struct BackwardArguments {
   VisitCounts* visits;   // from here on, workspace counters: one for each query block
   unsigned* tickets;     //
   unsigned* parts_done;  // one for each warp of each key tile
+  ScoreChanges changes;
+  Dropout dropout;
 };
 
 struct BackwardWork {
-  int batch, kv_head, key_tile, part;
-  int steps;  // negative when the work has run out
+  int sequence;  // a handle of the shelf's
+  int kv_head, key_tile, part;
+  int number;  // of the key tile, among those of all heads
+  int steps;   // negative when the work has run out
 };
 
 // A step's place among those that sum one query block's dQ. Without a line it is uncounted.
@@ -52,8 +55,8 @@ __device__ __forceinline__ bool completes(VisitKind kind) { return kind >= Visit
 
 // One step's call at the dQ sums of its query block. See backward_grad_query.cuh.
 struct Visit {
-  int index;  // of the block; negative when the work has run out
-  int batch, head, first_query;
+  int index;             // of the block; negative when the work has run out
+  int batch, head, row;  // in the views
   VisitKind kind;
   unsigned awaited;  // what VisitCounts::done must reach before the sums may be touched
 };
@@ -79,7 +82,8 @@ struct BackwardRings {
   GradOutTile grad_out[Tiles::kGradOutStages];
   BackwardScratch<Tiles, Tiles::kIsWide> scratch;
   Block block[Tiles::kQueryStages];  // travels with Q
-  Visit visit[Tiles::kQueryStages];  // as does this
+  Visit visit[Tiles::kQueryStages];  // as do these
+  StepNote note[Tiles::kQueryStages];
   Pipe<Tiles::kKeyStages> key_pipe, value_pipe;
   Pipe<Tiles::kQueryStages> query_pipe;
   Pipe<Tiles::kGradOutStages> grad_out_pipe;
@@ -87,6 +91,7 @@ struct BackwardRings {
   Pipe<1> visit_pipe[kBackwardWarpgroups];
   TileQueue work;
   VisitQueue visits;
+  SequenceShelf<Tiles::kIsVaried, 6> sequences;  // one with the maths warps, four in the queue, and one being drawn
 };
 
 }  // namespace attnmux::hopper

@@ -8,6 +8,7 @@
 #include "arch/fragment_store.cuh"
 #include "hopper/backward_grad_query.cuh"
 #include "hopper/backward_key_sums.cuh"
+#include "hopper/backward_softmax.cuh"
 
 namespace attnmux::hopper {
 
@@ -60,8 +61,7 @@ __device__ __forceinline__ void send_grad_query(const BackwardArguments<Tiles>& 
     }
     uint32_t pairs[kValues / 2];
     round_scaled<Element>(share, args.scale, pairs);
-    arch::store_rows_transposed(pairs,
-                                arch::Corner::of(args.grad_query, visit.batch, visit.head, visit.first_query, column));
+    arch::store_rows_transposed(pairs, arch::Corner::of(args.grad_query, visit.batch, visit.head, visit.row, column));
   } else if (kind == VisitKind::First) {
     for_each_vector([](float4* vector, float x, float y, float z, float w) { __stcg(vector, float4{x, y, z, w}); });
   } else {
@@ -92,6 +92,7 @@ __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args,
     const auto& key = shared.key[key_at.stage()];
     const auto& value = shared.value[key_at.stage()];
     const int first_key = arch::uniform(shared.work.peek(work_at).key_tile) * Tiles::kKeys;
+    const int sequence = Tiles::kIsVaried ? arch::uniform(shared.work.peek(work_at).sequence) : 0;
     float grad_key[2][Tiles::kKeys / 2], grad_value[2][Tiles::kKeys / 2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) clear(grad_key[i]), clear(grad_value[i]);
@@ -101,29 +102,33 @@ __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args,
     for (int step = 0; step < steps; ++step, trade_at.advance()) {
       park_if_long<Element>(args, step, warp, grad_key[0], grad_key[1], grad_value[0], grad_value[1]);
       const auto& query = shared.query[query_at.stage()];
-      const auto& block = shared.block[query_at.stage()];
       const auto& grad_out = shared.grad_out[grad_out_at.stage()];
       auto& all_weights = shared.scratch.weights[trade_at.stage()];
       auto& all_grad_scores = shared.scratch.grad_scores[trade_at.stage()];
       float weights[Map::kValues], gradient[Map::kValues];
       uint32_t pairs[Map::kValues / 2];
       shared.query_pipe.wait_until_full(query_at);
-      const QueryBlockHeader header = block.header;
-      const LaneValues<Map> bias(block.exponent_bias, 0), delta(block.delta, 0);
+      StepSoftmax<Element, Tiles, Map, kOwnKeys, kOwnKeys> softmax(args, shared, query_at.stage(), sequence,
+                                                                   first_key + own_key);
+      const LaneValues<Map> bias = softmax.exponent_bias(), delta = softmax.delta();
       arch::start_product<Element, Tiles::kHeadDim>(weights, query.template operand<SumOver::Columns>(),
                                                     key.template operand<SumOver::Columns>(own_key), false);
       shared.grad_out_pipe.wait_until_full(grad_out_at);
       arch::start_product<Element, Tiles::kValueDim>(gradient, grad_out.template operand<SumOver::Columns>(),
                                                      value.template operand<SumOver::Columns>(own_key), false);
-      const ScoreBlock position{header.first_query, Tiles::kQueries, first_key + own_key, kOwnKeys};
-      arch::finish_products<1>(weights);
-      prepare_recomputed_scores<Map, Tiles::kQueries>(weights, header, args.workspace.offsets, args.scale, args.band,
-                                                      position);
-      recompute_weights<Map>(weights, header, bias, args.scale);
+      if constexpr (Tiles::kFlavour == Flavour::Full) {
+        softmax.run_full(weights, gradient);
+      } else {
+        arch::finish_products<1>(weights);
+        softmax.ready_scores(weights);
+        softmax.weigh(weights, bias);
+      }
       arch::to_operand<Element>(weights, pairs);
       all_weights.write_transposed(pairs, own_key, 0);
-      arch::finish_products<0>(gradient);
-      to_score_gradient<Map>(gradient, weights, delta);
+      if constexpr (Tiles::kFlavour != Flavour::Full) {
+        arch::finish_products<0>(gradient);
+        to_score_gradient<Map>(gradient, weights, delta);
+      }
       arch::to_operand<Element>(gradient, pairs);
       all_grad_scores.write_transposed(pairs, own_key, 0);
       arch::fence_for_async_reads();
@@ -162,15 +167,15 @@ __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args,
 
     const BackwardWork work = shared.work.take_as_warp(work_at);
     if (complete_sums<Element>(args, work, warp, grad_key[0], grad_key[1], grad_value[0], grad_value[1])) {
+      const auto& own = shared.sequences.get(work.sequence, args.tiles);
+      const int batch = own.key_batch, row = args.tiles.key_row(own) + first_key;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         uint32_t pairs[Tiles::kKeys / 4];
-        arch::to_operand<Element>(grad_value[i], pairs);
-        arch::store_rows_transposed(
-            pairs, arch::Corner::of(args.grad_value, work.batch, work.kv_head, first_key, own_column(i)));
+        round_grad_value<Element>(grad_value[i], args, pairs);
+        arch::store_rows_transposed(pairs, arch::Corner::of(args.grad_value, batch, work.kv_head, row, own_column(i)));
         round_scaled<Element>(grad_key[i], args.scale, pairs);
-        arch::store_rows_transposed(
-            pairs, arch::Corner::of(args.grad_key, work.batch, work.kv_head, first_key, own_column(i)));
+        arch::store_rows_transposed(pairs, arch::Corner::of(args.grad_key, batch, work.kv_head, row, own_column(i)));
       }
     }
   }

@@ -6,7 +6,8 @@
 //   maths warpgroups     start Q*K for block j together with P*V for block j-1, then take the softmax of block j.
 //                        They take turns to start products, so that one's softmax runs under another's products.
 //
-// Shared memory: rings of Q, K and V tiles. With two Q stages, O leaves through the rows that held its Q.
+// Shared memory (forward_loaders.cuh): rings of Q, K and V tiles. With two Q stages, O leaves through the rows that
+// held its Q.
 //
 // Barriers: each ring is a Pipe. K is released when its scores land, V when its product ends, and Q after the tile's
 // last scores or, if O leaves through it, once TMA has read O. The turn is a token passed round named barriers; every
@@ -17,105 +18,13 @@
 
 #include "arch/fragment_map.cuh"
 #include "arch/fragment_store.cuh"
+#include "common/dropout.cuh"
 #include "common/long_sum.cuh"
-#include "common/schedule.h"
+#include "hopper/forward_loaders.cuh"
 #include "hopper/host.h"
-#include "hopper/pipe.cuh"
-#include "hopper/shared_tile.cuh"
 #include "hopper/tiles.h"
 
 namespace attnmux::hopper {
-
-struct ForwardArguments {
-  CUtensorMap query_map, key_map, value_map, out_map;
-  TensorView out;
-  RowStats* stats;
-  Band band;
-  ScoreScale scale;
-  TileOrder order;
-  int group;          // query heads for each KV head
-  float* long_sums;   // null when no tile is too long for one sum
-  unsigned* tickets;  // null when every block has one tile
-};
-
-// A second Q stage lets the next tile's first product start early, and lets O leave through the first.
-template <typename Tiles>
-constexpr bool kHasSpareQuery = Tiles::kQueryStages > 1;
-
-struct ForwardWork {
-  int batch, head, first_query;
-  Range key_blocks;  // empty when the work has run out
-};
-
-template <typename Tiles>
-struct ForwardStorage {
-  static constexpr int kQueries = 64 * Tiles::kWarpgroups;
-  using QueryTile = SharedTile<kQueries, Tiles::kHeadDim>;
-  using KeyTile = SharedTile<Tiles::kKeys, Tiles::kHeadDim>;
-  using ValueTile = SharedTile<Tiles::kKeys, Tiles::kValueDim>;
-
-  QueryTile query[Tiles::kQueryStages];
-  KeyTile key[Tiles::kKeyStages];
-  ValueTile value[Tiles::kKeyStages];
-  Pipe<Tiles::kQueryStages> query_pipe;
-  Pipe<Tiles::kKeyStages> key_pipe;
-  Pipe<Tiles::kKeyStages> value_pipe;
-  WorkQueue<ForwardWork> work;
-};
-
-template <typename Tiles>
-__device__ __forceinline__ void load_queries_and_keys(const ForwardArguments& args, ForwardStorage<Tiles>& shared) {
-  using Storage = ForwardStorage<Tiles>;
-  WorkQueue<ForwardWork>::At work_at;
-  Cursor<Tiles::kQueryStages> query_at;
-  Cursor<Tiles::kKeyStages> key_at;
-  const unsigned tiles = args.order.tiles();
-  for (unsigned ticket = blockIdx.x; ticket < tiles;) {
-    const auto [flat_head, rank] = args.order.at(ticket);
-    const int batch = unsigned(flat_head) / args.out.heads, head = unsigned(flat_head) % args.out.heads;
-    const int first_query = (args.order.ranks - 1 - rank) * Storage::kQueries;
-    Range blocks = args.band.keys_seen_by(first_query, Storage::kQueries).blocks(Tiles::kKeys);
-    if (blocks.size() == 0) blocks = {0, 1};  // one masked block gives queries with no key their zeros
-    shared.work.publish(work_at, {batch, head, first_query, blocks});
-
-    const auto load_key = [&, kv_head = unsigned(head) / args.group](int block) {
-      arch::Barrier& full = shared.key_pipe.claim(key_at, Storage::KeyTile::kBytes);
-      shared.key[key_at.stage()].load(args.key_map, batch, kv_head, block * Tiles::kKeys, full);
-      key_at.advance();
-    };
-    // A single Q stage comes free only after the slot for the first K does.
-    int block = blocks.end - 1;
-    if constexpr (!kHasSpareQuery<Tiles>) {
-      Storage::QueryTile::prefetch(args.query_map, batch, head, first_query);
-      load_key(block--);
-    }
-    arch::Barrier& full = shared.query_pipe.claim(query_at, Storage::QueryTile::kBytes);
-    shared.query[query_at.stage()].load(args.query_map, batch, head, first_query, full);
-    query_at.advance();
-#pragma unroll 1
-    while (block >= blocks.begin) load_key(block--);
-
-    // Every tile draws once, so the counter wraps back to zero with the launch's last draw.
-    ticket = args.tickets == nullptr ? tiles : gridDim.x + atomicInc(args.tickets, tiles - 1);
-  }
-  shared.work.publish(work_at, {});
-}
-
-template <typename Tiles>
-__device__ __forceinline__ void load_values(const ForwardArguments& args, ForwardStorage<Tiles>& shared) {
-  WorkQueue<ForwardWork>::At work_at;
-  Cursor<Tiles::kKeyStages> value_at;
-  for (ForwardWork work; (work = shared.work.take_as_thread(work_at)).key_blocks.size() > 0;) {
-    const int kv_head = unsigned(work.head) / args.group;
-#pragma unroll 1
-    for (int block = work.key_blocks.end - 1; block >= work.key_blocks.begin; --block) {
-      arch::Barrier& full = shared.value_pipe.claim(value_at, ForwardStorage<Tiles>::ValueTile::kBytes);
-      shared.value[value_at.stage()].load(args.value_map, work.batch, kv_head, block * Tiles::kKeys, full);
-      value_at.advance();
-    }
-  }
-  shared.value_pipe.drain(value_at);
-}
 
 // One maths warpgroup. Its members all live in registers.
 template <typename Element, typename Tiles>
@@ -137,9 +46,11 @@ class ForwardWarpgroup {
     while (true) {
       const int top = top_block(work);
       softmax_.reset();
+      draw_dropout(work);
       accept_scores(work, top);
       softmax_.exponentiate(scores_, args_.scale);
       arch::to_operand<Element>(scores_, weights_);
+      drop_weights();
       release_output_rows();
 
 #pragma unroll 1
@@ -148,6 +59,7 @@ class ForwardWarpgroup {
         start_scores();
         start_output(summed > 1);
         pass_turn();
+        draw_dropout(work);
         arch::finish_products<1>(scores_);
         accept_scores(work, top - summed);
         arch::finish_products<0>(out_);
@@ -157,6 +69,7 @@ class ForwardWarpgroup {
           softmax_.template rescale<OutMap>(out_);
           arch::to_operand<Element>(scores_, weights_);
         }
+        drop_weights();
         if (summed % kLongestSumBlocks == 0) {
           if (summed > kLongestSumBlocks) parked_output().add_to(out_, softmax_, args_.scale);
           parked_output().take(out_, softmax_);
@@ -188,10 +101,19 @@ class ForwardWarpgroup {
  private:
   __device__ __forceinline__ int first_query(const ForwardWork& work) const { return work.first_query + index_ * 64; }
 
+  __device__ __forceinline__ decltype(auto) sequence(const ForwardWork& work) const {
+    return shared_.sequences.get(work.sequence, args_.tiles);
+  }
+
+  __device__ __forceinline__ ScoreBlock score_block(const ForwardWork& work, int block) const {
+    return {first_query(work), 64, block * Tiles::kKeys, Tiles::kKeys};
+  }
+
   // The last key block that this warpgroup's own queries see, or else the tile's first.
   __device__ __forceinline__ int top_block(const ForwardWork& work) const {
-    const Range blocks = args_.band.keys_seen_by(first_query(work), 64).blocks(Tiles::kKeys);
-    return larger(blocks.end - 1, work.key_blocks.begin);
+    if (Tiles::kIsVaried && args_.changes.table.lists != nullptr) return work.key_blocks.end - 1;
+    const Range blocks = sequence(work).band.keys_seen_by(first_query(work), 64).blocks(Tiles::kKeys);
+    return larger((Tiles::kIsVaried ? arch::uniform(blocks.end) : blocks.end) - 1, work.key_blocks.begin);
   }
 
   __device__ __forceinline__ Parked parked_output() const {
@@ -206,6 +128,7 @@ class ForwardWarpgroup {
   }
 
   __device__ __forceinline__ void start_scores() {
+    if constexpr (Tiles::kIsVaried) note_ = shared_.notes[key_at_.stage()];
     take_turn();
     arch::start_product<Element, Tiles::kHeadDim>(
         scores_, shared_.query[query_at_.stage()].template operand<SumOver::Columns>(index_ * 64),
@@ -224,14 +147,34 @@ class ForwardWarpgroup {
         out_, weights_, shared_.value[value_at_.stage()].template operand<SumOver::Rows>(), accumulate);
   }
 
+  __device__ __forceinline__ bool has_dropout() const {
+    return Tiles::kFlavour == Flavour::Full && args_.dropout.state != nullptr;
+  }
+
+  __device__ __forceinline__ void draw_dropout(const ForwardWork& work) {
+    kept_ = {};
+    if (has_dropout()) kept_.draw(args_.dropout, sequence(work).index, work.head, score_block(work, note_.index()));
+  }
+
+  __device__ __forceinline__ void drop_weights() {
+    if (has_dropout()) kept_.drop(weights_);
+  }
+
   __device__ __forceinline__ void accept_scores(const ForwardWork& work, int block) {
+    if constexpr (Tiles::kIsVaried) note_.make_uniform();
     shared_.key_pipe.release(key_at_);
     if (block == work.key_blocks.begin) {
       if constexpr (!kHasSpareQuery<Tiles>) shared_.query_pipe.empty(query_at_).arrive_as_warp();
       query_at_.advance();
     }
-    prepare_scores<ScoreMap>(scores_, args_.scale, args_.band,
-                             {first_query(work), 64, block * Tiles::kKeys, Tiles::kKeys});
+    if constexpr (Tiles::kIsVaried) {
+      scale_and_cap<Tiles::kFlavour>(scores_, args_.scale, args_.changes);
+      if (!note_.needs_bias_or_mask()) return;
+      bias_and_mask<Element, ScoreMap, Tiles::kKeys>(scores_, args_.changes, scored_head(sequence(work), work.head),
+                                                     score_block(work, note_.index()), note_.cover());
+    } else {
+      prepare_scores<ScoreMap>(scores_, args_.scale, args_.tiles.band, score_block(work, block));
+    }
   }
 
   // Lets the blocks above this warpgroup's diagonal go by, then computes the first scores.
@@ -255,22 +198,28 @@ class ForwardWarpgroup {
     if (top_block(work) - work.key_blocks.begin >= kLongestSumBlocks)
       parked_output().add_to(out_, softmax_, args_.scale);
     const TensorView& out = args_.out;
-    const int64_t head_start = int64_t(work.batch * out.heads + work.head) * out.length;
+    const auto& own = sequence(work);
+    const int64_t head_start = own.flat_query(out, work.head, args_.tiles.is_packed<Tiles::kIsVaried>());
+    const bool has_sink = Tiles::kIsVaried && args_.sinks != nullptr && arch::uniform(own.index) >= 0;
     float normaliser[ScoreMap::kQueries];
     softmax_.finish(normaliser, args_.scale, args_.stats ? args_.stats + head_start : nullptr, first_query(work),
-                    out.length);
+                    own.band.queries, has_sink ? args_.sinks + work.head : nullptr);
+    if constexpr (Tiles::kFlavour == Flavour::Full) {
+#pragma unroll
+      for (int q = 0; q < ScoreMap::kQueries; ++q) normaliser[q] *= args_.dropout.keep_scale;
+    }
     uint32_t pairs[OutMap::kValues / 2];
 #pragma unroll
     for (int i = 0; i < OutMap::kValues; i += 2) {
       const float factor = normaliser[OutMap::query_slot(i)];
       pairs[i / 2] = arch::pack<Element>(out_[i] * factor, out_[i + 1] * factor);
     }
-    const int row = work.first_query + warp_ * 16;
+    const int batch = own.query_batch, row = args_.tiles.query_row(own) + work.first_query + warp_ * 16;
     if constexpr (kHasSpareQuery<Tiles>) {
-      shared_.query[output_at_.stage()].store_through(warp_ * 16, pairs, args_.out_map, work.batch, work.head, row);
+      shared_.query[output_at_.stage()].store_through(warp_ * 16, pairs, args_.out_map, batch, work.head, row);
       holds_output_rows_ = true;
     } else {
-      arch::store_rows(pairs, arch::Corner::of(out, work.batch, work.head, row));
+      arch::store_rows(pairs, arch::Corner::of(out, batch, work.head, row));
     }
   }
 
@@ -290,6 +239,8 @@ class ForwardWarpgroup {
   Cursor<Tiles::kKeyStages> key_at_;
   Cursor<Tiles::kKeyStages> value_at_;
   bool holds_output_rows_ = false;
+  StepNote note_;
+  KeptScores<ScoreMap> kept_;
   OnlineSoftmax<ScoreMap, Tiles::kSlack> softmax_;
   float scores_[ScoreMap::kValues];
   uint32_t weights_[ScoreMap::kValues / 2];
@@ -312,6 +263,7 @@ __global__ void __launch_bounds__((Tiles::kWarpgroups + 1) * arch::kWarpgroupSiz
     arch::fence_for_async_reads();
   }
   __syncthreads();
+  if constexpr (Tiles::kIsVaried) arch::wait_for_previous_kernel();
 
   const int warp = arch::warp_index();
   if (warp < arch::kWarpgroupWarps) {
@@ -336,24 +288,38 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   if (kHasSpareQuery<Tiles>) args.out_map = tensor_map(params.out, 16);
   args.out = params.out;
   args.stats = params.stats;
-  args.band = params.band;
-  args.scale = ScoreScale::of(params.scale);
+  args.scale = score_scale(params);
   args.group = query.heads / key.heads;
-  args.order = TileOrder::plan(params.band, query.batch * query.heads, ceil_div(query.length, Storage::kQueries),
-                               device.multiprocessors);
-  const int blocks = smaller(args.order.tiles(), device.multiprocessors);
+  const Variations& variations = params.variations;
+  args.dropout = variations.dropout;
+  args.sinks = variations.sinks;
+
+  // The counter may need clearing, which must not come between a pass and the kernel chained to it.
+  const bool has_mask = variations.mask.data != nullptr, has_pass = has_mask || variations.is_packed();
+  args.tickets = has_pass ? ticket_counter(launch) : nullptr;
+  args.changes = ScoreChanges::of(variations, forward_mask_table(params, Storage::kQueries, Tiles::kKeys, launch));
+  args.tiles = {params.band, {}, query.heads, ceil_div(query.length, Storage::kQueries)};
+  if (variations.is_packed()) {
+    args.tiles.packed =
+        plan_packed_tiles(params, {false, Storage::kQueries, query.heads, device.multiprocessors}, launch);
+  } else {
+    args.tiles.order = TileOrder::plan(params.band, query.batch * query.heads, args.tiles.tiles_per_head,
+                                       device.multiprocessors, 1, has_mask);
+  }
+  const int blocks = smaller(args.tiles.most_tickets(), device.multiprocessors);
+  if (!has_pass && args.tiles.most_tickets() > blocks) args.tickets = ticket_counter(launch);
+
   using Warpgroup = ForwardWarpgroup<Element, Tiles>;
   const size_t parked_bytes = blocks * Tiles::kWarpgroups * arch::kWarpgroupWarps * Warpgroup::Parked::kBytes;
   const bool is_long = key.length > Warpgroup::kLongestSumBlocks * Tiles::kKeys;
   args.long_sums = is_long ? static_cast<float*>(launch.allocate(parked_bytes)) : nullptr;
-  args.tickets = args.order.tiles() > blocks ? ticket_counter(launch) : nullptr;
   launch_kernel<forward_kernel<Element, Tiles>>(
-      {blocks, (Tiles::kWarpgroups + 1) * arch::kWarpgroupSize, sizeof(Storage)}, launch, args);
+      {blocks, (Tiles::kWarpgroups + 1) * arch::kWarpgroupSize, sizeof(Storage), has_pass}, launch, args);
 }
 
 template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_forward(const ForwardParams& params, const Launch& launch) {
-  launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim>>(params, launch);
+  launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFlavour>>(by_sequence(params), launch);
 }
 
 }  // namespace attnmux::hopper

@@ -1,21 +1,29 @@
 // The tile table: one row for each head-dim bucket. docs/kernels.md says what limits each.
 #pragma once
 
+#include "common/variations.h"
+
 namespace attnmux::hopper {
 
-template <int kQK, int kV>
-struct ForwardTiles {
+template <int kQK, int kV, Flavour kBuilt>
+struct Instance {
   static constexpr int kHeadDim = kQK, kValueDim = kV;
-  static constexpr int kWarpgroups = kQK <= 64 ? 3 : 2;  // of 64 queries each
+  static constexpr Flavour kFlavour = kBuilt;
+  static constexpr bool kIsVaried = kBuilt != Flavour::Plain;
+};
+
+template <int kQK, int kV, Flavour kBuilt>
+struct ForwardTiles : Instance<kQK, kV, kBuilt> {
+  // Of 64 queries each. Three leave too few registers for anything but plain scores.
+  static constexpr int kWarpgroups = kQK <= 64 && kBuilt == Flavour::Plain ? 3 : 2;
   static constexpr int kKeys = kQK <= 192 ? 128 : 80;
   static constexpr int kQueryStages = kQK <= 64 ? 3 : kQK <= 128 ? 2 : 1;
   static constexpr int kKeyStages = kQK <= 64 ? 4 : 2;  // of K, and of V
   static constexpr int kSlack = 5;                      // see OnlineSoftmax
 };
 
-template <int kQK, int kV>
-struct BackwardTiles {
-  static constexpr int kHeadDim = kQK, kValueDim = kV;
+template <int kQK, int kV, Flavour kBuilt>
+struct BackwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr bool kIsWide = kQK > 128;
   static constexpr int kQueries = kQK <= 64 ? 128 : 64;
   static constexpr int kKeys = kIsWide ? 80 : 128;

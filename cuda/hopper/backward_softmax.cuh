@@ -1,0 +1,79 @@
+// One step's way from S and dP to P and dS, for both of backward's maths loops.
+#pragma once
+
+#include "hopper/backward_rings.cuh"
+
+namespace attnmux::hopper {
+
+// Made once the step's Q has landed. `first_key` is a multiple of kKeyAlignment.
+template <typename Element, typename Tiles, typename Map, int kKeys, int kKeyAlignment>
+class StepSoftmax {
+ public:
+  __device__ __forceinline__ StepSoftmax(const BackwardArguments<Tiles>& args, const BackwardRings<Tiles>& shared,
+                                         int stage, int sequence, int first_key)
+      : args_(args),
+        shared_(shared),
+        stage_(stage),
+        sequence_(sequence),
+        header_(shared.block[stage].header),
+        position_{header_.first_query, Tiles::kQueries, first_key, kKeys} {
+    if constexpr (Tiles::kIsVaried) note_ = shared.note[stage];
+  }
+
+  __device__ __forceinline__ LaneValues<Map> exponent_bias() const { return {shared_.block[stage_].exponent_bias, 0}; }
+  __device__ __forceinline__ LaneValues<Map> delta() const { return {shared_.block[stage_].delta, 0}; }
+
+  // For the flavours before Full, where the weights need only S.
+  __device__ __forceinline__ void ready_scores(float (&scores)[Map::kValues]) {
+    if constexpr (Tiles::kIsVaried) {
+      scale_if_early(scores, args_.scale);
+      finish_scores(scores);
+    } else {
+      prepare_recomputed_scores<Map, Tiles::kQueries>(scores, header_, args_.workspace.offsets, args_.scale,
+                                                      args_.tiles.band, position_);
+    }
+  }
+
+  __device__ __forceinline__ void weigh(float (&scores)[Map::kValues], const LaneValues<Map>& bias) const {
+    recompute_weights<Map>(scores, header_, bias, args_.scale);
+  }
+
+  // The whole of it for the Full flavour. Call it while both products run.
+  __device__ __forceinline__ void run_full(float (&scores)[Map::kValues], float (&gradient)[Map::kValues]) {
+    KeptScores<Map, kKeyAlignment> kept;
+    if (args_.dropout.state != nullptr) kept.draw(args_.dropout, sequence().index, head(), position_);
+    arch::finish_products<0>(scores, gradient);
+    centre_gradient<Map>(gradient, kept, args_.dropout.keep_scale, delta());
+    scale_and_cap<Flavour::Full>(scores, args_.scale, args_.changes);
+    apply_cap_slope(gradient, scores, args_.changes);
+    finish_scores(scores);
+    weigh(scores, exponent_bias());
+    weigh_gradient(gradient, scores, kept);
+  }
+
+ private:
+  __device__ __forceinline__ const Sequence& sequence() const { return shared_.sequences.get(sequence_, args_.tiles); }
+  __device__ __forceinline__ int head() const { return shared_.visit[stage_].head; }
+
+  __device__ __forceinline__ void finish_scores(float (&scores)[Map::kValues]) {
+    note_.make_uniform();
+    if (note_.needs_bias_or_mask()) {
+      const ScoreBlock position{arch::uniform(position_.first_query), Tiles::kQueries, position_.first_key, kKeys};
+      bias_and_mask<Element, Map, kKeyAlignment>(scores, args_.changes, scored_head(sequence(), head()), position,
+                                                 note_.cover());
+    }
+    if (arch::any_lane(header_.is_unfolded)) {
+      subtract_offsets<Map, Tiles::kQueries>(scores, header_, args_.workspace.offsets, args_.scale.folded,
+                                             header_.first_query);
+    }
+  }
+
+  const BackwardArguments<Tiles>& args_;
+  const BackwardRings<Tiles>& shared_;
+  const int stage_, sequence_;
+  const QueryBlockHeader header_;
+  const ScoreBlock position_;
+  StepNote note_;
+};
+
+}  // namespace attnmux::hopper

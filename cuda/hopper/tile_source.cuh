@@ -1,0 +1,113 @@
+// Turns a ticket into a tile of some sequence, and tells the block's other roles about that sequence.
+#pragma once
+
+#include "common/score_changes.cuh"
+#include "common/sequences.h"
+
+namespace attnmux::hopper {
+
+struct DrawnTile {
+  Sequence sequence;
+  int head, rank, ranks;
+  int first_of_head;  // numbers the tiles of all heads, if the tile's own index in its head is added
+};
+
+// A kernel argument. A plain kernel's tiles are never packed, which is known when it is compiled.
+struct TileSource {
+  Band band;  // of the whole tensors
+  TileOrder order;
+  int heads, tiles_per_head;
+  int blocks_per_batch;  // in backward's workspace
+  PackedTiles packed;
+
+  template <bool kIsVaried>
+  ATTNMUX_INLINE bool is_packed() const {
+    return kIsVaried && packed.slots != nullptr;
+  }
+
+  int most_tickets() const { return is_packed<true>() ? packed.most_tickets : order.tiles(); }
+
+  template <bool kIsVaried>
+  __device__ __forceinline__ unsigned tickets() const {
+    return is_packed<kIsVaried>() ? packed.tickets() : order.tiles();
+  }
+
+  template <bool kIsVaried>
+  __device__ __forceinline__ DrawnTile at(unsigned ticket, unsigned parts = 1) const {
+    if (is_packed<kIsVaried>()) {
+      const PackedTiles::Slot slot = packed.slot(ticket);
+      const auto [head, rank] = packed.position(slot, ticket);
+      return {slot.sequence, head, rank, slot.order.ranks,
+              slot.first_slot * heads + head * int(slot.order.ranks / parts)};
+    }
+    const auto [flat_head, rank] = order.at(ticket);
+    return {Sequence::of_batch(unsigned(flat_head) / heads, band, blocks_per_batch), int(unsigned(flat_head) % heads),
+            rank, order.ranks, flat_head * tiles_per_head};
+  }
+
+  // Sequence::query_row and key_row, in a form that folds to 0 in a plain kernel.
+  __device__ __forceinline__ int query_row(const Sequence& sequence) const {
+    return band.queries - sequence.band.queries;
+  }
+  __device__ __forceinline__ int key_row(const Sequence& sequence) const { return band.keys - sequence.band.keys; }
+};
+
+// Maths warps have no registers for a sequence, so the drawing thread leaves it in shared memory and passes on a
+// handle. kKept must cover every tile from the oldest in use to the one being drawn. A plain kernel needs only the
+// batch index, which is then the handle.
+template <bool kIsVaried, int kKept>
+class SequenceShelf {
+ public:
+  __device__ __forceinline__ int put(int& next, const Sequence& sequence) {
+    if constexpr (kIsVaried) {
+      const int handle = next;
+      next = handle + 1 == kKept ? 0 : handle + 1;
+      sequences_[handle] = sequence;
+      return handle;
+    } else {
+      return sequence.index;
+    }
+  }
+
+  __device__ __forceinline__ decltype(auto) get(int handle, const TileSource& source) const {
+    if constexpr (kIsVaried) {
+      return (sequences_[handle]);
+    } else {
+      return Sequence::of_batch(handle, source.band, source.blocks_per_batch);
+    }
+  }
+
+ private:
+  Sequence sequences_[kIsVaried ? kKept : 1];
+};
+
+// What a loader tells the maths warps about a step of a varied kernel, in one word.
+class StepNote {
+ public:
+  StepNote() = default;
+
+  // `block` is the whole tile of scores, and `index` counts such tiles along the keys.
+  __device__ __forceinline__ StepNote(const ScoreChanges& changes, const Band& band, const ScoreBlock& block,
+                                      Cover cover, int index = 0)
+      : word_(index << 3 | int(cover) << 1 |
+              (cover != Cover::Whole || changes.slopes.data != nullptr || block.needs_mask(band))) {}
+
+  __device__ __forceinline__ void make_uniform() { word_ = arch::uniform(word_); }
+  __device__ __forceinline__ bool needs_bias_or_mask() const { return word_ & 1; }
+  __device__ __forceinline__ Cover cover() const { return Cover(word_ >> 1 & 3); }
+  __device__ __forceinline__ int index() const { return word_ >> 3; }
+
+ private:
+  int word_;
+};
+
+// Branches on these must be uniform, and the compiler cannot tell that shared memory is.
+__device__ __forceinline__ ScoredHead scored_head(const Sequence& sequence, int head) {
+  const Band& band = sequence.band;
+  return {
+      arch::uniform(sequence.index),
+      arch::uniform(head),
+      {band.queries, arch::uniform(band.keys), arch::uniform(band.lowest), arch::uniform(band.highest), band.diagonal}};
+}
+
+}  // namespace attnmux::hopper
