@@ -48,9 +48,11 @@ __device__ __forceinline__ void cap_scores(float (&scores)[kValues], const Score
     for (int i = 0; i < kValues; ++i) scores[i] = near_zero(scores[i], scores[i] * changes.inverse_softcap);
     return;
   }
+  // Or what the two branches share would be computed ahead of them, in as many registers again.
+  const float inverse_softcap = __uint_as_float(arch::not_hoisted(__float_as_uint(changes.inverse_softcap)));
 #pragma unroll
   for (int i = 0; i < kValues; ++i) {
-    const float x = scores[i] * changes.inverse_softcap;
+    const float x = scores[i] * inverse_softcap;
     const float far = fmaf(-2.f, arch::reciprocal(1.f + arch::exp2(2.f * kLog2E * x)), 1.f);
     const float candidates[] = {near_zero(scores[i], x), __fmul_rn(far, changes.softcap)};
     scores[i] = fabsf(x) > kPolynomialReach ? candidates[1] : candidates[0];

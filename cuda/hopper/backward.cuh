@@ -20,6 +20,7 @@
 #include "hopper/backward_wide.cuh"
 #include "hopper/host.h"
 #include "hopper/tiles.h"
+#include "portable/mask_gradient.cuh"
 
 namespace attnmux::hopper {
 
@@ -97,7 +98,7 @@ PackedTiles plan_tiles(BackwardArguments<Tiles>& args, const ForwardParams& para
   const Band band = typical_band(params);
   args.parts = choose_parts(band, kv_heads, args.group, Tiles::kQueries, Tiles::kKeys, workers);
   const int group_size = plan_traffic(args, band, kv_heads, workers);
-  args.tiles = {params.band, {}, key.heads, key_tiles, params.query.heads * args.workspace.blocks_per_head};
+  args.tiles = {params.band, {}, key.heads, params.query.heads * args.workspace.blocks_per_head};
   if (!variations.is_packed()) {
     const bool has_mask = variations.mask.data != nullptr;
     args.tiles.order = TileOrder::plan(band, kv_heads, key_tiles * args.parts, workers, group_size, has_mask);
@@ -157,7 +158,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   launch_kernel<backward_kernel<Element, Tiles>>({blocks, kBackwardThreads, sizeof(BackwardRings<Tiles>), true}, launch,
                                                  args);
   if constexpr (Tiles::kIsVaried) {
-    // MASKGRAD
+    portable::launch_mask_gradient(params, launch);
   } else if (!args.has_line) {
     launch_kernel<backward_finish_kernel<Element, Tiles>>(
         {args.workspace.block_count, kShares<Tiles> * arch::kWarpgroupSize, 0, true}, launch, args.workspace,

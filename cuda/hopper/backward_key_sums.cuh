@@ -40,8 +40,8 @@ __device__ __forceinline__ bool complete_sums(const BackwardArguments<Tiles>& ar
     KeySumParking<Tiles>(args.long_sums, blockIdx.x * kBackwardWarps + warp).add_to(sums...);
   }
   if (args.parts == 1) return true;
-  const int owner = work.number * kBackwardWarps + warp;
-  KeySumParking<Tiles>(args.part_sums, owner * args.parts + work.part).take(sums...);
+  const int tile = unsigned(work.number) / args.parts, owner = tile * kBackwardWarps + warp;
+  KeySumParking<Tiles>(args.part_sums, work.number * kBackwardWarps + warp).take(sums...);
   __threadfence();
   __syncwarp();
   const bool is_last = arch::lane_index() == 0 && atomicAdd(args.parts_done + owner, 1) == args.parts - 1;
@@ -49,7 +49,7 @@ __device__ __forceinline__ bool complete_sums(const BackwardArguments<Tiles>& ar
   __threadfence();
 #pragma unroll 1
   for (int part = 0; part < args.parts; ++part) {
-    KeySumParking<Tiles>(args.part_sums, owner * args.parts + part).add_to(sums...);
+    KeySumParking<Tiles>(args.part_sums, (tile * args.parts + part) * kBackwardWarps + warp).add_to(sums...);
   }
   return true;
 }

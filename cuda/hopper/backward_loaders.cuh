@@ -93,14 +93,14 @@ __device__ __forceinline__ void load_query_blocks(const BackwardArguments<Tiles>
   Cursor<Tiles::kGradOutStages> grad_out_at;
   int shelf_at = 0;
   for (unsigned ticket; (ticket = atomicAdd(args.tickets, 1)) < args.tiles.template tickets<Tiles::kIsVaried>();) {
-    const DrawnTile tile = args.tiles.template at<Tiles::kIsVaried>(ticket, args.parts);
+    const DrawnTile tile = args.tiles.template at<Tiles::kIsVaried>(ticket);
     const int kv_head = tile.head, key_tile = unsigned(tile.rank) / args.parts, part = unsigned(tile.rank) % args.parts;
     const int handle = shared.sequences.put(shelf_at, tile.sequence);
     const QueryBlocks<Tiles> blocks(args, tile.sequence, kv_head, key_tile);
     const unsigned tile_steps = blocks.places().size() * args.group;
     const unsigned part_steps = ceil_div<unsigned>(tile_steps, args.parts);
     const int first_step = part * part_steps, steps = larger(smaller(part_steps, tile_steps - first_step), 0);
-    shared.work.publish(work_at, {handle, kv_head, key_tile, part, tile.first_of_head + key_tile, steps});
+    shared.work.publish(work_at, {handle, kv_head, key_tile, tile.first_of_head + tile.rank, steps});
     if (steps == 0) continue;
 
     const auto& sequence = shared.sequences.get(handle, args.tiles);

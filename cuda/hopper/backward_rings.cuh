@@ -43,8 +43,8 @@ struct BackwardArguments {
 
 struct BackwardWork {
   int sequence;  // a handle of the shelf's
-  int kv_head, key_tile, part;
-  int number;  // of the key tile, among those of all heads
+  int kv_head, key_tile;
+  int number;  // among all the parts of all key tiles, where those of one tile are neighbours
   int steps;   // negative when the work has run out
 };
 

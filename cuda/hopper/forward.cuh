@@ -298,13 +298,13 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   const bool has_mask = variations.mask.data != nullptr, has_pass = has_mask || variations.is_packed();
   args.tickets = has_pass ? ticket_counter(launch) : nullptr;
   args.changes = ScoreChanges::of(variations, forward_mask_table(params, Storage::kQueries, Tiles::kKeys, launch));
-  args.tiles = {params.band, {}, query.heads, ceil_div(query.length, Storage::kQueries)};
+  args.tiles = {params.band, {}, query.heads};
   if (variations.is_packed()) {
     args.tiles.packed =
         plan_packed_tiles(params, {false, Storage::kQueries, query.heads, device.multiprocessors}, launch);
   } else {
-    args.tiles.order = TileOrder::plan(params.band, query.batch * query.heads, args.tiles.tiles_per_head,
-                                       device.multiprocessors, 1, has_mask);
+    args.tiles.order = TileOrder::plan(params.band, query.batch * query.heads,
+                                       ceil_div(query.length, Storage::kQueries), device.multiprocessors, 1, has_mask);
   }
   const int blocks = smaller(args.tiles.most_tickets(), device.multiprocessors);
   if (!has_pass && args.tiles.most_tickets() > blocks) args.tickets = ticket_counter(launch);

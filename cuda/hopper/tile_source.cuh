@@ -9,14 +9,14 @@ namespace attnmux::hopper {
 struct DrawnTile {
   Sequence sequence;
   int head, rank, ranks;
-  int first_of_head;  // numbers the tiles of all heads, if the tile's own index in its head is added
+  int first_of_head;  // numbers the tiles of all heads, once the rank is added
 };
 
 // A kernel argument. A plain kernel's tiles are never packed, which is known when it is compiled.
 struct TileSource {
   Band band;  // of the whole tensors
   TileOrder order;
-  int heads, tiles_per_head;
+  int heads;
   int blocks_per_batch;  // in backward's workspace
   PackedTiles packed;
 
@@ -33,16 +33,16 @@ struct TileSource {
   }
 
   template <bool kIsVaried>
-  __device__ __forceinline__ DrawnTile at(unsigned ticket, unsigned parts = 1) const {
+  __device__ __forceinline__ DrawnTile at(unsigned ticket) const {
     if (is_packed<kIsVaried>()) {
       const PackedTiles::Slot slot = packed.slot(ticket);
       const auto [head, rank] = packed.position(slot, ticket);
       return {slot.sequence, head, rank, slot.order.ranks,
-              slot.first_slot * heads + head * int(slot.order.ranks / parts)};
+              slot.first_slot * packed.tickets_per_slot + head * slot.order.ranks};
     }
     const auto [flat_head, rank] = order.at(ticket);
     return {Sequence::of_batch(unsigned(flat_head) / heads, band, blocks_per_batch), int(unsigned(flat_head) % heads),
-            rank, order.ranks, flat_head * tiles_per_head};
+            rank, order.ranks, flat_head * order.ranks};
   }
 
   // Sequence::query_row and key_row, in a form that folds to 0 in a plain kernel.
