@@ -71,7 +71,7 @@ LIBRARIES = (
         dtypes=("bfloat16", "float16"),
         dims={
             "forward": ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256)),
-            "backward": ((64, 64), (128, 128), (256, 256)),
+            "backward": ((64, 64), (128, 128), (192, 128), (256, 256)),
         },
         flavours=FLAVOURS,
         plain_only=((96, 96),),

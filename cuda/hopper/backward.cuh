@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
 template <typename Tiles>
 int plan_traffic(BackwardArguments<Tiles>& args, const Band& band, int kv_heads, int workers) {
   const int64_t band_width = int64_t(band.highest) - band.lowest + Tiles::kQueries;
-  args.has_line = Tiles::kIsVaried || args.deterministic ||
+  args.has_line = Tiles::kAlwaysHasLine || args.deterministic ||
                   std::min<int64_t>(band_width, band.keys) <= Tiles::kLongestLine * Tiles::kKeys;
   // Diagonals only one query block apart are too close to keep tiles out of each other's way.
   args.is_spread = args.has_line && !args.deterministic && Tiles::kKeys > Tiles::kQueries;
@@ -157,9 +157,9 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
       launch);
   launch_kernel<backward_kernel<Element, Tiles>>({blocks, kBackwardThreads, sizeof(BackwardRings<Tiles>), true}, launch,
                                                  args);
-  if constexpr (Tiles::kIsVaried) {
-    portable::launch_mask_gradient(params, launch);
-  } else if (!args.has_line) {
+  if constexpr (Tiles::kIsVaried) portable::launch_mask_gradient(params, launch);
+  if constexpr (!Tiles::kAlwaysHasLine) {
+    if (args.has_line) return;
     launch_kernel<backward_finish_kernel<Element, Tiles>>(
         {args.workspace.block_count, kShares<Tiles> * arch::kWarpgroupSize, 0, true}, launch, args.workspace,
         params.grad_query, forward.scale);

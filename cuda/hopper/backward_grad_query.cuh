@@ -9,7 +9,7 @@
 // The loader takes the places, and one clerk thread for each maths warpgroup does the waiting and the signalling.
 //
 // A long line is not worth its waits. Without one, the prepare pass clears the sums, every tile just adds, and a last
-// pass rounds them. Only plain kernels do that, since how long a mask's or a packed call's lines are is not known.
+// pass rounds them.
 #pragma once
 
 #include "arch/fragment_store.cuh"
@@ -21,7 +21,7 @@ namespace attnmux::hopper {
 template <typename Tiles>
 __device__ __forceinline__ Visit join_line(const BackwardArguments<Tiles>& args, int index, int batch, int head,
                                            int row, unsigned place, int visitors) {
-  if (!Tiles::kIsVaried && !args.has_line) return {index, batch, head, row, VisitKind::Uncounted, 0};
+  if (!Tiles::kAlwaysHasLine && !args.has_line) return {index, batch, head, row, VisitKind::Uncounted, 0};
   unsigned done = 0;
   if (!args.deterministic && visitors > 1) {
     asm volatile("{ .reg .b64 counts; atom.acquire.gpu.global.add.u64 counts, [%2], 1; mov.b64 {%0, %1}, counts; }"

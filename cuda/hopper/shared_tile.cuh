@@ -20,10 +20,10 @@ class alignas(1024) SharedTile {
  public:
   static constexpr int kBytes = kPanels * kPanelBytes;
 
-  // `row` is a multiple of 8.
+  // `row` is a multiple of 8. An operand that starts at a `column` inside the panel must end inside it.
   template <SumOver kAxis>
-  __device__ __forceinline__ auto operand(int row = 0, int panel = 0) const {
-    return arch::SharedOperand<kRows, kAxis>(address(row, panel));
+  __device__ __forceinline__ auto operand(int row = 0, int panel = 0, int column = 0) const {
+    return arch::SharedOperand<kRows, kAxis>(address(row, panel) + column * 2);
   }
 
   // The map's box is one panel. The barrier must already expect kBytes.

@@ -26,12 +26,14 @@ template <int kQK, int kV, Flavour kBuilt>
 struct BackwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr bool kIsWide = kQK > 128;
   static constexpr int kQueries = kQK <= 64 ? 128 : 64;
-  static constexpr int kKeys = kIsWide ? 80 : 128;
+  static constexpr int kKeys = !kIsWide ? 128 : kQK == 192 ? 112 : 80;
   static constexpr int kKeyStages = kQK <= 64 ? 2 : 1;  // of K, and of V
   static constexpr int kQueryStages = kQK == 128 ? 3 : 2;
-  static constexpr int kGradOutStages = kIsWide ? 1 : kQueryStages;
+  static constexpr int kGradOutStages = kQK == 256 ? 1 : kQueryStages;
   // With more key tiles than this at one query block, waiting in line costs more than the two passes that it saves.
   static constexpr int kLongestLine = kIsWide ? 32 : 48;
+  // How long a mask's or a packed call's lines are is not known, and the last pass cannot read half a panel.
+  static constexpr bool kAlwaysHasLine = kBuilt != Flavour::Plain || kQK == 192;
   // Whether the narrow loop's warpgroups take turns at every step, or only start half a step apart.
   static constexpr bool kTakesTurns = kQK == 128;
 };
