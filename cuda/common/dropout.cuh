@@ -68,6 +68,14 @@ class KeptScores {
     });
   }
 
+  // For a second use. The compiler would otherwise keep the outcome of every test until then, at three instructions
+  // each.
+  __device__ __forceinline__ KeptScores unrelated_copy() const {
+    KeptScores copy = *this;
+    copy.for_each_word([](uint32_t& word, int, int) { word = arch::not_hoisted(word); });
+    return copy;
+  }
+
   __device__ __forceinline__ bool keeps(int i) const { return word_of(i) >> place_of(i) & 1; }
 
   __device__ __forceinline__ void drop(float (&values)[Map::kValues]) const {

@@ -103,7 +103,20 @@ __device__ __forceinline__ void weigh_gradient(float (&gradient)[kValues], float
                                                const Kept& kept) {
 #pragma unroll
   for (int i = 0; i < kValues; ++i) gradient[i] *= weights[i];
-  kept.drop(weights);
+  kept.unrelated_copy().drop(weights);
+}
+
+// With no cap, `centre_gradient` and `weigh_gradient` can be one pass, after the weights.
+template <typename Map, typename Kept>
+__device__ __forceinline__ void to_dropped_gradient(float (&gradient)[Map::kValues], float (&weights)[Map::kValues],
+                                                    const Kept& kept, float keep_scale, const LaneValues<Map>& delta) {
+  const Kept own = kept.unrelated_copy();
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) {
+    const float shift = weights[i] * delta.of_slot[Map::query_slot(i)];
+    weights[i] = own.keeps(i) ? weights[i] : 0.f;
+    gradient[i] = fmaf(weights[i], gradient[i] * keep_scale, -shift);
+  }
 }
 
 }  // namespace attnmux

@@ -192,8 +192,9 @@ __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& arg
                                                      grad_out.template operand<SumOver::Columns>(), false);
       stagger.pass_turn();
 
+      uint32_t rounded_weights[Map::kValues / 2], grad_scores[Map::kValues / 2];
       if constexpr (Tiles::kFlavour == Flavour::Full) {
-        softmax.run_full(weights, gradient);
+        softmax.run_full(weights, gradient, rounded_weights, grad_scores);
       } else {
         arch::finish_products<1>(weights);
         softmax.ready_scores(weights);
@@ -202,10 +203,9 @@ __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& arg
         const LaneValues<Map> delta = softmax.delta();
         arch::finish_products<0>(gradient);
         to_score_gradient<Map>(gradient, weights, kLoadsEarly ? delta : softmax.delta());
+        arch::to_operand<Element>(weights, rounded_weights);
+        arch::to_operand<Element>(gradient, grad_scores);
       }
-      uint32_t rounded_weights[Map::kValues / 2], grad_scores[Map::kValues / 2];
-      arch::to_operand<Element>(weights, rounded_weights);
-      arch::to_operand<Element>(gradient, grad_scores);
       arch::pin(rounded_weights);
       arch::pin(grad_scores);
 

@@ -1,6 +1,7 @@
 // One step's way from S and dP to P and dS, for both of backward's maths loops.
 #pragma once
 
+#include "arch/fragment_map.cuh"
 #include "hopper/backward_rings.cuh"
 
 namespace attnmux::hopper {
@@ -39,16 +40,36 @@ class StepSoftmax {
   }
 
   // The whole of it for the Full flavour. Call it while both products run.
-  __device__ __forceinline__ void run_full(float (&scores)[Map::kValues], float (&gradient)[Map::kValues]) {
+  __device__ __forceinline__ void run_full(float (&scores)[Map::kValues], float (&gradient)[Map::kValues],
+                                           uint32_t (&weight_pairs)[Map::kValues / 2],
+                                           uint32_t (&gradient_pairs)[Map::kValues / 2]) {
     KeptScores<Map, kKeyAlignment> kept;
     if (args_.dropout.state != nullptr) kept.draw(args_.dropout, sequence().index, head(), position_);
     arch::finish_products<0>(scores, gradient);
-    centre_gradient<Map>(gradient, kept, args_.dropout.keep_scale, delta());
-    scale_and_cap<Flavour::Full>(scores, args_.scale, args_.changes);
-    apply_cap_slope(gradient, scores, args_.changes);
+    const bool has_cap = args_.changes.softcap != 0.f;
+    if (has_cap) {
+      centre_gradient<Map>(gradient, kept, args_.dropout.keep_scale, delta());
+      cap_scores(scores, args_.scale, args_.changes);
+      apply_cap_slope(gradient, scores, args_.changes);
+    } else {
+      scale_if_early(scores, args_.scale);
+    }
     finish_scores(scores);
-    weigh(scores, exponent_bias());
-    weigh_gradient(gradient, scores, kept);
+    // Each branch goes all the way, so that only the rounded values have to meet in the same registers.
+    const auto finish = [&](auto make_gradient) {
+      arch::pin(scores);
+      weigh(scores, exponent_bias());
+      make_gradient();
+      arch::to_operand<Element>(scores, weight_pairs);
+      arch::to_operand<Element>(gradient, gradient_pairs);
+      arch::pin(weight_pairs);
+      arch::pin(gradient_pairs);
+    };
+    if (has_cap) {
+      finish([&] { weigh_gradient(gradient, scores, kept); });
+    } else {
+      finish([&] { to_dropped_gradient<Map>(gradient, scores, kept, args_.dropout.keep_scale, delta()); });
+    }
   }
 
  private:

@@ -120,7 +120,7 @@ __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args,
       auto& all_weights = shared.scratch.weights[trade_at.stage()];
       auto& all_grad_scores = shared.scratch.grad_scores[trade_at.stage()];
       float weights[Map::kValues], gradient[Map::kValues];
-      uint32_t pairs[Map::kValues / 2];
+      uint32_t rounded_weights[Map::kValues / 2], grad_scores[Map::kValues / 2];
       shared.query_pipe.wait_until_full(query_at);
       StepSoftmax<Element, Tiles, Map, kOwnKeys, kOwnKeys> softmax(args, shared, query_at.stage(), sequence,
                                                                    first_key + own_key);
@@ -131,20 +131,20 @@ __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args,
       arch::start_product<Element, Tiles::kValueDim>(gradient, grad_out.template operand<SumOver::Columns>(),
                                                      value.template operand<SumOver::Columns>(own_key), false);
       if constexpr (Tiles::kFlavour == Flavour::Full) {
-        softmax.run_full(weights, gradient);
+        softmax.run_full(weights, gradient, rounded_weights, grad_scores);
       } else {
         arch::finish_products<1>(weights);
         softmax.ready_scores(weights);
         softmax.weigh(weights, bias);
+        arch::to_operand<Element>(weights, rounded_weights);
       }
-      arch::to_operand<Element>(weights, pairs);
-      all_weights.write_transposed(pairs, own_key, 0);
+      all_weights.write_transposed(rounded_weights, own_key, 0);
       if constexpr (Tiles::kFlavour != Flavour::Full) {
         arch::finish_products<0>(gradient);
         to_score_gradient<Map>(gradient, weights, delta);
+        arch::to_operand<Element>(gradient, grad_scores);
       }
-      arch::to_operand<Element>(gradient, pairs);
-      all_grad_scores.write_transposed(pairs, own_key, 0);
+      all_grad_scores.write_transposed(grad_scores, own_key, 0);
       arch::fence_for_async_reads();
       arch::named_barrier_sync(1, kBackwardWarps * arch::kWarpSize);
 
