@@ -17,6 +17,7 @@ from tools.machine_code import checks
 from tools.native import build_folder, in_place_architectures, object_files, source_name
 from tools.settings import read_settings
 from tools.toolchain import find_toolchain
+from tools.variants import FLAVOURS
 
 _PROPERTIES = re.compile(
     r"Function properties for (?P<symbol>\S+)\s+"
@@ -28,6 +29,9 @@ _SLOWDOWN = re.compile(
     r"^.*(?:wgmma.*serialized|setmaxnreg.*ignored|Potential Performance Loss|warpgroup\.\w+ is injected).*$",
     re.MULTILINE,
 )
+
+# The loader threads of a flavour past plain outgrow their 24 registers. A maths loop that spills takes far more.
+_VARIED_SPILL_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,9 @@ def parse_functions(log: str) -> list[Function]:
     ]
 
 
-def find_faults(log: str) -> list[str]:
-    spills = [f"{_readable(f.symbol)} spills {f.spill_bytes} bytes" for f in parse_functions(log) if f.spill_bytes]
+def find_faults(log: str, spill_allowance: int) -> list[str]:
+    spilling = [f for f in parse_functions(log) if f.spill_bytes > spill_allowance]
+    spills = [f"{_readable(f.symbol)} spills {f.spill_bytes} bytes" for f in spilling]
     return spills + [line.strip() for line in _SLOWDOWN.findall(log)]
 
 
@@ -69,7 +74,8 @@ def audit(objects: list[Path]) -> list[str]:
         for f in parse_functions(log):
             kernels += 1
             print(f"{source:<28} {f.registers or '-':>9} {f.stack_bytes:>6} {f.spill_bytes:>6}  {_readable(f.symbol)}")
-        faults += [f"{source}: {fault}" for fault in find_faults(log)]
+        allowance = _VARIED_SPILL_BYTES if source.endswith(FLAVOURS[1:]) else 0
+        faults += [f"{source}: {fault}" for fault in find_faults(log, allowance)]
     return faults if kernels or faults else ["the logs report no kernel"]
 
 

@@ -54,7 +54,7 @@ def build(settings: Settings, destination: Path) -> None:
             if target.library.has_images:
                 files += images.build(target.architectures, settings.image_patterns, folder / "aotriton", settings.jobs)
         install([*files, folder / INFO], folder, destination)
-    _say(f"{', '.join(names)} is up to date in {destination}")
+    _say(f"up to date in {destination}: {', '.join(names)}")
 
 
 def compile_only(settings: Settings, patterns: Sequence[str]) -> None:

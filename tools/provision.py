@@ -27,7 +27,7 @@ def provision(extra: str) -> None:
         if settings.platform == "hip" and settings.targets and visible_amd_gpus():
             raise BuildError(f"PyPI's torch cannot use an AMD GPU: install a ROCm torch with {sys.executable} -m pip")
         _pip_install(TESTED_TORCH)
-    _pip_install("setuptools>=77", "numpy")  # without NumPy, torch warns at every import
+    _pip_install("setuptools>=77", "numpy")  # without NumPy, torch warns when the build imports it
     # Not isolated, or pip would fetch a second torch just for its headers.
     _pip_install("--no-build-isolation", "--editable", f".[{extra}]")
 

@@ -33,10 +33,10 @@ extern "C" __global__ void uncapped() { asm volatile("setmaxnreg.inc.sync.aligne
 """
 
 
-def compiled(folder, log):
-    (folder / "kernel.cu.o").touch()
-    (folder / "kernel.cu.o.log").write_text(log)
-    return [folder / "kernel.cu.o"]
+def compiled(folder, log, name="kernel"):
+    (folder / f"{name}.cu.o").touch()
+    (folder / f"{name}.cu.o.log").write_text(log)
+    return [folder / f"{name}.cu.o"]
 
 
 def test_a_clean_kernel_passes_and_its_registers_are_printed(tmp_path, capsys):
@@ -54,6 +54,12 @@ def test_a_clean_kernel_passes_and_its_registers_are_printed(tmp_path, capsys):
 )
 def test_faults(tmp_path, log, fault):
     assert audit.audit(compiled(tmp_path, log)) == [fault]
+
+
+def test_a_flavour_past_plain_may_spill_only_a_little(tmp_path):
+    assert audit.audit(compiled(tmp_path, CLEAN + SPILLING_CALLEE, "kernel_masked")) == []
+    heavy = CLEAN + SPILLING_CALLEE.replace("12 bytes", "132 bytes")
+    assert audit.audit(compiled(tmp_path, heavy, "kernel_full")) == ["kernel_full: callee spills 132 bytes"]
 
 
 def test_an_object_that_was_not_compiled_is_a_fault(tmp_path):
