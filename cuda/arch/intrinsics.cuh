@@ -47,6 +47,15 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
+// The low and high words. Written in C++, each product costs an addition of zero too.
+__device__ __forceinline__ uint2 wide_product(uint32_t a, uint32_t b) {
+  uint2 words;
+  asm("{ .reg .b64 product; mul.wide.u32 product, %2, %3; mov.b64 {%0, %1}, product; }"
+      : "=r"(words.x), "=r"(words.y)
+      : "r"(a), "r"(b));
+  return words;
+}
+
 // Rounds to nearest even.
 template <typename Element>
 __device__ __forceinline__ uint32_t pack(float low, float high) {

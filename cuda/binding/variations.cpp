@@ -68,8 +68,9 @@ Variations read_variations(const Dimensions& dims, const Window& window, const V
   variations.softcap = arguments.softcap;
   variations.dropout.keep_scale = 1.f;
   if (const double p = arguments.dropout_p; arguments.rng_state && p > 0) {
+    const uint32_t threshold = p * 65536 + 0.5;
     variations.dropout = {read_vector<int64_t>("rng_state", *arguments.rng_state, 2, ScalarType::Long, dims.device),
-                          uint32_t(p * 65536 + 0.5), p < 1 ? float(1 / (1 - p)) : 0.f};
+                          threshold, threshold < 65536 ? float(1 / (1 - p)) : 0.f};
   }
   return variations;
 }

@@ -14,11 +14,49 @@ __device__ __forceinline__ uint4 philox(uint4 counter, uint64_t seed) {
   uint32_t low = seed, high = seed >> 32;
 #pragma unroll
   for (int round = 0; round < 7; ++round, low += 0x9E3779B9, high += 0xBB67AE85) {
-    const uint64_t first = uint64_t(counter.x) * 0xD2511F53, second = uint64_t(counter.z) * 0xCD9E8D57;
-    counter = make_uint4(uint32_t(second >> 32) ^ counter.y ^ low, uint32_t(second),
-                         uint32_t(first >> 32) ^ counter.w ^ high, uint32_t(first));
+    const uint2 first = arch::wide_product(counter.x, 0xD2511F53), second = arch::wide_product(counter.z, 0xCD9E8D57);
+    counter = make_uint4(second.y ^ counter.y ^ low, second.x, first.y ^ counter.w ^ high, first.x);
   }
   return counter;
+}
+
+// The generator of one head. Making one reads memory, which is slow while products run.
+class DropoutStream {
+ public:
+  DropoutStream() = default;
+
+  // `batch` is Sequence::index.
+  __device__ __forceinline__ DropoutStream(const Dropout& dropout, int batch, int head)
+      : seed_(dropout.state[0]), head_(head + uint32_t(dropout.state[1])), batch_(batch + (dropout.state[1] >> 32)) {}
+
+  // This lane's eight draws in the square that lies `across` and `down` from the one with this query and key.
+  __device__ __forceinline__ uint4 draw(unsigned query, unsigned key, int across, int down) const {
+    const unsigned lane = arch::lane_index() % 32;
+    return philox(make_uint4((key / 16 + across) * 4 + lane % 4, (query / 16 + down) * 8 + lane / 4, head_, batch_),
+                  seed_);
+  }
+
+ private:
+  uint64_t seed_;
+  uint32_t head_, batch_;
+};
+
+// The short way for a map whose lanes hold the very scores that they draw, rounded in pairs: arch::QueriesAsRows, from
+// a multiple of 16 keys. If everything is dropped this keeps everything, and the scale of 0 does the rest.
+template <typename Map>
+__device__ __forceinline__ void drop_own_pairs(uint32_t (&pairs)[Map::kValues / 2], const Dropout& dropout,
+                                               const DropoutStream& stream, const ScoreBlock& block) {
+  const uint32_t threshold = dropout.threshold << 16;
+#pragma unroll
+  for (int square = 0; square < Map::kValues / 8; ++square) {
+    const uint4 random = stream.draw(block.first_query + Map::lane_query(), block.first_key, square, 0);
+    const uint32_t by_pair[] = {random.x, random.z, random.y, random.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (by_pair[i] << 16 < threshold) pairs[4 * square + i] &= 0xffff0000;
+      if (by_pair[i] < threshold) pairs[4 * square + i] &= 0xffff;
+    }
+  }
 }
 
 // Which of a lane's scores dropout keeps: all, until `draw`. A fragment starts on a multiple of 16 queries and of
@@ -36,13 +74,9 @@ class KeptScores {
     for_each_word([](uint32_t& word, int, int) { word = ~0u; });
   }
 
-  // Needs no score, so it can run under the product that makes them. `batch` is Sequence::index.
   __device__ __forceinline__ void draw(const Dropout& dropout, int batch, int head, const ScoreBlock& block) {
-    const uint64_t seed = dropout.state[0], offset = dropout.state[1];
+    const DropoutStream stream(dropout, batch, head);
     const unsigned query = block.first_query + Map::lane_query(), key = block.first_key + Map::lane_key();
-    const unsigned lane = arch::lane_index() % 32;
-    const uint4 counter =
-        make_uint4(key / 16 * 4 + lane % 4, query / 16 * 8 + lane / 4, head + uint32_t(offset), batch + (offset >> 32));
     // Two 16-bit comparisons at once: the low 15 bits by a subtraction that cannot borrow, then the top ones.
     constexpr uint32_t kTops = 0x80008000;
     const uint32_t low_threshold = (dropout.threshold & 0x7fff) * 0x10001, high_threshold = dropout.threshold << 16;
@@ -50,9 +84,7 @@ class KeptScores {
     uint32_t drawn[kWords] = {};
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
-      const uint4 random = philox(make_uint4(counter.x + square % kSquaresAcross * 4,
-                                             counter.y + square / kSquaresAcross * 8, counter.z, counter.w),
-                                  seed);
+      const uint4 random = stream.draw(query, key, square % kSquaresAcross, square / kSquaresAcross);
       const uint32_t by_bit[] = {random.x, random.z, random.y, random.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -81,12 +113,6 @@ class KeptScores {
   __device__ __forceinline__ void drop(float (&values)[Map::kValues]) const {
 #pragma unroll
     for (int i = 0; i < Map::kValues; ++i) values[i] = keeps(i) ? values[i] : 0.f;
-  }
-
-  // For values rounded in pairs of neighbouring keys.
-  __device__ __forceinline__ void drop(uint32_t (&pairs)[Map::kValues / 2]) const {
-#pragma unroll
-    for (int i = 0; i < Map::kValues; i += 2) pairs[i / 2] &= (word_of(i) >> place_of(i) & 0x10001) * 0xffff;
   }
 
  private:

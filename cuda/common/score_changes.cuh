@@ -4,6 +4,7 @@
 
 #include "common/mask_table.h"
 #include "common/mask_values.cuh"
+#include "common/softcap.cuh"
 #include "common/softmax.cuh"
 
 namespace attnmux {
@@ -13,50 +14,17 @@ struct ScoreChanges {
   MaskView mask;
   MaskTable table;
   AlibiSlopes slopes;
-  float softcap, inverse_softcap;
+  Softcap softcap;
 
-  static ScoreChanges of(const Variations& variations, const MaskTable& table) {
-    const float softcap = variations.softcap;
-    return {variations.mask, table, variations.slopes, softcap, softcap != 0.f ? 1.f / softcap : 0.f};
+  static ScoreChanges of(const ForwardParams& params, const MaskTable& table) {
+    const Variations& variations = params.variations;
+    return {variations.mask, table, variations.slopes, Softcap::of(variations.softcap, params.scale)};
   }
 };
 
 // What is added to scores must find them scaled, so there the scale is early.
 inline ScoreScale score_scale(const ForwardParams& params) {
   return params.variations.changes_scores() ? ScoreScale::applied_early(params.scale) : ScoreScale::of(params.scale);
-}
-
-// Turns raw scores into cap * tanh(scale * score / cap). The hardware's tanh is too coarse, and the form with an
-// exponential cancels near zero, which is where most scores are; there a polynomial is also the cheaper.
-template <int kValues>
-__device__ __forceinline__ void cap_scores(float (&scores)[kValues], const ScoreScale& scale,
-                                           const ScoreChanges& changes) {
-  constexpr float kPolynomialReach = 0.55f;  // a minimax fit, within 4e-8 of tanh(x) / x
-  const auto near_zero = [](float score, float x) {
-    const float z = __fmul_rn(x, x);
-    const float excess = fmaf(fmaf(fmaf(0.0164587632f, z, -0.0526841479f), z, 0.13320942f), z, -0.333329575f);
-    return __fmul_rn(score, fmaf(excess, z, 1.f));
-  };
-  float largest = 0.f;
-#pragma unroll
-  for (int i = 0; i < kValues; ++i) {
-    scores[i] = __fmul_rn(scores[i], scale.early);
-    largest = fmaxf(largest, fabsf(scores[i]));
-  }
-  if (!arch::any_lane(largest * changes.inverse_softcap > kPolynomialReach)) {
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) scores[i] = near_zero(scores[i], scores[i] * changes.inverse_softcap);
-    return;
-  }
-  // Or what the two branches share would be computed ahead of them, in as many registers again.
-  const float inverse_softcap = __uint_as_float(arch::not_hoisted(__float_as_uint(changes.inverse_softcap)));
-#pragma unroll
-  for (int i = 0; i < kValues; ++i) {
-    const float x = scores[i] * inverse_softcap;
-    const float far = fmaf(-2.f, arch::reciprocal(1.f + arch::exp2(2.f * kLog2E * x)), 1.f);
-    const float candidates[] = {near_zero(scores[i], x), __fmul_rn(far, changes.softcap)};
-    scores[i] = fabsf(x) > kPolynomialReach ? candidates[1] : candidates[0];
-  }
 }
 
 template <int kValues>
@@ -69,8 +37,8 @@ __device__ __forceinline__ void scale_if_early(float (&scores)[kValues], const S
 template <Flavour kFlavour, int kValues>
 __device__ __forceinline__ void scale_and_cap(float (&scores)[kValues], const ScoreScale& scale,
                                               const ScoreChanges& changes) {
-  if (kFlavour == Flavour::Full && changes.softcap != 0.f) {
-    cap_scores(scores, scale, changes);
+  if (kFlavour == Flavour::Full && changes.softcap.is_on()) {
+    changes.softcap.apply(scores);
   } else {
     scale_if_early(scores, scale);
   }

@@ -90,12 +90,9 @@ __device__ __forceinline__ void centre_gradient(float (&gradient)[Map::kValues],
 template <int kValues>
 __device__ __forceinline__ void apply_cap_slope(float (&gradient)[kValues], const float (&capped)[kValues],
                                                 const ScoreChanges& changes) {
-  if (changes.softcap == 0.f) return;
+  if (!changes.softcap.is_on()) return;
 #pragma unroll
-  for (int i = 0; i < kValues; ++i) {
-    const float tanh = capped[i] * changes.inverse_softcap;
-    gradient[i] *= fmaf(-tanh, tanh, 1.f);
-  }
+  for (int i = 0; i < kValues; ++i) gradient[i] *= changes.softcap.slope(capped[i]);
 }
 
 template <int kValues, typename Kept>

@@ -41,7 +41,7 @@ struct AlibiSlopes {
 struct Dropout {
   const int64_t* state;  // the seed and the offset
   uint32_t threshold;    // a 16-bit draw below this is dropped
-  float keep_scale;      // 1 when there is no dropout
+  float keep_scale;      // 1 when there is no dropout, and 0 when it keeps nothing
 };
 
 // Sequences laid end to end along the length of tensors with a batch of one.

@@ -132,8 +132,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.group = query.heads / key.heads;
   args.deterministic = params.deterministic;
   args.dropout = forward.variations.dropout;
-  args.changes =
-      ScoreChanges::of(forward.variations, backward_mask_table(forward, Tiles::kQueries, Tiles::kKeys, launch));
+  args.changes = ScoreChanges::of(forward, backward_mask_table(forward, Tiles::kQueries, Tiles::kKeys, launch));
   args.workspace = decltype(args.workspace)::sized_for(forward);
   const PackedTiles packed_blocks = plan_tiles(args, forward, launch);
   const int tickets = args.tiles.most_tickets(), blocks = smaller(tickets, device.multiprocessors);

@@ -46,10 +46,10 @@ class StepSoftmax {
     KeptScores<Map, kKeyAlignment> kept;
     if (args_.dropout.state != nullptr) kept.draw(args_.dropout, sequence().index, head(), position_);
     arch::finish_products<0>(scores, gradient);
-    const bool has_cap = args_.changes.softcap != 0.f;
+    const bool has_cap = args_.changes.softcap.is_on();
     if (has_cap) {
       centre_gradient<Map>(gradient, kept, args_.dropout.keep_scale, delta());
-      cap_scores(scores, args_.scale, args_.changes);
+      args_.changes.softcap.apply(scores);
       apply_cap_slope(gradient, scores, args_.changes);
     } else {
       scale_if_early(scores, args_.scale);

@@ -46,11 +46,11 @@ class ForwardWarpgroup {
     while (true) {
       const int top = top_block(work);
       softmax_.reset();
-      draw_dropout(work);
+      if (has_dropout()) dropout_stream_ = {args_.dropout, arch::uniform(sequence(work).index), work.head};
       accept_scores(work, top);
       softmax_.exponentiate(scores_, args_.scale);
       arch::to_operand<Element>(scores_, weights_);
-      drop_weights();
+      drop_weights(work);
       release_output_rows();
 
 #pragma unroll 1
@@ -59,7 +59,6 @@ class ForwardWarpgroup {
         start_scores();
         start_output(summed > 1);
         pass_turn();
-        draw_dropout(work);
         arch::finish_products<1>(scores_);
         accept_scores(work, top - summed);
         arch::finish_products<0>(out_);
@@ -69,7 +68,7 @@ class ForwardWarpgroup {
           softmax_.template rescale<OutMap>(out_);
           arch::to_operand<Element>(scores_, weights_);
         }
-        drop_weights();
+        drop_weights(work);
         if (summed % kLongestSumBlocks == 0) {
           if (summed > kLongestSumBlocks) parked_output().add_to(out_, softmax_, args_.scale);
           parked_output().take(out_, softmax_);
@@ -151,13 +150,9 @@ class ForwardWarpgroup {
     return Tiles::kFlavour == Flavour::Full && args_.dropout.state != nullptr;
   }
 
-  __device__ __forceinline__ void draw_dropout(const ForwardWork& work) {
-    kept_ = {};
-    if (has_dropout()) kept_.draw(args_.dropout, sequence(work).index, work.head, score_block(work, note_.index()));
-  }
-
-  __device__ __forceinline__ void drop_weights() {
-    if (has_dropout()) kept_.drop(weights_);
+  __device__ __forceinline__ void drop_weights(const ForwardWork& work) {
+    if (has_dropout())
+      drop_own_pairs<ScoreMap>(weights_, args_.dropout, dropout_stream_, score_block(work, note_.index()));
   }
 
   __device__ __forceinline__ void accept_scores(const ForwardWork& work, int block) {
@@ -240,7 +235,7 @@ class ForwardWarpgroup {
   Cursor<Tiles::kKeyStages> value_at_;
   bool holds_output_rows_ = false;
   StepNote note_;
-  KeptScores<ScoreMap> kept_;
+  DropoutStream dropout_stream_{};
   OnlineSoftmax<ScoreMap, Tiles::kSlack> softmax_;
   float scores_[ScoreMap::kValues];
   uint32_t weights_[ScoreMap::kValues / 2];
@@ -267,11 +262,11 @@ __global__ void __launch_bounds__((Tiles::kWarpgroups + 1) * arch::kWarpgroupSiz
 
   const int warp = arch::warp_index();
   if (warp < arch::kWarpgroupWarps) {
-    arch::shrink_registers<Tiles::kWarpgroups == 2 ? 24 : 32>();
+    arch::shrink_registers<Tiles::kLoaderRegisters>();
     if (warp == 0 && arch::is_elected()) load_queries_and_keys(args, shared);
     if (warp == 1 && arch::is_elected()) load_values(args, shared);
   } else {
-    arch::grow_registers<Tiles::kWarpgroups == 2 ? 240 : 160>();
+    arch::grow_registers<Tiles::kMathsRegisters>();
     ForwardWarpgroup<Element, Tiles>(args, shared, warp - arch::kWarpgroupWarps).run();
   }
 }
@@ -297,7 +292,7 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   // The counter may need clearing, which must not come between a pass and the kernel chained to it.
   const bool has_mask = variations.mask.data != nullptr, has_pass = has_mask || variations.is_packed();
   args.tickets = has_pass ? ticket_counter(launch) : nullptr;
-  args.changes = ScoreChanges::of(variations, forward_mask_table(params, Storage::kQueries, Tiles::kKeys, launch));
+  args.changes = ScoreChanges::of(params, forward_mask_table(params, Storage::kQueries, Tiles::kKeys, launch));
   args.tiles = {params.band, {}, query.heads};
   if (variations.is_packed()) {
     args.tiles.packed =

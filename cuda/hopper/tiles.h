@@ -16,6 +16,8 @@ template <int kQK, int kV, Flavour kBuilt>
 struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   // Of 64 queries each. Three leave too few registers for anything but plain scores.
   static constexpr int kWarpgroups = kQK <= 64 && kBuilt == Flavour::Plain ? 3 : 2;
+  static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : kBuilt == Flavour::Plain || kV > 128 ? 24 : 40;
+  static constexpr int kMathsRegisters = (512 - kLoaderRegisters) / kWarpgroups / 8 * 8;
   static constexpr int kKeys = kQK <= 192 ? 128 : 80;
   static constexpr int kQueryStages = kQK <= 64 ? 3 : kQK <= 128 ? 2 : 1;
   static constexpr int kKeyStages = kQK <= 64 ? 4 : 2;  // of K, and of V

@@ -222,8 +222,7 @@ void launch_forward_tiled(const ForwardParams& params, bool is_long, const Launc
   if constexpr (Tiles::kIsVaried) {
     args.params = by_sequence(params);
     args.scale = score_scale(params);
-    args.changes =
-        ScoreChanges::of(params.variations, forward_mask_table(params, Tiles::kQueries, Tiles::kKeys, launch));
+    args.changes = ScoreChanges::of(params, forward_mask_table(params, Tiles::kQueries, Tiles::kKeys, launch));
     if (params.variations.is_packed())
       args.schedule.packed = plan_packed_tiles(params, {false, Tiles::kQueries, query.heads, 0}, launch);
   }

@@ -294,7 +294,7 @@ void launch_mask_gradient(const BackwardParams& params, const Launch& launch) {
                        gradient,
                        forward.band,
                        score_scale(forward),
-                       ScoreChanges::of(forward.variations, {}),
+                       ScoreChanges::of(forward, {}),
                        forward.variations.dropout,
                        query.heads / forward.key.heads};
   const int tiles = (gradient.batch_stride ? query.batch : 1) * (gradient.head_stride ? query.heads : 1) *

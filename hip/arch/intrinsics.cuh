@@ -46,6 +46,12 @@ __device__ __forceinline__ float exp2(float x) { return __builtin_amdgcn_exp2f(x
 __device__ __forceinline__ float log2(float x) { return __builtin_amdgcn_logf(x); }
 __device__ __forceinline__ float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
+// The low and high words.
+__device__ __forceinline__ uint2 wide_product(uint32_t a, uint32_t b) {
+  const uint64_t product = uint64_t(a) * b;
+  return make_uint2(product, product >> 32);
+}
+
 // Rounds to nearest even.
 template <typename Element>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
