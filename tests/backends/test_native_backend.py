@@ -23,6 +23,7 @@ class StandIn(Hopper):
 
 def install(directory, architectures=("sm_90a",), library=b"not a library"):
     entry = {"library": "lib.so", "architectures": architectures, "dtypes": ["bfloat16"], "max_head_dim": 128}
+    entry["flavours"] = ["plain"]
     (directory / "build_info.json").write_text(json.dumps({"backends": {"stand_in": entry}}))
     if library is not None:
         (directory / "lib.so").write_bytes(library)

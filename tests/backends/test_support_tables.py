@@ -29,6 +29,7 @@ FEATURES = {
     "Bool mask": [{"mask_dtype": torch.bool}],
     "Float mask, and its gradient": [{"mask_dtype": torch.float32, "needs_grad": True}],
     "Dropout, softcap, ALiBi, sinks": [{name: True} for name in ("dropout", "softcap", "alibi", "sinks")],
+    "Packed sequences": [{"varlen": True}],
     "`torch.func`, forward-mode AD, double backward": [{"transformed": True}],
 }
 
