@@ -87,6 +87,7 @@ class Problem(NamedTuple):
     large_mask: bool = False  # with the band written into it, the mask reaches 2^31 elements
     cache_dtype: torch.dtype | None = None  # of the KV cache, for a call on one
     writes_cache: bool = False
+    decoding: bool = False  # a dense call of few queries on many keys, with no mask, dropout or gradient
     mask_grad: bool = False  # a float mask needs its gradient
     varlen: bool = False  # packed sequences
 

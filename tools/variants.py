@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tools import decode_instances
 from tools.aotriton import tiles
 
 ELEMENTS = {"bfloat16": "BFloat16", "float16": "Float16"}
@@ -154,5 +155,8 @@ def generated_files(library: Library) -> dict[str, str]:
                 f"(const attnmux::{direction.title()}Params&, const attnmux::Launch&);\n"
             )
         header.append(f"#define ATTNMUX_{direction.upper()}_INSTANCES(X) {' '.join(entries)}")
+    if library.folder == "portable":
+        files |= decode_instances.files()
+        header.append(decode_instances.LIST)
     files["instances.h"] = "\n".join(header) + "\n"
     return {name: f"// Generated from tools/variants.py.\n{text}" for name, text in files.items()}

@@ -1,5 +1,6 @@
 """What the kernels that read and write a KV cache are given, and what they must provide."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -100,3 +101,9 @@ class CacheKernels(Protocol):
         self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None
     ) -> None:
         """Writes each sequence's tokens from its length on. A token with no place in its own pages is left out."""
+
+    def write_slots(self, key: Tensor, value: Tensor, cache: Cache, slots: Tensor) -> None:
+        """Writes each of (tokens, heads, width) at its slot, counted through the whole cache, if that exists."""
+
+    def rotate(self, tensors: Sequence[Tensor], positions: Tensor, offsets: Tensor | None, rotary: Rotary) -> None:
+        """Rotates one or two (tokens, heads, width) in place, by each token's position plus its offset."""

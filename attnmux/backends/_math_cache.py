@@ -4,7 +4,7 @@ Lengths and offsets stay tensors throughout, so a GPU is never waited for and a 
 Where they can be read, they only shorten the loops.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -272,3 +272,12 @@ class MathCache:
         if rotary is not None:
             key = rotate(key, positions, rotary)
         scatter(key, value, cache, pages, positions % page_size, is_placed)
+
+    def write_slots(self, key: Tensor, value: Tensor, cache: Cache, slots: Tensor) -> None:
+        if not key.is_meta and 0 not in (len(key), cache.capacity):
+            page_size = cache.key.shape[1]
+            scatter(key.detach(), value.detach(), cache, slots // page_size, slots % page_size, slots >= 0)
+
+    def rotate(self, tensors: Sequence[Tensor], positions: Tensor, offsets: Tensor | None, rotary: Rotary) -> None:
+        for tensor in tensors:
+            tensor.copy_(rotate(tensor, positions if offsets is None else positions + offsets, rotary))

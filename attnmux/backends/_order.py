@@ -41,6 +41,11 @@ def on_device(device: torch.device) -> list[str]:
     return names
 
 
+def asks_for_aotriton() -> bool:
+    """Whether the user has set that preference, which is also what none comes to."""
+    return _preference == Library.AOTriton
+
+
 def _torch_preference() -> Library:
     return torch._C._get_rocm_fa_preferred_backend()
 

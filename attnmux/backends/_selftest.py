@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from attnmux.backends import _native
-from attnmux.backends._interface import Backend, Call, Saved
+from attnmux.backends._interface import Backend, Call, Kernels, Saved
 from attnmux.backends._math import Math
+from attnmux.backends._native_cache import NativeCache, native_kernels
 from attnmux.problem import NO_EXTRAS, OPEN, Extras, Problem
 
 _PROVEN = ("cpu", "meta", "sm_90")
 _HEADS, _TOKENS = 2, 75  # two heads on one key head, and more than one tile, the last of them ragged
+_DECODING_LENGTHS = 3, 300  # enough keys to be cut and merged
 # Of the largest value: several times a sound kernel's error, and far below that of a wrong layout or reduction.
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13, torch.float64: 2**-30}
 
@@ -58,10 +60,18 @@ def _of_kind(plain: Problem, kind: str) -> Problem:
 def run_once(backend: Backend, problem: Problem) -> None:
     """Tests the kernels for the dtype and head dims of a problem that the backend accepts, and keeps the verdict."""
     plain, kind = Problem(problem.device, problem.dtype, problem.head_dim, problem.value_dim), kind_of(problem)
+    if problem.writes_cache:  # which takes dtypes and widths that no attention kernel does
+        plain = Problem(problem.device, torch.bfloat16, 64, 64)
     small = _of_kind(plain, kind)
-    _verdicts[_key(backend.name, problem.device, kind)] = _find_fault(
-        backend, plain if backend.refusals(small) else small
-    )
+    fault = _find_fault(backend, plain if backend.refusals(small) else small)
+    _verdicts[_key(backend.name, problem.device, kind)] = fault or _find_decode_fault(backend, plain)
+
+
+def _find_decode_fault(backend: Backend, plain: Problem) -> str | None:
+    kernels = native_kernels(backend)
+    if kernels is None or kernels.refusals(plain):
+        return None
+    return _find_fault(kernels, plain._replace(decoding=True))
 
 
 def find_faults(backend: Backend, device: torch.device) -> list[str]:
@@ -71,7 +81,8 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
 
     def first_fault(plain: Problem) -> str | None:
         accepted = [each for each in (_of_kind(plain, kind) for kind in _KINDS) if not backend.refusals(each)]
-        return next(filter(None, (_find_fault(backend, each) for each in accepted)), None)
+        fault = next(filter(None, (_find_fault(backend, each) for each in accepted)), None)
+        return fault or _find_decode_fault(backend, plain)
 
     return [fault for fault in map(first_fault, problems) if fault is not None]
 
@@ -90,7 +101,7 @@ def _extras(problem: Problem, device: torch.device) -> Extras:
 
 
 def _results(
-    backend: Backend, call: Call, tensors: list[Tensor], problem: Problem, with_gradients: bool
+    backend: Kernels, call: Call, tensors: list[Tensor], problem: Problem, with_gradients: bool
 ) -> dict[str, Tensor]:
     query, key, value, grad_out = tensors
     extras = _extras(problem, query.device)
@@ -103,14 +114,20 @@ def _results(
     return {name: result.cpu().double() for name, result in results.items()}
 
 
-def _find_fault(backend: Backend, problem: Problem) -> str | None:
-    causal = not backend.refusals(problem._replace(causal=True))
-    with_gradients = not backend.refusals(problem._replace(causal=causal, needs_grad=True))
+def _find_fault(backend: Backend | NativeCache, problem: Problem) -> str | None:
+    causal = not (problem.decoding or backend.refusals(problem._replace(causal=True)))
+    with_gradients = not (problem.decoding or backend.refusals(problem._replace(causal=causal, needs_grad=True)))
+    queries, keys = _DECODING_LENGTHS if problem.decoding else (_TOKENS, _TOKENS)
     head_dim, value_dim = problem.head_dim, problem.value_dim
     generator = torch.Generator("cpu").manual_seed(0)
     tensors = [
-        torch.randn(1, heads, _TOKENS, width, generator=generator, dtype=torch.float32, device="cpu").to(problem.dtype)
-        for heads, width in ((_HEADS, head_dim), (1, head_dim), (1, value_dim), (_HEADS, value_dim))
+        torch.randn(1, *shape, generator=generator, dtype=torch.float32, device="cpu").to(problem.dtype)
+        for shape in (
+            (_HEADS, queries, head_dim),
+            (1, keys, head_dim),
+            (1, keys, value_dim),
+            (_HEADS, queries, value_dim),
+        )
     ]
     call = Call(
         scale=head_dim**-0.5,
@@ -124,11 +141,13 @@ def _find_fault(backend: Backend, problem: Problem) -> str | None:
         out_shape=tuple(tensors[3].shape),
         out_strides=tensors[3].stride(),
         out_like_query=False,
-        stats_shape=(1, _HEADS, _TOKENS, 2),
+        stats_shape=(1, _HEADS, queries, 2),
     )
     case = f"{str(problem.dtype).removeprefix('torch.')} with head dim {head_dim}"
     if (kind := kind_of(problem)) != PLAIN:
         case += f", {kind}"
+    if problem.decoding:
+        case += ", decoding"
     with torch.no_grad(), torch._C._DisableAutocast():
         # On the CPU, so that the verdict does not rest on the device that is in doubt.
         expected = _results(Math(), call, [tensor.double() for tensor in tensors], problem, with_gradients)

@@ -9,6 +9,7 @@ from attnmux.backends import _registry
 from attnmux.backends._cache import Cache, Rotary
 from attnmux.dispatch import cache_arguments as checks
 from attnmux.dispatch import cache_plan
+from attnmux.dispatch.arguments import must_use_op
 from attnmux.dispatch.ops import library
 from attnmux.dispatch.overlap import check_apart
 from attnmux.dispatch.plan import signature
@@ -115,7 +116,7 @@ def append_kv(
     interleaved = check_flag("rotary_interleaved", rotary_interleaved)
     if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in cache[:2]):
         raise ValueError("append_kv is for inference only, but a cache requires a gradient; use torch.no_grad()")
-    if cache_plan.is_intercepted(key, value, *cache[:6], *extras):
+    if must_use_op(key, value, *cache[:6], *extras):
         _check_tensors(key, value, cache, *extras)
         torch.ops.attnmux.append_kv.default(key.detach(), value.detach(), *cache, *extras, interleaved)
     else:

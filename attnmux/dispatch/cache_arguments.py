@@ -1,6 +1,5 @@
 """The checks of a KV cache's arguments. Those of shapes can be traced by `torch.compile`; those of values cannot."""
 
-import numbers
 import os
 from typing import Any
 
@@ -8,18 +7,14 @@ import torch
 from torch import Tensor
 
 from attnmux.backends._cache import FP8_DTYPES, Cache
-from attnmux.problem import DTYPES, _check_number, _python_scalar, check_tensor
-
-INDEX_DTYPES = (torch.int32, torch.int64)
+from attnmux.problem import DTYPES, INDEX_DTYPES, _check_number, check_length, check_tensor
 
 
 def check_count(name: str, value: Any, lowest: int) -> int:
-    value = _python_scalar(name, value)
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not lowest <= value < 2**62:  # type: ignore[operator]
-        raise ValueError(f"{name} must be at least {lowest} and below 2^62, got {value}")
-    return value if isinstance(value, torch.SymInt) else int(value)  # type: ignore[return-value]
+    count = check_length(name, value)
+    if not lowest <= count < 2**62:
+        raise ValueError(f"{name} must be at least {lowest} and below 2^62, got {count}")
+    return count if isinstance(count, torch.SymInt) else int(count)
 
 
 def _split_scale(name: str, scale: Any, cache: Any) -> tuple[Tensor | None, float]:

@@ -1,18 +1,15 @@
 """What the calls on a KV cache share: the way to their kernels, and the choice of those."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from attnmux.backends import _order, _registry, _serving
 from attnmux.backends._cache import Cache, CacheKernels
 from attnmux.dispatch import record, select
-from attnmux.dispatch.arguments import PLAIN_OR_NONE
 from attnmux.problem import Problem
 
-_HUGE = 2**30
+_HUGE = 2**29
 
 
 class Served(NamedTuple):
@@ -26,18 +23,6 @@ class Served(NamedTuple):
             select.report_fallback(self.fallback)
         if counted and record.recorders:
             record.count(self.backend, self.problem)
-
-
-def is_intercepted(*tensors: Any) -> bool:
-    """Whether something traces or intercepts ops, and so must see the registered one."""
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or not PLAIN_OR_NONE.issuperset(map(type, tensors))
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-    )
 
 
 def allowed_names(backend: str | None) -> str | None:

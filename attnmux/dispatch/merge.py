@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux.backends import _merge
+from attnmux.backends import _merge, _serving
 from attnmux.backends._layout import dense_strides
+from attnmux.backends._native_cache import ELEMENTWISE_DTYPES, MOST_MERGED_PARTS
 from attnmux.dispatch.arguments import must_use_op
 from attnmux.dispatch.autograd import is_transformed
 from attnmux.dispatch.ops import TAGS, library
@@ -76,10 +77,24 @@ def _new_gradients(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[l
     return [_new_like(part) for part in outputs], [lse.new_empty(lse.shape) for lse in lses]
 
 
+def _fused_ops(outputs: Sequence[Tensor]) -> Any:
+    """The ops of the library whose kernels can merge these parts, if there is one."""
+    first = outputs[0]
+    if first.dtype not in ELEMENTWISE_DTYPES or len(outputs) > MOST_MERGED_PARTS or not first.numel():
+        return None
+    kernels = _serving.kernels_on(first.device) if max(first.shape[-1], first.shape[:-1].numel()) < 2**29 else None
+    return None if kernels is None else kernels.ops
+
+
+def merge_into(outputs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
+    """Every forward pass on real tensors ends here. `out` may be one of the outputs."""
+    fused = _fused_ops(outputs)
+    (_merge.forward if fused is None else fused.merge.default._op)(outputs, lses, out, lse)
+
+
 def _run_forward(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Every forward pass on real tensors ends here."""
     out, lse = _new_results(outputs, lses)
-    _merge.forward(outputs, lses, out, lse)
+    merge_into(outputs, lses, out, lse)
     return out, lse
 
 
@@ -88,7 +103,9 @@ def _run_backward(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Every first-order backward pass on real tensors ends here."""
     grad_outputs, grad_lses = _new_gradients(outputs, lses)
-    _merge.backward(grad_out, grad_lse, outputs, lses, grad_outputs, grad_lses)
+    fused = _fused_ops(outputs)
+    run = _merge.backward if fused is None else fused.merge_backward.default._op
+    run(grad_out, grad_lse, outputs, lses, grad_outputs, grad_lses)
     return grad_outputs, grad_lses
 
 

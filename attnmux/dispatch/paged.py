@@ -16,6 +16,7 @@ from attnmux.dispatch.explain import Explanation
 from attnmux.dispatch.ops import library
 from attnmux.dispatch.overlap import check_apart
 from attnmux.dispatch.plan import signature
+from attnmux.dispatch.prefill import Prefill, plan_prefill
 from attnmux.problem import DTYPES, OPEN, _check_broadcasts_to, check_tensor, parse_options, stats_dtype
 
 _SOFTCAP_LIMITS = (torch.finfo(torch.float32).tiny, 2.0**100)  # beyond them fp32 would give NaN
@@ -45,6 +46,7 @@ class _Plan(NamedTuple):
     out_shape: tuple[int, ...]
     out_strides: tuple[int, ...]
     lse_shape: tuple[int, ...]
+    prefill: Prefill | None
 
 
 def parse_paged_options(
@@ -122,7 +124,7 @@ def _check_values(query: Tensor, cache: Cache, extras: PagedExtras, options: Pag
 def check_call(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions) -> None:
     """The checks of `attend_cache`, for a caller that must make them before it writes to the cache."""
     _check_tensors(query, cache, extras, options.enable_gqa)
-    if not cache_plan.is_intercepted(query, *cache[:6], *extras) and checks.checks_values(query):
+    if not arguments.must_use_op(query, *cache[:6], *extras) and checks.checks_values(query):
         _check_values(query, cache, extras, options)
 
 
@@ -138,7 +140,8 @@ def _make_plan(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedO
         softcap = min(max(softcap, _SOFTCAP_LIMITS[0]), _SOFTCAP_LIMITS[1])
     call = PagedCall(scale, options.left, options.right, options.bottom_right, softcap, options.num_splits)
     served = cache_plan.serve(cache_plan.describe(query, cache), allowed)
-    return _Plan(served, call, shape, dense_strides(shape, query.stride()), _lse_shape(query))
+    prefill = plan_prefill(served.kernels, call, query, cache, extras, options.max_seqlen_q, allowed)
+    return _Plan(served, call, shape, dense_strides(shape, query.stride()), _lse_shape(query), prefill)
 
 
 def _run(
@@ -147,7 +150,7 @@ def _run(
     allowed = cache_plan.allowed_names(options.backend)
     inputs = (query, *cache[:6], *extras)
     try:
-        cache_key = signature(*inputs), query.stride(), options, allowed
+        cache_key = signature(*inputs), query.stride(), cache[6:], options, allowed
     except (AttributeError, RuntimeError):  # None, or a nested or sparse tensor
         _check_tensors(query, cache, extras, options.enable_gqa)
         raise
@@ -166,14 +169,14 @@ def _run(
         torch.autograd.graph.increment_version(out)
     plan.served.announce()
     lse = query.new_empty(plan.lse_shape, dtype=stats_dtype(query.dtype)) if options.return_lse else None
-    plan.served.kernels.attend(plan.call, query, cache, extras, out, lse)
+    (plan.prefill or plan.served.kernels).attend(plan.call, query, cache, extras, out, lse)
     return out, lse
 
 
 def attend_cache(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, out: Tensor | None) -> Any:
     """`paged_attention` from parsed arguments. Unlike it, this takes left padding."""
     inputs = (query, *cache[:6], *extras)
-    intercepted = cache_plan.is_intercepted(*inputs, out)
+    intercepted = arguments.must_use_op(*inputs, out)
     needs_grad = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in inputs)
     if intercepted or needs_grad:
         shape = _check_tensors(query, cache, extras, options.enable_gqa)
@@ -222,7 +225,7 @@ def paged_attention(
         is_causal: hides the keys after each query's diagonal.
         enable_gqa: lets Hk be a divisor of H.
         cu_seqlens_q: (B + 1,), where each sequence's queries start.
-        max_seqlen_q: optional. It is checked where the offsets are, and no result depends on it.
+        max_seqlen_q: optional. It is checked where the offsets are, and is otherwise only a hint for speed.
         k_scale: multiplies the cached keys: a number, or a tensor with one element or one for each KV head.
         v_scale: the same for the values.
         num_splits: cuts each sequence's keys into this many parts, which makes its result independent of the rest of

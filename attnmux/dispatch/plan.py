@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnmux import backends
-from attnmux.backends import _math, _order, _registry
+from attnmux.backends import _math, _order, _registry, _serving
 from attnmux.backends._interface import Call, Kernels
 from attnmux.backends._layout import dense_strides
 from attnmux.dispatch import packed, record, reshape, select, timing
@@ -124,6 +124,7 @@ def describe(
         large_mask=_is_large_mask(extras.attn_mask, queries, keys, left != OPEN or right != OPEN),
         mask_grad=mask_grad,
         varlen=extras.cu_seqlens_q is not None,
+        decoding=_serving.is_decoding(geometry, extras, options.dropout_p, needs_grad),
     )
     return call, problem
 
@@ -151,7 +152,7 @@ def make_plan(
     allowed = allowed_names(options)
     trial = trial_for(problem, call, geometry, (query, key, value), extras)
     backend, fallback = select.choose(problem, allowed, trial)
-    kernels = reshape.fit(backend, geometry, query, key, value, extras)
+    kernels = reshape.fit(_serving.dense_kernels(backend, problem), geometry, query, key, value, extras)
     if allowed != options.backend:
         options = options._replace(backend=allowed)
     shortest, longest = geometry.queries + max(options.left, options.right, 0) + 2, _longest_ordinary(geometry)
@@ -159,6 +160,7 @@ def make_plan(
     if trial is not None:  # only the lengths that share these times
         limit = 1 << (geometry.keys - 1).bit_length()
         long_keys = range(max(long_keys.start, limit // 2 + 1), min(long_keys.stop, limit + 1))
+    long_keys = _serving.keys_alike(long_keys, geometry.keys)
     return Plan(kernels, call, options, backend.name, fallback, long_keys, problem)
 
 

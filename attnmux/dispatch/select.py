@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnmux.backends import _native, _order, _registry, _selftest, _serving
+from attnmux.backends import _native, _registry, _selftest, _serving
 from attnmux.backends._interface import Backend
 from attnmux.dispatch import timing
 from attnmux.problem import Problem
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
 def survey(problem: Problem, allowed: str | None) -> tuple[list[str], Refusals]:
     """The backends that accept `problem`, the most preferred first, and the reasons of all that refuse it."""
-    order = _order.on_device(problem.device) if allowed is None else [*map(_registry.check_name, allowed.split(","))]
+    order = _serving.order_for(problem) if allowed is None else [*map(_registry.check_name, allowed.split(","))]
     refusals = {}
     for name, backend in _registry.BACKENDS.items():
         reasons = [] if name in order else [f"not among the backends asked for ({', '.join(order)})"]

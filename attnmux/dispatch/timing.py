@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnmux.backends import _registry
+from attnmux.backends import _registry, _serving
 from attnmux.backends._interface import Call, Saved
 from attnmux.dispatch import reshape
 from attnmux.problem import Extras, Geometry, Problem
@@ -57,7 +57,7 @@ def _time(name: str, trial: Trial) -> float:
     device = problem.device
     if problem.dropout:  # a state of our own, which leaves the user's generator alone
         extras = extras._replace(rng_state=torch.zeros(2, dtype=torch.int64, device=device))
-    kernels = reshape.fit(_registry.BACKENDS[name], geometry, *tensors, extras)
+    kernels = reshape.fit(_serving.dense_kernels(_registry.BACKENDS[name], problem), geometry, *tensors, extras)
     wanted = [each is not None and each.requires_grad for each in (extras.attn_mask, extras.sinks)]
 
     def run() -> float:

@@ -149,3 +149,8 @@ def test_wrong_indices_are_clamped(server, monkeypatch):
     offsets = torch.tensor([-5, 1, 2, 3, 2**31 - 1], dtype=torch.int32).to(server.device)
     packed = server.attend(query[:, 0], *cache.arguments[:2], table, lengths, cu_seqlens_q=offsets)
     torch.testing.assert_close(packed, expected[:, 0], atol=2**-7, rtol=0)
+
+
+def test_more_sequences_than_a_warp_has_lanes(server):
+    lengths = [400 if index % 23 == 5 else index % 3 for index in range(70)]
+    check_paged(server, queries(server, 70, 1, 2, 16), Paged(server.device, lengths, kv_heads=1, head_dim=16))

@@ -12,7 +12,7 @@ CPU = torch.device("cpu")
 
 def test_the_suites_hold_their_rows():
     rows = {suite: sum(len(cell.passes) for cell in cells.select([suite])) for suite in cells.GPU_SUITES}
-    assert rows == {"dense": 36, "models": 30, "decode": 4}
+    assert rows == {"dense": 36, "models": 30, "decode": 7}
     assert len({cell.name for cell in cells.CELLS}) == len(cells.CELLS)
     assert cells.select(["d128-causal-4k"])[0].describe() == "B4, H16, S4096, d128, causal"
 

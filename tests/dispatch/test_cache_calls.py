@@ -5,6 +5,9 @@ import torch
 from caches import Paged, bits, normal
 
 import attnmux
+from attnmux.backends import _serving
+from attnmux.compat import vllm
+from attnmux.problem import NO_EXTRAS, Geometry
 
 
 def tokens(*shape, dtype=torch.float32):
@@ -108,3 +111,55 @@ def test_a_decoding_step_compiles_whole():
         results = torch.compile(step, fullgraph=True, backend="aot_eager", dynamic=True)(*inputs, compiled)
     assert calls == {"math": 1}
     torch.testing.assert_close((results, compiled), (step(*inputs, eager), eager), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("keys", [200, 255, 256, 3000, 2**29])
+def test_a_plan_is_shared_only_by_lengths_that_take_the_same_kernel(keys):
+    lengths = _serving.keys_alike(range(100, 2**30), keys)
+    geometries = [Geometry((1,), 2, 2, 2, 1, each, 8, 8, ()) for each in (lengths[0], keys, lengths[-1])]
+    assert keys in lengths
+    assert {_serving.is_decoding(each, NO_EXTRAS, 0.0, False) for each in geometries} == {keys in (256, 3000)}
+
+
+def vllm_step(query, key, key_cache, value_cache):
+    table, lengths, positions = torch.tensor([[1], [0]]), torch.tensor([3, 1]), torch.tensor([2, 0])
+    out, query, key = torch.empty_like(query), query.clone(), key.clone()
+    vllm.rotary_embedding(positions, query, key, 16, torch.linspace(-1, 1, 32).view(4, 8), True)
+    vllm.reshape_and_cache(key, key, key_cache, value_cache, torch.tensor([10, 0]), "fp8", 0.5, 0.5)
+    vllm.paged_attention_v1(out, query, key_cache, value_cache, 1, 0.3, table, lengths, 8, 3, None, "fp8", 0.5, 0.5)
+    return out
+
+
+def vllm_caches():
+    return torch.zeros(2, 1, 1, 8, 16, dtype=torch.uint8), torch.zeros(2, 1, 16, 8, dtype=torch.uint8)
+
+
+def test_a_vllm_step_compiles_whole():
+    inputs, eager, compiled = (tokens(2, 2, 16), tokens(2, 1, 16)), vllm_caches(), vllm_caches()
+    out = torch.compile(vllm_step, fullgraph=True, backend="aot_eager")(*inputs, *compiled)
+    torch.testing.assert_close((out, compiled), (vllm_step(*inputs, *eager), eager), rtol=0, atol=0)
+    assert out.any()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"block_size": 16}, "block_size and num_kv_heads must be the cache's"),
+        ({"kv_cache_dtype": "int8"}, "kv_cache_dtype must be one of"),
+        ({"key_cache": torch.zeros(2, 8, 1, 16, dtype=torch.uint8)}, "key_cache must have shape"),
+        ({"block_tables": torch.tensor([[0], [2]])}, r"block_tables\[1, 0\] is 2"),
+        ({"max_seq_len": 2}, r"seq_lens\[0\] is 3, but must not exceed max_seq_len"),
+        ({"max_seq_len": 513}, "max_logits needs 2 partitions"),
+    ],
+)
+def test_vllm_names_a_bad_argument_and_writes_nothing(change, message):
+    key_cache, value_cache = vllm_caches()
+    written = torch.ones(2, 2, 16), torch.ones(2, 2, 1), torch.ones(2, 2, 1), torch.ones(2, 2, 1, 16)
+    arguments = {
+        "query": tokens(2, 2, 16), "key_cache": key_cache, "value_cache": value_cache, "num_kv_heads": 1, "scale": 1.0,
+        "block_tables": torch.tensor([[1], [0]]), "seq_lens": torch.tensor([3, 1]), "block_size": 8, "max_seq_len": 3,
+        "alibi_slopes": None, "kv_cache_dtype": "fp8", "k_scale": 1.0, "v_scale": 1.0,
+    }  # fmt: skip
+    with pytest.raises(ValueError, match=message):
+        vllm.paged_attention_v2(*written, **arguments | change)
+    assert all((each == 1).all() for each in written)

@@ -10,7 +10,7 @@ from tools.machine_code.kernel import DYNAMIC_SHARED, Kernel, main_loop
 from tools.variants import FLAVOURS
 
 LARGEST_SPILL_FREE_HEAD_DIM = 128
-_INSTANCE = re.compile(r"(?:forward|backward)_[a-z0-9]+_(\d+)_\d+")
+_INSTANCE = re.compile(r"(?:forward|backward|decode)_[a-z0-9]+_(\d+)_\d+")
 # Passes around the main kernels that multiply no matrices. Every other kernel of an instance must.
 _ELEMENTWISE = re.compile(r"_(prepare|finish)_kernel")
 _NOT_PLAIN = "LongSums"  # forward over very many keys, which may spill a few registers

@@ -34,6 +34,10 @@ class Cell:
     sinks: bool = False
     deterministic: bool = False
     lengths: tuple[int, int] | None = None  # of the packed sequences that fill the one batch entry of a causal cell
+    page: int = 0  # the page size, in a cell that decodes over a paged cache
+    ragged: bool = False  # its sequences have from 16 keys to all
+    cache_dtype: torch.dtype | None = None
+    vllm: bool = False  # in vLLM's layout, through paged_attention_v2
     dtype: torch.dtype | None = None  # bfloat16 on a GPU and float32 on the CPU, unless given
     passes: tuple[str, ...] = (FORWARD, BACKWARD)
 
@@ -48,7 +52,8 @@ class Cell:
 
     def plain(self) -> "Cell":
         """The same shapes and scores, without the features that only add work."""
-        return replace(self, softcap=None, dropout=0.0, alibi=False, sinks=False, deterministic=False)
+        cell = replace(self, cache_dtype=None, vllm=False)
+        return replace(cell, softcap=None, dropout=0.0, alibi=False, sinks=False, deterministic=False)
 
     def describe(self) -> str:
         def pair(first: int, second: int) -> str:
@@ -69,6 +74,10 @@ class Cell:
             self.sinks and "sinks",
             self.deterministic and "deterministic",
             self.lengths and f"packed lengths {self.lengths[0]} to {self.lengths[1]}",
+            self.page and f"pages of {self.page}",
+            self.ragged and "ragged",
+            self.cache_dtype and f"{str(self.cache_dtype).removeprefix('torch.')} cache",
+            self.vllm and "vLLM's layout",
             self.dtype and str(self.dtype).removeprefix("torch."),
         ]
         return ", ".join(str(part) for part in parts if part)
@@ -81,6 +90,10 @@ def _dense(head_dim: int, kind: str, length: int) -> Cell:
 
 def _decode(batch: int, keys: int) -> Cell:
     return Cell(f"decode-{batch}x{keys // 1024}k", "decode", batch, 32, 1, 128, 8, keys, passes=(FORWARD,))
+
+
+def _paged(name: str, batch: int, keys: int, **changes: Any) -> Cell:
+    return replace(_decode(batch, keys), name=name, page=16, **changes)
 
 
 def _cost(feature: str, **changes: Any) -> Cell:
@@ -113,11 +126,16 @@ CELLS = (
     _decode(1, 131072),
     _decode(16, 8192),
     _decode(128, 2048),
+    _paged("paged16-64x4k", 64, 4096),
+    _paged("paged16-1x32k", 1, 32768),
+    _paged("paged16-ragged", 64, 16384, ragged=True),
     Cell("cost-softcap", "costs", 2, 16, 4096, 256, kv_heads=8, causal=True, softcap=50.0),
     _cost("deterministic", deterministic=True, passes=(BACKWARD,)),
     _cost("dropout", dropout=0.1),
     _cost("alibi", alibi=True),
     _cost("sinks", sinks=True),
+    _paged("cost-fp8-cache", 64, 4096, suite="costs", cache_dtype=torch.float8_e4m3fn),
+    _paged("cost-vllm-v2", 64, 4096, suite="costs", vllm=True),
     *(_scaling("ordered", tokens, deterministic=True) for tokens in (8192, 81920)),
     *(_scaling("mask", tokens, mask="documents") for tokens in (8192, 81920)),
     *(_scaling("varlen", tokens, lengths=(256, 8192)) for tokens in (8192, 81920)),

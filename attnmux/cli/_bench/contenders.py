@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnmux
+from attnmux.cli._bench import paged
 from attnmux.cli._bench.cells import Cell
 from attnmux.cli._bench.workload import Workload, dense_mask, predicate
 
@@ -38,6 +39,8 @@ def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
     """attnmux with one backend, or with the one that it chooses."""
 
     def bind(work: Workload) -> Call:
+        if work.cell.page:
+            return paged.ours(work, backend)
         keywords = work.keywords()
         packed = work.packed_arguments() if work.cell.lengths else None
         tensors: tuple[Any, ...] = packed[:3] if packed else (work.query, work.key, work.value)
@@ -64,6 +67,8 @@ def _as_batch(packed_call: Callable[[], Tensor | tuple]) -> Call:
 
 
 def _torch(kernel: SDPBackend | None, work: Workload) -> Call:
+    if work.cell.page:
+        raise Refused("it takes no paged cache")
     if work.cell.lengths:
         if kernel != SDPBackend.FLASH_ATTENTION or not work.query.is_cuda:
             raise Refused("it takes no packed sequences")
@@ -94,8 +99,8 @@ def _flex(work: Workload) -> Call:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     cell, device, bias = work.cell, work.query.device, work.attn_mask
-    if cell.dropout:
-        raise Refused("it has no dropout")
+    if cell.dropout or cell.page:
+        raise Refused("it has no dropout" if cell.dropout else "it takes no paged cache")
     block_mask = None
     if keep := predicate(cell, device):
         block_mask = create_block_mask(keep, cell.batch, None, cell.queries, cell.keys, device=device)
@@ -128,6 +133,8 @@ def _fa3(work: Workload) -> Call:
         raise Refused("flash_attn_interface cannot be imported")
     if work.attn_mask is not None or cell.dropout or work.query.dtype == torch.float32:
         raise Refused("it has no mask, bias, dropout or float32")
+    if cell.page:
+        return paged.fa3(module, work)
     if cell.lengths:
         return _as_batch(partial(module.flash_attn_varlen_func, *work.packed_arguments(), causal=True))
     window = (-1, -1) if cell.window is None else (cell.window, 0)

@@ -16,7 +16,7 @@ from attnmux._accuracy import Formula, Sample, Verdict, judge
 from attnmux.cli._bench.cells import BACKWARD, FORWARD, Cell
 from attnmux.cli._bench.clocks import LaunchError, clock_for, median_seconds, synchronize
 from attnmux.cli._bench.contenders import Contender, Refused
-from attnmux.cli._bench.workload import Workload, sequence_lengths
+from attnmux.cli._bench.workload import Workload, cached_lengths, sequence_lengths
 
 _NOT_OUR_KERNELS = {"cudnn", "torch", "math"}
 
@@ -143,6 +143,11 @@ def _judge(work: Workload, returned: Tensor | tuple[Tensor, ...]) -> list[Verdic
     else:  # a bias's gradient sums over the batch, so a sample cannot check it
         results = dict(zip(("grad_query", "grad_key", "grad_value"), returned, strict=False))
     verdicts = []
+    if work.cell.ragged:
+        for index in {0, work.cell.batch // 2, work.cell.batch - 1}:
+            key, value = (each[index, :, : cached_lengths(work.cell)[index]] for each in (work.key, work.value))
+            verdicts += judge(Formula(work.query[index], key, value), {"out": results["out"][index]})
+        return verdicts
     for tokens in _spans_to_judge(work.cell):
         query, key, value, grad_out = (each[:, :, tokens] for each in (work.query, work.key, work.value, work.grad_out))
         formula = Formula(query, key, value, grad_out=grad_out, **keywords)

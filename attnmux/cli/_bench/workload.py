@@ -42,6 +42,10 @@ class Workload:
         def activations(length: int, heads: int, width: int) -> Tensor:
             return normal(cell.batch, length, heads, width).transpose(1, 2)
 
+        def cached(width: int) -> Tensor:
+            tensor = activations(cell.keys, cell.kv_heads, width)
+            return tensor.to(cell.cache_dtype or dtype).to(dtype)  # values that the cache holds exactly
+
         attn_mask = None
         if cell.bias:
             attn_mask = normal(1, cell.heads, cell.queries, cell.keys)
@@ -50,8 +54,8 @@ class Workload:
         return cls(
             cell,
             query=activations(cell.queries, cell.heads, cell.head_dim),
-            key=activations(cell.keys, cell.kv_heads, cell.head_dim),
-            value=activations(cell.keys, cell.kv_heads, cell.value_dim),
+            key=cached(cell.head_dim),
+            value=cached(cell.value_dim),
             grad_out=activations(cell.queries, cell.heads, cell.value_dim),
             attn_mask=attn_mask,
             alibi_slopes=torch.logspace(-8 / cell.heads, -8, cell.heads, base=2, device=device),
@@ -110,7 +114,16 @@ class Workload:
         return 2 * (cell.head_dim + cell.value_dim) * scores * (_BACKWARD_FLOPS if direction == BACKWARD else 1)
 
     def cache_bytes(self) -> int:
-        return self.key.nbytes + self.value.nbytes
+        cell = self.cell
+        entries = sum(cached_lengths(cell)) * cell.kv_heads * (cell.head_dim + cell.value_dim)
+        return entries * (cell.cache_dtype or self.key.dtype).itemsize
+
+
+def cached_lengths(cell: Cell) -> list[int]:
+    """The keys in use in each sequence."""
+    if not cell.ragged:
+        return [cell.keys] * cell.batch
+    return [max(int(cell.keys * x**3), 16) for x in torch.linspace(0.05, 1, cell.batch, dtype=torch.float64).tolist()]
 
 
 def sequence_lengths(cell: Cell) -> list[int]:

@@ -1,0 +1,24 @@
+"""Registers functions that fill their arguments as ops, so that `torch.compile` keeps them whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnmux.dispatch.arguments import must_use_op
+from attnmux.dispatch.ops import TAGS, library
+
+
+def registered(name: str, arguments: str, run: Callable[..., None]) -> Callable[..., None]:
+    """`run`, reached through the op `attnmux::<name>` whenever something traces or intercepts the call."""
+    library.define(f"{name}({arguments}) -> ()", tags=TAGS)
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnmux::{name}", lambda *args: None, lib=library)
+    op = getattr(torch.ops.attnmux, name).default
+
+    def call(*args: Any) -> None:
+        with torch.no_grad():
+            (op if must_use_op(*[each for each in args if isinstance(each, Tensor)]) else run)(*args)
+
+    return call

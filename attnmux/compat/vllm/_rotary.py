@@ -1,0 +1,113 @@
+"""`rotary_embedding` and `batched_rotary_embedding`."""
+
+import torch
+from torch import Tensor
+
+from attnmux.backends._cache import Rotary
+from attnmux.compat.vllm._ops import registered
+from attnmux.dispatch import cache_arguments as checks
+from attnmux.dispatch import cache_plan
+from attnmux.dispatch.overlap import check_apart
+from attnmux.problem import DTYPES, INDEX_DTYPES, Problem, check_flag, check_tensor
+
+
+def _by_head(name: str, tensor: Tensor, positions: Tensor, head_size: int) -> Tensor:
+    """As (..., heads, head_size), with positions' dimensions first."""
+    leading, rest = tensor.shape[: positions.dim()], tuple(tensor.shape[positions.dim() :])
+    if leading == positions.shape and len(rest) == 1 and rest[0] % head_size == 0:
+        return tensor.unflatten(-1, (rest[0] // head_size, head_size))
+    if leading != positions.shape or rest[1:] != (head_size,):
+        raise ValueError(
+            f"{name} must have the shape of positions, {tuple(positions.shape)}, and then heads * {head_size} or "
+            f"(heads, {head_size}); got {tuple(tensor.shape)}"
+        )
+    return tensor
+
+
+def _rotate(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    table: Tensor,
+    is_neox: bool,
+    rot_dim: int | None,
+    offsets: Tensor | None,
+) -> None:
+    check_tensor("query", query, None, DTYPES)
+    check_tensor("positions", positions, query.device, INDEX_DTYPES)
+    check_tensor("cos_sin_cache", table, query.device, DTYPES)
+    checks.check_shape("cos_sin_cache", table, "(positions, rot_dim)", None, rot_dim)
+    rows, width = table.shape
+    if rows == 0 or width % 2 != 0 or not 0 < width <= head_size:
+        raise ValueError(f"cos_sin_cache needs rows of an even width from 2 to {head_size}, got {(rows, width)}")
+    named = {"query": _by_head("query", query, positions, head_size)}
+    if key is not None:
+        check_tensor("key", key, query.device, (query.dtype,))
+        named["key"] = _by_head("key", key, positions, head_size)
+    positions = positions.flatten()
+    if offsets is not None:
+        check_tensor("cos_sin_cache_offsets", offsets, query.device, INDEX_DTYPES)
+        offsets = offsets.flatten()
+        checks.check_shape("cos_sin_cache_offsets", offsets, "(tokens,)", len(positions))
+    if checks.checks_values(positions):
+        used = positions if offsets is None else positions + offsets
+        expectation = f"{'' if offsets is None else 'with its offset '}be a row of cos_sin_cache, from 0 to {rows - 1}"
+        checks.reject_first("positions", positions, (used < 0) | (used >= rows), expectation)
+    check_apart("query", query, [("key", key), ("cos_sin_cache", table)])
+    if key is not None:
+        check_apart("key", key, [("cos_sin_cache", table)])
+    torch.autograd.graph.increment_version(named.values())
+
+    tensors = [tensor for tensor in named.values() if tensor.numel()]
+    if not tensors:
+        return
+    by_token = [tensor.reshape(-1, *tensor.shape[-2:]) for tensor in tensors]
+    problem = Problem(query.device, query.dtype, head_size, head_size, cache_dtype=query.dtype, writes_cache=True)
+    served = cache_plan.serve(problem._replace(huge=max(len(positions), rows) >= 2**29), cache_plan.allowed_names(None))
+    served.announce(counted=False)
+    served.kernels.rotate(
+        by_token, positions, offsets, Rotary(table[:, : width // 2], table[:, width // 2 :], not is_neox)
+    )
+    for tensor, rotated in zip(tensors, by_token, strict=True):
+        if rotated.data_ptr() != tensor.data_ptr():  # its tokens have no single stride, so `reshape` copied it
+            tensor.copy_(rotated.view(tensor.shape))
+
+
+_rotate_op = registered(
+    "vllm_rotary_embedding",
+    "Tensor positions, Tensor(a!) query, Tensor(b!)? key, SymInt head_size, Tensor cos_sin_cache, bool is_neox, "
+    "SymInt? rot_dim, Tensor? cos_sin_cache_offsets",
+    _rotate,
+)
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
+) -> None:
+    """Rotates query and key in place.
+
+    Args:
+        positions: (tokens,) or (batch, length).
+        query: positions' shape, then heads * head_size or (heads, head_size). So is `key`, or None.
+        cos_sin_cache: (positions, rot_dim), each row's cosines and then its sines.
+        is_neox: pairs element i with i + rot_dim / 2, and not 2i with 2i + 1.
+    """
+    head_size = checks.check_count("head_size", head_size, 1)
+    _rotate_op(positions, query, key, head_size, cos_sin_cache, check_flag("is_neox", is_neox), None, None)
+
+
+def batched_rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    rot_dim: int,
+    cos_sin_cache_offsets: Tensor,
+) -> None:
+    """`rotary_embedding` with several tables end to end: each token's offset is added to its position."""
+    head_size, rot_dim = checks.check_count("head_size", head_size, 1), checks.check_count("rot_dim", rot_dim, 2)
+    is_neox = check_flag("is_neox", is_neox)
+    _rotate_op(positions, query, key, head_size, cos_sin_cache, is_neox, rot_dim, cos_sin_cache_offsets)

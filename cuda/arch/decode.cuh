@@ -1,0 +1,78 @@
+// What the kernels for serving need of NVIDIA's GPUs. hip/arch has a header of the same name for AMD.
+#pragma once
+
+#include "arch/families.h"
+#include "arch/matrix.cuh"
+#include "arch/memory.cuh"
+#include "portable/decode_shape.h"
+
+namespace attnmux::arch {
+
+// Two blocks to a multiprocessor, so that one streams while the other starts or ends a sequence.
+constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
+  // warps, warp_keys, stages, steps_ahead, holds_queries, blocks
+  const int warp_keys = head_dim <= 64 ? 32 : 16;
+  if (head_dim > 128) return {2, 16, 2, 1, false, 2};
+  if (family == Family::Shared99K) return {2, warp_keys, 2, 1, true, 2};
+  return {4, warp_keys, 2, 1, true, 2};
+}
+
+// Whether a launch may be chained to the one before it.
+constexpr bool chains_kernels(Family family) { return family == Family::Shared227K; }
+
+// Orders a warp's accesses to shared memory.
+__device__ __forceinline__ void sync_lanes() { __syncwarp(); }
+
+// Of `load_right_span`'s 32 columns, the one that an inner index of its first or second tile stands for.
+__device__ constexpr int span_column(int tile, int inner) { return tile * 16 + inner; }
+
+template <typename Change>
+__device__ __forceinline__ Operand map_pairs(Operand operand, Change change) {
+#pragma unroll
+  for (uint32_t& pair : operand.pairs) pair = change(pair);
+  return operand;
+}
+
+// Of fp16 values.
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+#if __CUDA_ARCH__ >= 890
+constexpr bool kWidensE4M3 = true;
+#else
+constexpr bool kWidensE4M3 = false;
+#endif
+
+// The even or the odd two of four e4m3 values, as a pair of fp16 ones.
+__device__ __forceinline__ uint32_t widen_e4m3(uint32_t four, bool takes_odd) {
+  uint32_t pair = __byte_perm(four, 0, 0x3120);
+  if constexpr (kWidensE4M3)
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(takes_odd ? pair >> 16 : pair)));
+  return pair;
+}
+
+// Whether streamed chunks wait in registers, so that their target need not be free until `land`.
+constexpr bool kStreamsThroughRegisters = false;
+
+// A thread's kChunks copies of 16 bytes in each step of a stream. One that is not real is not read, and is zeros.
+// After `wait_for_stream`, either `land` leaves a chunk at its target, or `take` gives it to the thread.
+template <int kChunks>
+struct StreamedChunks {
+  __device__ __forceinline__ void start(int, void* target, const void* source, bool is_real) {
+    ChunkCopies<kChunks>().start(0, target, source, is_real);
+  }
+  __device__ __forceinline__ void land(int, void*) const {}
+  __device__ __forceinline__ uint4 take(int, const void* target) const { return *static_cast<const uint4*>(target); }
+};
+
+__device__ __forceinline__ void end_stream_step() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's chunks, but those of the last kLater steps.
+template <int kLater>
+__device__ __forceinline__ void wait_for_stream() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLater) : "memory");
+}
+
+}  // namespace attnmux::arch

@@ -1,0 +1,274 @@
+// The private ops on a KV cache, in the namespace ATTNMUX_OPS. They fill tensors that Python allocated.
+#include "binding/call_scope.h"
+#include "binding/operand.h"
+#include "binding/serving/arrays.h"
+
+namespace attnmux::binding {
+namespace {
+
+using portable::Batch;
+using portable::Cache;
+using portable::CacheSide;
+using portable::DecodeParams;
+using portable::kCountLimit;
+
+constexpr int kUngrouped = 30;
+
+// The tokens are (sequences, tokens, heads, width), or with offsets (tokens, heads, width).
+Batch batch_of(const Arrays& arrays, const Tensor& tokens, const MaybeTensor& offsets) {
+  STD_TORCH_CHECK(tokens.dim() == (offsets ? 3 : 4), "attnmux: tokens must be 4-D, or 3-D with offsets");
+  count_of(tokens.numel() / count_of(tokens.sizes().back()));
+  if (!offsets) return {int(tokens.size(0)), int(tokens.size(1)), {}};
+  const int sequences = count_of(offsets->numel() - 1);
+  return {sequences, int(tokens.size(0)), arrays.of("the offsets", offsets, Holds::Indices, {sequences + 1})};
+}
+
+Array<4> tokens_of(const Arrays& arrays, const char* name, const Tensor& tensor, const Batch& batch, int heads,
+                   int width) {
+  return arrays.of(name, tensor, Holds::Floats, {batch.offsets.data ? 1 : batch.sequences, batch.tokens, heads, width});
+}
+
+// The entries are (pages, slots, heads, width), or have their width cut in two: (..., groups, a power of two).
+CacheSide side_of(const Arrays& arrays, const Cache& cache, const Tensor& entries, const MaybeTensor& scales,
+                  double factor) {
+  const int width = count_of(entries.size(3)), group = entries.dim() == 5 ? count_of(entries.size(4)) : 0;
+  CacheSide side{{}, 0, kUngrouped, width, arrays.of("a scale", scales, Holds::Floats, {cache.heads}), float(factor)};
+  if (group == 0) {
+    side.entries = arrays.of("a cache", entries, Holds::Entries, {cache.pages, cache.page_size, cache.heads, width});
+    return side;
+  }
+  STD_TORCH_CHECK((group & (group - 1)) == 0, "attnmux: a cache's groups of columns must be a power of two long");
+  const auto [data, strides, type] =
+      arrays.of("a cache", entries, Holds::Entries, {cache.pages, cache.page_size, cache.heads, width, group});
+  side.entries = {data, {strides[0], strides[1], strides[2], strides[4]}, type};
+  side.group_stride = strides[3], side.group_shift = __builtin_ctz(group),
+  side.width = count_of(int64_t(width) * group);
+  return side;
+}
+
+Cache cache_of(const Arrays& arrays, const Tensor& key, const Tensor& value, const MaybeTensor& k_scale,
+               const MaybeTensor& v_scale, double k_factor, double v_factor) {
+  STD_TORCH_CHECK(key.dim() >= 4 && value.dim() == 4 && key.scalar_type() == value.scalar_type(),
+                  "attnmux: the caches must be 4-D and have one dtype");
+  Cache cache{};
+  cache.pages = count_of(value.size(0)), cache.page_size = count_of(value.size(1)),
+  cache.heads = count_of(value.size(2));
+  cache.key = side_of(arrays, cache, key, k_scale, k_factor);
+  cache.value = side_of(arrays, cache, value, v_scale, v_factor);
+  return cache;
+}
+
+void add_sequences(const Arrays& arrays, Cache& cache, int sequences, const MaybeTensor& table, const Tensor& lengths) {
+  STD_TORCH_CHECK(table ? table->dim() == 2 : sequences <= cache.pages, "attnmux: a sequence has no row of pages");
+  const int64_t columns = table ? count_of(table->size(1)) : 1;
+  cache.table = arrays.of("block_table", table, Holds::Indices, {sequences, columns});
+  cache.lengths = arrays.of("seq_lens", lengths, Holds::Indices, {sequences});
+  cache.capacity = count_of(columns * cache.page_size);
+}
+
+portable::Rotary rotary_of(const Arrays& arrays, const Tensor& cos, const Tensor& sin, bool is_interleaved, int width) {
+  STD_TORCH_CHECK(cos.dim() == 2 && 2 * cos.size(1) <= width, "attnmux: the rotary tables are too wide");
+  const int positions = count_of(cos.size(0)), pairs = cos.size(1);
+  return {arrays.of("rotary_cos", cos, Holds::Floats, {positions, pairs}),
+          arrays.of("rotary_sin", sin, Holds::Floats, {positions, pairs}), positions, pairs, is_interleaved};
+}
+
+void set_scores(DecodeParams& params, const Arrays& arrays, const MaybeTensor& slopes, const MaybeTensor& sinks,
+                double scale, int64_t left, int64_t right, bool bottom_right, double softcap) {
+  STD_TORCH_CHECK(params.heads % params.cache.heads == 0, "attnmux: the KV heads must divide the query heads");
+  const auto side = [](int64_t reach) {
+    return int(reach < 0 ? 2 * kCountLimit : std::min<int64_t>(reach, 2 * kCountLimit));
+  };
+  params.slopes = arrays.of("alibi_slopes", slopes, Holds::Floats, {params.batch.sequences, params.heads});
+  params.sinks = arrays.of("sinks", sinks, Holds::Floats, {params.heads});
+  params.scale = scale, params.cap = softcap;
+  params.left = side(left), params.right = side(right), params.bottom_right = bottom_right;
+}
+
+portable::BlockSparse sparse_of(const std::vector<int64_t>& numbers) {
+  if (numbers.empty()) return {};
+  STD_TORCH_CHECK(numbers.size() == 6, "attnmux: a block-sparse pattern is six numbers");
+  const int stride = count_of(numbers[2]);
+  const auto offset = [&](int i) { return int((numbers[i] % stride + stride) % stride); };
+  return {count_of(numbers[0]),
+          int(std::clamp<int64_t>(numbers[1], 0, kCountLimit)),
+          stride,
+          offset(3),
+          offset(4),
+          offset(5)};
+}
+
+portable::Partitions partitions_of(const Arrays& arrays, const DecodeParams& params,
+                                   const std::vector<Tensor>& tensors) {
+  if (tensors.empty()) return {};
+  STD_TORCH_CHECK(tensors.size() == 3 && tensors[0].dim() == 3, "attnmux: the partitions are three tensors");
+  const int sequences = params.batch.sequences, count = count_of(tensors[0].size(2));
+  count_of(int64_t(count) * portable::Partitions::kKeys);
+  return {count, arrays.of("max_logits", tensors[0], Holds::Fp32, {sequences, params.heads, count}),
+          arrays.of("exp_sums", tensors[1], Holds::Fp32, {sequences, params.heads, count}),
+          arrays.of("tmp_out", tensors[2], Holds::Floats, {sequences, params.heads, count, params.cache.value.width})};
+}
+
+int* gathered_offsets(const Arrays& arrays, const Tensor& tensor, const Batch& batch) {
+  const auto [data, strides, type] = arrays.of("the gathered offsets", tensor, Holds::Indices, {batch.sequences + 1});
+  STD_TORCH_CHECK(type == Scalar::Int32 && strides[0] == sizeof(int), "attnmux: gathered offsets must be dense int32");
+  return reinterpret_cast<int*>(data);
+}
+
+void paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
+           MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens_q,
+           MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor seq_starts, double scale, int64_t left,
+           int64_t right, bool bottom_right, double softcap, int64_t num_splits, std::vector<int64_t> sparse,
+           Tensor out, MaybeTensor lse, std::vector<Tensor> partitions, MaybeTensor gathered) {
+  const Arrays arrays(query);
+  DecodeParams params{};
+  const Batch& batch = params.batch = batch_of(arrays, query, cu_seqlens_q);
+  Cache& cache = params.cache = cache_of(arrays, key_cache, value_cache, k_scale, v_scale, k_factor, v_factor);
+  add_sequences(arrays, cache, batch.sequences, block_table, seq_lens);
+  params.heads = query.size(query.dim() - 2);
+  params.query = tokens_of(arrays, "query", query, batch, params.heads, cache.key.width);
+  params.out = tokens_of(arrays, "out", out, batch, params.heads, cache.value.width);
+  params.lse = arrays.of("lse", lse, Holds::Fp32, {cu_seqlens_q ? 1 : batch.sequences, params.heads, batch.tokens});
+  std::swap(params.lse.strides[1], params.lse.strides[2]);
+  params.starts = arrays.of("seq_starts", seq_starts, Holds::Indices, {batch.sequences});
+  set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
+  params.splits = std::clamp<int64_t>(num_splits, 0, kCountLimit);
+  params.sparse = sparse_of(sparse);
+  params.partitions = partitions_of(arrays, params, partitions);
+  if (gathered) params.gathered = gathered_offsets(arrays, *gathered, batch);
+  portable::run_decode(params, CallScope(query).launch());
+}
+
+void gather(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
+            MaybeTensor cu_seqlens_q, MaybeTensor seq_starts, int64_t left, bool bottom_right, int64_t least_queries,
+            Tensor key, Tensor value, Tensor offsets) {
+  const Arrays arrays(query);
+  portable::GatherParams params{};
+  DecodeParams& attention = params.attention;
+  const Batch& batch = attention.batch = batch_of(arrays, query, cu_seqlens_q);
+  Cache& cache = attention.cache = cache_of(arrays, key_cache, value_cache, {}, {}, 1, 1);
+  STD_TORCH_CHECK(!is_fp8(cache.key.entries.type), "attnmux: an fp8 cache cannot be gathered");
+  add_sequences(arrays, cache, batch.sequences, block_table, seq_lens);
+  attention.starts = arrays.of("seq_starts", seq_starts, Holds::Indices, {batch.sequences});
+  set_scores(attention, arrays, {}, {}, 1, left, -1, bottom_right, 0);
+  attention.gathered = gathered_offsets(arrays, offsets, batch);
+  params.least_queries = count_of(least_queries), params.room = count_of(key.size(0));
+  params.key = arrays.of("key", key, Holds::Floats, {params.room, cache.heads, cache.key.width});
+  params.value = arrays.of("value", value, Holds::Floats, {params.room, cache.heads, cache.value.width});
+  portable::run_gather(params, CallScope(query).launch());
+}
+
+// As (batch, length, heads, width).
+Array<4> tokens_of(const TensorView& view, Scalar type) {
+  return {
+      reinterpret_cast<char*>(view.data), {2 * view.batch_stride, 2 * view.row_stride, 2 * view.head_stride, 2}, type};
+}
+
+// The dense call, on (batch, heads, length, width) tensors.
+void decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stats, MaybeTensor alibi_slopes,
+            MaybeTensor sinks, double scale, int64_t left, int64_t right, bool bottom_right, double softcap) {
+  STD_TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "attnmux: the tensors must be 4-D");
+  const Arrays arrays(query);
+  const auto q = query.sizes(), k = key.sizes(), v = value.sizes();
+  const Scalar type = arrays.check("key", key, Holds::Floats);
+  STD_TORCH_CHECK(bytes_of(type) == 2 && arrays.check("value", value, Holds::Floats) == type && k[0] == q[0] &&
+                      k[3] == q[3] && std::equal(k.begin(), k.end() - 1, v.begin()),
+                  "attnmux: the shape or dtype of key or value does not fit the other tensors");
+  count_of(query.numel() / count_of(q[3]));
+  CallScope scope(query);
+  const Operand keys = Operand::input(key), values = Operand::input(value);
+
+  DecodeParams params{};
+  params.batch = {int(q[0]), int(q[2]), {}};
+  Cache& cache = params.cache;
+  cache.key = {tokens_of(keys.view(), type), 0, kUngrouped, int(k[3]), {}, 1.f};
+  cache.value = {tokens_of(values.view(), type), 0, kUngrouped, count_of(v[3]), {}, 1.f};
+  cache.pages = q[0], cache.heads = count_of(k[1]), cache.page_size = cache.capacity = count_of(k[2]);
+  params.heads = q[1];
+  params.query = arrays.of("query", query, Holds::Floats, {q[0], q[1], q[2], q[3]});
+  params.out = arrays.of("out", out, Holds::Floats, {q[0], q[1], q[2], v[3]});
+  for (Array<4>* array : {&params.query, &params.out}) std::swap(array->strides[1], array->strides[2]);
+  if (stats) {
+    const auto [data, strides, fp32] = arrays.of("stats", *stats, Holds::Fp32, {q[0], q[1], q[2], 2});
+    STD_TORCH_CHECK(strides[3] == sizeof(float), "attnmux: stats must be contiguous");
+    params.lse = {data, {strides[0], strides[2], strides[1]}, fp32};
+    params.lse_is_stats = true;
+  }
+  set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
+  portable::run_decode(params, scope.launch());
+}
+
+void append(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
+            MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens,
+            MaybeTensor rotary_cos, MaybeTensor rotary_sin, bool rotary_interleaved, bool by_slot) {
+  const Arrays arrays(key);
+  portable::AppendParams params{};
+  const Batch& batch = params.batch = batch_of(arrays, key, cu_seqlens);
+  Cache& cache = params.cache = cache_of(arrays, key_cache, value_cache, k_scale, v_scale, k_factor, v_factor);
+  if (by_slot) {
+    STD_TORCH_CHECK(!cu_seqlens && batch.tokens == 1, "attnmux: a slot takes one token");
+    params.slots = arrays.of("the slots", seq_lens, Holds::Indices, {batch.sequences});
+  } else {
+    add_sequences(arrays, cache, batch.sequences, block_table, seq_lens);
+  }
+  count_of(int64_t(cache.heads) * (cache.key.width + cache.value.width));
+  params.key = tokens_of(arrays, "key", key, batch, cache.heads, cache.key.width);
+  params.value = tokens_of(arrays, "value", value, batch, cache.heads, cache.value.width);
+  if (rotary_cos)
+    params.rotary = rotary_of(arrays, *rotary_cos, rotary_sin.value(), rotary_interleaved, cache.key.width);
+  portable::run_append(params, CallScope(key).launch());
+}
+
+// One or two tensors of (tokens, heads, width).
+void rotate(std::vector<Tensor> tensors, Tensor positions, MaybeTensor offsets, Tensor cos, Tensor sin,
+            bool interleaved) {
+  STD_TORCH_CHECK(tensors.size() - 1 < 2 && tensors[0].dim() == 3 && tensors.back().dim() == 3,
+                  "attnmux: rotate takes one or two 3-D tensors");
+  const Arrays arrays(positions);
+  portable::RotateParams params{};
+  const int tokens = params.tokens = count_of(tensors[0].size(0)), width = count_of(tensors[0].size(2));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    params.heads[i] = count_of(tensors[i].size(1) * width) / width;
+    params.tensors[i] = arrays.of("a tensor to rotate", tensors[i], Holds::Floats, {tokens, params.heads[i], width});
+  }
+  params.positions = arrays.of("positions", positions, Holds::Indices, {tokens});
+  params.offsets = arrays.of("the offsets", offsets, Holds::Indices, {tokens});
+  params.rotary = rotary_of(arrays, cos, sin, interleaved, width);
+  portable::run_rotate(params, CallScope(positions).launch());
+}
+
+}  // namespace
+
+ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
+  library.def(
+      "paged(Tensor query, Tensor key_cache, Tensor value_cache, Tensor? block_table, Tensor seq_lens, Tensor? "
+      "k_scale, "
+      "Tensor? v_scale, float k_factor, float v_factor, Tensor? cu_seqlens_q, Tensor? alibi_slopes, Tensor? sinks, "
+      "Tensor? seq_starts, float scale, int left, int right, bool bottom_right, float softcap, int num_splits, "
+      "int[] sparse, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!)[] partitions, Tensor? gathered) -> ()");
+  library.def(
+      "gather(Tensor query, Tensor key_cache, Tensor value_cache, Tensor? block_table, Tensor seq_lens, "
+      "Tensor? cu_seqlens_q, Tensor? seq_starts, int left, bool bottom_right, int least_queries, Tensor(a!) key, "
+      "Tensor(b!) value, Tensor(c!) offsets) -> ()");
+  library.def(
+      "decode(Tensor query, Tensor key, Tensor value, Tensor(a!) out, Tensor(b!)? stats, Tensor? alibi_slopes, "
+      "Tensor? sinks, float scale, int left, int right, bool bottom_right, float softcap) -> ()");
+  // With `by_slot`, seq_lens holds each sequence's one slot, counted through the whole cache.
+  library.def(
+      "append(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor? block_table, "
+      "Tensor seq_lens, Tensor? k_scale, Tensor? v_scale, float k_factor, float v_factor, Tensor? cu_seqlens, "
+      "Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved, bool by_slot) -> ()");
+  library.def(
+      "rotate(Tensor(a!)[] tensors, Tensor positions, Tensor? offsets, Tensor cos, Tensor sin, bool interleaved) -> "
+      "()");
+}
+
+ATTNMUX_FRAGMENT_IMPL(ATTNMUX_OPS, CUDA, library) {
+  library.impl("paged", TORCH_BOX(&paged));
+  library.impl("gather", TORCH_BOX(&gather));
+  library.impl("decode", TORCH_BOX(&decode));
+  library.impl("append", TORCH_BOX(&append));
+  library.impl("rotate", TORCH_BOX(&rotate));
+}
+
+}  // namespace attnmux::binding

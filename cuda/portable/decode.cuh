@@ -1,0 +1,213 @@
+// Attention of few queries over many keys, paged or dense, at the speed of memory. A block takes one KV head, packs
+// the queries of its group into the rows of one tile, and streams its team's share of the keys past them
+// (decode_schedule.cuh). A task that was cut is finished by the merge kernel in decode.cu.
+//
+// Roles: in a step each warp copies its own few keys and values. With up to 16 rows it also multiplies just those.
+// With more, each warp takes 16 rows, and as many warps as hold all rows share their keys. At the end of a piece the
+// warps that had the same rows add up their results.
+//
+// Shared memory: a ring of steps. Before the stream it holds Q, if the warps keep Q in registers, and after it the
+// sums.
+//
+// Barriers: one in a step, which says that this step has arrived and that the one before is done with. A second comes
+// first where chunks wait in registers, and says that their target is free.
+#pragma once
+
+#include "common/host.h"
+#include "portable/decode_warp.cuh"
+#include "portable/tiles.h"
+
+namespace attnmux::portable {
+
+struct Float8 {};  // any of the four formats
+
+template <Family kFamily, typename Stored, int kDim>
+struct DecodeTiles {
+  static constexpr DecodeShape kShape = arch::decode_shape(kFamily, kDim);
+  static constexpr bool kIsTargeted = is_row_targeted(arch::decode_shape, kDim, kFamily);
+  static constexpr bool kIsFp8 = std::is_same_v<Stored, Float8>, kHoldsQueries = kShape.holds_queries;
+  using Element = std::conditional_t<kIsFp8, Float16, Stored>;
+  using Entry = std::conditional_t<kIsFp8, uint8_t, uint16_t>;
+  static constexpr int kHeadDim = kDim, kSharedLimit = arch::shared_bytes(kFamily);
+  static constexpr int kWarps = kShape.warps, kThreads = kWarps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
+  static constexpr int kRows = 16 * kWarps, kWarpKeys = kIsFp8 ? 32 : kShape.warp_keys, kStepKeys = kWarps * kWarpKeys;
+  static constexpr int kStages = kShape.stages, kStepsAhead = kShape.steps_ahead;
+  static_assert(arch::kStreamsThroughRegisters ? kStepsAhead <= 1 : kStepsAhead == kStages - 1 && kStages > 1);
+};
+
+template <typename Tiles>
+struct DecodeStorage {
+  using Query = SharedMatrix<Tiles::kRows, Tiles::kHeadDim>;
+
+  union {
+    KeysAndValues<Tiles> ring[Tiles::kStages][Tiles::kWarps];
+    Query passing_query;
+    float sums[Tiles::kRows][Tiles::kHeadDim + 4];
+  };
+  std::conditional_t<Tiles::kHoldsQueries, Unused, Query> lasting_query;
+  Softmax softmax[Tiles::kRows];
+  float row_scales[Tiles::kRows];
+
+  __device__ __forceinline__ Query& query() {
+    if constexpr (Tiles::kHoldsQueries) {
+      return passing_query;
+    } else {
+      return lasting_query;
+    }
+  }
+};
+
+// For an fp8 cache each row is scaled by a power of two that puts its largest element near the top of fp16's range.
+template <typename Tiles>
+__device__ __forceinline__ void load_queries(const DecodeArguments& args, const CutTask& task, int kv_head, int rows,
+                                             DecodeStorage<Tiles>& shared) {
+  constexpr int kRowLanes = Tiles::kHeadDim / 8;
+  using Element = typename Tiles::Element;
+  const unsigned thread = arch::not_hoisted(threadIdx.x);
+  const int column = thread % kRowLanes * 8;
+#pragma unroll 1
+  for (int row = thread / kRowLanes; row < rows; row += Tiles::kThreads / kRowLanes) {
+    const auto [query, head] = RowOwner::of(args, task, kv_head, row);
+    const int width = row < task.rows ? args.params.cache.key.width : 0;
+    Eight values = Row::of(args.params.query, width, task.sequence, task.first_token + query, head).load(column);
+    uint32_t* pairs = reinterpret_cast<uint32_t*>(shared.query().from(row).corner);
+    if constexpr (Tiles::kIsFp8) {
+      float largest = 0.f;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(values[i]));
+      const int exponent = larger(over_lanes<kRowLanes>(int(__float_as_uint(largest) >> 23), larger), 32);
+      const float factor = __uint_as_float((254 + 14 - exponent) << 23);
+      if (column == 0) shared.row_scales[row] = __uint_as_float((exponent - 14) << 23);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int parity = i / 2, first = i % 2 * 4 + parity;
+        pairs[(parity * Tiles::kHeadDim + column) / 4 + i % 2] =
+            arch::pack<Element>(values[first] * factor, values[first + 2] * factor);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[column / 2 + i] = arch::pack<Element>(values[2 * i], values[2 * i + 1]);
+    }
+  }
+}
+
+// Adds up the warps' results. Those for one row lie `rows_apart` apart.
+template <typename Tiles>
+__device__ __forceinline__ void finish_piece(const DecodeArguments& args, const Piece& piece, int team, int kv_head,
+                                             int rows_apart, DecodeStorage<Tiles>& shared) {
+  constexpr int kRowLanes = Tiles::kHeadDim / 8;
+  const unsigned thread = arch::not_hoisted(threadIdx.x);
+  const int column = thread % kRowLanes * 8;
+  if (column >= args.params.cache.value.width) return;
+#pragma unroll 1
+  for (int row = thread / kRowLanes; row < piece.task.rows; row += Tiles::kThreads / kRowLanes) {
+    Partial result;
+#pragma unroll 1
+    for (int from = row; from < Tiles::kRows; from += rows_apart) {
+      result.add(Partial::load(shared.softmax[from], shared.sums[from] + column));
+    }
+    if (args.params.partitions.count > 0 && piece.length > 0)
+      write_partition(args, piece, kv_head, row, column, result);
+    if (piece.is_whole) {
+      finish_row(args, piece.task, kv_head, row, column, result);
+    } else {
+      const int64_t place = args.place_of(piece.task, team - piece.number, kv_head, row, piece.number);
+      result.store_sums(args.piece_sums + place * args.piece_width + column);
+      if (column == 0) args.piece_softmax[place] = result.softmax;
+    }
+  }
+}
+
+template <typename Tiles>
+__device__ __forceinline__ void attend_piece(const DecodeArguments& args, const Piece& piece, int team, int kv_head) {
+  auto& shared = arch::block_storage<DecodeStorage<Tiles>>();
+  const int warp = arch::warp_index();
+  const int row_warps = piece.task.rows <= 16 ? 1 : piece.task.rows <= 32 ? 2 : Tiles::kWarps;
+  const int first_row = (warp & (row_warps - 1)) * 16, first_buffer = warp & -row_warps;
+  const Range steps = piece.slots.blocks(Tiles::kStepKeys);
+  const auto first_slot = [](int step, int buffer) { return step * Tiles::kStepKeys + buffer * Tiles::kWarpKeys; };
+
+  CacheLoader<Tiles> loader(args, piece, kv_head, first_slot(steps.begin, warp));
+  load_queries(args, piece.task, kv_head, 16 * row_warps, shared);
+  __syncthreads();
+  const auto queries = [&] {
+    if constexpr (Tiles::kHoldsQueries) {
+      HeldLeft<16, Tiles::kHeadDim> held;
+      held.take(rows_of(shared.query().from(first_row)));
+      __syncthreads();
+      return held;
+    } else {
+      return [&](int own, int step) { return rows_of(shared.query().from(arch::not_hoisted(first_row)))(own, step); };
+    }
+  }();
+  WarpAttention<Tiles> attention(args, piece, kv_head, first_row, shared.row_scales + first_row);
+
+#pragma unroll 1
+  for (int step = steps.begin - Tiles::kStepsAhead; step < steps.end; ++step) {
+    const bool has_begun = step >= steps.begin;
+    auto& stage = shared.ring[unsigned(step) % Tiles::kStages];
+    if constexpr (Tiles::kStepsAhead == 0) loader.start(stage[warp], first_slot(step, warp));
+    if (has_begun) {
+      if constexpr (arch::kStreamsThroughRegisters) __syncthreads();
+      arch::wait_for_stream<Tiles::kStepsAhead - 1>();
+      loader.finish(stage[warp], first_slot(step, warp));
+      __syncthreads();
+    }
+    if (const int ahead = step + Tiles::kStepsAhead; Tiles::kStepsAhead > 0 && ahead < steps.end) {
+      loader.start(shared.ring[unsigned(ahead) % Tiles::kStages][warp], first_slot(ahead, warp));
+    }
+    arch::end_stream_step();
+    if (!has_begun || first_row >= piece.task.rows) continue;
+#pragma unroll 1
+    for (int buffer = first_buffer; buffer < first_buffer + row_warps; ++buffer) {
+      if (first_slot(step, buffer) < piece.slots.end) attention.take(queries, stage[buffer], first_slot(step, buffer));
+    }
+  }
+
+  __syncthreads();
+  attention.write(shared.softmax + warp * 16, shared.sums + warp * 16);
+  __syncthreads();
+  finish_piece(args, piece, team, kv_head, 16 * row_warps, shared);
+  __syncthreads();
+}
+
+template <typename Tiles>
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel(const DecodeArguments args) {
+  ATTNMUX_STATE_SHARED_BYTES(DecodeStorage<Tiles>);
+  if constexpr (Tiles::kIsTargeted) {
+    static_assert(sizeof(DecodeStorage<Tiles>) <= Tiles::kSharedLimit && Partitions::kKeys % Tiles::kStepKeys == 0);
+    arch::let_next_kernel_start();
+    const int team = blockIdx.x / args.params.cache.heads, kv_head = blockIdx.x % args.params.cache.heads;
+    const bool reports = args.cut_tasks != nullptr && kv_head == 0 && threadIdx.x == 0;
+    if (reports) args.cut_tasks[team].pieces = 0;
+    DecodeSchedule<Tiles::kRows, Tiles::kStepKeys> schedule(args, team);
+    for (Piece piece; schedule.next(piece);) {
+      if (reports && piece.number == 0 && !piece.is_whole) args.cut_tasks[team] = piece.task;
+      attend_piece<Tiles>(args, piece, team, kv_head);
+    }
+    clear_unowned_tokens(args.params, Tiles::kThreads);
+  } else {
+    arch::trap();
+  }
+}
+
+// In decode.cu.
+struct DecodeGrid {
+  int rows, step_keys, blocks;
+};
+DecodeArguments plan_decode(const DecodeParams& params, const DecodeGrid& grid, const Launch& launch);
+void merge_cut_tasks(const DecodeArguments& args, const Launch& launch);
+
+template <typename Stored, int kHeadDim>
+void launch_decode(const DecodeParams& params, const Launch& launch) {
+  visit_family(device_facts(launch.device).family, [&](auto family) {
+    using Tiles = DecodeTiles<first_alike(arch::decode_shape, kHeadDim, decltype(family)::value), Stored, kHeadDim>;
+    const DecodeArguments args = plan_decode(params, {Tiles::kRows, Tiles::kStepKeys, Tiles::kBlocks}, launch);
+    launch_kernel<decode_kernel<Tiles>>(
+        {args.teams * params.cache.heads, Tiles::kThreads, arch::kDynamicSharedBytes<DecodeStorage<Tiles>>}, launch,
+        args);
+    if (args.cut_tasks != nullptr) merge_cut_tasks(args, launch);
+  });
+}
+
+}  // namespace attnmux::portable

@@ -1,0 +1,192 @@
+// A warp's copies of keys and values from their pages to shared memory. Slots outside the piece, and columns past the
+// width, arrive as zeros. An fp8 row stays as it is, and is taken for a 16-bit row of half the width.
+#pragma once
+
+#include "portable/decode_schedule.cuh"
+#include "portable/shared_matrix.cuh"
+
+namespace attnmux::portable {
+
+template <typename Tiles>
+struct KeysAndValues {
+  using Matrix = SharedMatrix<Tiles::kWarpKeys, Tiles::kHeadDim * sizeof(typename Tiles::Entry) / 2>;
+
+  Matrix key, value;
+};
+
+template <typename Tiles>
+class CacheLoader {
+  using Entry = typename Tiles::Entry;
+  using Buffer = KeysAndValues<Tiles>;
+  using Matrix = typename Buffer::Matrix;
+  static constexpr int kKeys = Tiles::kWarpKeys, kLanes = arch::kWarpSize;
+  static constexpr int kRun = 16 / sizeof(Entry);  // entries in a chunk
+  // Up to eight neighbouring lanes take 128 bytes of a row.
+  static constexpr int kRowLanes = smaller(Tiles::kHeadDim / kRun, 8), kRowsAtOnce = kLanes / kRowLanes;
+  static constexpr int kPanels = Tiles::kHeadDim / kRun / kRowLanes, kChunks = kKeys / kRowsAtOnce * kPanels;
+  static constexpr int kColumnLanes = kKeys / kRun, kColumnsAtOnce = kLanes / kColumnLanes;
+  static_assert(kKeys <= kLanes && kKeys % kRowsAtOnce == 0 && kChunks * kColumnsAtOnce == Tiles::kHeadDim);
+  using Chunks = arch::StreamedChunks<kChunks>;
+
+ public:
+  // `first` is always the first slot of this warp's part of a step.
+  __device__ __forceinline__ CacheLoader(const DecodeArguments& args, const Piece& piece, int kv_head, int first)
+      : args_(args), slots_(piece.slots), sequence_(piece.task.sequence), kv_head_(kv_head) {
+    if (slots_.size() > 0) next_ = look_up(first);
+  }
+
+  // For each step in turn.
+  __device__ __forceinline__ void start(Buffer& buffer, int first) {
+    const Cache& cache = args_.params.cache;
+    const int page = page_of(next_), slot = next_.slot;
+    next_ = look_up(first + Tiles::kStepKeys);  // ahead of the copies, or it would queue behind them
+    keys_ = values_ = {};                       // or the compiler keeps the last step's for the layouts that start none
+    if (args_.key_layout == Layout::Rows) {
+      start_rows(keys_, buffer.key, cache.key, args_.key_run_stride, page, slot, first);
+    }
+    if (args_.value_layout == Layout::Rows) {
+      start_rows(values_, buffer.value, cache.value, args_.value_run_stride, page, slot, first);
+    } else if (args_.value_layout == Layout::Columns) {
+      start_columns(buffer.value, cache.value, page, slot, first);
+    }
+  }
+
+  // Once the step's chunks have arrived.
+  __device__ __forceinline__ void finish(Buffer& buffer, int first) {
+    const Cache& cache = args_.params.cache;
+    if (args_.key_layout == Layout::Rows) {
+      land(keys_, buffer.key);
+    } else {
+      gather(buffer.key, cache.key, first);
+    }
+    if (args_.value_layout == Layout::Rows) {
+      land(values_, buffer.value);
+    } else if (args_.value_layout == Layout::Columns) {
+      transpose(buffer.value, first);
+    } else {
+      gather(buffer.value, cache.value, first);
+    }
+  }
+
+ private:
+  struct Whereabouts {
+    Index page;
+    int slot;
+  };
+
+  // Of one of the warp's keys, or of the nearest in the piece, so that no other entry of the table is read.
+  __device__ __forceinline__ Whereabouts look_up(int first) const {
+    const Cache& cache = args_.params.cache;
+    const int slot = clamped(first + arch::lane_index() % kKeys, slots_.begin, slots_.end - 1);
+    if (cache.table.data == nullptr) return {{sequence_, 0}, slot};
+    const int column = unsigned(slot) / unsigned(cache.page_size);
+    return {Index::fetch(cache.table.at(sequence_, column), cache.table.type), slot - column * cache.page_size};
+  }
+
+  __device__ __forceinline__ int page_of(const Whereabouts& found) const {
+    return clamped(found.page.value(args_.params.cache.table.type), 0, args_.params.cache.pages - 1);
+  }
+
+  __device__ __forceinline__ bool is_in_piece(int slot) const {
+    return unsigned(slot - slots_.begin) < unsigned(slots_.size());
+  }
+
+  // The row that another lane has looked up.
+  __device__ __forceinline__ const char* row_of_lane(const Array<4>& entries, int page, int slot, int lane) const {
+    const int64_t own = page * entries.strides[0] + slot * entries.strides[1];
+    return entries.data + kv_head_ * entries.strides[2] + from_lane(own, lane);
+  }
+
+  static __device__ __forceinline__ uint16_t* place_of(Matrix& matrix, int chunk) {
+    const int lane = arch::lane_index();
+    const auto own = matrix.from(lane / kRowLanes, lane % kRowLanes * 8);
+    return own.at(chunk / kPanels * kRowsAtOnce, chunk % kPanels * kRowLanes * 8);
+  }
+
+  static __device__ __forceinline__ Entry& entry_at(Matrix& matrix, int key, int column) {
+    return reinterpret_cast<Entry*>(matrix.from(key).corner)[column];
+  }
+
+  __device__ __forceinline__ void start_rows(Chunks& chunks, Matrix& matrix, const CacheSide& side, int64_t run_stride,
+                                             int page, int slot, int first) const {
+    const int lane = arch::not_hoisted(arch::lane_index()), own_run = unsigned(lane) % kRowLanes;
+#pragma unroll
+    for (int round = 0; round < kChunks / kPanels; ++round) {
+      const int key = round * kRowsAtOnce + unsigned(lane) / kRowLanes;
+      const char* source = row_of_lane(side.entries, page, slot, key) + own_run * run_stride;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int chunk = round * kPanels + panel;
+        const bool is_real = is_in_piece(first + key) & ((own_run + panel * kRowLanes) * kRun < side.width);
+        chunks.start(chunk, place_of(matrix, chunk), source + panel * kRowLanes * run_stride, is_real);
+      }
+    }
+  }
+
+  static __device__ __forceinline__ void land(const Chunks& chunks, Matrix& matrix) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) chunks.land(chunk, place_of(matrix, chunk));
+  }
+
+  // A lane takes the same run of keys from every few columns. The page size is a multiple of a run.
+  __device__ __forceinline__ void start_columns(Matrix& matrix, const CacheSide& side, int page, int slot, int first) {
+    const unsigned lane = arch::not_hoisted(arch::lane_index());
+    const int key = lane % kColumnLanes * kRun, own_column = lane / kColumnLanes;
+    const bool is_used = first + key < slots_.end && first + key + kRun > slots_.begin;
+    const char* source = row_of_lane(side.entries, page, slot & -kRun, key) + own_column * side.entries.strides[3];
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk, source += kColumnsAtOnce * side.entries.strides[3]) {
+      values_.start(chunk, place_of(matrix, chunk), source,
+                    is_used & (own_column + chunk * kColumnsAtOnce < side.width));
+    }
+  }
+
+  __device__ __forceinline__ void transpose(Matrix& matrix, int first) const {
+    constexpr int kBits = 8 * sizeof(Entry), kInWord = kRun / 4;
+    const unsigned lane = arch::not_hoisted(arch::lane_index());
+    const int key = lane % kColumnLanes * kRun, own_column = lane / kColumnLanes;
+    uint32_t kept[4] = {};
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (is_in_piece(first + key + i)) kept[i / kInWord] |= ((1u << kBits) - 1) << i % kInWord * kBits;
+    }
+    uint4 taken[kChunks];
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) taken[chunk] = values_.take(chunk, place_of(matrix, chunk));
+    arch::sync_lanes();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const uint4 run = taken[chunk];
+      const uint32_t words[4] = {run.x & kept[0], run.y & kept[1], run.z & kept[2], run.w & kept[3]};
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        entry_at(matrix, key + i, own_column + chunk * kColumnsAtOnce) = words[i / kInWord] >> i % kInWord * kBits;
+      }
+    }
+  }
+
+  // An entry at a time, and with no step ahead.
+  __device__ __forceinline__ void gather(Matrix& matrix, const CacheSide& side, int first) const {
+    const Whereabouts found = look_up(first);
+    const unsigned lane = arch::not_hoisted(arch::lane_index());
+    const int key = lane % kKeys, width = is_in_piece(first + key) ? side.width : 0;
+    const Row row = Row::of(side, page_of(found), found.slot, kv_head_);
+#pragma unroll 1
+    for (int batch = lane / kKeys * 4; batch < Tiles::kHeadDim; batch += kLanes / kKeys * 4) {
+      Entry entries[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        entries[i] = batch + i < width ? *reinterpret_cast<const Entry*>(row.at(batch + i)) : 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) entry_at(matrix, key, batch + i) = entries[i];
+    }
+  }
+
+  const DecodeArguments& args_;
+  const Range slots_;
+  const int sequence_, kv_head_;
+  Whereabouts next_ = {};
+  Chunks keys_, values_;
+};
+
+}  // namespace attnmux::portable

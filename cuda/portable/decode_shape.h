@@ -1,0 +1,17 @@
+// The columns of the decode kernel's tile table. Each vendor fills them in arch/decode.cuh.
+#pragma once
+
+namespace attnmux::portable {
+
+struct DecodeShape {
+  int warps;
+  int warp_keys;       // that a warp copies in one step, from a 16-bit cache; from an fp8 one it is always 32
+  int stages;          // steps of keys and values in shared memory
+  int steps_ahead;     // that are on their way while one is multiplied
+  bool holds_queries;  // in registers rather than in shared memory
+  int blocks;          // that should fit one multiprocessor
+
+  constexpr bool operator==(const DecodeShape&) const = default;
+};
+
+}  // namespace attnmux::portable

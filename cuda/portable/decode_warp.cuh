@@ -1,0 +1,228 @@
+// One warp's attention of 16 rows over the keys that the decode kernel deals to it.
+//
+// An fp8 cache is multiplied in fp16. Each 16-bit operand of its raw bytes gives two: one of the even columns and one
+// of the odd ones. So Q has its even columns first, and the sums of values are put in order when they are written.
+#pragma once
+
+#include "portable/decode_loader.cuh"
+#include "portable/decode_rows.cuh"
+#include "portable/product.cuh"
+
+namespace attnmux::portable {
+
+template <typename Tiles>
+class WarpAttention {
+  using Element = typename Tiles::Element;
+  using Matrix = typename KeysAndValues<Tiles>::Matrix;
+  using Scores = Sums<16, Tiles::kWarpKeys>;
+  using Map = OwnQueries<Scores>;
+  static constexpr int kSlots = Tile::kOwnSlots, kParities = Tiles::kIsFp8 ? 2 : 1;
+  static constexpr int kSpans = Matrix::kColumns / kSpanColumns, kSteps = Matrix::kColumns / arch::kDepth;
+
+ public:
+  // `row_scales` undo what was done to the warp's rows of Q.
+  __device__ __forceinline__ WarpAttention(const DecodeArguments& args, const Piece& piece, int kv_head, int first_row,
+                                           const float* row_scales)
+      : args_(args), piece_(piece), kv_head_(kv_head), first_row_(first_row) {
+    const DecodeParams& params = args.params;
+    const float scale = params.scale * scale_of(params.cache.key, kv_head);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const RowOwner owner = owner_of(slot);
+      diagonal_[slot] = piece.first_diagonal + owner.query;
+      scale_[slot] = Tiles::kIsFp8 ? scale * row_scales[row_of(slot)] : scale;
+      slope_[slot] = params.slopes.data == nullptr ? 0.f : float_at(params.slopes, piece.task.sequence, owner.head);
+      softmax_[slot] = Partial().softmax;
+    }
+  }
+
+  template <typename Left>
+  __device__ __forceinline__ void take(const Left& queries, KeysAndValues<Tiles>& buffer, int first_slot) {
+    Scores scores;
+    with_widening([&](auto widen) { multiply_keys(scores, queries, buffer.key, widen); });
+    change(scores.values, first_slot + Map::lane_key());
+    float decay[kSlots];
+    exponentiate(scores.values, decay);
+    const auto weights = rounded<Element>(scores);
+    with_widening([&](auto widen) { add_values(weights, decay, buffer.value, widen); });
+  }
+
+  // Leaves the rows that exist in shared memory.
+  template <int kPitch>
+  __device__ __forceinline__ void write(Softmax* softmax, float (*sums)[kPitch]) const {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const float total = Map::sum_over_keys(softmax_[slot].total);
+      const int row = row_of(slot), inner = Map::lane_key();
+      if (first_row_ + row >= piece_.task.rows) continue;
+      if (inner == 0) softmax[row] = {softmax_[slot].largest, total};
+#pragma unroll
+      for (int tile = 0; tile < kSpans * kParities * 2; ++tile) {
+        const int span = tile / 2 / kParities, parity = tile / 2 % kParities;
+#pragma unroll
+        for (int i = 0; i < Tile::kValues; ++i) {
+          const int column = arch::span_column(tile % 2, inner + Tile::inner_offset(Tile::inner_slot(i)));
+          if (Tile::own_slot(i) == slot)
+            sums[row][(span * kSpanColumns + column) * kParities + parity] = sums_[tile][i];
+        }
+      }
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ int row_of(int slot) { return Map::lane_query() + Map::query_offset(slot); }
+
+  // The rows that pad a tile repeat its last.
+  __device__ __forceinline__ RowOwner owner_of(int slot) const {
+    return RowOwner::of(args_, piece_.task, kv_head_, smaller(first_row_ + row_of(slot), piece_.task.rows - 1));
+  }
+
+  template <Scalar kType>
+  struct Widening {
+    __device__ __forceinline__ arch::Operand operator()(const arch::Operand& raw, int parity) const {
+      if constexpr (!is_fp8(kType)) {
+        return raw;
+      } else {
+        return arch::map_pairs(raw, [parity](uint32_t four) { return widen_fp8<kType>(four, parity); });
+      }
+    }
+  };
+
+  template <typename Product>
+  __device__ __forceinline__ void with_widening(Product product) const {
+    if constexpr (Tiles::kIsFp8) {
+      const Scalar type = args_.params.cache.key.entries.type;
+      if (type == Scalar::E4M3) return product(Widening<Scalar::E4M3>());
+      if (type == Scalar::E5M2) return product(Widening<Scalar::E5M2>());
+      if (type == Scalar::E4M3Fnuz) return product(Widening<Scalar::E4M3Fnuz>());
+      product(Widening<Scalar::E5M2Fnuz>());
+    } else {
+      product(Widening<Scalar::Float16>());
+    }
+  }
+
+  template <typename Left, typename Widen>
+  static __device__ __forceinline__ void multiply_keys(Scores& scores, const Left& queries, Matrix& keys, Widen widen) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      arch::Operand lefts[kParities];
+#pragma unroll
+      for (int parity = 0; parity < kParities; ++parity) lefts[parity] = queries(0, parity * kSteps + step);
+#pragma unroll
+      for (int tile = 0; tile < Scores::kInnerTiles; ++tile) {
+        const arch::Operand raw = arch::load_right<Matrix::kPitch>(keys.from(tile * 16, step * arch::kDepth).corner);
+#pragma unroll
+        for (int parity = 0; parity < kParities; ++parity) {
+          arch::multiply_tile<Element>(scores.tile(0, tile), lefts[parity], widen(raw, parity));
+        }
+      }
+      arch::end_product(scores.values);
+    }
+  }
+
+  // `lane_slot` is that of the lane's first key.
+  __device__ __forceinline__ void change(float (&scores)[Map::kValues], int lane_slot) const {
+    const DecodeParams& params = args_.params;
+#pragma unroll
+    for (int i = 0; i < Map::kValues; ++i) scores[i] *= scale_[Map::query_slot(i)];
+    if (params.cap != 0.f) {
+      const float inverse = 1.f / params.cap;
+#pragma unroll
+      for (int i = 0; i < Map::kValues; ++i) scores[i] = params.cap * tanhf(scores[i] * inverse);
+    }
+    if (params.slopes.data != nullptr) {
+#pragma unroll
+      for (int i = 0; i < Map::kValues; ++i) {
+        const int slot = Map::query_slot(i);
+        scores[i] -= slope_[slot] * fabsf(float(lane_slot + Map::key_offset(i) - diagonal_[slot]));
+      }
+    }
+    // Bit i of a row's word keeps the key that is i after the lane's first.
+    uint32_t kept[kSlots];
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const int begin = larger(diagonal_[slot] - params.left, piece_.slots.begin);
+      const int end = larger(smaller(diagonal_[slot] + params.right + 1, piece_.slots.end), 0);
+      kept[slot] = bits_below(end - lane_slot) & ~bits_below(begin - lane_slot);
+      if (params.sparse.block_size != 0) kept[slot] &= kept_blocks(owner_of(slot).head, lane_slot);
+    }
+#pragma unroll
+    for (int i = 0; i < Map::kValues; ++i) {
+      if (!(kept[Map::query_slot(i)] & 1u << Map::key_offset(i))) scores[i] = -INFINITY;
+    }
+    arch::pin(scores);  // or a fused multiply-add would subtract the rounded maximum from an unrounded score
+  }
+
+  static __device__ __forceinline__ uint32_t bits_below(int count) {
+    return (uint64_t(1) << clamped(count, 0, 32)) - 1;
+  }
+
+  __device__ __forceinline__ uint32_t kept_blocks(int head, int lane_slot) const {
+    const BlockSparse& sparse = args_.params.sparse;
+    const unsigned size = sparse.block_size;
+    const unsigned offset = sparse.first_offset + head * sparse.head_step + kv_head_ * sparse.kv_head_step;
+    const int last_remote = int(unsigned(piece_.length - 1) / size) - sparse.local_blocks;
+    uint32_t kept = 0;
+#pragma unroll 1
+    for (int block = lane_slot / size, begin; (begin = block * size - lane_slot) < Tiles::kWarpKeys; ++block) {
+      if (block > last_remote || (block + offset) % sparse.stride == 0)
+        kept |= bits_below(begin + size) & ~bits_below(begin);
+    }
+    return kept;
+  }
+
+  __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], float (&decay)[kSlots]) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      float largest = softmax_[slot].largest, total = 0.f;
+#pragma unroll
+      for (int i = 0; i < Map::kValues; ++i) {
+        if (Map::query_slot(i) == slot) largest = fmaxf(largest, scores[i]);
+      }
+      largest = Map::max_over_keys(largest);
+#pragma unroll
+      for (int i = 0; i < Map::kValues; ++i) {
+        if (Map::query_slot(i) == slot) total += scores[i] = exp_of(scores[i] - largest);
+      }
+      decay[slot] = exp_of(softmax_[slot].largest - largest);
+      softmax_[slot] = {largest, softmax_[slot].total * decay[slot] + total};
+    }
+  }
+
+  // Each product starts from zero and is added in fp32, so no length shows the matrix unit's rounding toward zero.
+  template <typename Left, typename Widen>
+  __device__ __forceinline__ void add_values(const Left& weights, const float (&decay)[kSlots], Matrix& values,
+                                             Widen widen) {
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      float fresh[kParities * 2][Tile::kValues] = {};
+#pragma unroll
+      for (int step = 0; step < Tiles::kWarpKeys / arch::kDepth; ++step) {
+        arch::Operand raw[2];
+        arch::load_right_span<Matrix::kPitch>(values.from(step * arch::kDepth, span * kSpanColumns).corner, raw);
+#pragma unroll
+        for (int tile = 0; tile < kParities * 2; ++tile) {
+          arch::multiply_tile<Element>(fresh[tile], weights(0, step), widen(raw[tile % 2], tile / 2));
+          arch::end_product(fresh[tile]);
+        }
+      }
+#pragma unroll
+      for (int tile = 0; tile < kParities * 2; ++tile) {
+        auto& sums = sums_[span * kParities * 2 + tile];
+#pragma unroll
+        for (int i = 0; i < Tile::kValues; ++i) sums[i] = fmaf(sums[i], decay[Tile::own_slot(i)], fresh[tile][i]);
+        arch::end_product(sums);
+      }
+    }
+  }
+
+  const DecodeArguments& args_;
+  const Piece& piece_;
+  const int kv_head_, first_row_;
+  int diagonal_[kSlots];
+  float scale_[kSlots], slope_[kSlots];
+  Softmax softmax_[kSlots];  // the total is this lane's share only
+  float sums_[kSpans * kParities * 2][Tile::kValues] = {};
+};
+
+}  // namespace attnmux::portable

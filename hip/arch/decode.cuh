@@ -1,0 +1,71 @@
+// What the kernels for serving need of AMD's GPUs. cuda/arch/decode.cuh explains each name.
+#pragma once
+
+#include "arch/matrix.cuh"
+#include "arch/memory.cuh"
+#include "portable/decode_shape.h"
+
+namespace attnmux::arch {
+
+// On CDNA one step is in LDS while the next is on its way to registers, of which RDNA has too few for that. The rows
+// fit each family; none has been timed.
+constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
+  // warps, warp_keys, stages, steps_ahead, holds_queries, blocks
+  const int warps = head_dim <= 128 ? 4 : 2;
+  if (is_rdna(family)) return {warps, 16, 1, 0, false, 2};
+  if (family == Family::Cdna4) return {warps, 32, 1, 1, head_dim <= 128, head_dim <= 128 ? 2 : 1};
+  return {2, head_dim <= 64 ? 32 : 16, 1, 1, true, head_dim <= 128 ? 3 : 1};
+}
+
+constexpr bool chains_kernels(Family) { return false; }
+
+__device__ __forceinline__ void sync_lanes() { __builtin_amdgcn_wave_barrier(); }
+
+__device__ constexpr int span_column(int tile, int inner) { return 2 * inner + tile; }
+
+template <typename Change>
+__device__ __forceinline__ Operand map_pairs(Operand operand, Change change) {
+#pragma unroll
+  for (int i = 0; i < kOperandPairs; ++i) operand[i] = change(operand[i]);
+  return operand;
+}
+
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  using Pair = Vector<_Float16, 2>;
+  return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Pair, a) * __builtin_bit_cast(Pair, b));
+}
+
+constexpr bool kWidensE4M3 = false;
+__device__ uint32_t widen_e4m3(uint32_t four, bool takes_odd);
+
+constexpr bool kStreamsThroughRegisters = true;
+
+template <int kChunks>
+class StreamedChunks {
+  using Chunk = Vector<uint32_t, 4>;
+
+ public:
+  __device__ __forceinline__ void start(int chunk, void*, const void* source, bool is_real) {
+    held_[chunk] = is_real ? *static_cast<const Chunk*>(source) : Chunk{};
+  }
+
+  // Padded rows are aligned to 8 bytes only.
+  __device__ __forceinline__ void land(int chunk, void* target) const {
+    static_cast<Vector<uint32_t, 2>*>(target)[0] = held_[chunk].lo;
+    static_cast<Vector<uint32_t, 2>*>(target)[1] = held_[chunk].hi;
+  }
+
+  __device__ __forceinline__ uint4 take(int chunk, const void*) const {
+    return {held_[chunk].x, held_[chunk].y, held_[chunk].z, held_[chunk].w};
+  }
+
+ private:
+  Chunk held_[kChunks];
+};
+
+__device__ __forceinline__ void end_stream_step() {}
+
+template <int kLater>
+__device__ __forceinline__ void wait_for_stream() {}
+
+}  // namespace attnmux::arch

@@ -1,0 +1,62 @@
+"""What only a real GPU can show of the calls on a cache: graphs, large caches and long sums."""
+
+import pytest
+import torch
+from caches import Paged, Server, check_paged, check_sequence, normal
+
+import attnmux
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def server(monkeypatch):
+    return Server.named("gpu", monkeypatch)
+
+
+@pytest.mark.parametrize("backend", [None, "math"])
+def test_a_captured_step_follows_the_lengths_the_offsets_and_the_table(backend):
+    cache = Paged("cuda", [1500, 300, 20])
+    table, query = cache.block_table.clone(), normal(300, 8, 64, dtype=torch.bfloat16, device="cuda")
+    offsets = torch.tensor([0, 1, 2, 3], dtype=torch.int32, device="cuda")
+
+    def step():
+        return attnmux.paged_attention(query, *cache.arguments, cu_seqlens_q=offsets, backend=backend)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = step()
+    for order, lengths, ends in [([2, 0, 1], [20, 1499, 7], [1, 290, 294]), ([1, 2, 0], [300, 0, 900], [3, 4, 5])]:
+        cache.block_table.copy_(table[order])
+        cache.seq_lens.copy_(torch.tensor(lengths))
+        offsets[1:] = torch.tensor(ends)
+        graph.replay()
+        for source, length, span in zip(order, lengths, map(slice, [0, *ends], ends), strict=False):
+            check_sequence(query[span], cache.keys[source][:length], cache.values[source][:length], out[span], None)
+
+
+def test_a_page_past_four_gigabytes(server):
+    key_cache = torch.empty(65537, 16, 32, 64, dtype=torch.bfloat16, device="cuda")
+    query, key = normal(2, 1, 3, 32, 64, dtype=torch.bfloat16, device="cuda")
+    table, lengths = torch.tensor([[65536]], device="cuda"), torch.tensor([0], device="cuda")
+    attnmux.append_kv(key, key, key_cache, key_cache, table, lengths)
+    assert torch.equal(key_cache[65536, :3], key[0])
+    out = server.attend(query, key_cache, key_cache, table, lengths + 3)
+    check_sequence(query[0], key[0], key[0], out[0], None)
+
+
+@pytest.mark.parametrize("num_splits", [None, 1])
+def test_values_of_one_give_one_over_a_long_sequence(server, num_splits):
+    key = normal(1, 70001, 1, 64, dtype=torch.float16, device="cuda")
+    lengths = torch.tensor([70001], device="cuda")
+    out = server.attend(
+        key[:, :16].expand(1, 16, 4, 64), key, torch.ones_like(key), None, lengths, num_splits=num_splits
+    )
+    assert (out == 1).all()
+
+
+@pytest.mark.parametrize("kv_heads", [1, 8, 300])
+def test_more_sequences_or_heads_than_the_gpu_has_places(server, kv_heads):
+    lengths = [(index * 7919) % 900 for index in range(1, 2 + 70 // kv_heads)] + [2000]
+    query = normal(len(lengths), 1, 2 * kv_heads, 32, dtype=torch.bfloat16, device="cuda", std=4)
+    check_paged(server, query, Paged("cuda", lengths, kv_heads=kv_heads, head_dim=32))
