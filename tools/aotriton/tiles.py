@@ -104,6 +104,11 @@ _FLOAT32 = {
     64: _held(64, (64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
     512: _wide((64, 32, 4, 1), 128, 32),
 }
+# From 64 rows on, products go to tensor memory, which cannot hold the six parts of each.
+_BLACKWELL_FLOAT32 = {
+    64: _held(64, (32, 32, 4, 1), (32, 32, 4, 1), (32, 16, 4, 1)),
+    512: _wide((32, 32, 4, 1), 128, 32),
+}
 _RDNA_FLOAT32 = {512: _wide((32, 32, 4, 1), 64, 16)}
 
 # Architecture -> the table for 16-bit elements, the table for fp32, and how fp32 products are made.
@@ -112,8 +117,8 @@ _TABLES = {
     "sm_86": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
     "sm_89": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
     "sm_90": (_HOPPER, _FLOAT32, "bf16x6"),
-    "sm_100": (_BLACKWELL, _FLOAT32, "bf16x6"),
-    "sm_103": (_BLACKWELL, _FLOAT32, "bf16x6"),
+    "sm_100": (_BLACKWELL, _BLACKWELL_FLOAT32, "bf16x6"),
+    "sm_103": (_BLACKWELL, _BLACKWELL_FLOAT32, "bf16x6"),
     "sm_120": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
     "sm_121": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
     "gfx90a": (_CDNA, _FLOAT32, "ieee"),
