@@ -19,7 +19,7 @@ from tools.files import remove_others, write_if_changed
 from tools.hipify import hipify
 from tools.settings import Settings, read_settings
 from tools.toolchain import Toolchain, check_architectures, find_toolchain
-from tools.variants import Platform, generated_files
+from tools.variants import EMULATED_CK_PATTERNS, Platform, generated_files
 
 ROOT = Path(__file__).resolve().parent.parent
 IN_PLACE = ROOT / "attnmux" / "lib"
@@ -179,6 +179,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.emulated:
         os.environ.setdefault("ATTNMUX_AOTRITON_VARIANTS", " ".join(images.EMULATED_PATTERNS))
+        os.environ.setdefault("ATTNMUX_CK_VARIANTS", " ".join(EMULATED_CK_PATTERNS))
     try:
         # With no GPU and no list, an earlier build for another machine is brought up to date, not thrown away.
         settings = read_settings(fallback=in_place_architectures())

@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tools import BuildError
@@ -46,6 +46,8 @@ def read_settings(fallback: Sequence[str] = ()) -> Settings:
     for library in LIBRARIES:
         if library.has_images and os.environ.get("USE_AOTRITON", "").strip() and not _switch("USE_AOTRITON"):
             continue
+        if library.name == "ck" and (varied := os.environ.get("ATTNMUX_CK_VARIANTS", "").split()):
+            library = replace(library, varied_patterns=tuple(varied))
         if codes := tuple(dict.fromkeys(code for name, code in library.architectures.items() if name in wanted)):
             targets.append(Target(library, codes))
     supported = supported_architectures(platform)

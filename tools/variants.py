@@ -1,6 +1,7 @@
 """The variant table: which native libraries exist, and which kernel instances each holds."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from tools import decode_instances
@@ -9,6 +10,7 @@ from tools.aotriton import tiles
 ELEMENTS = {"bfloat16": "BFloat16", "float16": "Float16"}
 DIRECTIONS = ("forward", "backward")
 FLAVOURS = ("plain", "masked", "full")  # each serves all that the ones before it do; see cuda/common/variations.h
+EMULATED_CK_PATTERNS = ("*_bfloat16_64_*", "*_float16_128_*")  # the varied instances that `make test-rocm` builds
 
 Platform = Literal["cuda", "hip"]
 
@@ -41,6 +43,7 @@ class Library:
     dims: dict[str, tuple[tuple[int, int], ...]]  # direction -> (head dim, value dim) buckets
     flavours: tuple[str, ...] = ("plain",)
     plain_only: tuple[tuple[int, int], ...] = ()  # buckets whose other flavours are left to the next wider one
+    varied_patterns: tuple[str, ...] = ("*",)  # of the file names of the instances past plain that are built
     has_images: bool = False  # its kernels are Triton images beside it, and it has no instances
 
     @property
@@ -49,12 +52,17 @@ class Library:
 
     def instances(self, direction: str) -> list[Instance]:
         """Smallest dims first, and then plainest first: the host code takes the first instance that fits."""
-        return [
+        every = [
             Instance(direction, dtype, *dims, flavour)
             for dims in sorted(self.dims[direction])
             for flavour in self.flavours
             if flavour == "plain" or dims not in self.plain_only
             for dtype in self.dtypes
+        ]
+        return [
+            instance
+            for instance in every
+            if instance.flavour == "plain" or any(fnmatchcase(instance.filename, each) for each in self.varied_patterns)
         ]
 
 

@@ -45,6 +45,7 @@ struct Storage {
   Stage stages[2];
   alignas(16) float entries[kQueries][kKeys + 8];
 };
+static_assert(sizeof(Storage) <= arch::shared_bytes(arch::Family(0)));  // the family that has the least
 
 // The tiles of scores that a block visits, from `here` on.
 class Walk {

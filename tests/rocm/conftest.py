@@ -55,7 +55,7 @@ def emulated_build(request, toolchain, tmp_path_factory):
     architectures = os.environ.get("PYTORCH_ROCM_ARCH") or ";".join(emulator.TARGETS)
     variables = {"USE_ROCM": "1", "ROCM_PATH": str(toolchain), "PYTORCH_ROCM_ARCH": architectures}
     if any(item.get_closest_marker("exhaustive") for item in request.session.items):
-        variables["ATTNMUX_AOTRITON_VARIANTS"] = "*"
+        variables["ATTNMUX_AOTRITON_VARIANTS"] = variables["ATTNMUX_CK_VARIANTS"] = "*"
     command = [sys.executable, "-m", "tools.native", "--emulated"]
     subprocess.run(command, cwd=native.ROOT, env=os.environ | variables, check=True)
     shim = tmp_path_factory.mktemp("shim") / "libtorch_hip.so"

@@ -1,5 +1,6 @@
 """Masks, score changes, dropout and packed sequences on the `ck` library, under emulation."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import torch
 from checks import assert_meets_rule, run
 from inputs import PEAKED, make_grad_out, make_qkv
 from masks import Mask
+from targets import HALF_DTYPES
 from test_ck import CK, launched
 from variants import FEATURES, Packing, Variant, check_draw, check_variants
 
@@ -16,6 +18,7 @@ from attnmux.dispatch import packed, varlen
 exhaustive = pytest.mark.exhaustive
 on_one_target = pytest.mark.parametrize("architecture", ["gfx942"])
 
+ALWAYS_BUILT = (torch.bfloat16, 64), (torch.float16, 128)  # see EMULATED_CK_PATTERNS
 EVERY_CHANGE = Variant(
     batch=1,
     heads=2,
@@ -33,8 +36,13 @@ EVERY_CHANGE = Variant(
 )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=exhaustive)], ids=str)
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"),
+    [
+        pytest.param(*each, marks=() if each in ALWAYS_BUILT else exhaustive, id=f"{each[0]}-{each[1]}")
+        for each in itertools.product(HALF_DTYPES, (64, 128, 256))
+    ],
+)
 def test_every_feature_at_once(gpu, dtype, head_dim):
     variant = replace(EVERY_CHANGE, dtype=dtype, head_dim=head_dim)
     check_variants(
@@ -45,9 +53,13 @@ def test_every_feature_at_once(gpu, dtype, head_dim):
     )
 
 
-@pytest.mark.parametrize(("count", "longest"), [(3, 100), pytest.param(30, 300, marks=exhaustive)])
-def test_a_draw_of_the_combinations_that_real_gpus_get(gpu, architecture, count, longest):
-    check_draw(CK, f"{architecture}-{count}", count, longest)
+def test_a_draw_of_the_combinations_that_real_gpus_get(gpu, architecture):
+    check_draw(CK, architecture, count=3, longest=120, dtypes=[torch.bfloat16], widest=64)
+
+
+@exhaustive
+def test_a_larger_draw(gpu, architecture):
+    check_draw(CK, architecture, count=30, longest=300)
 
 
 @exhaustive

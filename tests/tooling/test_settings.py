@@ -5,7 +5,7 @@ import pytest
 
 from tools import BuildError, settings, toolchain
 
-ROCM_VARIABLES = ("USE_ROCM", "PYTORCH_ROCM_ARCH", "ROCM_PATH")
+ROCM_VARIABLES = ("USE_ROCM", "PYTORCH_ROCM_ARCH", "ROCM_PATH", "ATTNMUX_CK_VARIANTS")
 TRITON_VARIABLES = ("USE_AOTRITON", "ATTNMUX_AOTRITON_VARIANTS")
 FOR_H100 = {"hopper": ("sm_90a",), "cuda": ("sm_90",)}
 
@@ -195,6 +195,15 @@ def test_asking_for_rocm_with_nothing_to_build_for_is_an_error(monkeypatch):
     monkeypatch.setenv("USE_ROCM", "1")
     with pytest.raises(BuildError, match="set PYTORCH_ROCM_ARCH"):
         settings.read_settings()
+
+
+def test_globs_choose_among_the_varied_instances_of_ck_and_keep_every_plain_one(monkeypatch):
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx942")
+    monkeypatch.setenv("ATTNMUX_CK_VARIANTS", "*_float16_128_*")
+    (ck,) = (target.library for target in settings.read_settings().targets if target.library.name == "ck")
+    instances = ck.instances("forward")
+    assert [each.filename for each in instances if each.flavour != "plain"] == ["forward_float16_128_128_full.cu"]
+    assert len(instances) == 7
 
 
 def test_a_missing_rocm_is_one_line(monkeypatch):
