@@ -66,7 +66,6 @@ Variations read_variations(const Dimensions& dims, const Window& window, const V
     variations.sinks = read_vector<float>("sinks", *arguments.sinks, dims.heads, ScalarType::Float, dims.device);
   }
   variations.softcap = arguments.softcap;
-  variations.dropout.keep_scale = 1.f;
   if (const double p = arguments.dropout_p; arguments.rng_state && p > 0) {
     const uint32_t threshold = p * 65536 + 0.5;
     variations.dropout = {read_vector<int64_t>("rng_state", *arguments.rng_state, 2, ScalarType::Long, dims.device),

@@ -94,9 +94,10 @@ class OnlineSoftmax {
 
   // A short cut for any block but the first: it bets that the references hold, looks for no maximum, and checks the
   // sums afterwards. If it returns false, nothing has changed and the block must go through `exponentiate`.
-  template <typename Element>
+  // `when_rounded` may change the pairs.
+  template <typename Element, typename Action>
   __device__ __forceinline__ bool try_to_weigh(const float (&scores)[Map::kValues], uint32_t (&pairs)[Map::kValues / 2],
-                                               const ScoreScale& scale) {
+                                               const ScoreScale& scale, Action when_rounded) {
     // Only a weight above 2^kSlack can push a sum past this, and none below it overflows fp16.
     constexpr float kLargestSum = Map::kValues / kQueries << kSlack;
     static_assert(kLargestSum <= 32768.f);
@@ -110,6 +111,7 @@ class OnlineSoftmax {
     reduce(weights, block_sum, [](float a, float b) { return a + b; });
 #pragma unroll
     for (int i = 0; i < Map::kValues; i += 2) pairs[i / 2] = arch::pack<Element>(weights[i], weights[i + 1]);
+    when_rounded();
     arch::pin(pairs);
     bool has_outgrown = false;
 #pragma unroll

@@ -39,9 +39,9 @@ struct AlibiSlopes {
 
 // attnmux/backends/_dropout.py defines the mask.
 struct Dropout {
-  const int64_t* state;  // the seed and the offset
-  uint32_t threshold;    // a 16-bit draw below this is dropped
-  float keep_scale;      // 1 when there is no dropout, and 0 when it keeps nothing
+  const int64_t* state;    // the seed and the offset
+  uint32_t threshold;      // a 16-bit draw below this is dropped
+  float keep_scale = 1.f;  // 1 when there is no dropout, and 0 when it keeps nothing
 };
 
 // Sequences laid end to end along the length of tensors with a batch of one.

@@ -133,6 +133,10 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.deterministic = params.deterministic;
   args.dropout = forward.variations.dropout;
   args.changes = ScoreChanges::of(forward, backward_mask_table(forward, Tiles::kQueries, Tiles::kKeys, launch));
+  args.bias = {};
+  if constexpr (kSharesBias<Tiles>) {
+    args.bias = copy_shared_bias<Element, BackwardBiasLayout<Tiles>>(forward, can_sum_bias_gradient(params), launch);
+  }
   args.workspace = decltype(args.workspace)::sized_for(forward);
   const PackedTiles packed_blocks = plan_tiles(args, forward, launch);
   const int tickets = args.tiles.most_tickets(), blocks = smaller(tickets, device.multiprocessors);
@@ -156,6 +160,13 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
       launch);
   launch_kernel<backward_kernel<Element, Tiles>>({blocks, kBackwardThreads, sizeof(BackwardRings<Tiles>), true}, launch,
                                                  args);
+  if constexpr (kSharesBias<Tiles>) {
+    using Layout = BackwardBiasLayout<Tiles>;
+    if (args.bias.gradient != nullptr) {
+      return launch_kernel<bias_gradient_finish_kernel<Element, Layout>>(
+          {args.bias.tiles(), Layout::kThreads, 0, true}, launch, args.bias, params.grad_mask, forward.band);
+    }
+  }
   if constexpr (Tiles::kIsVaried) portable::launch_mask_gradient(params, launch);
   if constexpr (!Tiles::kAlwaysHasLine) {
     if (args.has_line) return;

@@ -111,8 +111,9 @@ __device__ __forceinline__ void load_query_blocks(const BackwardArguments<Tiles>
       const int batch = sequence.query_batch, head = kv_head * args.group + walk.head_in_group(args);
       const int index = sequence.first_block + head * args.workspace.blocks_per_head + block.index;
       const int first_query = block.index * Tiles::kQueries, row = args.tiles.query_row(sequence) + first_query;
-      const StepNote note(args.changes, sequence.band,
-                          {first_query, Tiles::kQueries, key_tile * Tiles::kKeys, Tiles::kKeys}, block.cover);
+      const StepNote note(args.changes, args.bias, sequence.band,
+                          {first_query, Tiles::kQueries, key_tile * Tiles::kKeys, Tiles::kKeys}, block.cover,
+                          args.bias.tile(batch, head, block.index, key_tile));
       const Visit visit = join_line(args, index, batch, head, row, block.place, block.visitors);
       shared.visits.publish(visit_at, visit);
       shared.query_pipe.wait_until_empty(query_at);

@@ -223,6 +223,7 @@ __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& arg
         __syncwarp();
         shared.score_pipe.full(write_at).arrive_as_warp();
         write_at.advance();
+        softmax.add_bias_gradient(grad_scores);
         arch::finish_products<kHasPrevious>(grad_value, grad_key);
         shared.grad_out_pipe.release(grad_out_at);
         shared.query_pipe.release(query_at);

@@ -38,8 +38,17 @@ struct BackwardArguments {
   unsigned* tickets;     //
   unsigned* parts_done;  // one for each warp of each key tile
   ScoreChanges changes;
+  SharedBias bias;
   Dropout dropout;
 };
+
+// The wide loop has no use for a shared bias.
+template <typename Tiles>
+constexpr bool kSharesBias = Tiles::kIsVaried && !Tiles::kIsWide;
+
+template <typename Tiles>
+using BackwardBiasLayout =
+    BiasLayout<arch::KeysAsRows<Tiles::kQueries, arch::kWarpgroupWarps>, Tiles::kQueries, Tiles::kKeys, true>;
 
 struct BackwardWork {
   int sequence;  // a handle of the shelf's

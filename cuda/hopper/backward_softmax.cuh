@@ -72,12 +72,27 @@ class StepSoftmax {
     }
   }
 
+  __device__ __forceinline__ void add_bias_gradient(const uint32_t (&grad_scores)[Map::kValues / 2]) const {
+    if constexpr (kSharesBias<Tiles>) {
+      if (args_.bias.gradient != nullptr) Bias::add_gradient(args_.bias, note_.index(), grad_scores);
+    }
+  }
+
  private:
+  using Bias = BiasFragment<Element, BackwardBiasLayout<Tiles>>;
+
   __device__ __forceinline__ const Sequence& sequence() const { return shared_.sequences.get(sequence_, args_.tiles); }
   __device__ __forceinline__ int head() const { return shared_.visit[stage_].head; }
 
   __device__ __forceinline__ void finish_scores(float (&scores)[Map::kValues]) {
     note_.make_uniform();
+    if constexpr (kSharesBias<Tiles>) {
+      if (note_.adds_shared_bias()) {
+        Bias bias;
+        bias.load(args_.bias, note_.index());
+        bias.add_to(scores);
+      }
+    }
     if (note_.needs_bias_or_mask()) {
       const ScoreBlock position{arch::uniform(position_.first_query), Tiles::kQueries, position_.first_key, kKeys};
       bias_and_mask<Element, Map, kKeyAlignment>(scores, args_.changes, scored_head(sequence(), head()), position,

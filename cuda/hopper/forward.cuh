@@ -31,6 +31,8 @@ template <typename Element, typename Tiles>
 class ForwardWarpgroup {
   using ScoreMap = arch::QueriesAsRows<Tiles::kKeys, arch::kWarpgroupWarps>;
   using OutMap = arch::QueriesAsRows<Tiles::kValueDim, arch::kWarpgroupWarps>;
+  static constexpr bool kLoadsBiasEarly =
+      Tiles::kFlavour == Flavour::Masked && Tiles::kValueDim <= 64;  // registers allow
 
  public:
   using Parked = ParkedOutput<OutMap>;
@@ -46,7 +48,9 @@ class ForwardWarpgroup {
     while (true) {
       const int top = top_block(work);
       softmax_.reset();
-      if (has_dropout()) dropout_stream_ = {args_.dropout, arch::uniform(sequence(work).index), work.head};
+      if constexpr (Tiles::kIsVaried) batch_ = arch::uniform(sequence(work).index);
+      if (has_dropout()) dropout_stream_ = {args_.dropout, batch_, work.head};
+      if constexpr (kLoadsBiasEarly) load_bias(work);
       accept_scores(work, top);
       softmax_.exponentiate(scores_, args_.scale);
       arch::to_operand<Element>(scores_, weights_);
@@ -56,6 +60,8 @@ class ForwardWarpgroup {
 #pragma unroll 1
       for (int summed = 1; summed <= top - work.key_blocks.begin; ++summed) {
         shared_.key_pipe.wait_until_full(key_at_);
+        read_note();
+        if constexpr (kLoadsBiasEarly) load_bias(work);
         start_scores();
         start_output(summed > 1);
         pass_turn();
@@ -63,12 +69,12 @@ class ForwardWarpgroup {
         accept_scores(work, top - summed);
         arch::finish_products<0>(out_);
         shared_.value_pipe.release(value_at_);
-        if (!softmax_.template try_to_weigh<Element>(scores_, weights_, args_.scale)) {
+        if (!try_to_weigh(work)) {
           softmax_.exponentiate(scores_, args_.scale);
           softmax_.template rescale<OutMap>(out_);
           arch::to_operand<Element>(scores_, weights_);
+          drop_weights(work);
         }
-        drop_weights(work);
         if (summed % kLongestSumBlocks == 0) {
           if (summed > kLongestSumBlocks) parked_output().add_to(out_, softmax_, args_.scale);
           parked_output().take(out_, softmax_);
@@ -126,8 +132,22 @@ class ForwardWarpgroup {
     arch::named_barrier_arrive(1 + next, 2 * arch::kWarpgroupSize);
   }
 
+  // Call once K has landed.
+  __device__ __forceinline__ void read_note() {
+    if constexpr (Tiles::kIsVaried) {
+      note_ = shared_.notes[key_at_.stage()];
+      note_.make_uniform();
+    }
+  }
+
+  __device__ __forceinline__ void load_bias(const ForwardWork& work) {
+    bias_ = {};  // or its registers would stay reserved through the softmax
+    if (!note_.adds_shared_bias()) return;
+    const unsigned query_tile = unsigned(work.first_query) / ForwardStorage<Tiles>::kQueries;
+    bias_.load(args_.bias, args_.bias.tile(batch_, work.head, query_tile, note_.index()));
+  }
+
   __device__ __forceinline__ void start_scores() {
-    if constexpr (Tiles::kIsVaried) note_ = shared_.notes[key_at_.stage()];
     take_turn();
     arch::start_product<Element, Tiles::kHeadDim>(
         scores_, shared_.query[query_at_.stage()].template operand<SumOver::Columns>(index_ * 64),
@@ -136,6 +156,7 @@ class ForwardWarpgroup {
 
   __device__ __forceinline__ void start_first_scores() {
     wait_until_both_full(shared_.query_pipe, query_at_, shared_.key_pipe, key_at_);
+    read_note();
     start_scores();
     pass_turn();
   }
@@ -155,8 +176,13 @@ class ForwardWarpgroup {
       drop_own_pairs<ScoreMap>(weights_, args_.dropout, dropout_stream_, score_block(work, note_.index()));
   }
 
+  // With no branch between them, dropout's integer work runs under the exponentials.
+  __device__ __forceinline__ bool try_to_weigh(const ForwardWork& work) {
+    if (!has_dropout()) return softmax_.template try_to_weigh<Element>(scores_, weights_, args_.scale, [] {});
+    return softmax_.template try_to_weigh<Element>(scores_, weights_, args_.scale, [&] { drop_weights(work); });
+  }
+
   __device__ __forceinline__ void accept_scores(const ForwardWork& work, int block) {
-    if constexpr (Tiles::kIsVaried) note_.make_uniform();
     shared_.key_pipe.release(key_at_);
     if (block == work.key_blocks.begin) {
       if constexpr (!kHasSpareQuery<Tiles>) shared_.query_pipe.empty(query_at_).arrive_as_warp();
@@ -164,6 +190,10 @@ class ForwardWarpgroup {
     }
     if constexpr (Tiles::kIsVaried) {
       scale_and_cap<Tiles::kFlavour>(scores_, args_.scale, args_.changes);
+      if (note_.adds_shared_bias()) {
+        if constexpr (!kLoadsBiasEarly) load_bias(work);
+        bias_.add_to(scores_);
+      }
       if (!note_.needs_bias_or_mask()) return;
       bias_and_mask<Element, ScoreMap, Tiles::kKeys>(scores_, args_.changes, scored_head(sequence(work), work.head),
                                                      score_block(work, note_.index()), note_.cover());
@@ -235,6 +265,8 @@ class ForwardWarpgroup {
   Cursor<Tiles::kKeyStages> value_at_;
   bool holds_output_rows_ = false;
   StepNote note_;
+  int batch_;  // Sequence::index
+  BiasFragment<Element, ForwardBiasLayout<Tiles>> bias_;
   DropoutStream dropout_stream_{};
   OnlineSoftmax<ScoreMap, Tiles::kSlack> softmax_;
   float scores_[ScoreMap::kValues];
@@ -293,6 +325,11 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   const bool has_mask = variations.mask.data != nullptr, has_pass = has_mask || variations.is_packed();
   args.tickets = has_pass ? ticket_counter(launch) : nullptr;
   args.changes = ScoreChanges::of(params, forward_mask_table(params, Storage::kQueries, Tiles::kKeys, launch));
+  args.bias = {};
+  if constexpr (Tiles::kIsVaried) {
+    static_assert(Storage::kQueries == ForwardBiasLayout<Tiles>::kQueries);
+    args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>>(params, false, launch);
+  }
   args.tiles = {params.band, {}, query.heads};
   if (variations.is_packed()) {
     args.tiles.packed =

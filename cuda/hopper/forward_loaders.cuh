@@ -17,6 +17,7 @@ struct ForwardArguments {
   unsigned* tickets;  // null when every block has one tile
   TileSource tiles;
   ScoreChanges changes;
+  SharedBias bias;
   Dropout dropout;
   const float* sinks;
 };
@@ -30,6 +31,10 @@ struct ForwardWork {
   int head, first_query;
   Range key_blocks;  // with a mask, places in its list; empty when the work has run out
 };
+
+template <typename Tiles>
+using ForwardBiasLayout =
+    BiasLayout<arch::QueriesAsRows<Tiles::kKeys, arch::kWarpgroupWarps>, 128, Tiles::kKeys, false>;
 
 template <typename Tiles>
 struct ForwardStorage {
@@ -101,8 +106,8 @@ __device__ __forceinline__ void load_queries_and_keys(const ForwardArguments& ar
       const MaskTile block = blocks.at(place);
       const int first_key = block.index * Tiles::kKeys;
       if constexpr (Tiles::kIsVaried) {
-        const StepNote note(args.changes, sequence.band, {first_query, Storage::kQueries, first_key, Tiles::kKeys},
-                            block.cover, block.index);
+        const StepNote note(args.changes, args.bias, sequence.band,
+                            {first_query, Storage::kQueries, first_key, Tiles::kKeys}, block.cover, block.index);
         shared.key_pipe.wait_until_empty(key_at);
         shared.notes[key_at.stage()] = note;
       }

@@ -3,6 +3,7 @@
 
 #include "common/score_changes.cuh"
 #include "common/sequences.h"
+#include "hopper/shared_bias.cuh"
 
 namespace attnmux::hopper {
 
@@ -86,16 +87,20 @@ class StepNote {
  public:
   StepNote() = default;
 
-  // `block` is the whole tile of scores, and `index` counts such tiles along the keys.
-  __device__ __forceinline__ StepNote(const ScoreChanges& changes, const Band& band, const ScoreBlock& block,
-                                      Cover cover, int index = 0)
-      : word_(index << 3 | int(cover) << 1 |
-              (cover != Cover::Whole || changes.slopes.data != nullptr || block.needs_mask(band))) {}
+  // `block` is the whole tile of scores. `index` is forward's key block, or backward's tile of a shared bias.
+  __device__ __forceinline__ StepNote(const ScoreChanges& changes, const SharedBias& bias, const Band& band,
+                                      const ScoreBlock& block, Cover cover, int index) {
+    const bool adds_shared_bias = cover == Cover::Biased && bias.values != nullptr;
+    if (adds_shared_bias) cover = Cover::Whole;
+    word_ = index << 4 | adds_shared_bias << 3 | int(cover) << 1 |
+            (cover != Cover::Whole || changes.slopes.data != nullptr || block.needs_mask(band));
+  }
 
   __device__ __forceinline__ void make_uniform() { word_ = arch::uniform(word_); }
   __device__ __forceinline__ bool needs_bias_or_mask() const { return word_ & 1; }
   __device__ __forceinline__ Cover cover() const { return Cover(word_ >> 1 & 3); }
-  __device__ __forceinline__ int index() const { return word_ >> 3; }
+  __device__ __forceinline__ bool adds_shared_bias() const { return word_ & 8; }
+  __device__ __forceinline__ int index() const { return word_ >> 4; }
 
  private:
   int word_;

@@ -74,6 +74,23 @@ def test_more_tiles_than_multiprocessors(target, head_dim):
 
 
 @on_fused_targets
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+def test_a_bias_that_many_heads_share(target, head_dim, value_dim):
+    shared = Variant(
+        batch=4, heads=2, head_dim=head_dim, value_dim=value_dim, mask=Mask("all", "bias", "hqk", grad=True)
+    )
+    check_variants(
+        target,
+        shared,
+        replace(shared, mask=Mask("tiles", "bias", "qk", grad=True), kv_heads=1, is_causal=True, dropout_p=0.2),
+        replace(shared, mask=Mask("tiles", "bias", "bqk", grad=True), heads=4, batch=2, dtype=torch.float16),
+        replace(shared, mask=Mask("left padding", "min", "qk"), keys=300),
+        replace(shared, softcap=15.0),
+        replace(shared, deterministic=True),
+    )
+
+
+@on_fused_targets
 def test_features_on_a_large_grid(target):
     many = Variant(batch=65536, heads=1, queries=4, keys=5, dtype=torch.float16, dropout_p=0.2, alibi="bh")
     check_variants(target, replace(many, mask=Mask("random", "bias", grad=True)))
@@ -165,3 +182,9 @@ def test_a_graph_follows_values_that_change_between_replays(target, changing):
 @pytest.mark.parametrize("seed", range(2))
 def test_tiny_combinations(target, seed):
     check_draw(target, 1000 + seed, count=6)
+
+
+@pytest.mark.memcheck
+@on_fused_targets
+def test_a_tiny_shared_bias(target):
+    check_variants(target, Variant(queries=131, keys=133, mask=Mask("all", "bias", "qk", grad=True)))

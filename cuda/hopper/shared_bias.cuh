@@ -1,0 +1,179 @@
+// A small bias that many heads share is worth a copy in the maths threads' register order. They then read it in whole
+// cache lines instead of 16 bytes a row, and can add their dS to its gradient as it stands, which spares that gradient
+// a kernel of its own.
+#pragma once
+
+#include "arch/barrier.cuh"
+#include "arch/fragment_map.cuh"
+#include "arch/memory.cuh"
+#include "common/host.h"
+#include "common/score_changes.cuh"
+
+namespace attnmux::hopper {
+
+// A kernel argument.
+struct SharedBias {
+  uint4* values;       // null if there is no copy
+  float4* gradient;    // null unless backward sums it here
+  int batches, heads;  // 1 where the bias is broadcast
+  int query_tiles, key_tiles;
+
+  ATTNMUX_INLINE int tiles() const { return batches * heads * query_tiles * key_tiles; }
+  ATTNMUX_INLINE int tile(int batch, int head, int query_tile, int key_tile) const {
+    return (((batches > 1 ? batch : 0) * heads + (heads > 1 ? head : 0)) * query_tiles + query_tile) * key_tiles +
+           key_tile;
+  }
+};
+
+// How two warpgroups hold a tile of scores: each has 64 of its queries, or of its keys.
+template <typename ScoreMap, int kTileQueries, int kTileKeys, bool kSplitsKeys>
+struct BiasLayout {
+  using Map = ScoreMap;
+  static constexpr int kQueries = kTileQueries, kKeys = kTileKeys, kThreads = 2 * arch::kWarpgroupSize;
+
+  // A thread's first vector of a tile that has kVectors for each thread. The others follow kThreads apart.
+  template <int kVectors, typename Vector>
+  static __device__ __forceinline__ Vector* own(Vector* tiles, int tile, int thread) {
+    return tiles + (tile * kVectors * kThreads + thread);
+  }
+
+  struct Place {
+    int batch, head;
+    ScoreBlock block;
+  };
+
+  // For a pass with a thread block for each tile.
+  static __device__ __forceinline__ Place place_in_pass(const SharedBias& bias) {
+    const int first = threadIdx.x / arch::kWarpgroupSize * 64, row = blockIdx.x / bias.key_tiles;
+    const int query = row % bias.query_tiles * kQueries, key = blockIdx.x % bias.key_tiles * kKeys;
+    const int plane = row / bias.query_tiles;
+    ScoreBlock block{query + first, 64, key, kKeys};
+    if constexpr (kSplitsKeys) block = {query, kQueries, key + first, 64};
+    return {plane / bias.heads, plane % bias.heads, block};
+  }
+};
+
+// A maths thread's share of one tile. Loading it is a step of its own, so that it can come early.
+template <typename Element, typename Layout>
+class BiasFragment {
+  static constexpr int kValues = Layout::Map::kValues, kVectors = kValues / 8;
+
+ public:
+  __device__ __forceinline__ void load(const SharedBias& bias, int tile) {
+    const uint4* first = Layout::template own<kVectors>(bias.values, tile, thread());
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) vectors_[i] = __ldcg(first + i * Layout::kThreads);
+  }
+
+  __device__ __forceinline__ void add_to(float (&scores)[kValues]) const {
+#pragma unroll
+    for (int i = 0; i < kValues / 2; ++i) {
+      const uint4& vector = vectors_[i / 4];
+      const float2 pair = arch::unpack<Element>(i % 4 == 0   ? vector.x
+                                                : i % 4 == 1 ? vector.y
+                                                : i % 4 == 2 ? vector.z
+                                                             : vector.w);
+      scores[2 * i] += pair.x, scores[2 * i + 1] += pair.y;
+    }
+  }
+
+  static __device__ __forceinline__ void add_gradient(const SharedBias& bias, int tile,
+                                                      const uint32_t (&grad_scores)[kValues / 2]) {
+    float4* first = Layout::template own<kValues / 4>(bias.gradient, tile, thread());
+#pragma unroll
+    for (int i = 0; i < kValues / 4; ++i) {
+      const float2 a = arch::unpack<Element>(grad_scores[2 * i]), b = arch::unpack<Element>(grad_scores[2 * i + 1]);
+      const float values[] = {a.x, a.y, b.x, b.y};
+      arch::add_to_global(&first[i * Layout::kThreads].x, values);
+    }
+  }
+
+ private:
+  // The loaders' warpgroup comes first.
+  static __device__ __forceinline__ int thread() { return arch::not_hoisted(threadIdx.x) - arch::kWarpgroupSize; }
+
+  uint4 vectors_[kVectors];
+};
+
+// Needs nothing from the mask's table, so it runs beside that pass, and only ends after it.
+template <typename Element, typename Layout>
+__global__ void __launch_bounds__(Layout::kThreads)
+    copy_bias_kernel(const SharedBias bias, const MaskView mask, const Band band) {
+  using Map = typename Layout::Map;
+  arch::let_next_kernel_start();
+  const auto [batch, head, block] = Layout::place_in_pass(bias);
+  float values[Map::kValues] = {};
+  add_bias<Element, Map>(values, mask.of_head<const uint16_t>(batch, head), mask, band, block);
+  uint32_t pairs[Map::kValues / 2];
+  arch::to_operand<Element>(values, pairs);
+  uint4* first = Layout::template own<Map::kValues / 8>(bias.values, blockIdx.x, threadIdx.x);
+#pragma unroll
+  for (int i = 0; i < Map::kValues / 8; ++i) {
+    first[i * Layout::kThreads] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
+  }
+  if (bias.gradient != nullptr) {
+    float4* sums = Layout::template own<Map::kValues / 4>(bias.gradient, blockIdx.x, threadIdx.x);
+#pragma unroll
+    for (int i = 0; i < Map::kValues / 4; ++i) sums[i * Layout::kThreads] = {};
+  }
+  arch::wait_for_previous_kernel();
+}
+
+template <typename Element, typename Layout>
+__global__ void __launch_bounds__(Layout::kThreads)
+    bias_gradient_finish_kernel(const SharedBias bias, const MaskView target, const Band band) {
+  using Map = typename Layout::Map;
+  const auto [batch, head, block] = Layout::place_in_pass(bias);
+  const float4* sums = Layout::template own<Map::kValues / 4>(bias.gradient, blockIdx.x, threadIdx.x);
+  uint16_t* plane = target.of_head<uint16_t>(batch, head);
+  arch::wait_for_previous_kernel();
+  float4 vectors[Map::kValues / 4];
+#pragma unroll
+  for (int i = 0; i < Map::kValues / 4; ++i) vectors[i] = __ldcs(sums + i * Layout::kThreads);
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) {
+    const float4& vector = vectors[i / 4];
+    const float sum = i % 4 == 0 ? vector.x : i % 4 == 1 ? vector.y : i % 4 == 2 ? vector.z : vector.w;
+    const int query = block.first_query + Map::lane_query() + Map::query_offset(Map::query_slot(i));
+    const int key = block.first_key + Map::lane_key() + Map::key_offset(i);
+    if (query < band.queries && key < band.keys) {
+      plane[int64_t(query) * target.query_stride + key] = uint16_t(arch::pack<Element>(sum, 0.f));
+    }
+  }
+}
+
+// Whether backward's own dS, added in any order, gives the gradient that is asked for.
+inline bool can_sum_bias_gradient(const BackwardParams& params) {
+  const MaskView &mask = params.forward.variations.mask, &gradient = params.grad_mask;
+  return gradient.data != nullptr && !params.deterministic && params.forward.variations.softcap == 0.f &&
+         !gradient.batch_stride == !mask.batch_stride && !gradient.head_stride == !mask.head_stride;
+}
+
+// Call straight after the mask's table is built. Leaves the result empty if a copy would not pay.
+template <typename Element, typename Layout>
+SharedBias copy_shared_bias(const ForwardParams& params, bool sums_gradient, const Launch& launch) {
+  constexpr int kFewestSharers = 4;
+  constexpr int64_t kMostEntries = 8 << 20;  // so that the copy and the gradient's sums stay in L2
+  const MaskView& mask = params.variations.mask;
+  const TensorView& query = params.query;
+  // ALiBi must come before the bias, in both directions alike.
+  if (mask.type != MaskType::Element || !mask.query_stride || !mask.key_stride || params.variations.slopes.data)
+    return {};
+  SharedBias bias{nullptr,
+                  nullptr,
+                  mask.batch_stride ? query.batch : 1,
+                  mask.head_stride ? query.heads : 1,
+                  ceil_div(params.band.queries, Layout::kQueries),
+                  ceil_div(params.band.keys, Layout::kKeys)};
+  const int planes = bias.batches * bias.heads;
+  const int64_t tiles = int64_t(planes) * bias.query_tiles * bias.key_tiles;
+  constexpr int kTileEntries = Layout::kQueries * Layout::kKeys;
+  if (query.batch * query.heads / planes < kFewestSharers || tiles > kMostEntries / kTileEntries) return {};
+  bias.values = static_cast<uint4*>(launch.allocate(tiles * kTileEntries * sizeof(uint16_t)));
+  if (sums_gradient) bias.gradient = static_cast<float4*>(launch.allocate(tiles * kTileEntries * sizeof(float)));
+  launch_kernel<copy_bias_kernel<Element, Layout>>({bias.tiles(), Layout::kThreads, 0, true}, launch, bias, mask,
+                                                   params.band);
+  return bias;
+}
+
+}  // namespace attnmux::hopper
