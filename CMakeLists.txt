@@ -55,13 +55,17 @@ if(ATTNMUX_DEBUG)
   add_compile_definitions(ATTNMUX_DEBUG)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
 endif()
+if(ATTNMUX_DISABLED)
+  list(JOIN ATTNMUX_DISABLED + sum)
+  add_compile_definitions(ATTNMUX_DISABLED=${sum})  # see cuda/common/built.h
+endif()
 
 file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS cuda/binding/*.cpp)
 
 foreach(name IN LISTS ATTNMUX_LIBRARIES)
   # The binding alone sees torch. It is compiled once for each library, under that library's op namespace.
   add_library(${name}_binding OBJECT ${BINDING_SOURCES})
-  if(ATTNMUX_${name}_FOLDER STREQUAL "portable")
+  if(ATTNMUX_${name}_FOLDER STREQUAL "portable" AND NOT "paged" IN_LIST ATTNMUX_DISABLED)
     target_sources(${name}_binding PRIVATE cuda/binding/serving/cache_ops.cpp cuda/binding/serving/merge_ops.cpp)
   endif()
   set_target_properties(${name}_binding PROPERTIES CXX_STANDARD 17)
@@ -84,6 +88,12 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
     file(GLOB sources CONFIGURE_DEPENDS "${ARCH_ROOT}/arch/*.cu" "${ATTNMUX_KERNEL_TREE}/common/*.cu"
       "${ATTNMUX_KERNEL_TREE}/${ATTNMUX_${name}_FOLDER}/*.cu" "${GENERATED}/${name}/*.cu")
     list(APPEND sources "${ATTNMUX_KERNEL_TREE}/portable/mask_gradient.cu")  # it serves Hopper too
+    if("backward" IN_LIST ATTNMUX_DISABLED OR "bias" IN_LIST ATTNMUX_DISABLED)
+      list(FILTER sources EXCLUDE REGEX "/portable/mask_gradient[.]cu$")
+    endif()
+    if("paged" IN_LIST ATTNMUX_DISABLED)
+      list(FILTER sources EXCLUDE REGEX "/portable/(append|decode|gather|merge)[.]cu$")
+    endif()
     set_source_files_properties(${sources} PROPERTIES LANGUAGE ${GPU})
   endif()
   target_sources(attnmux_${name} PRIVATE ${sources})

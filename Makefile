@@ -9,7 +9,7 @@ needs = $(patsubst %,$(VENV)/.has-%,$(1)) $(2)
 endif
 only = $(if $(ONLY),--only $(foreach glob,$(ONLY),'$(glob)'))
 
-.PHONY: demo test test-gpu test-rocm test-full memcheck build audit lint clean
+.PHONY: demo test test-gpu test-rocm test-slim test-full memcheck build audit lint clean
 .NOTPARALLEL:
 
 demo: $(call needs,,build)
@@ -27,6 +27,12 @@ test-rocm: $(call needs,build test)
 	ROCM_PATH=$$($(PYTHON) -m tools.rocm_toolchain) && export ROCM_PATH USE_ROCM=1 PYTORCH_ROCM_ARCH='$(ROCM_ARCHITECTURES)' && \
 	  $(PYTHON) -m tools.native --emulated && $(PYTHON) -m tools.audit
 	ATTNMUX_REQUIRE_ROCM=1 $(PYTHON) -m pytest tests/rocm $(ARGS)
+
+# Builds a slim wheel for NVIDIA and a slim `ck`, apart from the kernels in place, and tests what each refuses.
+test-slim: $(call needs,build test)
+	@$(if $(call needs,build),USE_ROCM=0 TORCH_CUDA_ARCH_LIST=9.0 $(PYTHON) -m tools.provision nvcc)
+	$(PYTHON) -m tools.rocm_toolchain >/dev/null
+	$(PYTHON) -m pytest -m slim tests/slim $(ARGS)
 
 # Every architecture and every test that needs no GPU, and those that do if there is one.
 test-full:

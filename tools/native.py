@@ -19,7 +19,7 @@ from tools.files import remove_others, write_if_changed
 from tools.hipify import hipify
 from tools.settings import Settings, read_settings
 from tools.toolchain import Toolchain, check_architectures, find_toolchain
-from tools.variants import EMULATED_CK_PATTERNS, Platform, generated_files
+from tools.variants import EMULATED_CK_PATTERNS, Platform, Target, generated_files
 
 ROOT = Path(__file__).resolve().parent.parent
 IN_PLACE = ROOT / "attnmux" / "lib"
@@ -31,39 +31,60 @@ def build_folder(debug: bool, platform: Platform = "cuda") -> Path:
     return ROOT / "build" / (("hip-" if platform == "hip" else "") + ("debug" if debug else "release"))
 
 
-def build(settings: Settings, destination: Path) -> None:
-    """Leaves exactly this build's libraries and build_info.json in `destination`."""
+def build(settings: Settings, destination: Path, folder: Path | None = None) -> None:
+    """Leaves exactly this build's libraries and build_info.json in `destination`. It works in `folder`."""
     for note in settings.notes:
         _say(note)
     if not settings.targets:
         shutil.rmtree(destination, ignore_errors=True)
+        if settings.left_out:
+            write_if_changed(destination / INFO, _info(settings, None))
         return
-    with _configured(settings) as (folder, toolchain):
+    with _configured(settings, folder) as (folder, toolchain):
         _ninja(toolchain, folder, settings.jobs)
-        info = {
-            "backends": {target.library.name: target.info() for target in settings.targets},
-            "cuda": toolchain.version if settings.platform == "cuda" else None,
-            "hip": toolchain.version if settings.platform == "hip" else None,
-            "torch": toolchain.torch_version,
-            "debug": settings.debug,
-        }
-        write_if_changed(folder / INFO, json.dumps(info, indent=2) + "\n")
+        write_if_changed(folder / INFO, _info(settings, toolchain))
         names = [target.library.filename for target in settings.targets]
         files = [folder / name for name in names]
         for target in settings.targets:
             if target.library.has_images:
-                files += images.build(target.architectures, settings.image_patterns, folder / "aotriton", settings.jobs)
+                files += images.build(
+                    target.architectures, settings.image_patterns, folder / "aotriton", settings.jobs, target.library
+                )
         install([*files, folder / INFO], folder, destination)
     _say(f"up to date in {destination}: {', '.join(names)}")
 
 
-def compile_only(settings: Settings, patterns: Sequence[str]) -> None:
+def _info(settings: Settings, toolchain: Toolchain | None) -> str:
+    info = {
+        "backends": {target.library.name: target.info() for target in settings.targets},
+        "left_out": settings.left_out,
+        "cuda": toolchain.version if toolchain and settings.platform == "cuda" else None,
+        "hip": toolchain.version if toolchain and settings.platform == "hip" else None,
+        "torch": toolchain.torch_version if toolchain else None,
+        "debug": settings.debug,
+    }
+    return json.dumps(info, indent=2) + "\n"
+
+
+def contents(target: Target, image_patterns: Sequence[str]) -> str:
+    """What a library will hold, in words."""
+    library = target.library
+    if library.has_images:
+        kept = [each for code in target.architectures for each in images.kept_variants(code, library)]
+        count = f"{sum(len(each.tiles) for each in kept if images.is_chosen(each, image_patterns))} Triton image(s)"
+    else:
+        count = f"{sum(name.endswith('.cu') for name in generated_files(library))} instance(s)"
+    dims = (str(head) if head == value else f"{head}/{value}" for head, value in sorted(library.dims["forward"]))
+    return f"{count}; {', '.join(library.dtypes)}; head dims {', '.join(dims)}"
+
+
+def compile_only(settings: Settings, patterns: Sequence[str], folder: Path | None = None) -> None:
     """Compiles the sources whose names match; links and installs nothing."""
     if not settings.targets:
         raise BuildError(
             "nothing to compile: set TORCH_CUDA_ARCH_LIST or PYTORCH_ROCM_ARCH, to 9.0 or gfx942 for example"
         )
-    with _configured(settings) as (folder, toolchain):
+    with _configured(settings, folder) as (folder, toolchain):
         known = object_files(toolchain.ninja, folder)
         chosen = []
         for pattern in patterns:
@@ -93,6 +114,7 @@ def generate(settings: Settings, toolchain: Toolchain, folder: Path, kernel_tree
         "ATTNMUX_KERNEL_TREE": str(kernel_tree),
         "ATTNMUX_TORCH": str(toolchain.torch),
         "ATTNMUX_DEBUG": "ON" if settings.debug else "OFF",
+        "ATTNMUX_DISABLED": ";".join(sorted(settings.disabled)),
     }
     files: dict[Path, str] = {}
     for target in settings.targets:
@@ -119,19 +141,22 @@ def install(files: Sequence[Path], folder: Path, destination: Path) -> None:
 
 
 @contextmanager
-def _configured(settings: Settings) -> Iterator[tuple[Path, Toolchain]]:
+def _configured(settings: Settings, folder: Path | None) -> Iterator[tuple[Path, Toolchain]]:
     """The build folder, configured, and locked against other builds."""
     toolchain = find_toolchain(settings.platform)
     check_architectures(toolchain, (code for target in settings.targets for code in target.architectures))
     language = settings.platform.upper()
-    folder = build_folder(settings.debug, settings.platform)
+    folder = folder or build_folder(settings.debug, settings.platform)
     folder.mkdir(parents=True, exist_ok=True)
     for target in settings.targets:
         kind = "debug" if settings.debug else "release"
         _say(
             f"building {target.library.name} for {', '.join(target.architectures)} "
-            f"({kind}, {language} {toolchain.version}, {settings.jobs} at a time)"
+            f"({kind}, {language} {toolchain.version}, {settings.jobs} at a time): "
+            f"{contents(target, settings.image_patterns)}"
         )
+    if settings.disabled:
+        _say(f"leaving out {', '.join(settings.disabled)}")
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         kernel_tree = ROOT / "cuda"
@@ -175,7 +200,9 @@ def _say(message: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.native", description="Build the kernels in place.")
     parser.add_argument("--only", nargs="+", metavar="GLOB", help="just compile these sources, e.g. 'forward_bf*_64'")
-    parser.add_argument("--emulated", action="store_true", help=f"build into {EMULATED.relative_to(ROOT)} instead")
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--into", type=Path, metavar="FOLDER", help="work in FOLDER, and put the kernels in FOLDER/lib")
+    place.add_argument("--emulated", action="store_true", help=f"build into {EMULATED.relative_to(ROOT)} instead")
     arguments = parser.parse_args()
     if arguments.emulated:
         os.environ.setdefault("ATTNMUX_AOTRITON_VARIANTS", " ".join(images.EMULATED_PATTERNS))
@@ -183,8 +210,11 @@ def main() -> None:
     try:
         # With no GPU and no list, an earlier build for another machine is brought up to date, not thrown away.
         settings = read_settings(fallback=in_place_architectures())
+        folder = arguments.into and arguments.into.absolute()
         if arguments.only:
-            compile_only(settings, arguments.only)
+            compile_only(settings, arguments.only, folder)
+        elif folder:
+            build(settings, folder / "lib", folder)
         else:
             build(settings, EMULATED if arguments.emulated else IN_PLACE)
     except BuildError as error:

@@ -4,12 +4,14 @@ import ctypes
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tools import BuildError
+from tools.environment import job_count, switch, words
+from tools.slim import read_flags, slimmed
 from tools.toolchain import find_hip_compiler, find_nvcc
-from tools.variants import LIBRARIES, Platform, Target, supported_architectures
+from tools.variants import LIBRARIES, Library, Platform, Target, supported_architectures
 
 # The family names that torch accepts in TORCH_CUDA_ARCH_LIST.
 _FAMILIES = {
@@ -26,7 +28,6 @@ _ARCHITECTURE = re.compile(r"(?:sm_?|compute_)?([1-9]\d?)\.?(\d)[af]?")
 _AMD_ARCHITECTURE = re.compile(r"(gfx[0-9a-f]{3,4}|gfx[\d-]+generic)(?::\w+[+-])*")
 _AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
-_ON, _OFF = ("1", "on", "true", "yes"), ("", "0", "off", "false", "no")
 
 
 @dataclass(frozen=True)
@@ -37,35 +38,48 @@ class Settings:
     jobs: int
     platform: Platform = "cuda"
     image_patterns: tuple[str, ...] = ("*",)
+    disabled: dict[str, str] = field(default_factory=dict)  # a feature -> the setting that turned it off
+    left_out: dict[str, str] = field(default_factory=dict)  # a backend -> the setting that turned it off
 
 
 def read_settings(fallback: Sequence[str] = ()) -> Settings:
     """`fallback` holds the architectures to use when there is neither a list nor a GPU."""
-    platform, wanted = _choose_architectures(fallback)
-    targets = []
-    for library in LIBRARIES:
-        if library.has_images and os.environ.get("USE_AOTRITON", "").strip() and not _switch("USE_AOTRITON"):
-            continue
-        if library.name == "ck" and (varied := os.environ.get("ATTNMUX_CK_VARIANTS", "").split()):
-            library = replace(library, varied_patterns=tuple(varied))
-        if codes := tuple(dict.fromkeys(code for name, code in library.architectures.items() if name in wanted)):
-            targets.append(Target(library, codes))
-    supported = supported_architectures(platform)
-    notes = [f"skipping {name}: there are no kernels for it" for name in wanted if name not in supported]
-    if not targets:
-        cause = "" if wanted else "no GPU is visible, and neither TORCH_CUDA_ARCH_LIST nor PYTORCH_ROCM_ARCH applies: "
-        notes.append(f"{cause}building no native code; the `torch` and `math` backends need none")
+    flags = read_flags()
     patterns = tuple(os.environ.get("ATTNMUX_AOTRITON_VARIANTS", "").split()) or ("*",)
-    return Settings(tuple(targets), tuple(notes), _switch("ATTNMUX_DEBUG"), _jobs(), platform, patterns)
+    debug, jobs = switch("ATTNMUX_DEBUG"), job_count()
+    left_out = {library.name: cause for library in LIBRARIES if (cause := flags.cause_against(library))}
+    libraries = [slimmed(library, flags) for library in LIBRARIES if library.name not in left_out]
+    if varied := tuple(os.environ.get("ATTNMUX_CK_VARIANTS", "").split()):
+        libraries = [replace(each, varied_patterns=varied) if each.name == "ck" else each for each in libraries]
+    platform, wanted = _choose_architectures(fallback, libraries) if libraries else ("cuda", [])
+
+    notes = list(flags.notes)
+    supported = supported_architectures(platform)
+    notes += [f"skipping {name}: there are no kernels for it" for name in wanted if name not in supported]
+    if flags.without_sm80:
+        notes += [f"skipping {name}: {flags.without_sm80}" for name in wanted if name.startswith("sm_8")]
+        wanted = [name for name in wanted if not name.startswith("sm_8")]
+    targets = [
+        Target(library, codes)
+        for library in libraries
+        if (codes := tuple(dict.fromkeys(code for name, code in library.architectures.items() if name in wanted)))
+    ]
+    relevant = {library.name for library in LIBRARIES if library.platform == platform or not libraries}
+    notes += [f"leaving out {name}: {cause}" for name, cause in left_out.items() if name in relevant]
+    if not targets:
+        cause = "no GPU is visible, and neither TORCH_CUDA_ARCH_LIST nor PYTORCH_ROCM_ARCH applies: "
+        cause = cause if libraries and not wanted else ""
+        notes.append(f"{cause}building no native code; the `torch` and `math` backends need none")
+    return Settings(tuple(targets), tuple(notes), debug, jobs, platform, patterns, flags.disabled, left_out)
 
 
-def _choose_architectures(fallback: Sequence[str]) -> tuple[Platform, list[str]]:
+def _choose_architectures(fallback: Sequence[str], libraries: Sequence[Library]) -> tuple[Platform, list[str]]:
     """One build serves one vendor. Lists come before GPUs, and GPUs before the fallback."""
     listed: dict[Platform, list[str]] = {}
     forced = bool(os.environ.get("USE_ROCM", "").strip())
-    if not (forced and _switch("USE_ROCM")):
+    if not (forced and switch("USE_ROCM")):
         listed["cuda"] = [f"sm_{cc}" for cc in parse_architectures(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))]
-    if not forced or _switch("USE_ROCM"):
+    if not forced or switch("USE_ROCM"):
         listed["hip"] = parse_amd_architectures(os.environ.get("PYTORCH_ROCM_ARCH", ""))
     candidates = [platform for platform in listed if listed[platform]] or list(listed)
     found = {platform: _visible(platform) for platform in candidates}
@@ -76,7 +90,8 @@ def _choose_architectures(fallback: Sequence[str]) -> tuple[Platform, list[str]]
         # An unsupported GPU, such as one inside the processor, must not outrank a supported one.
         has_usable_gpu = any(name in supported_architectures(platform) for name in found[platform])
         has_compiler = len(candidates) > 1 and any((listed[platform], found[platform])) and _has_compiler(platform)
-        return has_usable_gpu, has_compiler, bool(found[platform]), bool(earlier[platform])
+        is_wanted = any(library.platform == platform for library in libraries)
+        return is_wanted, has_usable_gpu, has_compiler, bool(found[platform]), bool(earlier[platform])
 
     platform = max(candidates, key=rank)
     wanted = listed[platform] or found[platform] or earlier[platform]
@@ -99,7 +114,7 @@ def _has_compiler(platform: Platform) -> bool:
 def parse_amd_architectures(text: str) -> list[str]:
     """Names from a list written for torch. Features such as `:xnack-` are dropped: our code runs with any."""
     names = []
-    for word in filter(None, re.split(r"[;,\s]+", text)):
+    for word in words(text):
         match = _AMD_ARCHITECTURE.fullmatch(word.lower())
         if match is None:
             raise BuildError(f"PYTORCH_ROCM_ARCH holds {word!r}; expected entries such as gfx942 or gfx90a:xnack-")
@@ -124,7 +139,7 @@ def visible_amd_gpus() -> list[str]:
 def parse_architectures(text: str) -> list[int]:
     """Compute capabilities (90 for 9.0) from a list written for torch."""
     capabilities: set[int] = set()
-    for word in filter(None, re.split(r"[;,\s]+", text)):
+    for word in words(text):
         name = word.lower().removesuffix("+ptx").removesuffix("+tegra")
         if name in ("all", "common"):
             capabilities.update(int(each.removeprefix("sm_")) for each in supported_architectures("cuda"))
@@ -158,19 +173,3 @@ def visible_gpus() -> list[int]:
         ):
             capabilities.add(10 * major.value + minor.value)
     return sorted(capabilities)
-
-
-def _switch(name: str) -> bool:
-    value = os.environ.get(name, "").strip()
-    if value.lower() not in _ON + _OFF:
-        raise BuildError(f"{name} is {value!r}; expected 1, on, true or yes, or 0, off, false or no")
-    return value.lower() in _ON
-
-
-def _jobs() -> int:
-    value = os.environ.get("MAX_JOBS", "").strip()
-    if not value:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not value.isdecimal() or int(value) < 1:
-        raise BuildError(f"MAX_JOBS is {value!r}; expected a whole number, 1 or more")
-    return int(value)

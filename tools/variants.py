@@ -1,6 +1,6 @@
 """The variant table: which native libraries exist, and which kernel instances each holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal
 
@@ -45,6 +45,9 @@ class Library:
     plain_only: tuple[tuple[int, int], ...] = ()  # buckets whose other flavours are left to the next wider one
     varied_patterns: tuple[str, ...] = ("*",)  # of the file names of the instances past plain that are built
     has_images: bool = False  # its kernels are Triton images beside it, and it has no instances
+    # What a slim build leaves out, with the settings that say so, for the refusals to name.
+    disabled: dict[str, str] = field(default_factory=dict)
+    head_dims_setting: str | None = None
 
     @property
     def filename(self) -> str:
@@ -54,7 +57,7 @@ class Library:
         """Smallest dims first, and then plainest first: the host code takes the first instance that fits."""
         every = [
             Instance(direction, dtype, *dims, flavour)
-            for dims in sorted(self.dims[direction])
+            for dims in sorted(self.dims.get(direction, ()))
             for flavour in self.flavours
             if flavour == "plain" or dims not in self.plain_only
             for dtype in self.dtypes
@@ -114,7 +117,7 @@ LIBRARIES = (
             platform=platform,
             architectures={name: name for name in names},
             dtypes=tiles.DTYPES,
-            dims={"forward": ((tiles.MAX_HEAD_DIM, tiles.MAX_HEAD_DIM),)},
+            dims=dict.fromkeys(DIRECTIONS, (*_SQUARE, (tiles.MAX_HEAD_DIM, tiles.MAX_HEAD_DIM))),
             flavours=("plain", "full"),
             has_images=True,
         )
@@ -143,6 +146,9 @@ class Target:
             "dtypes": list(self.library.dtypes),
             "flavours": list(self.library.flavours),
             "max_head_dim": max(head_dim for head_dim, _ in self.library.dims["forward"]),
+            "head_dims": sorted(map(list, self.library.dims["forward"])),
+            "head_dims_setting": self.library.head_dims_setting,
+            "disabled": dict(self.library.disabled),
         }
 
 
@@ -163,8 +169,10 @@ def generated_files(library: Library) -> dict[str, str]:
                 f"(const attnmux::{direction.title()}Params&, const attnmux::Launch&);\n"
             )
         header.append(f"#define ATTNMUX_{direction.upper()}_INSTANCES(X) {' '.join(entries)}")
-    if library.folder == "portable":
-        files |= decode_instances.files()
-        header.append(decode_instances.LIST)
+    if library.folder == "portable" and "paged" not in library.disabled:
+        caches = library.dtypes if "fp8" in library.disabled else (*library.dtypes, "float8")
+        decoders = [(dtype, head_dim) for head_dim, _ in sorted(library.dims["forward"]) for dtype in caches]
+        files |= decode_instances.files(decoders)
+        header.append(decode_instances.listing(decoders))
     files["instances.h"] = "\n".join(header) + "\n"
     return {name: f"// Generated from tools/variants.py.\n{text}" for name, text in files.items()}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux.backends import _variations
+from attnmux.backends import _slim, _variations
 from attnmux.backends._interface import Call, Gradients, Saved, refuse_extras
 from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.problem import NO_EXTRAS, Extras, Problem
@@ -21,7 +21,14 @@ LIBRARY_DIR = Path(__file__).resolve().parent.parent / "lib"
 def read_build_info(directory: Path) -> dict[str, Any]:
     """The build's record of itself. One that cannot be read lists no backend, and has the cause under "error"."""
     path = directory / "build_info.json"
-    nothing_built: dict[str, Any] = {"backends": {}, "cuda": None, "hip": None, "torch": None, "debug": False}
+    nothing_built: dict[str, Any] = {
+        "backends": {},
+        "left_out": {},
+        "cuda": None,
+        "hip": None,
+        "torch": None,
+        "debug": False,
+    }
     try:
         info = json.loads(path.read_text(encoding="utf-8"))
     except FileNotFoundError:
@@ -99,6 +106,11 @@ class NativeBackend:
     def _build_info(self) -> dict[str, Any]:
         return read_build_info(self._directory)
 
+    @property
+    def built(self) -> dict[str, Any]:
+        """This library's entry in build_info.json; empty if it was not built."""
+        return self._build_info["backends"].get(self.name, {})
+
     @functools.cached_property
     def _load_failure(self) -> str | None:
         path = self._directory / self._build_info["backends"][self.name]["library"]
@@ -121,6 +133,8 @@ class NativeBackend:
         reasons = [] if self.runs_on(arch) else [f"needs {self.hardware}, got {arch}"]
         built = self._build_info["backends"].get(self.name)
         if built is None:
+            if cause := self._build_info.get("left_out", {}).get(self.name):
+                return [*reasons, f"was left out of the build by {cause}"]
             return [*reasons, self._build_info.get("error", f"was not built; reinstall attnmux with {self.build_flag}")]
         if reasons:
             return reasons
@@ -132,17 +146,24 @@ class NativeBackend:
 
     def refusals(self, problem: Problem) -> list[str]:
         reasons = self.unavailable(problem.device)
-        built = self._build_info["backends"].get(self.name, {})
+        built = self.built
         dtypes = built.get("dtypes", self.default_dtypes)
-        max_head_dim = built.get("max_head_dim", self.default_max_head_dim)
+        # What a flag took away is refused in its name, below.
+        is_narrowed = built.get("head_dims_setting")
+        max_head_dim = (
+            self.default_max_head_dim if is_narrowed else built.get("max_head_dim", self.default_max_head_dim)
+        )
         dtype = str(problem.dtype).removeprefix("torch.")
-        if dtype not in dtypes:
+        if dtype not in dtypes and not (dtype == "float16" and "fp16" in built.get("disabled", ())):
             reasons.append(f"needs {' or '.join(dtypes)}, got {dtype}")
         if (head_dim := max(problem.head_dim, problem.value_dim)) > max_head_dim:
             reasons.append(f"needs head dims up to {max_head_dim}, got {head_dim}")
         if problem.huge:
             reasons.append("needs lengths, and batch times heads, below 2^30")
-        return reasons + refuse_extras(_variations.unserved(problem, built.get("flavours", self.default_flavours)))
+        rest = _variations.unserved(
+            _slim.without_disabled(problem, built), built.get("flavours", self.default_flavours)
+        )
+        return reasons + _slim.refusals(problem, built) + refuse_extras(rest)
 
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool

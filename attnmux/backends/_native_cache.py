@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attnmux.backends import _slim
 from attnmux.backends._cache import Cache, PagedCall, PagedExtras, Partitions, Rotary
 from attnmux.backends._interface import Backend, Call, Gradients, Saved
 from attnmux.backends._native import NativeBackend
@@ -34,6 +35,10 @@ class NativeCache:
         self._backend = backend
         self.ops = getattr(torch.ops, f"_attnmux_{backend.name}")
 
+    @property
+    def is_built(self) -> bool:
+        return "paged" not in self._backend.built.get("disabled", ())
+
     def refusals(self, problem: Problem) -> list[str]:
         reasons = self._backend.unavailable(problem.device)
         dtypes = ELEMENTWISE_DTYPES if problem.writes_cache else _DECODE_DTYPES
@@ -43,7 +48,7 @@ class NativeCache:
             reasons.append(f"needs head dims up to {_WIDEST_HEAD}, got {head_dim}")
         if problem.huge:
             reasons.append("needs pages, the slots of a sequence, and tokens times heads, below 2^29")
-        return reasons
+        return reasons + _slim.refusals(problem, self._backend.built)
 
     def attend(
         self,

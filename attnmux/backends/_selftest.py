@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from attnmux.backends import _native
+from attnmux.backends import _native, _slim
 from attnmux.backends._interface import Backend, Call, Kernels, Saved
 from attnmux.backends._math import Math
 from attnmux.backends._native_cache import NativeCache, native_kernels
@@ -48,28 +48,30 @@ def failed(name: str, device: torch.device) -> list[str]:
     return [f"turned off on {device} because it failed its self-test: {fault}" for fault in faults if fault is not None]
 
 
-def _of_kind(plain: Problem, kind: str) -> Problem:
+def _of_kind(backend: Backend, plain: Problem, kind: str) -> Problem:
     if kind == PLAIN:
         return plain
     mask_dtype = plain.dtype if kind == FEATURES else None
-    return plain._replace(
+    varied = plain._replace(
         mask_dtype=mask_dtype, dropout=True, softcap=True, alibi=True, sinks=True, varlen=kind == PACKED
     )
+    return _slim.without_disabled(varied, backend.built) if isinstance(backend, _native.NativeBackend) else varied
 
 
 def run_once(backend: Backend, problem: Problem) -> None:
     """Tests the kernels for the dtype and head dims of a problem that the backend accepts, and keeps the verdict."""
     plain, kind = Problem(problem.device, problem.dtype, problem.head_dim, problem.value_dim), kind_of(problem)
     if problem.writes_cache:  # which takes dtypes and widths that no attention kernel does
-        plain = Problem(problem.device, torch.bfloat16, 64, 64)
-    small = _of_kind(plain, kind)
+        built = backend.built if isinstance(backend, _native.NativeBackend) else {}
+        plain = Problem(problem.device, torch.bfloat16, *built.get("head_dims", [(64, 64)])[0])
+    small = _of_kind(backend, plain, kind)
     fault = _find_fault(backend, plain if backend.refusals(small) else small)
     _verdicts[_key(backend.name, problem.device, kind)] = fault or _find_decode_fault(backend, plain)
 
 
 def _find_decode_fault(backend: Backend, plain: Problem) -> str | None:
     kernels = native_kernels(backend)
-    if kernels is None or kernels.refusals(plain):
+    if kernels is None or not kernels.is_built or kernels.refusals(plain):
         return None
     return _find_fault(kernels, plain._replace(decoding=True))
 
@@ -80,7 +82,7 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
     problems = [Problem(device, dtype, dim, dim) for dtype, dim in itertools.product(dtypes, head_dims)]
 
     def first_fault(plain: Problem) -> str | None:
-        accepted = [each for each in (_of_kind(plain, kind) for kind in _KINDS) if not backend.refusals(each)]
+        accepted = [each for each in (_of_kind(backend, plain, kind) for kind in _KINDS) if not backend.refusals(each)]
         fault = next(filter(None, (_find_fault(backend, each) for each in accepted)), None)
         return fault or _find_decode_fault(backend, plain)
 
@@ -93,11 +95,12 @@ def _extras(problem: Problem, device: torch.device) -> Extras:
     index = torch.arange(_TOKENS, device="cpu")
     # Every third key is hidden, and the rest get a bias that is exact in any dtype.
     bias = ((index[:, None] + 2 * index) % 5 / 4).masked_fill(index % 3 == 1, -torch.inf)[None, None].to(problem.dtype)
-    offsets = torch.tensor([0, 30, 30, _TOKENS - 2], dtype=torch.int32, device="cpu") if problem.varlen else None
+    offsets = torch.tensor([0, 30, 30, _TOKENS - 2], dtype=torch.int32, device="cpu")
     per_head = torch.tensor([0.125, 0.5], dtype=torch.float32, device="cpu")
     rng_state = torch.tensor([2**40 + 1, 2**33 + 7], device="cpu")
-    tensors = None if problem.varlen else bias, per_head[None], per_head, rng_state, offsets, offsets
-    return Extras(*[None if each is None else each.to(device) for each in tensors])
+    tensors = bias, per_head[None], per_head, rng_state, offsets, offsets
+    used = problem.mask_dtype is not None, problem.alibi, problem.sinks, problem.dropout, problem.varlen, problem.varlen
+    return Extras(*[each.to(device) if is_used else None for each, is_used in zip(tensors, used, strict=True)])
 
 
 def _results(

@@ -28,7 +28,8 @@ def kernels_on(device: torch.device) -> NativeCache | None:
         if device not in _by_device:
             names = [name for name in PORTABLE if not _registry.turned_off(name) + _selftest.failed(name, device)]
             usable = [_registry.BACKENDS[name] for name in names if not _registry.BACKENDS[name].unavailable(device)]
-            _registry.remember(_by_device, device, native_kernels(usable[0]) if usable else None)
+            found = native_kernels(usable[0]) if usable else None
+            _registry.remember(_by_device, device, found if found and found.is_built else None)
         kernels: NativeCache | None = _by_device[device]
     return kernels
 
@@ -54,7 +55,7 @@ def keys_alike(lengths: range, keys: int) -> range:
 
 def _decoder(backend: Backend, problem: Problem) -> NativeCache | None:
     kernels = native_kernels(backend) if problem.decoding and not problem.transformed else None
-    return None if kernels is None or kernels.refusals(problem) else kernels
+    return None if kernels is None or not kernels.is_built or kernels.refusals(problem) else kernels
 
 
 def dense_kernels(backend: Backend, problem: Problem) -> Kernels:

@@ -82,4 +82,5 @@ def _build_lines(build: dict[str, Any]) -> Iterator[str]:
     yield f"Native code: built with {toolkit} and the headers of torch {build['torch']}"
     for name, entry in build["backends"].items():
         architectures, dtypes = ", ".join(entry["architectures"]), ", ".join(entry["dtypes"])
-        yield f"  {name}: {architectures}; {dtypes}; head dims up to {entry['max_head_dim']}"
+        without = f"; without {', '.join(entry['disabled'])}" if entry.get("disabled") else ""
+        yield f"  {name}: {architectures}; {dtypes}; head dims up to {entry['max_head_dim']}{without}"

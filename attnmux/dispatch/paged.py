@@ -17,7 +17,7 @@ from attnmux.dispatch.ops import library
 from attnmux.dispatch.overlap import check_apart
 from attnmux.dispatch.plan import signature
 from attnmux.dispatch.prefill import Prefill, plan_prefill
-from attnmux.problem import DTYPES, OPEN, _check_broadcasts_to, check_tensor, parse_options, stats_dtype
+from attnmux.problem import DTYPES, OPEN, Problem, _check_broadcasts_to, check_tensor, parse_options, stats_dtype
 
 _SOFTCAP_LIMITS = (torch.finfo(torch.float32).tiny, 2.0**100)  # beyond them fp32 would give NaN
 _INPUT_NAMES = ("query", "key_cache", "value_cache", *Cache._fields[2:6], *PagedExtras._fields)
@@ -132,6 +132,15 @@ def _lse_shape(query: Tensor) -> tuple[int, ...]:
     return (*query.shape[:-3], query.shape[-2], query.shape[-3])
 
 
+def _describe(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions) -> Problem:
+    return cache_plan.describe(query, cache)._replace(
+        window=options.left != OPEN or options.right > 0,
+        softcap=options.softcap is not None,
+        alibi=extras.alibi_slopes is not None,
+        sinks=extras.sinks is not None,
+    )
+
+
 def _make_plan(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, allowed: str | None) -> _Plan:
     shape = _check_tensors(query, cache, extras, options.enable_gqa)
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if options.scale is None else options.scale
@@ -139,7 +148,7 @@ def _make_plan(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedO
     if softcap is not None and query.dtype != torch.float64:
         softcap = min(max(softcap, _SOFTCAP_LIMITS[0]), _SOFTCAP_LIMITS[1])
     call = PagedCall(scale, options.left, options.right, options.bottom_right, softcap, options.num_splits)
-    served = cache_plan.serve(cache_plan.describe(query, cache), allowed)
+    served = cache_plan.serve(_describe(query, cache, extras, options), allowed)
     prefill = plan_prefill(served.kernels, call, query, cache, extras, options.max_seqlen_q, allowed)
     return _Plan(served, call, shape, dense_strides(shape, query.stride()), _lse_shape(query), prefill)
 
@@ -265,10 +274,13 @@ def explain_paged(
     """Says how `paged_attention` would serve these arguments, without running it, as `explain` does."""
     options = parse_paged_options(**keywords)
     cache = checks.make_cache(key_cache, value_cache, block_table, seq_lens, k_scale, v_scale)
-    shape = _check_tensors(query, cache, PagedExtras(cu_seqlens_q, alibi_slopes, sinks), options.enable_gqa)
+    extras = PagedExtras(cu_seqlens_q, alibi_slopes, sinks)
+    shape = _check_tensors(query, cache, extras, options.enable_gqa)
     if out is not None:
         arguments.check_out(out, query, shape, False)
-    accepting, refusals = select.survey(cache_plan.describe(query, cache), cache_plan.allowed_names(options.backend))
+    accepting, refusals = select.survey(
+        _describe(query, cache, extras, options), cache_plan.allowed_names(options.backend)
+    )
     return Explanation(next(iter(accepting), None), refusals)
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/operand.h"
+#include "binding/slim.h"
 
 namespace attnmux::binding {
 
@@ -31,6 +32,7 @@ struct Dimensions {
     STD_TORCH_CHECK(
         self.dtype == ScalarType::BFloat16 || self.dtype == ScalarType::Half || self.dtype == ScalarType::Float,
         "attnmux: query must be bfloat16, float16 or float32");
+    expect_built(built::kFp16, self.dtype == ScalarType::Half, "fp16");
     STD_TORCH_CHECK(self.heads % self.kv_heads == 0, "attnmux: the KV heads must divide the query heads");
     // Tiles are counted in 32 bits, and none is shorter than 16.
     const int64_t length = std::max(self.queries, self.keys);

@@ -22,6 +22,11 @@ void pack_heads_as_queries(ForwardParams& params) {
   params.band = Band::of(group, params.band.keys, Window::of(-1, -1, false));
 }
 
+Window read_window(int64_t left, int64_t right, bool bottom_right) {
+  expect_band_built(left, right);
+  return Window::of(left, right, bottom_right);
+}
+
 struct ForwardCall {
   const Tensor &query, &key, &value, &out;
   const OptionalTensor& stats;
@@ -50,7 +55,7 @@ void launch(const ForwardCall& call, const VariedArguments* varied) {
 
 void forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale, int64_t left,
              int64_t right, bool bottom_right) {
-  launch({query, key, value, out, stats, scale, Window::of(left, right, bottom_right)}, nullptr);
+  launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right)}, nullptr);
 }
 
 void varied_forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
@@ -58,7 +63,7 @@ void varied_forward(Tensor query, Tensor key, Tensor value, Tensor out, Optional
                     OptionalTensor sinks, OptionalTensor rng_state, OptionalTensor query_offsets,
                     OptionalTensor key_offsets, double dropout_p, double softcap) {
   const VariedArguments varied{mask, slopes, sinks, rng_state, query_offsets, key_offsets, dropout_p, softcap};
-  launch({query, key, value, out, stats, scale, Window::of(left, right, bottom_right)}, &varied);
+  launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right)}, &varied);
 }
 
 struct BackwardCall {
@@ -72,6 +77,7 @@ struct BackwardCall {
 
 void launch(const BackwardCall& call, const VariedArguments* varied, const OptionalTensor& deltas,
             const OptionalTensor& grad_mask) {
+  expect_built(built::kBackward, true, "backward");
   const Dimensions dims = Dimensions::of(call.query, call.value);
   dims.expect_forward(call.query, call.key, call.value, call.out);
   dims.expect_queries("grad_out", call.grad_out, dims.value_dim);
@@ -110,7 +116,7 @@ void backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor ou
               OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value, double scale,
               int64_t left, int64_t right, bool bottom_right, bool deterministic) {
   launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
-          Window::of(left, right, bottom_right), deterministic},
+          read_window(left, right, bottom_right), deterministic},
          nullptr, std::nullopt, std::nullopt);
 }
 
@@ -122,7 +128,7 @@ void varied_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Te
                      OptionalTensor deltas, OptionalTensor grad_mask) {
   const VariedArguments varied{mask, slopes, sinks, rng_state, query_offsets, key_offsets, dropout_p, softcap};
   launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
-          Window::of(left, right, bottom_right), deterministic},
+          read_window(left, right, bottom_right), deterministic},
          &varied, deltas, grad_mask);
 }
 

@@ -36,6 +36,17 @@ AlibiSlopes read_slopes(const Dimensions& dims, const Tensor& slopes, int64_t ba
           int(broadcast_stride("alibi_slopes", slopes, 1, dims.heads))};
 }
 
+void expect_features_built(const VariedArguments& arguments) {
+  const bool is_bool_mask = arguments.mask && arguments.mask->scalar_type() == ScalarType::Bool;
+  expect_built(built::kMask, is_bool_mask, "mask");
+  expect_built(built::kBias, arguments.mask && !is_bool_mask, "bias");
+  expect_built(built::kAlibi, arguments.slopes.has_value(), "alibi");
+  expect_built(built::kSinks, arguments.sinks.has_value(), "sinks");
+  expect_built(built::kVarlen, arguments.query_offsets.has_value(), "varlen");
+  expect_built(built::kDropout, arguments.dropout_p > 0, "dropout");
+  expect_built(built::kSoftcap, arguments.softcap != 0, "softcap");
+}
+
 }  // namespace
 
 MaskView read_mask(const Dimensions& dims, const Tensor& mask) {
@@ -53,6 +64,7 @@ MaskView read_mask(const Dimensions& dims, const Tensor& mask) {
 }
 
 Variations read_variations(const Dimensions& dims, const Window& window, const VariedArguments& arguments) {
+  expect_features_built(arguments);
   Variations variations{};
   int64_t batch = dims.batch;
   if (arguments.query_offsets) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "common/built.h"
 #include "common/integer.h"
 
 namespace attnmux {

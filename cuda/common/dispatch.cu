@@ -21,12 +21,23 @@ bool fits(const ForwardParams& params, ElementType element, int head_dim, int va
          params.variations.flavour() <= flavour;
 }
 
+// Without uneven_k, kernels read whole rows of their own width.
+void expect_even_dims(const ForwardParams& params) {
+  if (built::kUnevenK) return;
+#define ATTNMUX_TRY(Element, head_dim, value_dim, flavour) \
+  if (params.query.width == head_dim && params.value.width == value_dim) return;
+  ATTNMUX_FORWARD_INSTANCES(ATTNMUX_TRY)
+#undef ATTNMUX_TRY
+  throw std::invalid_argument("attnmux: this library was built with uneven_k disabled");
+}
+
 // A new thread has no current context until the runtime binds one, and the tensor-map encoder needs it.
 void bind_context(const Launch& launch) { check(cudaSetDevice(launch.device), "selecting the device"); }
 
 }  // namespace
 
 void run_forward(const ForwardParams& params, const Launch& launch) {
+  expect_even_dims(params);
   bind_context(launch);
 #define ATTNMUX_TRY(Element, head_dim, value_dim, flavour)                       \
   if (fits(params, ElementType::Element, head_dim, value_dim, Flavour::flavour)) \
@@ -37,6 +48,7 @@ void run_forward(const ForwardParams& params, const Launch& launch) {
 }
 
 void run_backward(const BackwardParams& params, const Launch& launch) {
+  expect_even_dims(params.forward);
   bind_context(launch);
 #define ATTNMUX_TRY(Element, head_dim, value_dim, flavour)                               \
   if (fits(params.forward, ElementType::Element, head_dim, value_dim, Flavour::flavour)) \

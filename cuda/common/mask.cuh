@@ -14,7 +14,7 @@ struct ScoreBlock {
     return first_key + keys - 1 - first_query > band.highest;
   }
   __device__ bool crosses_left_edge(const Band& band) const {
-    return first_key - first_query - queries + 1 < band.lowest;
+    return built::kLocal && first_key - first_query - queries + 1 < band.lowest;
   }
   __device__ bool crosses_end(const Band& band) const { return first_key + keys > band.keys; }
   __device__ bool needs_mask(const Band& band) const {

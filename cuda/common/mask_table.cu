@@ -220,6 +220,11 @@ Survey allocate_survey(const ForwardParams& params, int tile_queries, int tile_k
   return survey;
 }
 
+template <typename Type, bool kIsBuilt>
+void launch_survey(const LaunchShape& shape, const Launch& launch, const Survey& survey) {
+  if constexpr (kIsBuilt) launch_kernel<survey_mask_kernel<Type>>(shape, launch, survey);
+}
+
 MaskTable build_table(const ForwardParams& params, int tile_queries, int tile_keys, bool is_backward,
                       const Launch& launch) {
   const MaskView& mask = params.variations.mask;
@@ -231,13 +236,13 @@ MaskTable build_table(const ForwardParams& params, int tile_queries, int tile_ke
   const int threads = std::clamp<uint64_t>(std::bit_floor(strip_words), 64, kMostThreads);
   const LaunchShape shape{planes * survey.table.query_tiles, threads};
   if (mask.type == MaskType::Bool) {
-    launch_kernel<survey_mask_kernel<bool>>(shape, launch, survey);
+    launch_survey<bool, built::kMask>(shape, launch, survey);
   } else if (mask.type == MaskType::Float32) {
-    launch_kernel<survey_mask_kernel<float>>(shape, launch, survey);
+    launch_survey<float, built::kBias>(shape, launch, survey);
   } else if (params.element == ElementType::BFloat16) {
-    launch_kernel<survey_mask_kernel<BFloat16>>(shape, launch, survey);
+    launch_survey<BFloat16, built::kBias>(shape, launch, survey);
   } else {
-    launch_kernel<survey_mask_kernel<Float16>>(shape, launch, survey);
+    launch_survey<Float16, built::kBias && built::kFp16>(shape, launch, survey);
   }
   if (is_backward) launch_kernel<list_by_keys_kernel>({planes * survey.table.key_tiles, kListThreads}, launch, survey);
   return survey.table;

@@ -129,16 +129,16 @@ struct ScoredHead {
 template <typename Element, typename Map, int kKeyAlignment>
 __device__ __forceinline__ void bias_and_mask(float (&scores)[Map::kValues], const ScoreChanges& changes,
                                               const ScoredHead& at, const ScoreBlock& block, Cover cover) {
-  if (const AlibiSlopes& slopes = changes.slopes; slopes.data != nullptr) {
+  if (const AlibiSlopes& slopes = changes.slopes; built::kAlibi && slopes.data != nullptr) {
     const float slope = slopes.data[larger(at.batch, 0) * slopes.batch_stride + at.head * slopes.head_stride];
     add_alibi<Map>(scores, slope, at.band, block);
   }
   const MaskView& mask = changes.mask;
-  if (cover == Cover::Bits) {
+  if ((built::kMask || built::kBias) && cover == Cover::Bits) {
     hide_by_bits<Map, kKeyAlignment>(scores, changes.table.bits.of_head(at.batch, at.head), changes.table.bits, block);
-  } else if (cover == Cover::Biased && mask.type == MaskType::Float32) {
+  } else if (built::kBias && cover == Cover::Biased && mask.type == MaskType::Float32) {
     add_bias<float, Map>(scores, mask.of_head<const float>(at.batch, at.head), mask, at.band, block);
-  } else if (cover == Cover::Biased) {
+  } else if (built::kBias && cover == Cover::Biased) {
     add_bias<Element, Map>(scores, mask.of_head<const uint16_t>(at.batch, at.head), mask, at.band, block);
   }
   Band band = at.band;

@@ -28,7 +28,7 @@ class Softcap {
     return self;
   }
 
-  __device__ __forceinline__ bool is_on() const { return cap_ != 0.f; }
+  __device__ __forceinline__ bool is_on() const { return built::kSoftcap && cap_ != 0.f; }
 
   // A score is rounded alike in both branches, since forward and backward may not take the same one.
   template <int kValues>

@@ -60,7 +60,7 @@ struct Variations {
   Dropout dropout;
   Packing packing;
 
-  ATTNMUX_INLINE bool is_packed() const { return packing.query_offsets != nullptr; }
+  ATTNMUX_INLINE bool is_packed() const { return built::kVarlen && packing.query_offsets != nullptr; }
   ATTNMUX_INLINE bool changes_scores() const { return mask.is_float() || slopes.data != nullptr || softcap != 0.f; }
 
   Flavour flavour() const {

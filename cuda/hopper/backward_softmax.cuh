@@ -44,7 +44,8 @@ class StepSoftmax {
                                            uint32_t (&weight_pairs)[Map::kValues / 2],
                                            uint32_t (&gradient_pairs)[Map::kValues / 2]) {
     KeptScores<Map, kKeyAlignment> kept;
-    if (args_.dropout.state != nullptr) kept.draw(args_.dropout, sequence().index, head(), position_);
+    if (built::kDropout && args_.dropout.state != nullptr)
+      kept.draw(args_.dropout, sequence().index, head(), position_);
     arch::finish_products<0>(scores, gradient);
     const bool has_cap = args_.changes.softcap.is_on();
     if (has_cap) {

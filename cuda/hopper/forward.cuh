@@ -168,7 +168,7 @@ class ForwardWarpgroup {
   }
 
   __device__ __forceinline__ bool has_dropout() const {
-    return Tiles::kFlavour == Flavour::Full && args_.dropout.state != nullptr;
+    return Tiles::kFlavour == Flavour::Full && built::kDropout && args_.dropout.state != nullptr;
   }
 
   __device__ __forceinline__ void drop_weights(const ForwardWork& work) {
@@ -225,7 +225,7 @@ class ForwardWarpgroup {
     const TensorView& out = args_.out;
     const auto& own = sequence(work);
     const int64_t head_start = own.flat_query(out, work.head, args_.tiles.is_packed<Tiles::kIsVaried>());
-    const bool has_sink = Tiles::kIsVaried && args_.sinks != nullptr && arch::uniform(own.index) >= 0;
+    const bool has_sink = Tiles::kIsVaried && built::kSinks && args_.sinks != nullptr && arch::uniform(own.index) >= 0;
     float normaliser[ScoreMap::kQueries];
     softmax_.finish(normaliser, args_.scale, args_.stats ? args_.stats + head_start : nullptr, first_query(work),
                     own.band.queries, has_sink ? args_.sinks + work.head : nullptr);

@@ -23,7 +23,7 @@ struct TileSource {
 
   template <bool kIsVaried>
   ATTNMUX_INLINE bool is_packed() const {
-    return kIsVaried && packed.slots != nullptr;
+    return kIsVaried && built::kVarlen && packed.slots != nullptr;
   }
 
   int most_tickets() const { return is_packed<true>() ? packed.most_tickets : order.tiles(); }

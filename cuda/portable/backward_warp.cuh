@@ -125,7 +125,8 @@ class BackwardWarp {
                                        const QueryBlockHeader& header, const ScoreBlock& position,
                                        const StepFacts& step) const {
     KeptScores<Map> kept;
-    if (args_.dropout.state != nullptr) kept.draw(args_.dropout, sequence_.index, step.head, position);
+    if (built::kDropout && args_.dropout.state != nullptr)
+      kept.draw(args_.dropout, sequence_.index, step.head, position);
     centre_gradient<Map>(gradient.values, kept, args_.dropout.keep_scale, {stage.block.delta, query});
     scale_and_cap<Flavour::Full>(weights.values, args_.scale, args_.changes);
     apply_cap_slope(gradient.values, weights.values, args_.changes);

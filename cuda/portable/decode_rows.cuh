@@ -66,7 +66,7 @@ __device__ __forceinline__ void finish_row(const DecodeArguments& args, const Cu
                                            int column, Partial result) {
   const DecodeParams& params = args.params;
   const auto [query, head] = RowOwner::of(args, task, kv_head, row);
-  if (params.sinks.data != nullptr) {
+  if (built::kSinks && params.sinks.data != nullptr) {
     const float sink = float_at(params.sinks, head);
     result.add({{sink, 1.f}});
   }

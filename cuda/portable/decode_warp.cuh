@@ -125,12 +125,12 @@ class WarpAttention {
     const DecodeParams& params = args_.params;
 #pragma unroll
     for (int i = 0; i < Map::kValues; ++i) scores[i] *= scale_[Map::query_slot(i)];
-    if (params.cap != 0.f) {
+    if (built::kSoftcap && params.cap != 0.f) {
       const float inverse = 1.f / params.cap;
 #pragma unroll
       for (int i = 0; i < Map::kValues; ++i) scores[i] = params.cap * tanhf(scores[i] * inverse);
     }
-    if (params.slopes.data != nullptr) {
+    if (built::kAlibi && params.slopes.data != nullptr) {
 #pragma unroll
       for (int i = 0; i < Map::kValues; ++i) {
         const int slot = Map::query_slot(i);

@@ -167,7 +167,7 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
         prepare_scores<ScoreMap>(scores.values, args.scale, band, block);
       }
       softmax.exponentiate(scores.values, args.scale, [&] { softmax.template rescale<OutMap>(out.values); });
-      if (kIsVaried && dropout.state != nullptr) {
+      if (kIsVaried && built::kDropout && dropout.state != nullptr) {
         KeptScores<ScoreMap> kept;
         kept.draw(dropout, sequence.index, own.head, block);
         kept.drop(scores.values);
@@ -190,7 +190,7 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   float normaliser[ScoreMap::kQueries];
   const int64_t head_start = kIsVaried ? sequence.flat_query(params.out, work.head, args.schedule.is_packed<Tiles>())
                                        : int64_t(work.batch * params.out.heads + work.head) * band.queries;
-  const float* sinks = kIsVaried && sequence.index >= 0 ? params.variations.sinks : nullptr;
+  const float* sinks = kIsVaried && built::kSinks && sequence.index >= 0 ? params.variations.sinks : nullptr;
   softmax.finish(normaliser, args.scale, params.stats ? params.stats + head_start : nullptr, warp_query, band.queries,
                  sinks ? sinks + work.head : nullptr);
   const float keep_scale = kIsVaried ? dropout.keep_scale : 1.f;

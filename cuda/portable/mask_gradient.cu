@@ -143,8 +143,8 @@ class PanelStream {
   template <typename Work>
   __device__ __forceinline__ void copy_during(Work work) {
     Storage::Stage& stage = shared_.stages[free_];
-    RowCopy<decltype(stage.left), kThreads> left(coming_.left, 0, 0, 0);
-    RowCopy<decltype(stage.right), kThreads> right(coming_.right, 0, 0, 0);
+    RowCopy<decltype(stage.left), kThreads, true> left(coming_.left, 0, 0, 0);
+    RowCopy<decltype(stage.right), kThreads, true> right(coming_.right, 0, 0, 0);
     left.start(stage.left, coming_.left.length);
     right.start(stage.right, coming_.right.length);
     work();
@@ -281,7 +281,7 @@ __global__ void __launch_bounds__(kThreads) mask_gradient_kernel(const Arguments
 
 }  // namespace
 
-void launch_mask_gradient(const BackwardParams& params, const Launch& launch) {
+void launch_mask_gradient_kernel(const BackwardParams& params, const Launch& launch) {
   const MaskView& gradient = params.grad_mask;
   if (gradient.data == nullptr) return;
   const ForwardParams& forward = params.forward;

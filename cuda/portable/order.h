@@ -55,7 +55,7 @@ struct Schedule {
 
   template <typename Tiles>
   ATTNMUX_INLINE bool is_packed() const {
-    return Tiles::kIsVaried && packed.slots != nullptr;
+    return Tiles::kIsVaried && built::kVarlen && packed.slots != nullptr;
   }
 
   // The host can only bound the number of packed tiles.

@@ -3,6 +3,7 @@
 
 #include "arch/matrix.cuh"
 #include "arch/memory.cuh"
+#include "common/built.h"
 
 namespace attnmux::portable {
 
@@ -29,7 +30,7 @@ struct Unused {};
 
 // Copies consecutive rows of a tensor into a shared matrix, by all kThreads threads of the block. What lies past the
 // tensor's length or width is never read, and arrives as zeros. Eight neighbouring threads take 128 bytes of a row.
-template <typename Matrix, int kThreads>
+template <typename Matrix, int kThreads, bool kMayBeNarrow = built::kUnevenK>
 class RowCopy {
   static constexpr int kRowsAtOnce = kThreads / 8, kPanels = Matrix::kColumns / 64;
   static constexpr int kRounds = ceil_div(Matrix::kRows, kRowsAtOnce);
@@ -49,7 +50,7 @@ class RowCopy {
   // Takes the next Matrix::kRows rows, of which only the first `rows` are read.
   __device__ __forceinline__ void start(Matrix& target, int rows) {
     for_each_chunk(target, [&](int chunk, uint16_t* place, int row, int column) {
-      const bool is_real = (row < rows - own_row()) & (column < tensor_.width - own_column());
+      const bool is_real = (row < rows - own_row()) & (!kMayBeNarrow || column < tensor_.width - own_column());
       copies_.start(chunk, place, source_ + column, is_real);
       if (chunk % kPanels == kPanels - 1) advance(smaller(kRowsAtOnce, Matrix::kRows) * tensor_.row_stride);
     });

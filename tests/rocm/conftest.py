@@ -13,6 +13,7 @@ from attnmux.backends import _native, _registry, _selftest
 from attnmux.backends._aotriton import Aotriton
 from attnmux.backends._ck import Ck
 from tests import emulator
+from tests.rocm.libraries import load_under_emulation
 from tools import native, rocm_toolchain
 
 
@@ -58,12 +59,7 @@ def emulated_build(request, toolchain, tmp_path_factory):
         variables["ATTNMUX_AOTRITON_VARIANTS"] = variables["ATTNMUX_CK_VARIANTS"] = "*"
     command = [sys.executable, "-m", "tools.native", "--emulated"]
     subprocess.run(command, cwd=native.ROOT, env=os.environ | variables, check=True)
-    shim = tmp_path_factory.mktemp("shim") / "libtorch_hip.so"
-    compiler = [toolchain / "llvm/bin/clang++", "-shared", "-fPIC", f"-Wl,-soname,{shim.name},--no-as-needed"]
-    inputs = [Path(__file__).with_name("torch_gpu.cpp"), *native.EMULATED.glob("*.so")]
-    subprocess.run([*compiler, *inputs, f"-Wl,-rpath,{native.EMULATED}", "-o", shim], check=True)
-    emulator.load_runtime()
-    ctypes.CDLL(str(shim))
+    load_under_emulation(native.EMULATED, toolchain, tmp_path_factory.mktemp("shim"))
     return native.EMULATED
 
 

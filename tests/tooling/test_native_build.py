@@ -26,7 +26,8 @@ def stamps(folder):
 
 
 def test_each_instance_has_a_file_and_a_place_in_the_header_smallest_first():
-    library = replace(HOPPER, dtypes=("float16",), dims={"forward": ((192, 128), (64, 64)), "backward": ((64, 64),)})
+    dims = {"forward": ((192, 128), (64, 64)), "backward": ((64, 64),)}
+    library = replace(HOPPER, dtypes=("float16",), dims=dims, flavours=("plain",))
     files = generated_files(library)
     assert sorted(files) == [
         "backward_float16_64_64.cu",
@@ -34,17 +35,21 @@ def test_each_instance_has_a_file_and_a_place_in_the_header_smallest_first():
         "forward_float16_64_64.cu",
         "instances.h",
     ]
-    assert "FORWARD_INSTANCES(X) X(Float16, 64, 64) X(Float16, 192, 128)\n" in files["instances.h"]
-    assert "BACKWARD_INSTANCES(X) X(Float16, 64, 64)\n" in files["instances.h"]
+    assert "FORWARD_INSTANCES(X) X(Float16, 64, 64, Plain) X(Float16, 192, 128, Plain)\n" in files["instances.h"]
+    assert "BACKWARD_INSTANCES(X) X(Float16, 64, 64, Plain)\n" in files["instances.h"]
     assert (
-        "launch_forward<attnmux::Float16, 192, 128>(const attnmux::ForwardParams&"
+        "launch_forward<attnmux::Float16, 192, 128, attnmux::Flavour::Plain>(const attnmux::ForwardParams&"
         in files["forward_float16_192_128.cu"]
     )
     assert Target(library, ("sm_90a",)).info() == {
         "library": "libattnmux_hopper.so",
         "architectures": ["sm_90a"],
         "dtypes": ["float16"],
+        "flavours": ["plain"],
         "max_head_dim": 192,
+        "head_dims": [[64, 64], [192, 128]],
+        "head_dims_setting": None,
+        "disabled": {},
     }
 
 

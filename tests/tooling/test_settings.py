@@ -1,19 +1,28 @@
 import ctypes
+import os
 from pathlib import Path
 
 import pytest
 
 from tools import BuildError, settings, toolchain
 
-ROCM_VARIABLES = ("USE_ROCM", "PYTORCH_ROCM_ARCH", "ROCM_PATH", "ATTNMUX_CK_VARIANTS")
-TRITON_VARIABLES = ("USE_AOTRITON", "ATTNMUX_AOTRITON_VARIANTS")
+BUILD_VARIABLES = (
+    "ATTNMUX_",
+    "USE_",
+    "FLASH",
+    "TORCH_CUDA_ARCH_LIST",
+    "PYTORCH_ROCM_ARCH",
+    "MAX_JOBS",
+    "CUDA_",
+    "ROCM_",
+)
 FOR_H100 = {"hopper": ("sm_90a",), "cuda": ("sm_90",)}
 
 
 @pytest.fixture(autouse=True)
 def bare_machine(monkeypatch, tmp_path):
-    for name in ("TORCH_CUDA_ARCH_LIST", "ATTNMUX_DEBUG", "MAX_JOBS", "CUDA_HOME", *ROCM_VARIABLES, *TRITON_VARIABLES):
-        monkeypatch.delenv(name, raising=False)
+    for name in [name for name in os.environ if name.startswith(BUILD_VARIABLES)]:
+        monkeypatch.delenv(name)
     monkeypatch.setattr(settings, "_AMD_TOPOLOGY", tmp_path / "nodes")
     monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver([]))
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -18,6 +18,7 @@ from typing import Any
 from tools import BuildError, rocm_toolchain
 from tools.aotriton.tiles import MASK_CELL, Tile, Variant, variants
 from tools.files import write_if_changed
+from tools.variants import Library
 
 MOST_BYTES = 10_000_000  # for one architecture
 # What the emulated tests build unless asked for all: two variants on every target, and each other kind on one or two.
@@ -30,6 +31,20 @@ EMULATED_PATTERNS = (
     "gfx942/varied_bfloat16_64",
     "gfx1201/varied_bfloat16_64",
 )
+_BACKWARD_KERNELS = (
+    "query_gradient",
+    "key_value_gradients",
+    "key_gradient",
+    "value_gradient",
+    "mask_gradient",
+    "list_by_keys",
+)
+# The kernels that only some features launch.
+_SERVES = {
+    "mask_gradient": {"bias"},
+    "bound_sequences": {"varlen"},
+    **{kernel: {"mask", "bias"} for kernel in ("survey_mask", "list_by_queries", "list_by_keys")},
+}
 _HERE = Path(__file__).resolve().parent
 _VERSION = rocm_toolchain.TRITON.partition("==")[2]
 
@@ -39,10 +54,33 @@ def is_chosen(variant: Variant, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(f"{variant.architecture}/{variant.name}", pattern) for pattern in patterns)
 
 
-def build(architectures: Sequence[str], patterns: Sequence[str], folder: Path, jobs: int) -> list[Path]:
+def kept_variants(architecture: str, library: Library | None) -> list[Variant]:
+    """The variants that serve a slim library, each with only the images that its features launch."""
+    every = variants(architecture)
+    if library is None:
+        return every
+    off = set(library.disabled)
+    unused = set(_BACKWARD_KERNELS) if "backward" in off else set()
+    unused |= {kernel for kernel, features in _SERVES.items() if features <= off}
+
+    def is_needed(variant: Variant) -> bool:
+        if variant.dtype not in library.dtypes or (variant.varied and library.flavours == ("plain",)):
+            return False
+        widths = [each.head_dim for each in every if (each.dtype, each.varied) == (variant.dtype, variant.varied)]
+        return any(variant.head_dim == min(w for w in widths if w >= dim) for dim, _ in library.dims["forward"])
+
+    return [
+        replace(variant, tiles=tuple(tile for tile in variant.tiles if tile.kernel not in unused))
+        for variant in filter(is_needed, every)
+    ]
+
+
+def build(
+    architectures: Sequence[str], patterns: Sequence[str], folder: Path, jobs: int, library: Library | None = None
+) -> list[Path]:
     """Compiles the images whose sources or tiles have changed. Returns the files to install."""
     sources = b"".join(path.read_bytes() for path in [_HERE / "compiler.py", *sorted(_HERE.glob("kernels/*.py"))])
-    every = [variant for architecture in architectures for variant in variants(architecture)]
+    every = [variant for architecture in architectures for variant in kept_variants(architecture, library)]
     chosen = [variant for variant in every if is_chosen(variant, patterns)]
     if not chosen:
         names = ", ".join(dict.fromkeys(variant.name for variant in every))
@@ -67,7 +105,7 @@ def build(architectures: Sequence[str], patterns: Sequence[str], folder: Path, j
     files = []
     for architecture in architectures:
         entries, images = [], []
-        for variant in variants(architecture):
+        for variant in kept_variants(architecture, library):
             paths = [path_of(variant, tile) for tile in variant.tiles] if variant in chosen else []
             notes = [_read_note(path)["entry"] for path in paths]
             kind = {"dtype": variant.dtype, "head_dim": variant.head_dim, "varied": variant.varied}

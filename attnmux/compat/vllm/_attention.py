@@ -82,7 +82,8 @@ def _attend(
     torch.autograd.graph.increment_version(written.values())
 
     call = PagedCall(scale, OPEN, OPEN, True, None, 0, _sparsity(heads, kv_heads, *sparsity))
-    served = cache_plan.serve(cache_plan.describe(query, cache), cache_plan.allowed_names(None))
+    problem = cache_plan.describe(query, cache)._replace(alibi=slopes is not None)
+    served = cache_plan.serve(problem, cache_plan.allowed_names(None))
     served.announce()
     if partitions is not None and not max_logits.numel():
         partitions = None

@@ -2,6 +2,7 @@
 #include "binding/call_scope.h"
 #include "binding/operand.h"
 #include "binding/serving/arrays.h"
+#include "binding/slim.h"
 
 namespace attnmux::binding {
 namespace {
@@ -55,6 +56,7 @@ Cache cache_of(const Arrays& arrays, const Tensor& key, const Tensor& value, con
   cache.heads = count_of(value.size(2));
   cache.key = side_of(arrays, cache, key, k_scale, k_factor);
   cache.value = side_of(arrays, cache, value, v_scale, v_factor);
+  expect_built(built::kFp8, is_fp8(cache.key.entries.type), "fp8");
   return cache;
 }
 
@@ -76,6 +78,10 @@ portable::Rotary rotary_of(const Arrays& arrays, const Tensor& cos, const Tensor
 void set_scores(DecodeParams& params, const Arrays& arrays, const MaybeTensor& slopes, const MaybeTensor& sinks,
                 double scale, int64_t left, int64_t right, bool bottom_right, double softcap) {
   STD_TORCH_CHECK(params.heads % params.cache.heads == 0, "attnmux: the KV heads must divide the query heads");
+  expect_band_built(left, right);
+  expect_built(built::kAlibi, slopes.has_value(), "alibi");
+  expect_built(built::kSinks, sinks.has_value(), "sinks");
+  expect_built(built::kSoftcap, softcap != 0, "softcap");
   const auto side = [](int64_t reach) {
     return int(reach < 0 ? 2 * kCountLimit : std::min<int64_t>(reach, 2 * kCountLimit));
   };
