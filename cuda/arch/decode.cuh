@@ -10,11 +10,12 @@ namespace attnmux::arch {
 
 // Two blocks to a multiprocessor, so that one streams while the other starts or ends a sequence.
 constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
-  // warps, warp_keys, stages, steps_ahead, holds_queries, blocks
+  // warps, warp_keys, fp8_warp_keys, stages, steps_ahead, holds_queries, blocks
   const int warp_keys = head_dim <= 64 ? 32 : 16;
-  if (head_dim > 128) return {2, 16, 2, 1, false, 2};
-  if (family == Family::Shared99K) return {2, warp_keys, 2, 1, true, 2};
-  return {4, warp_keys, 2, 1, true, 2};
+  if (head_dim > 128) return {2, 16, 32, 2, 1, false, 2};
+  if (family == Family::Shared99K) return {2, warp_keys, 32, 2, 1, true, 2};
+  if (family == Family::Shared163K) return {2, warp_keys, 32, 2, 1, true, 3};
+  return {4, warp_keys, 32, 2, 1, true, 2};
 }
 
 // Whether a launch may be chained to the one before it.
@@ -22,6 +23,10 @@ constexpr bool chains_kernels(Family family) { return family == Family::Shared22
 
 // Orders a warp's accesses to shared memory.
 __device__ __forceinline__ void sync_lanes() { __syncwarp(); }
+
+// For a compiler that would move what several branches share out of them, where it would tie up registers.
+template <int kBranch>
+__device__ __forceinline__ void mark_branch() {}
 
 // Of `load_right_span`'s 32 columns, the one that an inner index of its first or second tile stands for.
 __device__ constexpr int span_column(int tile, int inner) { return tile * 16 + inner; }
@@ -56,12 +61,26 @@ __device__ __forceinline__ uint32_t widen_e4m3(uint32_t four, bool takes_odd) {
 // Whether streamed chunks wait in registers, so that their target need not be free until `land`.
 constexpr bool kStreamsThroughRegisters = false;
 
+// How L2 is to treat a stream. A brief one gains by displacing only itself, and a long one was measured to lose by it.
+struct StreamPolicy {
+  uint64_t bits;
+
+  __device__ __forceinline__ explicit StreamPolicy(bool is_brief) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    bits = is_brief ? first : normal;
+  }
+};
+
 // A thread's kChunks copies of 16 bytes in each step of a stream. One that is not real is not read, and is zeros.
 // After `wait_for_stream`, either `land` leaves a chunk at its target, or `take` gives it to the thread.
 template <int kChunks>
 struct StreamedChunks {
-  __device__ __forceinline__ void start(int, void* target, const void* source, bool is_real) {
-    ChunkCopies<kChunks>().start(0, target, source, is_real);
+  __device__ __forceinline__ void start(int, void* target, const void* source, bool is_real, StreamPolicy policy) {
+    const uint32_t address = __cvta_generic_to_shared(target);
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(address),
+                 "l"(source), "r"(is_real ? 16 : 0), "l"(policy.bits));
   }
   __device__ __forceinline__ void land(int, void*) const {}
   __device__ __forceinline__ uint4 take(int, const void* target) const { return *static_cast<const uint4*>(target); }

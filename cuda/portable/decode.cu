@@ -17,47 +17,51 @@ ATTNMUX_DECODE_INSTANCES(ATTNMUX_DECLARE)
 
 namespace {
 
-constexpr int kMergeThreads = 128, kMergeBatch = 4, kMostMergeRows = 8, kMostSplits = 128;
+// With so many blocks to a multiprocessor, one has few enough registers to wait beside the decode kernel's.
+constexpr int kMergeThreads = 128, kMergeBlocks = 10;
+constexpr int kMostSplits = 128;
 constexpr int kShortCapacity = 256;  // cutting so few keys gains less than the merge costs
 
-// A block takes one row at a time. Each thread adds eight columns of every few pieces, in a fixed order.
-__global__ void __launch_bounds__(kMergeThreads) decode_finish_kernel(const DecodeArguments args, int row_blocks) {
-  __shared__ Softmax softmax[kMergeThreads];
-  __shared__ float4 sums[kMergeThreads][2];
-  const unsigned kv_heads = args.params.cache.heads, row_lanes = args.piece_width / 8,
-                 turns = kMergeThreads / row_lanes;
-  const int team = blockIdx.x / row_blocks / kv_heads * larger(args.splits, 1);
-  const int kv_head = blockIdx.x / row_blocks % kv_heads, turn = threadIdx.x / row_lanes,
-            column = threadIdx.x % row_lanes * 8;
+struct MergeGrid {
+  int lanes;   // that take eight columns of one row, a power of two
+  int blocks;  // for each task and KV head
+};
+
+// Each lane adds every few pieces, and then the lanes add up their results, all in a fixed order.
+__global__ void __launch_bounds__(kMergeThreads, kMergeBlocks)
+    decode_finish_kernel(const DecodeArguments args, const MergeGrid grid) {
+  const unsigned kv_heads = args.params.cache.heads, chunks = args.piece_width / 8, lanes = grid.lanes;
+  const unsigned at_once = kMergeThreads / lanes, lane = threadIdx.x % lanes, own = threadIdx.x / lanes;
+  const unsigned block = blockIdx.x % grid.blocks, kv_head = blockIdx.x / grid.blocks % kv_heads;
+  const CutTask* listed =
+      args.cut_tasks + arch::not_hoisted(blockIdx.x / grid.blocks / kv_heads * larger(args.splits, 1));
   arch::wait_for_previous_kernel();
-  const CutTask task = args.cut_tasks[team];
-  if (task.pieces == 0) return;
-  for (int row = blockIdx.x % row_blocks; row < task.rows; row += row_blocks) {
+  const CutTask task = *listed;
+  if (task.pieces < 2) return;
+  for (unsigned first = block * at_once; first < task.rows * chunks; first += grid.blocks * at_once) {
+    const int row = (first + own) / chunks, column = (first + own - row * chunks) * 8;
+    const int pieces = row < task.rows ? task.pieces : 0;
+    const auto load = [&](int piece) {
+      const int64_t place = args.place_of(task, kv_head, row, piece);
+      return Partial::load(args.piece_softmax[place], args.piece_sums + place * args.piece_width + column);
+    };
     Partial result;
 #pragma unroll 1
-    for (int first = turn; first < task.pieces && turn < int(turns); first += kMergeBatch * turns) {
-      Partial batch[kMergeBatch];
-#pragma unroll
-      for (int i = 0; i < kMergeBatch; ++i) {
-        const int64_t place = args.place_of(task, team, kv_head, row, smaller(first + i * turns, task.pieces - 1));
-        batch[i] = Partial::load(args.piece_softmax[place], args.piece_sums + place * args.piece_width + column);
-      }
-#pragma unroll
-      for (int i = 0; i < kMergeBatch; ++i) {
-        if (int(first + i * turns) < task.pieces) result.add(batch[i]);
-      }
+    for (int piece = lane; piece < pieces; piece += 2 * lanes) {
+      const Partial one = load(piece), other = load(smaller(piece + lanes, pieces - 1));
+      result.add(one);
+      if (int(piece + lanes) < pieces) result.add(other);
     }
-    softmax[threadIdx.x] = result.softmax;
-    result.store_sums(&sums[threadIdx.x][0].x);
-    __syncthreads();
-    if (turn == 0) {
-      for (int other = 1; other < smaller(turns, task.pieces); ++other) {
-        const int thread = other * row_lanes + threadIdx.x;
-        result.add(Partial::load(softmax[thread], &sums[thread][0].x));
-      }
-      finish_row(args, task, kv_head, row, column, result);
+    float largest = result.softmax.largest;
+    for (unsigned bit = 1; bit < lanes; bit *= 2) largest = fmaxf(largest, arch::shuffle_xor(largest, bit));
+    result.add({{largest, 0.f}});
+#pragma unroll 1
+    for (unsigned bit = 1; bit < lanes; bit *= 2) {
+      result.softmax.total += arch::shuffle_xor(result.softmax.total, bit);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) result.sums[i] += arch::shuffle_xor(result.sums[i], bit);
     }
-    __syncthreads();
+    if (lane == 0 && pieces > 0) finish_row(args, task, kv_head, row, column, result);
   }
 }
 
@@ -104,12 +108,18 @@ DecodeArguments plan_decode(const DecodeParams& params, const DecodeGrid& grid, 
     const int64_t most_cost = most_tasks * (ceil_div(cache.capacity, grid.step_keys) + 1);
     teams = places % cache.heads <= places / 4 ? places / cache.heads : ceil_div(4 * places, cache.heads);
     teams = std::min(teams, ceil_div<int64_t>(most_cost, kLeastShare));
-    if (teams == 1 && most_tasks == 1) args.splits = 1;
+    // Tasks that are alike, and nearly divide the teams, are better cut where no team gets the ends of two.
+    const bool are_alike = cache.lengths.data == nullptr;
+    if (are_alike && teams % most_tasks <= teams / 8) {
+      args.splits = std::min<int64_t>(teams / most_tasks, ceil_div(cache.capacity, kLeastShare * grid.step_keys));
+      teams = most_tasks * args.splits;
+    }
   }
-  if (teams * cache.heads > INT_MAX / kMostMergeRows) {
+  if (teams * cache.heads > INT_MAX / 2) {
     throw std::invalid_argument("attnmux: too many sequences, heads and splits for one call");
   }
   args.teams = teams;
+  args.lists_by_sequence = args.splits == 0 && !is_packed && rows <= grid.rows && batch.sequences <= teams;
   args.tile_rows = std::min<int64_t>(rows, grid.rows);
   args.piece_width = ceil_div(cache.value.width, 8) * 8;
   if (args.splits == 1 || teams == 1) return args;
@@ -125,10 +135,17 @@ DecodeArguments plan_decode(const DecodeParams& params, const DecodeGrid& grid, 
 }
 
 void merge_cut_tasks(const DecodeArguments& args, const Launch& launch) {
-  const int row_blocks = smaller(args.tile_rows, kMostMergeRows);
-  const int blocks = args.teams / larger(args.splits, 1) * args.params.cache.heads * row_blocks;
-  const bool is_chained = arch::chains_kernels(device_facts(launch.device).family);
-  launch_kernel<decode_finish_kernel>({blocks, kMergeThreads, 0, is_chained}, launch, args, row_blocks);
+  const DeviceFacts& device = device_facts(launch.device);
+  const int sequences = args.params.batch.sequences;
+  const int listed = args.lists_by_sequence ? sequences : args.teams / larger(args.splits, 1);
+  const int tasks = listed * args.params.cache.heads,
+            pieces = args.splits ? args.splits : ceil_div(args.teams, sequences);
+  MergeGrid grid{4};
+  while (grid.lanes < 32 && 2 * grid.lanes < pieces) grid.lanes *= 2;
+  const int needed = ceil_div(args.tile_rows * args.piece_width / 8 * grid.lanes, kMergeThreads);
+  grid.blocks = smaller(needed, larger(device.multiprocessors * kMergeBlocks / tasks, 1));
+  const LaunchShape shape{tasks * grid.blocks, kMergeThreads, 0, arch::chains_kernels(device.family)};
+  launch_kernel<decode_finish_kernel>(shape, launch, args, grid);
 }
 
 void run_decode(const DecodeParams& params, const Launch& launch) {

@@ -6,8 +6,8 @@
 // With more, each warp takes 16 rows, and as many warps as hold all rows share their keys. At the end of a piece the
 // warps that had the same rows add up their results.
 //
-// Shared memory: a ring of steps. Before the stream it holds Q, if the warps keep Q in registers, and after it the
-// sums.
+// Shared memory: Q, and a ring of steps, which afterwards holds the sums. Where both Q and the first step wait in
+// registers, Q passes through the ring instead.
 //
 // Barriers: one in a step, which says that this step has arrived and that the one before is done with. A second comes
 // first where chunks wait in registers, and says that their target is free.
@@ -30,7 +30,8 @@ struct DecodeTiles {
   using Entry = std::conditional_t<kIsFp8, uint8_t, uint16_t>;
   static constexpr int kHeadDim = kDim, kSharedLimit = arch::shared_bytes(kFamily);
   static constexpr int kWarps = kShape.warps, kThreads = kWarps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
-  static constexpr int kRows = 16 * kWarps, kWarpKeys = kIsFp8 ? 32 : kShape.warp_keys, kStepKeys = kWarps * kWarpKeys;
+  static constexpr int kRows = 16 * kWarps, kWarpKeys = kIsFp8 ? kShape.fp8_warp_keys : kShape.warp_keys,
+                       kStepKeys = kWarps * kWarpKeys;
   static constexpr int kStages = kShape.stages, kStepsAhead = kShape.steps_ahead;
   static_assert(arch::kStreamsThroughRegisters ? kStepsAhead <= 1 : kStepsAhead == kStages - 1 && kStages > 1);
 };
@@ -38,18 +39,19 @@ struct DecodeTiles {
 template <typename Tiles>
 struct DecodeStorage {
   using Query = SharedMatrix<Tiles::kRows, Tiles::kHeadDim>;
+  static constexpr bool kQueryPasses = Tiles::kHoldsQueries && arch::kStreamsThroughRegisters;
 
   union {
     KeysAndValues<Tiles> ring[Tiles::kStages][Tiles::kWarps];
     Query passing_query;
     float sums[Tiles::kRows][Tiles::kHeadDim + 4];
   };
-  std::conditional_t<Tiles::kHoldsQueries, Unused, Query> lasting_query;
+  std::conditional_t<kQueryPasses, Unused, Query> lasting_query;
   Softmax softmax[Tiles::kRows];
   float row_scales[Tiles::kRows];
 
   __device__ __forceinline__ Query& query() {
-    if constexpr (Tiles::kHoldsQueries) {
+    if constexpr (kQueryPasses) {
       return passing_query;
     } else {
       return lasting_query;
@@ -57,19 +59,27 @@ struct DecodeStorage {
   }
 };
 
+// A thread takes eight columns of every few rows.
+template <typename Tiles>
+__device__ __forceinline__ Fetched fetch_query(const DecodeArguments& args, const CutTask& task, int kv_head, int row) {
+  if (row >= task.rows) return {};
+  const auto [query, head] = RowOwner::of(args, task, kv_head, row);
+  return Row::of(args.params.query, args.params.cache.key.width, task.sequence, task.first_token + query, head)
+      .fetch(arch::not_hoisted(threadIdx.x) % (Tiles::kHeadDim / 8) * 8);
+}
+
 // For an fp8 cache each row is scaled by a power of two that puts its largest element near the top of fp16's range.
 template <typename Tiles>
-__device__ __forceinline__ void load_queries(const DecodeArguments& args, const CutTask& task, int kv_head, int rows,
-                                             DecodeStorage<Tiles>& shared) {
-  constexpr int kRowLanes = Tiles::kHeadDim / 8;
+__device__ __forceinline__ void store_queries(const DecodeArguments& args, const CutTask& task, int kv_head, int rows,
+                                              Fetched next, DecodeStorage<Tiles>& shared) {
+  constexpr int kRowLanes = Tiles::kHeadDim / 8, kRowsAtOnce = Tiles::kThreads / kRowLanes;
   using Element = typename Tiles::Element;
   const unsigned thread = arch::not_hoisted(threadIdx.x);
   const int column = thread % kRowLanes * 8;
 #pragma unroll 1
-  for (int row = thread / kRowLanes; row < rows; row += Tiles::kThreads / kRowLanes) {
-    const auto [query, head] = RowOwner::of(args, task, kv_head, row);
-    const int width = row < task.rows ? args.params.cache.key.width : 0;
-    Eight values = Row::of(args.params.query, width, task.sequence, task.first_token + query, head).load(column);
+  for (int row = thread / kRowLanes; row < rows; row += kRowsAtOnce) {
+    const Eight values = Row{nullptr, 0, args.params.query.type}.decode(next);
+    next = fetch_query<Tiles>(args, task, kv_head, row + kRowsAtOnce);
     uint32_t* pairs = reinterpret_cast<uint32_t*>(shared.query().from(row).corner);
     if constexpr (Tiles::kIsFp8) {
       float largest = 0.f;
@@ -93,7 +103,7 @@ __device__ __forceinline__ void load_queries(const DecodeArguments& args, const 
 
 // Adds up the warps' results. Those for one row lie `rows_apart` apart.
 template <typename Tiles>
-__device__ __forceinline__ void finish_piece(const DecodeArguments& args, const Piece& piece, int team, int kv_head,
+__device__ __forceinline__ void finish_piece(const DecodeArguments& args, const Piece& piece, int kv_head,
                                              int rows_apart, DecodeStorage<Tiles>& shared) {
   constexpr int kRowLanes = Tiles::kHeadDim / 8;
   const unsigned thread = arch::not_hoisted(threadIdx.x);
@@ -111,7 +121,7 @@ __device__ __forceinline__ void finish_piece(const DecodeArguments& args, const 
     if (piece.is_whole) {
       finish_row(args, piece.task, kv_head, row, column, result);
     } else {
-      const int64_t place = args.place_of(piece.task, team - piece.number, kv_head, row, piece.number);
+      const int64_t place = args.place_of(piece.task, kv_head, row, piece.number);
       result.store_sums(args.piece_sums + place * args.piece_width + column);
       if (column == 0) args.piece_softmax[place] = result.softmax;
     }
@@ -119,7 +129,7 @@ __device__ __forceinline__ void finish_piece(const DecodeArguments& args, const 
 }
 
 template <typename Tiles>
-__device__ __forceinline__ void attend_piece(const DecodeArguments& args, const Piece& piece, int team, int kv_head) {
+__device__ __forceinline__ void attend_piece(const DecodeArguments& args, const Piece& piece, int kv_head) {
   auto& shared = arch::block_storage<DecodeStorage<Tiles>>();
   const int warp = arch::warp_index();
   const int row_warps = piece.task.rows <= 16 ? 1 : piece.task.rows <= 32 ? 2 : Tiles::kWarps;
@@ -128,13 +138,22 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
   const auto first_slot = [](int step, int buffer) { return step * Tiles::kStepKeys + buffer * Tiles::kWarpKeys; };
 
   CacheLoader<Tiles> loader(args, piece, kv_head, first_slot(steps.begin, warp));
-  load_queries(args, piece.task, kv_head, 16 * row_warps, shared);
+  const Fetched first_query = fetch_query<Tiles>(args, piece.task, kv_head, threadIdx.x / (Tiles::kHeadDim / 8));
+  const auto start = [&](int step) {
+    if (step < steps.end) loader.start(shared.ring[unsigned(step) % Tiles::kStages][warp], first_slot(step, warp));
+    arch::end_stream_step();
+  };
+  // A short piece is all latency, so the whole ring is asked for before anything is waited for.
+  constexpr int kFirstSteps = arch::kStreamsThroughRegisters ? Tiles::kStepsAhead : Tiles::kStages;
+#pragma unroll 1
+  for (int step = steps.begin; step < steps.begin + kFirstSteps; ++step) start(step);
+
+  store_queries(args, piece.task, kv_head, 16 * row_warps, first_query, shared);
   __syncthreads();
   const auto queries = [&] {
     if constexpr (Tiles::kHoldsQueries) {
       HeldLeft<16, Tiles::kHeadDim> held;
       held.take(rows_of(shared.query().from(first_row)));
-      __syncthreads();
       return held;
     } else {
       return [&](int own, int step) { return rows_of(shared.query().from(arch::not_hoisted(first_row)))(own, step); };
@@ -143,21 +162,16 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
   WarpAttention<Tiles> attention(args, piece, kv_head, first_row, shared.row_scales + first_row);
 
 #pragma unroll 1
-  for (int step = steps.begin - Tiles::kStepsAhead; step < steps.end; ++step) {
-    const bool has_begun = step >= steps.begin;
+  for (int step = steps.begin; step < steps.end; ++step) {
     auto& stage = shared.ring[unsigned(step) % Tiles::kStages];
+    const bool is_ring_full = !arch::kStreamsThroughRegisters && step == steps.begin;
     if constexpr (Tiles::kStepsAhead == 0) loader.start(stage[warp], first_slot(step, warp));
-    if (has_begun) {
-      if constexpr (arch::kStreamsThroughRegisters) __syncthreads();
-      arch::wait_for_stream<Tiles::kStepsAhead - 1>();
-      loader.finish(stage[warp], first_slot(step, warp));
-      __syncthreads();
-    }
-    if (const int ahead = step + Tiles::kStepsAhead; Tiles::kStepsAhead > 0 && ahead < steps.end) {
-      loader.start(shared.ring[unsigned(ahead) % Tiles::kStages][warp], first_slot(ahead, warp));
-    }
-    arch::end_stream_step();
-    if (!has_begun || first_row >= piece.task.rows) continue;
+    if constexpr (arch::kStreamsThroughRegisters) __syncthreads();
+    is_ring_full ? arch::wait_for_stream<Tiles::kStepsAhead>() : arch::wait_for_stream<Tiles::kStepsAhead - 1>();
+    loader.finish(stage[warp], first_slot(step, warp));
+    __syncthreads();
+    if (Tiles::kStepsAhead > 0 && !is_ring_full) start(step + Tiles::kStepsAhead);
+    if (first_row >= piece.task.rows) continue;
 #pragma unroll 1
     for (int buffer = first_buffer; buffer < first_buffer + row_warps; ++buffer) {
       if (first_slot(step, buffer) < piece.slots.end) attention.take(queries, stage[buffer], first_slot(step, buffer));
@@ -167,7 +181,7 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
   __syncthreads();
   attention.write(shared.softmax + warp * 16, shared.sums + warp * 16);
   __syncthreads();
-  finish_piece(args, piece, team, kv_head, 16 * row_warps, shared);
+  finish_piece(args, piece, kv_head, 16 * row_warps, shared);
   __syncthreads();
 }
 
@@ -179,11 +193,12 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel
     arch::let_next_kernel_start();
     const int team = blockIdx.x / args.params.cache.heads, kv_head = blockIdx.x % args.params.cache.heads;
     const bool reports = args.cut_tasks != nullptr && kv_head == 0 && threadIdx.x == 0;
-    if (reports) args.cut_tasks[team].pieces = 0;
+    if (reports && !args.lists_by_sequence) args.cut_tasks[team].pieces = 0;
     DecodeSchedule<Tiles::kRows, Tiles::kStepKeys> schedule(args, team);
     for (Piece piece; schedule.next(piece);) {
-      if (reports && piece.number == 0 && !piece.is_whole) args.cut_tasks[team] = piece.task;
-      attend_piece<Tiles>(args, piece, team, kv_head);
+      attend_piece<Tiles>(args, piece, kv_head);
+      if (reports && piece.number == 0)
+        args.cut_tasks[args.lists_by_sequence ? piece.task.sequence : team] = piece.task;
     }
     clear_unowned_tokens(args.params, Tiles::kThreads);
   } else {

@@ -31,7 +31,7 @@ class CacheLoader {
  public:
   // `first` is always the first slot of this warp's part of a step.
   __device__ __forceinline__ CacheLoader(const DecodeArguments& args, const Piece& piece, int kv_head, int first)
-      : args_(args), slots_(piece.slots), sequence_(piece.task.sequence), kv_head_(kv_head) {
+      : args_(args), slots_(piece.slots), sequence_(piece.task.sequence), kv_head_(kv_head), policy_(piece.is_brief) {
     if (slots_.size() > 0) next_ = look_up(first);
   }
 
@@ -118,7 +118,7 @@ class CacheLoader {
       for (int panel = 0; panel < kPanels; ++panel) {
         const int chunk = round * kPanels + panel;
         const bool is_real = is_in_piece(first + key) & ((own_run + panel * kRowLanes) * kRun < side.width);
-        chunks.start(chunk, place_of(matrix, chunk), source + panel * kRowLanes * run_stride, is_real);
+        chunks.start(chunk, place_of(matrix, chunk), source + panel * kRowLanes * run_stride, is_real, policy_);
       }
     }
   }
@@ -137,7 +137,7 @@ class CacheLoader {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk, source += kColumnsAtOnce * side.entries.strides[3]) {
       values_.start(chunk, place_of(matrix, chunk), source,
-                    is_used & (own_column + chunk * kColumnsAtOnce < side.width));
+                    is_used & (own_column + chunk * kColumnsAtOnce < side.width), policy_);
     }
   }
 
@@ -185,6 +185,7 @@ class CacheLoader {
   const DecodeArguments& args_;
   const Range slots_;
   const int sequence_, kv_head_;
+  const arch::StreamPolicy policy_;
   Whereabouts next_ = {};
   Chunks keys_, values_;
 };

@@ -13,11 +13,12 @@
 namespace attnmux::portable {
 
 constexpr int kLeastShare = 2;
+constexpr int kBriefSteps = 24;  // for every block: a few times the size of L2 in all
 
 // A task that was cut, as the team with its first piece leaves it for the merge. The other pieces are the next teams'.
 struct CutTask {
-  int pieces;  // 0: this team has none
-  int sequence, first_token, first_row, rows;
+  int pieces;  // below 2 there is nothing to merge
+  int team, sequence, first_token, first_row, rows;
 };
 
 // What a piece leaves of one row, beside its sums of values.
@@ -38,17 +39,18 @@ struct DecodeArguments {
   int64_t key_run_stride, value_run_stride;  // for Layout::Rows
   int group;                                 // query heads for each KV head
   int teams;
-  int splits;          // 0 for equal shares
-  int tile_rows;       // the most that a task has
-  CutTask* cut_tasks;  // for each team; null if no task can be cut
+  int splits;              // 0 for equal shares
+  int tile_rows;           // the most that a task has
+  CutTask* cut_tasks;      // for each team; null if no task can be cut
+  bool lists_by_sequence;  // `cut_tasks` is for each sequence instead, since those are fewer and each is one task
   Softmax* piece_softmax;
   float* piece_sums;
   int piece_width;
 
-  // Where a piece of a team's cut task leaves a row. With equal shares, a team has a place for each end of its share.
-  __device__ __forceinline__ int64_t place_of(const CutTask& task, int team, int kv_head, int row, int piece) const {
+  // Where a piece of a cut task leaves a row. With equal shares, a team has a place for each end of its share.
+  __device__ __forceinline__ int64_t place_of(const CutTask& task, int kv_head, int row, int piece) const {
     if (splits == 0)
-      return (int64_t(2 * (team + piece) + (piece == 0)) * params.cache.heads + kv_head) * tile_rows + row;
+      return (int64_t(2 * (task.team + piece) + (piece == 0)) * params.cache.heads + kv_head) * tile_rows + row;
     const int64_t sequence_tokens = params.batch.offsets.data == nullptr ? task.sequence * params.batch.tokens : 0;
     const int64_t first = ((sequence_tokens + task.first_token) * group + task.first_row + row) * params.cache.heads;
     return (first + kv_head) * splits + piece;
@@ -59,6 +61,7 @@ struct Piece {
   CutTask task;
   int number;          // among the task's pieces; only the first knows their count
   bool is_whole;       // it is the only one
+  bool is_brief;       // and so is all that the block reads
   Range slots;         // of its keys
   int first_diagonal;  // the slot on the diagonal of the sequence's first query
   int length;
@@ -68,17 +71,17 @@ template <int kRows, int kStepKeys>
 class DecodeSchedule {
  public:
   // Every warp works out the same.
-  __device__ __forceinline__ DecodeSchedule(const DecodeArguments& args, int team) : args_(args) {
+  __device__ __forceinline__ DecodeSchedule(const DecodeArguments& args, int team) : args_(args), team_(team) {
     const DecodeParams& params = args.params;
     const bool are_alike = params.batch.offsets.data == nullptr && params.gathered == nullptr &&
                            (args.splits || params.cache.lengths.data == nullptr);
-    if (are_alike) {
+    if (are_alike || params.batch.sequences == 1) {
       const int64_t cost = read(0).cost();
-      take_share(team, cost * params.batch.sequences);
-      sequence_ = uint64_t(position_) / uint64_t(cost);
+      take_share(cost * params.batch.sequences);
+      sequence_ = params.batch.sequences == 1 ? 0 : uint64_t(position_) / uint64_t(cost);
       sequence_start_ = sequence_ * cost;
     } else {
-      search(team);
+      search();
     }
   }
 
@@ -140,16 +143,16 @@ class DecodeSchedule {
             smaller(sequence.first_diagonal + last + args_.params.right + 1, sequence.slots.end)};
   }
 
-  __device__ __forceinline__ void take_share(int team, int64_t total) {
+  __device__ __forceinline__ void take_share(int64_t total) {
     const int64_t even = args_.splits ? 1 : ceil_div<uint64_t>(total, args_.teams);
     const int64_t share = args_.splits || even > kLeastShare ? even : kLeastShare;
     share_ = narrowed(share);
-    position_ = team * share;
+    position_ = team_ * share;
     end_ = position_ + share < total ? position_ + share : total;
   }
 
   // Finds the sequence where the share begins. Each lane sums a run of sequences, and the search goes on in one run.
-  __device__ __forceinline__ void search(int team) {
+  __device__ __forceinline__ void search() {
     const int lane = arch::lane_index(), sequences = args_.params.batch.sequences;
     sequence_ = 0, sequence_start_ = 0;
     for (int count = sequences, level = 0; level == 0 || count > 1; ++level) {
@@ -163,7 +166,7 @@ class DecodeSchedule {
         before += lane & bit ? other : 0;
         total += other;
       }
-      if (level == 0) take_share(team, move_wide(total, arch::uniform));
+      if (level == 0) take_share(move_wide(total, arch::uniform));
       const int last = over_lanes<arch::kWarpSize>(sequence_start_ + before <= position_ ? lane : 0, larger);
       sequence_ += arch::uniform(last) * run;
       sequence_start_ += move_wide(from_lane(before, last), arch::uniform);
@@ -186,16 +189,19 @@ class DecodeSchedule {
     }
     const auto same = arch::uniform;
     const int rows = smaller(sequence.rows - tile * kRows, kRows);
-    piece.task = {same(pieces), sequence_, same(sequence.tokens.begin), same(tile * kRows), same(rows)};
     piece.number = same(ceil_div<unsigned>(part.begin, share_));
+    piece.task = {same(pieces), team_ - piece.number, sequence_, same(sequence.tokens.begin), same(tile * kRows),
+                  same(rows)};
     piece.is_whole = piece.number == 0 && piece.task.pieces == 1;
     piece.slots = {same(larger(slots.begin, seen.begin)), same(smaller(slots.end, seen.end))};
+    piece.is_brief = same(larger(share_, piece.slots.size() / kStepKeys)) <= kBriefSteps;
     piece.first_diagonal = same(sequence.first_diagonal);
     piece.length = same(sequence.slots.end);
     return true;
   }
 
   const DecodeArguments& args_;
+  const int team_;
   int64_t position_, end_, sequence_start_;
   int sequence_, share_;
 };

@@ -5,7 +5,8 @@ namespace attnmux::portable {
 
 struct DecodeShape {
   int warps;
-  int warp_keys;       // that a warp copies in one step, from a 16-bit cache; from an fp8 one it is always 32
+  int warp_keys;  // that a warp copies in one step
+  int fp8_warp_keys;
   int stages;          // steps of keys and values in shared memory
   int steps_ahead;     // that are on their way while one is multiplied
   bool holds_queries;  // in registers rather than in shared memory

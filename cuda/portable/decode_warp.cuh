@@ -88,14 +88,21 @@ class WarpAttention {
     }
   };
 
+  template <Scalar kType, typename Product>
+  static __device__ __forceinline__ void branch_for(Product product) {
+    arch::mark_branch<int(kType)>();
+    product(Widening<kType>());
+    arch::mark_branch<int(kType)>();
+  }
+
   template <typename Product>
   __device__ __forceinline__ void with_widening(Product product) const {
     if constexpr (Tiles::kIsFp8) {
       const Scalar type = args_.params.cache.key.entries.type;
-      if (type == Scalar::E4M3) return product(Widening<Scalar::E4M3>());
-      if (type == Scalar::E5M2) return product(Widening<Scalar::E5M2>());
-      if (type == Scalar::E4M3Fnuz) return product(Widening<Scalar::E4M3Fnuz>());
-      product(Widening<Scalar::E5M2Fnuz>());
+      if (type == Scalar::E4M3) return branch_for<Scalar::E4M3>(product);
+      if (type == Scalar::E5M2) return branch_for<Scalar::E5M2>(product);
+      if (type == Scalar::E4M3Fnuz) return branch_for<Scalar::E4M3Fnuz>(product);
+      branch_for<Scalar::E5M2Fnuz>(product);
     } else {
       product(Widening<Scalar::Float16>());
     }
@@ -203,7 +210,6 @@ class WarpAttention {
 #pragma unroll
         for (int tile = 0; tile < kParities * 2; ++tile) {
           arch::multiply_tile<Element>(fresh[tile], weights(0, step), widen(raw[tile % 2], tile / 2));
-          arch::end_product(fresh[tile]);
         }
       }
 #pragma unroll

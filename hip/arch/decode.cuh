@@ -10,16 +10,21 @@ namespace attnmux::arch {
 // On CDNA one step is in LDS while the next is on its way to registers, of which RDNA has too few for that. The rows
 // fit each family; none has been timed.
 constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
-  // warps, warp_keys, stages, steps_ahead, holds_queries, blocks
+  // warps, warp_keys, fp8_warp_keys, stages, steps_ahead, holds_queries, blocks
   const int warps = head_dim <= 128 ? 4 : 2;
-  if (is_rdna(family)) return {warps, 16, 1, 0, false, 2};
-  if (family == Family::Cdna4) return {warps, 32, 1, 1, head_dim <= 128, head_dim <= 128 ? 2 : 1};
-  return {2, head_dim <= 64 ? 32 : 16, 1, 1, true, head_dim <= 128 ? 3 : 1};
+  if (is_rdna(family)) return {warps, 16, 16, 1, 0, false, 2};
+  if (family == Family::Cdna4) return {warps, 32, 32, 1, 1, head_dim <= 128, head_dim <= 128 ? 2 : 1};
+  return {2, head_dim <= 64 ? 32 : 16, 32, 1, 1, true, head_dim <= 128 ? 3 : 1};
 }
 
 constexpr bool chains_kernels(Family) { return false; }
 
 __device__ __forceinline__ void sync_lanes() { __builtin_amdgcn_wave_barrier(); }
+
+template <int kBranch>
+__device__ __forceinline__ void mark_branch() {
+  asm volatile("" ::"n"(kBranch) : "memory");
+}
 
 __device__ constexpr int span_column(int tile, int inner) { return 2 * inner + tile; }
 
@@ -40,12 +45,16 @@ __device__ uint32_t widen_e4m3(uint32_t four, bool takes_odd);
 
 constexpr bool kStreamsThroughRegisters = true;
 
+struct StreamPolicy {
+  __device__ explicit StreamPolicy(bool) {}
+};
+
 template <int kChunks>
 class StreamedChunks {
   using Chunk = Vector<uint32_t, 4>;
 
  public:
-  __device__ __forceinline__ void start(int chunk, void*, const void* source, bool is_real) {
+  __device__ __forceinline__ void start(int chunk, void*, const void* source, bool is_real, StreamPolicy) {
     held_[chunk] = is_real ? *static_cast<const Chunk*>(source) : Chunk{};
   }
 

@@ -94,7 +94,9 @@ class Target:
     def attend(self, query, key, value, **arguments):
         """Make the public call and assert who served it: this backend if it must, or else whichever explain names."""
         __tracebackhide__ = True
-        named = {} if self.is_default else {"backend": self.backend}
+        # The decode kernel would take such a call by default, and has tests of its own.
+        may_decode = query.is_cuda and query.shape[-2] <= 16 and key.shape[-2] >= 256
+        named = {} if self.is_default and not may_decode else {"backend": self.backend}
         expected = self.backend
         with warnings.catch_warnings():
             if not (query.numel() and key.numel() and self.must_serve(query, key, value, arguments)):

@@ -104,7 +104,7 @@ def test_a_draw_of_the_random_calls_that_real_gpus_get(open_gpu, architecture, e
 
 
 def test_forward_over_more_keys_than_one_sum_may_hold(gpu):
-    query, key, value = make_qkv(CK, (1, 1, 5, 8), keys=2**14 + 70, dtype=torch.float16)
+    query, key, value = make_qkv(CK, (1, 1, 17, 8), keys=2**14 + 70, dtype=torch.float16)
     query[..., 0], key[..., 0] = 1, torch.linspace(-30, 30, key.shape[2])  # the softmax's reference moves meanwhile
     key[..., -70:, 0] += 12
     check_forward(CK, query, key, value)

@@ -48,8 +48,18 @@ def test_each_preference_launches_its_own_kernels_and_meets_the_rule(gpu):
         qkv = make_qkv(target, (1, 2, 70, 64), keys=77, kv_heads=1, score_std=PEAKED)
         check(target, *qkv, is_causal=True, enable_gqa=True)
         # A family's first use is preceded by its self-test.
-        assert take_launches(gpu) == KERNELS[family] * (1 if family in tested else 2)
+        launches = take_launches(gpu)
+        assert [name for name in launches if "decode" not in name] == KERNELS[family] * (1 if family in tested else 2)
+        assert any("decode_kernel" in name for name in launches) == (family == "ck" and family not in tested)
         tested.add(family)
+
+
+@pytest.mark.parametrize("architecture", ["gfx942"])
+def test_decoding_goes_to_ck_unless_aotriton_was_asked_for(gpu):
+    qkv = make_qkv(Target("cpu", "ck", fused_call), (1, 2, 1, 64), keys=300)
+    assert attnmux.explain(*qkv).backend == "ck"
+    preferred_rocm_fa_library("aotriton")
+    assert attnmux.explain(*qkv).backend == "aotriton"
 
 
 @pytest.mark.parametrize("architecture", ["gfx942"])
