@@ -61,15 +61,13 @@ __device__ __forceinline__ uint32_t widen_e4m3(uint32_t four, bool takes_odd) {
 // Whether streamed chunks wait in registers, so that their target need not be free until `land`.
 constexpr bool kStreamsThroughRegisters = false;
 
-// How L2 is to treat a stream. A brief one gains by displacing only itself, and a long one was measured to lose by it.
+// How L2 is to treat a stream. A brief one gains by displacing only itself. A long one is fastest with no hint at all.
 struct StreamPolicy {
-  uint64_t bits;
+  uint64_t evict_first;
+  bool is_hinted;
 
-  __device__ __forceinline__ explicit StreamPolicy(bool is_brief) {
-    uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-    bits = is_brief ? first : normal;
+  __device__ __forceinline__ explicit StreamPolicy(bool is_brief) : is_hinted(is_brief) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(evict_first));
   }
 };
 
@@ -78,9 +76,12 @@ struct StreamPolicy {
 template <int kChunks>
 struct StreamedChunks {
   __device__ __forceinline__ void start(int, void* target, const void* source, bool is_real, StreamPolicy policy) {
-    const uint32_t address = __cvta_generic_to_shared(target);
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(address),
-                 "l"(source), "r"(is_real ? 16 : 0), "l"(policy.bits));
+    asm volatile(
+        "{ .reg .pred is_padding, is_hinted; setp.eq.u32 is_padding, %2, 0; setp.ne.u32 is_hinted, %3, 0;"
+        "  @is_hinted cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, is_padding, %4;"
+        "  @!is_hinted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, is_padding; }" ::"r"(
+            uint32_t(__cvta_generic_to_shared(target))),
+        "l"(source), "r"(uint32_t(is_real)), "r"(uint32_t(policy.is_hinted)), "l"(policy.evict_first));
   }
   __device__ __forceinline__ void land(int, void*) const {}
   __device__ __forceinline__ uint4 take(int, const void* target) const { return *static_cast<const uint4*>(target); }

@@ -1,7 +1,7 @@
 // The host side of the decode kernel, and the kernel that merges the pieces of its cut tasks.
 //
 // The merge is a launch of its own, because letting the last block merge takes counters that start at zero, and memory
-// that a graph or another stream may use has none. Where launches chain, it is already waiting when decode ends.
+// that a graph or another stream may use has none. Where launches chain, its launch overlaps the decode kernel.
 #include "portable/decode.cuh"
 
 #include <stdexcept>
@@ -17,7 +17,7 @@ ATTNMUX_DECODE_INSTANCES(ATTNMUX_DECLARE)
 
 namespace {
 
-// With so many blocks to a multiprocessor, one has few enough registers to wait beside the decode kernel's.
+// Many small blocks fit a multiprocessor, so the merge is one wave however many tasks were cut.
 constexpr int kMergeThreads = 128, kMergeBlocks = 10;
 constexpr int kMostSplits = 128;
 constexpr int kShortCapacity = 256;  // cutting so few keys gains less than the merge costs
