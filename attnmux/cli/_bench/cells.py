@@ -50,6 +50,11 @@ class Cell:
         """True beyond full and causal attention."""
         return bool(self.window is not None or self.softcap or self.mask or self.bias)
 
+    @property
+    def trains_bias(self) -> bool:
+        """Then forward is timed as in training too, because that decides which kernels can serve it."""
+        return self.bias and BACKWARD in self.passes
+
     def plain(self) -> "Cell":
         """The same shapes and scores, without the features that only add work."""
         cell = replace(self, cache_dtype=None, vllm=False)
@@ -69,7 +74,7 @@ class Cell:
             self.softcap and f"softcap {self.softcap:g}",
             self.dropout and f"dropout {self.dropout:g}",
             self.mask and f"{self.mask} mask",
-            self.bias and "bias with its gradient",
+            self.bias and ("bias with its gradient" if self.trains_bias else "bias"),
             self.alibi and "ALiBi",
             self.sinks and "sinks",
             self.deterministic and "deterministic",
@@ -122,6 +127,7 @@ CELLS = (
     Cell("fp32", "models", 8, 16, 2048, 64, dtype=torch.float32),
     Cell("varlen-short", "models", 1, 32, 32768, 128, kv_heads=8, causal=True, lengths=(16, 512)),
     Cell("varlen-long", "models", 1, 32, 32768, 128, kv_heads=8, causal=True, lengths=(256, 8192)),
+    Cell("t5-inference", "inference", 32, 12, 512, 64, bias=True, passes=(FORWARD,)),
     _decode(1, 4096),
     _decode(1, 131072),
     _decode(16, 8192),
@@ -147,7 +153,7 @@ CELLS = (
     Cell("memory-32k", "memory", 1, 1, 32768, 64, causal=True),
 )
 GPU_SUITES = ("dense", "models", "decode")
-GPU_ONLY_SUITES = (*GPU_SUITES, "costs", "scaling")
+GPU_ONLY_SUITES = (*GPU_SUITES, "inference", "costs", "scaling")
 MEMORY_SUITES = ("memory", "scaling")
 CPU_SUITES = ("cpu", "host")
 SUITES = tuple(dict.fromkeys(cell.suite for cell in CELLS))

@@ -125,7 +125,7 @@ def is_our_speed(backends: Iterable[str], device: torch.device) -> bool:
 
 
 def _launch(contender: Contender, work: Workload, direction: str) -> Callable[[], Tensor | tuple[Tensor, ...]]:
-    if direction == FORWARD:
+    if direction == FORWARD and not work.cell.trains_bias:
         return contender.bind(work)
     work = work.with_gradients()
     call = contender.bind(work)
@@ -139,7 +139,7 @@ def _judge(work: Workload, returned: Tensor | tuple[Tensor, ...]) -> list[Verdic
     keywords.pop("enable_gqa", None)
     keywords.pop("deterministic", None)
     if isinstance(returned, Tensor):
-        results = {"out": returned}
+        results = {"out": returned.detach()}
     else:  # a bias's gradient sums over the batch, so a sample cannot check it
         results = dict(zip(("grad_query", "grad_key", "grad_value"), returned, strict=False))
     verdicts = []
