@@ -36,7 +36,7 @@ def device(request):
 
 
 @pytest.fixture
-def pretend(monkeypatch):
+def pretend(monkeypatch, tmp_path):
     """`pretend("gfx942", backend, ...)` has the dispatcher take the CPU for that GPU, with these backends in place.
 
     The test starts with default preferences and no verdicts or times, and leaves none behind.
@@ -48,6 +48,10 @@ def pretend(monkeypatch):
             monkeypatch.setitem(_registry.BACKENDS, backend.name, backend)
         _registry.forget_choices()
 
+    # Kernels that this checkout has built must not be handed CPU tensors.
+    for name, backend in list(_registry.BACKENDS.items()):
+        if isinstance(backend, _native.NativeBackend):
+            monkeypatch.setitem(_registry.BACKENDS, name, type(backend)(tmp_path / "nothing built"))
     monkeypatch.setattr(_native, "devices", lambda: [torch.device("cpu")])
     monkeypatch.setattr(_registry, "_disabled", {})
     monkeypatch.setattr(_selftest, "_verdicts", {})

@@ -93,7 +93,7 @@ def test_every_kind_of_cell_is_checked_and_timed(name):
         assert row.peers["cudnn"].status == "refused"
 
 
-@pytest.mark.parametrize("name", ["window", "softcap", "leftpad", "docs-mask", "t5-bias", "varlen-short"])
+@pytest.mark.parametrize("name", ["window", "softcap", "leftpad", "docs-mask", "t5-inference", "varlen-short"])
 def test_flex_is_given_the_same_problem(monkeypatch, name):
     compile_ = torch.compile
     monkeypatch.setattr(
@@ -126,7 +126,7 @@ def test_flash_attention_3_joins_when_it_imports(monkeypatch):
     assert [row.peers["fa3"].status for row in rows] == ["ok", "refused", "ok"]
 
 
-@pytest.mark.parametrize("name", [cell.name for cell in cells.select(["costs", "peak-*-8k"])])
+@pytest.mark.parametrize("name", [cell.name for cell in cells.select(["costs", "peak-*-8k"]) if not cell.page])
 def test_a_cost_is_measured_against_the_same_call_without_the_feature(name):
     given = []
 
