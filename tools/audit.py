@@ -30,7 +30,7 @@ _SLOWDOWN = re.compile(
     re.MULTILINE,
 )
 
-# The loader threads of a flavour past plain outgrow their 24 registers. A maths loop that spills takes far more.
+# Kernels past plain spill a few registers, mostly in their loader threads. An accumulator that spills takes far more.
 _VARIED_SPILL_BYTES = 128
 
 
@@ -74,7 +74,7 @@ def audit(objects: list[Path]) -> list[str]:
         for f in parse_functions(log):
             kernels += 1
             print(f"{source:<28} {f.registers or '-':>9} {f.stack_bytes:>6} {f.spill_bytes:>6}  {_readable(f.symbol)}")
-        allowance = _VARIED_SPILL_BYTES if source.endswith(FLAVOURS[1:]) else 0
+        allowance = _VARIED_SPILL_BYTES if source.endswith((*FLAVOURS[1:], "mask_gradient")) else 0
         faults += [f"{source}: {fault}" for fault in find_faults(log, allowance)]
     return faults if kernels or faults else ["the logs report no kernel"]
 

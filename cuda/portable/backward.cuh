@@ -50,7 +50,7 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
   if (threadIdx.x == 0) {
     const int flat_head = (args.schedule.template is_packed<Tiles>() ? 0 : sequence.index * args.key.heads) + kv_head;
     shared.home = {sequence.key_batch, kv_head, row,
-                   args.grad_key.first_row(flat_head, part) + (first_slot + key_tile) * Tiles::kKeys};
+                   args.grad_key.first_row(flat_head, part) + (first_slot + key_tile) * Tiles::kKeys, key_tile};
   }
 
   RowCopy<typename Storage::Key, Tiles::kThreads> key_copy(args.key, sequence.key_batch, kv_head, row);

@@ -22,10 +22,11 @@ struct BackwardArguments {
   Dropout dropout;
 };
 
-// Where a key tile's dK and dV go.
+// Where a key tile's dK and dV go, and which tile it is.
 struct KeyTileHome {
   int batch, kv_head, row;  // in the gradients
   int64_t sums_row;
+  int key_tile;
 };
 
 template <typename Tiles>

@@ -84,7 +84,7 @@ class BackwardWarp {
                                          shared_.key.from(0, column));
       if (first == 0 && args_.deterministic) {
         const bool is_listed = Tiles::kIsVaried && step.turn >= 0;
-        arch::wait_for_count(tiles_done(), is_listed ? step.turn : key_tile_ - header.first_key_tile);
+        arch::wait_for_count(tiles_done(), is_listed ? step.turn : shared_.home.key_tile - header.first_key_tile);
       }
       for_each_vector<Tiles::kHeadDim>(sums, block_sums, query, column,
                                        [](float* place, const float* values) { arch::add_to_global(place, values); });
