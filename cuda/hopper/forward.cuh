@@ -48,7 +48,9 @@ class ForwardWarpgroup {
     while (true) {
       const int top = top_block(work);
       softmax_.reset();
+      if constexpr (Tiles::kIsVaried) batch_ = arch::uniform(sequence(work).index);
       if (has_dropout()) dropout_stream_ = {args_.dropout, batch_, work.head};
+      if constexpr (kLoadsBiasEarly) load_bias(work);
       accept_scores(work, top);
       softmax_.exponentiate(scores_, args_.scale);
       arch::to_operand<Element>(scores_, weights_);
@@ -85,7 +87,7 @@ class ForwardWarpgroup {
       const bool has_next = next.key_blocks.size() > 0;
       if (kHasSpareQuery<Tiles> && has_next && top_block(next) == next.key_blocks.end - 1) {
         start_output(has_output);
-        start_first_scores(next);
+        start_first_scores();
         arch::finish_products<1>(out_);
         close_tile(work);
         arch::finish_products<0>(scores_);
@@ -152,11 +154,9 @@ class ForwardWarpgroup {
         shared_.key[key_at_.stage()].template operand<SumOver::Columns>(), false);
   }
 
-  __device__ __forceinline__ void start_first_scores(const ForwardWork& work) {
-    if constexpr (Tiles::kIsVaried) batch_ = arch::uniform(sequence(work).index);
+  __device__ __forceinline__ void start_first_scores() {
     wait_until_both_full(shared_.query_pipe, query_at_, shared_.key_pipe, key_at_);
     read_note();
-    if constexpr (kLoadsBiasEarly) load_bias(work);
     start_scores();
     pass_turn();
   }
@@ -189,12 +189,10 @@ class ForwardWarpgroup {
       query_at_.advance();
     }
     if constexpr (Tiles::kIsVaried) {
-      const bool adds_bias = note_.adds_shared_bias(),
-                 scales_with_bias = Tiles::kFlavour == Flavour::Masked && adds_bias;
-      if (!scales_with_bias) scale_and_cap<Tiles::kFlavour>(scores_, args_.scale, args_.changes);
-      if (adds_bias) {
+      scale_and_cap<Tiles::kFlavour>(scores_, args_.scale, args_.changes);
+      if (note_.adds_shared_bias()) {
         if constexpr (!kLoadsBiasEarly) load_bias(work);
-        bias_.add_to(scores_, scales_with_bias ? args_.scale.early : 1.f);
+        bias_.add_to(scores_);
       }
       if (!note_.needs_bias_or_mask()) return;
       bias_and_mask<Element, ScoreMap, Tiles::kKeys>(scores_, args_.changes, scored_head(sequence(work), work.head),
@@ -216,7 +214,7 @@ class ForwardWarpgroup {
       shared_.value_pipe.wait_until_full(value_at_);
       shared_.value_pipe.release(value_at_);
     }
-    start_first_scores(work);
+    start_first_scores();
     arch::finish_products<0>(scores_);
   }
 
