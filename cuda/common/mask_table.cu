@@ -217,6 +217,11 @@ Survey allocate_survey(const ForwardParams& params, int tile_queries, int tile_k
   survey.cells = reinterpret_cast<Cell*>(table.lists + cells);
   table.bits.words = reinterpret_cast<uint32_t*>(survey.cells + cells);
   table.counts = reinterpret_cast<int*>(table.bits.words + words);
+  // Padding rows share their warp's decision to rescale, so stray bits there would change how real rows round.
+  if (!is_backward && mask.query_stride && params.band.queries % tile_queries != 0) {
+    check(cudaMemsetAsync(table.bits.words, 0xff, words * sizeof(uint32_t), static_cast<cudaStream_t>(launch.stream)),
+          "clearing a mask's bits");
+  }
   return survey;
 }
 

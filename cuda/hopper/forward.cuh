@@ -338,8 +338,11 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
     args.tiles.order = TileOrder::plan(params.band, query.batch * query.heads,
                                        ceil_div(query.length, Storage::kQueries), device.multiprocessors, 1, has_mask);
   }
-  const int blocks = smaller(args.tiles.most_tickets(), device.multiprocessors);
-  if (!has_pass && args.tiles.most_tickets() > blocks) args.tickets = ticket_counter(launch);
+  // Every block must find a first tile, and packed sequences have at least the tiles of one long one.
+  const int sure_tiles =
+      variations.is_packed() ? query.heads * ceil_div(query.length, Storage::kQueries) : args.tiles.order.tiles();
+  const int blocks = smaller(sure_tiles, device.multiprocessors);
+  if (!has_pass && sure_tiles > blocks) args.tickets = ticket_counter(launch);
 
   using Warpgroup = ForwardWarpgroup<Element, Tiles>;
   const size_t parked_bytes = blocks * Tiles::kWarpgroups * arch::kWarpgroupWarps * Warpgroup::Parked::kBytes;
