@@ -11,6 +11,14 @@ import attnmux
 from attnmux import scaled_dot_product_attention as sdpa
 
 CPU = torch.device("cpu")
+PACKED_BACKENDS = {
+    "torch": "math",
+    "math": "math",
+    "hopper": "cuda",
+    "cudnn": "cuda",
+    "cuda": "cuda",
+    "aotriton": "aotriton",
+}
 QUERIES, KEYS = [0, 5, 5, 22], [0, 9, 13, 30]
 OPTIONS = {"is_causal": True, "causal_align": "bottom_right", "enable_gqa": True, "return_lse": True}
 
@@ -45,7 +53,7 @@ def test_is_the_packed_call(device, compiled):
     torch.compiler.reset()
     for queries in (QUERIES, [0, 1, 12, 19]):
         inputs = [*values(device, queries[-1]), torch.tensor(queries, device=device), torch.tensor(KEYS, device=device)]
-        with served_by("math" if fused_backend(device) in ("torch", "cudnn") else fused_backend(device)):
+        with served_by(PACKED_BACKENDS[fused_backend(device)]):
             actual = with_gradients(function, inputs)
         assert_same(actual, with_gradients(as_packed, inputs))
 
