@@ -194,8 +194,8 @@ def test_every_call_that_is_accepted_has_its_instances(read, install, dims):
 def test_a_flag_refuses_its_own_feature_and_no_other(read, install, flag):
     backends = install(read(ATTNMUX_DISABLE=flag))
     for name, (feature, fields) in itertools.product(("hopper", "cuda", "aotriton"), NEEDS.items()):
-        if "cache_dtype" in fields and name != "cuda":
-            continue
+        if ("cache_dtype" in fields and name != "cuda") or (name, feature) == ("hopper", "varlen"):
+            continue  # served by no build of that backend
         reasons = _serving.refusals(backends[name], PLAIN._replace(**fields))
         is_removed = feature == flag or (flag, feature) == ("paged", "fp8")
         assert [f"(ATTNMUX_DISABLE={flag})" in reason for reason in reasons] == [True] * is_removed
