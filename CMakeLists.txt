@@ -60,7 +60,16 @@ if(ATTNMUX_DISABLED)
   add_compile_definitions(ATTNMUX_DISABLED=${sum})  # see cuda/common/built.h
 endif()
 
+# Small sources cost little but their headers, so they are compiled together. tools/units.py does so for the instances.
+function(join_sources result name)
+  list(TRANSFORM ARGN REPLACE "^.+$" "#include \"\\0\"\n")
+  string(JOIN "" text ${ARGN})
+  file(CONFIGURE OUTPUT "joined/${name}" CONTENT "${text}" @ONLY)
+  set(${result} "${CMAKE_BINARY_DIR}/joined/${name}" PARENT_SCOPE)
+endfunction()
+
 file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS cuda/binding/*.cpp)
+join_sources(BINDING_SOURCES binding.cpp ${BINDING_SOURCES})
 
 foreach(name IN LISTS ATTNMUX_LIBRARIES)
   # The binding alone sees torch. It is compiled once for each library, under that library's op namespace.
@@ -85,9 +94,12 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
       target_compile_definitions(attnmux_${name} PRIVATE __HIP_PLATFORM_AMD__)
     endif()
   else()
-    file(GLOB sources CONFIGURE_DEPENDS "${ARCH_ROOT}/arch/*.cu" "${ATTNMUX_KERNEL_TREE}/common/*.cu"
-      "${ATTNMUX_KERNEL_TREE}/${ATTNMUX_${name}_FOLDER}/*.cu" "${GENERATED}/${name}/*.cu")
-    list(APPEND sources "${ATTNMUX_KERNEL_TREE}/portable/mask_gradient.cu")  # it serves Hopper too
+    set(folder "${ATTNMUX_KERNEL_TREE}/${ATTNMUX_${name}_FOLDER}")
+    file(GLOB common CONFIGURE_DEPENDS "${ARCH_ROOT}/arch/*.cu" "${ATTNMUX_KERNEL_TREE}/common/*.cu" "${folder}/host.cu")
+    file(GLOB sources CONFIGURE_DEPENDS "${GENERATED}/${name}/units/*.cu" "${folder}/*.cu")
+    list(REMOVE_ITEM sources ${common})
+    join_sources(common ${name}/common.cu ${common})
+    list(APPEND sources "${common}" "${ATTNMUX_KERNEL_TREE}/portable/mask_gradient.cu")  # the last serves Hopper too
     if("backward" IN_LIST ATTNMUX_DISABLED OR "bias" IN_LIST ATTNMUX_DISABLED)
       list(FILTER sources EXCLUDE REGEX "/portable/mask_gradient[.]cu$")
     endif()

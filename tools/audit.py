@@ -8,15 +8,16 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tools import BuildError
+from tools import BuildError, units
 from tools.machine_code import checks
-from tools.native import build_folder, in_place_architectures, object_files, source_name
+from tools.native import build_folder, in_place_architectures, object_files
 from tools.settings import read_settings
 from tools.toolchain import find_toolchain
+from tools.units import source_name
 from tools.variants import FLAVOURS
 
 _PROPERTIES = re.compile(
@@ -64,7 +65,7 @@ def audit(objects: list[Path]) -> list[str]:
     """Prints the table and returns the faults. An object with no log is a fault, and so is finding no kernel."""
     faults = []
     kernels = 0
-    print(f"{'source':<28} {'registers':>9} {'stack':>6} {'spills':>6}  kernel")
+    print(f"{'source':<32} {'registers':>9} {'stack':>6} {'spills':>6}  kernel")
     for path in objects:
         source, log_path = source_name(path), Path(f"{path}.log")
         if not (path.exists() and log_path.exists()):
@@ -73,29 +74,29 @@ def audit(objects: list[Path]) -> list[str]:
         log = log_path.read_text()
         for f in parse_functions(log):
             kernels += 1
-            print(f"{source:<28} {f.registers or '-':>9} {f.stack_bytes:>6} {f.spill_bytes:>6}  {_readable(f.symbol)}")
+            name, resources = units.instance_of(f.symbol, source), f"{f.stack_bytes:>6} {f.spill_bytes:>6}"
+            print(f"{name:<32} {f.registers or '-':>9} {resources}  {_readable(f.symbol)}")
         allowance = _VARIED_SPILL_BYTES if source.endswith((*FLAVOURS[1:], "mask_gradient")) else 0
         faults += [f"{source}: {fault}" for fault in find_faults(log, allowance)]
     return faults if kernels or faults else ["the logs report no kernel"]
 
 
-def audit_machine_code(objects: list[Path]) -> list[str]:
+def audit_machine_code(objects: list[Path], only: Sequence[str]) -> list[str]:
     """Prints the table for instances of the portable kernels, from either vendor, and returns the faults."""
     faults = []
     print(checks.HEADER)
     for path in objects:
-        source = source_name(path)
-        found = checks.check(path, source, _readable) if path.exists() else ["not compiled"]
-        faults += [f"{source}: {fault}" for fault in found]
+        faults += checks.check(path, _readable, only) if path.exists() else [f"{source_name(path)}: not compiled"]
     return faults
 
 
-def audit_build(objects: list[Path]) -> list[str]:
+def audit_build(objects: list[Path], only: Sequence[str] = ("*",)) -> list[str]:
+    objects = [path for path in objects if any(units.matches(name, only) for name in units.members(path))]
     hopper = [path for path in objects if "attnmux_hopper.dir" in path.parts and path.name.endswith(".cu.o")]
-    portable = [path for path in objects if path not in hopper and checks.head_dim(source_name(path))]
+    portable = [path for path in objects if path not in hopper and checks.head_dim(units.members(path)[0])]
     if not hopper and not portable:
         return ["there is no kernel to audit"]
-    return (audit(hopper) if hopper else []) + (audit_machine_code(portable) if portable else [])
+    return (audit(hopper) if hopper else []) + (audit_machine_code(portable, only) if portable else [])
 
 
 def _readable(symbol: str) -> str:
@@ -119,8 +120,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="GLOB", default=["*"], help="just the sources that match")
     arguments = parser.parse_args()
     try:
-        objects = arguments.objects or _objects_of_build()
-        faults = audit_build([o for o in objects if any(fnmatchcase(source_name(o), glob) for glob in arguments.only)])
+        faults = audit_build(arguments.objects or _objects_of_build(), arguments.only)
     except BuildError as error:
         sys.exit(f"attnmux: {error}")
     if faults:

@@ -10,10 +10,9 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tools import BuildError
+from tools import BuildError, units
 from tools.aotriton import images
 from tools.files import remove_others, write_if_changed
 from tools.hipify import hipify
@@ -73,7 +72,7 @@ def contents(target: Target, image_patterns: Sequence[str]) -> str:
         kept = [each for code in target.architectures for each in images.kept_variants(code, library)]
         count = f"{sum(len(each.tiles) for each in kept if images.is_chosen(each, image_patterns))} Triton image(s)"
     else:
-        count = f"{sum(name.endswith('.cu') for name in generated_files(library))} instance(s)"
+        count = f"{len(units.instance_names(library))} instance(s)"
     dims = (str(head) if head == value else f"{head}/{value}" for head, value in sorted(library.dims["forward"]))
     return f"{count}; {', '.join(library.dtypes)}; head dims {', '.join(dims)}"
 
@@ -84,14 +83,13 @@ def compile_only(settings: Settings, patterns: Sequence[str], folder: Path | Non
         raise BuildError(
             "nothing to compile: set TORCH_CUDA_ARCH_LIST or PYTORCH_ROCM_ARCH, to 9.0 or gfx942 for example"
         )
-    with _configured(settings, folder) as (folder, toolchain):
-        known = object_files(toolchain.ninja, folder)
-        chosen = []
+    with _configured(settings, folder, patterns) as (folder, toolchain):
+        known = {path: units.members(path) for path in object_files(toolchain.ninja, folder)}
+        names = dict.fromkeys(name for members in known.values() for name in members)
         for pattern in patterns:
-            matches = [path for path in known if fnmatchcase(source_name(path), pattern)]
-            if not matches:
-                raise BuildError(f"no source matches {pattern!r}; there are {', '.join(map(source_name, known))}")
-            chosen += matches
+            if not any(units.matches(name, [pattern]) for name in names):
+                raise BuildError(f"no source matches {pattern!r}; there are {', '.join(names)}")
+        chosen = [path for path, members in known.items() if any(units.matches(name, patterns) for name in members)]
         _ninja(toolchain, folder, settings.jobs, [str(path.relative_to(folder)) for path in chosen])
 
 
@@ -102,11 +100,9 @@ def object_files(ninja: str, folder: Path) -> list[Path]:
     return sorted(folder / name for name in names if name.endswith(".o"))
 
 
-def source_name(object_file: Path) -> str:
-    return Path(object_file.stem).stem
-
-
-def generate(settings: Settings, toolchain: Toolchain, folder: Path, kernel_tree: Path = ROOT / "cuda") -> None:
+def generate(
+    settings: Settings, toolchain: Toolchain, folder: Path, kernel_tree: Path = ROOT / "cuda", only: Sequence[str] = ()
+) -> None:
     """Writes the instances and the settings that CMakeLists.txt reads, and removes those no longer wanted."""
     variables = {
         "ATTNMUX_LIBRARIES": ";".join(target.library.name for target in settings.targets),
@@ -122,7 +118,8 @@ def generate(settings: Settings, toolchain: Toolchain, folder: Path, kernel_tree
         variables[f"ATTNMUX_{library.name}_FOLDER"] = library.folder
         variables[f"ATTNMUX_{library.name}_ARCHITECTURES"] = ";".join(target.architectures)
         if not library.has_images:
-            files |= {folder / library.name / name: text for name, text in generated_files(library).items()}
+            sources = generated_files(library) | units.unit_files(library, only)
+            files |= {folder / library.name / name: text for name, text in sources.items()}
     files[folder / "settings.cmake"] = "".join(f"set({name} [=[{value}]=])\n" for name, value in variables.items())
     for path, text in files.items():
         write_if_changed(path, text)
@@ -141,7 +138,7 @@ def install(files: Sequence[Path], folder: Path, destination: Path) -> None:
 
 
 @contextmanager
-def _configured(settings: Settings, folder: Path | None) -> Iterator[tuple[Path, Toolchain]]:
+def _configured(settings: Settings, folder: Path | None, only: Sequence[str] = ()) -> Iterator[tuple[Path, Toolchain]]:
     """The build folder, configured, and locked against other builds."""
     toolchain = find_toolchain(settings.platform)
     check_architectures(toolchain, (code for target in settings.targets for code in target.architectures))
@@ -164,7 +161,7 @@ def _configured(settings: Settings, folder: Path | None) -> Iterator[tuple[Path,
             # hip/arch takes the place of cuda/arch, and the binding and the Triton launcher are plain C++.
             nvidia_only = [kernel_tree / name for name in ("arch", "hopper", "binding", "aotriton")]
             (kernel_tree,) = hipify([kernel_tree], folder / "hipified", leave_out=nvidia_only)
-        generate(settings, toolchain, folder / "generated", kernel_tree)
+        generate(settings, toolchain, folder / "generated", kernel_tree, only)
         command = [toolchain.cmake, "-S", str(ROOT), "-B", str(folder), "-G", "Ninja"]
         command += [f"-DCMAKE_MAKE_PROGRAM={toolchain.ninja}", f"-DCMAKE_{language}_COMPILER={toolchain.compiler}"]
         if toolchain.rocm:

@@ -1,9 +1,10 @@
 """The rules that a portable instance's machine code is held to, and its rows in the audit's table."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tools import units
 from tools.amd_code import BUNDLE_MAGIC
 from tools.machine_code import amd, nvidia
 from tools.machine_code.kernel import DYNAMIC_SHARED, Kernel, main_loop
@@ -14,7 +15,7 @@ _INSTANCE = re.compile(r"(?:forward|backward|decode)_[a-z0-9]+_(\d+)_\d+")
 # Passes around the main kernels that multiply no matrices. Every other kernel of an instance must.
 _ELEMENTWISE = re.compile(r"_(prepare|finish)_kernel")
 _NOT_PLAIN = "LongSums"  # forward over very many keys, which may spill a few registers
-_ROW = "{:<26} {:<8} {:>9} {:>6} {:>7} {:>9} {:>6} {:>6} {:>10}  {}"
+_ROW = "{:<30} {:<8} {:>9} {:>6} {:>7} {:>9} {:>6} {:>6} {:>10}  {}"
 HEADER = _ROW.format(
     "source", "target", "registers", "spills", "shared", "occupancy", "loop", "matrix", "per matrix", "kernel"
 )
@@ -31,9 +32,21 @@ def may_spill(source: str) -> bool:
     return is_varied or (head_dim(source) or 0) > LARGEST_SPILL_FREE_HEAD_DIM
 
 
-def check(path: Path, source: str, readable: Callable[[str], str]) -> list[str]:
-    """Prints a row for each kernel of an instance's object file, and returns the faults."""
-    kernels = list((amd if BUNDLE_MAGIC in path.read_bytes() else nvidia).read_kernels(path))
+def check(path: Path, readable: Callable[[str], str], only: Sequence[str]) -> list[str]:
+    """Prints a row for each kernel of the instances in an object file that match `only`, and returns the faults."""
+    source = units.source_name(path)
+    kernels: dict[str, list[Kernel]] = {name: [] for name in units.members(path)}
+    for kernel in (amd if BUNDLE_MAGIC in path.read_bytes() else nvidia).read_kernels(path):
+        kernels.setdefault(units.instance_of(kernel.symbol, source), []).append(kernel)
+    return [
+        f"{name}: {fault}"
+        for name, own in kernels.items()
+        if name == source or units.matches(name, only)
+        for fault in _check_instance(name, own, readable)
+    ]
+
+
+def _check_instance(source: str, kernels: list[Kernel], readable: Callable[[str], str]) -> list[str]:
     faults = [] if kernels else ["holds no kernel"]
     served = set()
     for kernel in kernels:
@@ -50,7 +63,7 @@ def check(path: Path, source: str, readable: Callable[[str], str]) -> list[str]:
         shared = "?" if kernel.shared_bytes is None else kernel.shared_bytes
         resources = kernel.registers, kernel.spill_bytes, shared, f"{kernel.occupancy:g}"
         print(_ROW.format(source, kernel.architecture, *resources, *counts, name), flush=True)
-    unserved = {kernel.architecture for kernel in kernels} - served
+    unserved = set() if units.is_unit(source) else {kernel.architecture for kernel in kernels} - served
     return faults + [f"has no attention kernel for {architecture}" for architecture in sorted(unserved)]
 
 
