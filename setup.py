@@ -12,10 +12,19 @@ from setuptools.command.build import build
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from tools import BuildError, native
-from tools.settings import read_settings
+from tools.rocm_toolchain import TRITON
+from tools.settings import Settings, read_settings
 
-# An isolated build takes headers from the torch that CI checks. The libraries run under any torch from 2.10 on.
-NATIVE_REQUIREMENTS = ["torch==2.13.0", "cmake>=3.25.2", "ninja>=1.11"]
+# The build takes only headers from torch, and the libraries run under any from 2.10 on. It is a range because each GPU
+# wheel of torch pins a Triton: pip then picks one that agrees with ours.
+NATIVE_REQUIREMENTS = ["torch>=2.10,<2.14", "cmake>=3.25.2", "ninja>=1.11"]
+
+
+def build_requirements(settings: Settings) -> list[str]:
+    if not settings.targets:
+        return []
+    has_images = any(target.library.has_images for target in settings.targets)
+    return [*NATIVE_REQUIREMENTS, TRITON] if has_images else NATIVE_REQUIREMENTS
 
 
 class BuildNative(Command):
@@ -56,7 +65,7 @@ try:
     setup(
         distclass=NativeDistribution,
         cmdclass={"build": Build, "build_native": BuildNative, "bdist_wheel": Wheel},
-        setup_requires=NATIVE_REQUIREMENTS if settings.targets else [],
+        setup_requires=build_requirements(settings),
     )
 except BuildError as error:
     sys.exit(f"attnmux: {error}")

@@ -162,7 +162,7 @@ def compile_all(images: Sequence[dict[str, Any]], jobs: int) -> None:
 
 
 def _find_triton() -> list[Path]:
-    """The folders to search first. Each torch pins a Triton of its own, so ours may need a place apart."""
+    """The folders to search first. Without isolation the Triton at hand is torch's, so ours may need a place apart."""
     if any(found.version == _VERSION for found in importlib.metadata.distributions(name="triton")):
         return []
     try:
