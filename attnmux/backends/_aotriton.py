@@ -60,7 +60,6 @@ class Aotriton(NativeBackend):
     build_flag = "PYTORCH_ROCM_ARCH or TORCH_CUDA_ARCH_LIST set to this GPU's architecture"
     default_dtypes = ("bfloat16", "float16", "float32")
     default_max_head_dim = 512
-    default_flavours = ("plain", "full")
 
     def __init__(self, directory: Path = LIBRARY_DIR) -> None:
         super().__init__(directory)
@@ -81,7 +80,7 @@ class Aotriton(NativeBackend):
         try:
             # A varied call may turn out plain, as backward does when it has nothing but frozen sinks.
             self._add_variant(arch, dtype, head_dim, False)
-            if _variations.unserved(problem, self.default_flavours) != problem:
+            if _variations.unserved(problem, self.flavours) != problem:
                 self._add_variant(arch, dtype, head_dim, True)
         except _Unusable as cause:
             return [f"{cause}; reinstall attnmux"]

@@ -11,7 +11,6 @@ class Ck(NativeBackend):
     name = "ck"
     hardware = f"an AMD GPU ({', '.join(_ARCHITECTURES)})"
     build_flag = "USE_ROCM=1 and PYTORCH_ROCM_ARCH set to this GPU's architecture"
-    default_flavours = ("plain", "full")
 
     def runs_on(self, arch: str) -> bool:
         return arch in _ARCHITECTURES

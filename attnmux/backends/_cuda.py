@@ -7,7 +7,6 @@ class Cuda(NativeBackend):
     name = "cuda"
     hardware = "an NVIDIA GPU with sm_8x, sm_90, sm_10x or sm_12x"
     build_flag = "TORCH_CUDA_ARCH_LIST set to this GPU's compute capability"
-    default_flavours = ("plain", "full")
 
     def runs_on(self, arch: str) -> bool:
         return arch[:-1] in ("sm_8", "sm_9", "sm_10", "sm_12") and arch != "sm_87"  # Jetson's code stands apart

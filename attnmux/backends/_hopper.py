@@ -8,7 +8,6 @@ class Hopper(NativeBackend):
     name = "hopper"
     hardware = "an NVIDIA Hopper GPU (sm_90)"
     build_flag = "TORCH_CUDA_ARCH_LIST=9.0"
-    default_flavours = ("plain", "masked", "full")
 
     def runs_on(self, arch: str) -> bool:
         return arch == "sm_90"

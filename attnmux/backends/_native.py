@@ -79,7 +79,6 @@ class NativeBackend:
     # What a build would serve, for the refusals of one that is absent.
     default_dtypes: tuple[str, ...] = ("bfloat16", "float16")
     default_max_head_dim = 256
-    default_flavours: tuple[str, ...] = ("plain",)
 
     _forward: Callable[..., None]
     _backward: Callable[..., None]
@@ -110,6 +109,11 @@ class NativeBackend:
     def built(self) -> dict[str, Any]:
         """This library's entry in build_info.json; empty if it was not built."""
         return self._build_info["backends"].get(self.name, {})
+
+    @property
+    def flavours(self) -> list[str]:
+        """Those built. Every library has the fullest unless a flag removes it, so an absent one lacks no feature."""
+        return self.built.get("flavours", ["full"])
 
     @functools.cached_property
     def _load_failure(self) -> str | None:
@@ -148,22 +152,15 @@ class NativeBackend:
         reasons = self.unavailable(problem.device)
         built = self.built
         dtypes = built.get("dtypes", self.default_dtypes)
-        # What a flag took away is refused in its name, below.
-        is_narrowed = built.get("head_dims_setting")
-        max_head_dim = (
-            self.default_max_head_dim if is_narrowed else built.get("max_head_dim", self.default_max_head_dim)
-        )
-        dtype = str(problem.dtype).removeprefix("torch.")
-        if dtype not in dtypes and not (dtype == "float16" and "fp16" in built.get("disabled", ())):
+        rest = _slim.without_disabled(problem, built)  # what a flag took away is refused in its name, below
+        if (dtype := str(rest.dtype).removeprefix("torch.")) not in dtypes:
             reasons.append(f"needs {' or '.join(dtypes)}, got {dtype}")
+        max_head_dim = _slim.unslimmed_max_head_dim(built, self.default_max_head_dim)
         if (head_dim := max(problem.head_dim, problem.value_dim)) > max_head_dim:
             reasons.append(f"needs head dims up to {max_head_dim}, got {head_dim}")
         if problem.huge:
             reasons.append("needs lengths, and batch times heads, below 2^30")
-        rest = _variations.unserved(
-            _slim.without_disabled(problem, built), built.get("flavours", self.default_flavours)
-        )
-        return reasons + _slim.refusals(problem, built) + refuse_extras(rest)
+        return reasons + _slim.refusals(problem, built) + refuse_extras(_variations.unserved(rest, self.flavours))
 
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool

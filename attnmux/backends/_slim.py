@@ -52,7 +52,15 @@ def refusals(problem: Problem, built: dict[str, Any]) -> list[str]:
 
 
 def without_disabled(problem: Problem, built: dict[str, Any]) -> Problem:
-    """`problem` without the optional tensors and score changes that the build has left out."""
-    missing = _features_used(problem).keys() & built.get("disabled", {}).keys()
+    """`problem` without the dtype, optional tensors and score changes that the build has left out."""
+    disabled = built.get("disabled", {})
+    missing = _features_used(problem).keys() & disabled.keys()
     fields: dict[str, Any] = dict.fromkeys(missing & {"dropout", "softcap", "alibi", "sinks", "varlen"}, False)
+    if problem.dtype == torch.float16 and "fp16" in disabled:
+        fields["dtype"] = torch.bfloat16
     return problem._replace(**fields, mask_dtype=None if missing & {"mask", "bias"} else problem.mask_dtype)
+
+
+def unslimmed_max_head_dim(built: dict[str, Any], default: int) -> int:
+    """The limit that no flag is to blame for."""
+    return default if built.get("head_dims_setting") else built.get("max_head_dim", default)
