@@ -24,8 +24,8 @@ def test_a_rebuild_redoes_only_what_an_edit_reaches(toolchain, tmp_path):
         stamps.update({path: path.stat().st_mtime_ns for path in files if path.is_relative_to(tmp_path / "build")})
         return sorted(path.name for path in stamps if stamps[path] != before.get(path))
 
-    assert {"forward.cuh", *(f"{name}.cu.o" for name in INSTANCES)} <= set(build())
+    assert {"forward.cuh", "forward_plain.cu.o", "backward_plain.cu.o"} <= set(build())
     assert build() == []
     with open(tmp_path / "cuda/portable/forward.cuh", "a") as kernel:
         kernel.write("// An edit.\n")
-    assert build() == ["forward.cuh", "forward_bfloat16_64_64.cu.o"]
+    assert build() == ["forward.cuh", "forward_plain.cu.o"]

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tools import native
+from tools import native, units
 from tools.settings import Settings
 from tools.toolchain import Toolchain
 from tools.variants import LIBRARIES, Target, generated_files
@@ -61,7 +62,8 @@ def test_a_changed_table_rewrites_only_what_changed_and_removes_the_rest(tmp_pat
     native.generate(settings_for(replace(HOPPER, dtypes=("bfloat16",))), TOOLCHAIN, tmp_path)
     after = stamps(tmp_path)
     assert set(after) == {name for name in before if "_float16" not in name} != set(before)
-    assert [name for name in after if after[name] != before[name]] == ["instances.h"]
+    rewritten = {name for name in after if after[name] != before[name]}
+    assert rewritten == {"instances.h", *(Path(name).name for name in units.unit_files(HOPPER))}
 
 
 def test_installing_spares_a_loaded_library_and_leaves_no_stale_one(tmp_path):
@@ -87,18 +89,21 @@ def test_a_wheel_without_kernels_needs_no_tools_and_holds_no_stale_library(tmp_p
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "libstale.so").touch()
 
-    def backend(code, architectures):
+    def backend(code, architectures, **variables):
         environment = os.environ | {
             "USE_ROCM": "0",
             "TORCH_CUDA_ARCH_LIST": architectures,
             "CUDA_VISIBLE_DEVICES": "",
             "PATH": "",
+            **variables,
         }
         command = [sys.executable, "-c", f"from setuptools.build_meta import *; {code}"]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
 
     requirements = "print(get_requires_for_build_wheel())"
-    assert "torch" in backend(requirements, "9.0").stdout.splitlines()[-1]
+    for switch, expected in [("1", ["torch", "cmake", "ninja", "triton"]), ("0", ["torch", "cmake", "ninja"])]:
+        listed = backend(requirements, "9.0", USE_AOTRITON=switch).stdout.splitlines()[-1]
+        assert re.findall(r"'([a-z]+)", listed) == expected
     result = backend(f"build_wheel('dist'); {requirements}", "")
     assert result.stdout.splitlines()[-1] == "[]"
     assert "building no native code" in result.stderr
