@@ -8,15 +8,19 @@ PYTHON := $(VENV)/bin/python
 needs = $(patsubst %,$(VENV)/.has-%,$(1)) $(2)
 endif
 only = $(if $(ONLY),--only $(foreach glob,$(ONLY),'$(glob)'))
+# A file's tests stay in one worker, where they share fixtures that compile. tests/conftest.py counts the workers.
+parallel = --numprocesses auto --dist loadfile
 
-.PHONY: demo test test-gpu test-rocm test-slim test-full memcheck build audit lint clean
+.PHONY: setup demo test test-gpu test-rocm test-slim test-full memcheck build audit lint clean
 .NOTPARALLEL:
+
+setup: $(call needs,build audit lint test)
 
 demo: $(call needs,,build)
 	$(PYTHON) -m attnmux demo
 
 test: $(call needs,test,build)
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest $(parallel) $(ARGS)
 
 test-gpu: $(call needs,test,build)
 	ATTNMUX_REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu $(ARGS)
@@ -26,7 +30,7 @@ ROCM_ARCHITECTURES := $(or $(PYTORCH_ROCM_ARCH),gfx90a gfx942 gfx950 gfx1100 gfx
 test-rocm: $(call needs,build test)
 	ROCM_PATH=$$($(PYTHON) -m tools.rocm_toolchain) && export ROCM_PATH USE_ROCM=1 PYTORCH_ROCM_ARCH='$(ROCM_ARCHITECTURES)' && \
 	  $(PYTHON) -m tools.native --emulated && $(PYTHON) -m tools.audit
-	ATTNMUX_REQUIRE_ROCM=1 $(PYTHON) -m pytest tests/rocm $(ARGS)
+	ATTNMUX_REQUIRE_ROCM=1 $(PYTHON) -m pytest $(parallel) tests/rocm $(ARGS)
 
 # Builds a slim wheel for NVIDIA and a slim `ck`, apart from the kernels in place, and tests what each refuses.
 test-slim: $(call needs,build test)

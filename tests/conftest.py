@@ -16,6 +16,17 @@ settings.register_profile(
 settings.load_profile("attnmux")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    # The largest GPU cases need most of a small GPU's memory, so there they run one at a time.
+    return 0 if torch.cuda.is_available() else min(torch.get_num_threads(), 4)
+
+
+def pytest_configure(config):
+    if getattr(config.option, "numprocesses", None):
+        os.environ["OMP_NUM_THREADS"] = "1"  # for the workers, which would fight over the cores
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         reason = f"needs a GPU, and torch {torch.__version__} sees none"
