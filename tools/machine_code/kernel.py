@@ -59,21 +59,42 @@ def round_up(value: int, unit: int) -> int:
 
 def main_loop(instructions: list[Instruction]) -> Loop | None:
     """Of the innermost loops with matrix instructions, the one with the most; the shortest if several tie."""
+    blocks = _basic_blocks(instructions)
     flow = networkx.DiGraph()
-    for instruction, following in zip(instructions, [*instructions[1:], None], strict=True):
-        if following and instruction.falls_through:
-            flow.add_edge(instruction.address, following.address)
-        if instruction.branch_target is not None:
-            flow.add_edge(instruction.address, instruction.branch_target)
-    matrix = {instruction.address for instruction in instructions if instruction.is_matrix}
-    loops = [Loop(len(body), len(body & matrix)) for body in _innermost_loops(flow, matrix)]
+    for (start, block), following in zip(blocks.items(), [*blocks, None][1:], strict=True):
+        if following is not None and block[-1].falls_through:
+            flow.add_edge(start, following)
+        if block[-1].branch_target is not None:
+            flow.add_edge(start, block[-1].branch_target)
+    matrix = {start: count for start, block in blocks.items() if (count := sum(each.is_matrix for each in block))}
+    loops = [
+        Loop(sum(len(blocks[start]) for start in body), sum(matrix.get(start, 0) for start in body))
+        for body in _innermost_loops(flow, set(matrix))
+    ]
     return max(loops, key=lambda loop: (loop.matrix_instructions, -loop.instructions), default=None)
+
+
+def _basic_blocks(instructions: list[Instruction]) -> dict[int, list[Instruction]]:
+    """By its first address, each run of instructions that is entered only at its start and left only at its end."""
+    targets = {instruction.branch_target for instruction in instructions}
+    blocks: dict[int, list[Instruction]] = {}
+    block: list[Instruction] = []
+    for instruction in instructions:
+        if (
+            not block
+            or instruction.address in targets
+            or block[-1].branch_target is not None
+            or not block[-1].falls_through
+        ):
+            block = blocks[instruction.address] = []
+        block.append(instruction)
+    return blocks
 
 
 def _innermost_loops(flow: networkx.DiGraph, wanted: set[int]) -> Iterator[set[int]]:
     # Cycles, not backward branches: compilers put rare blocks after the end, and those jump back without looping.
     for body in networkx.strongly_connected_components(flow):
-        if len(body) > 1 and body & wanted:
+        if body & wanted and (len(body) > 1 or flow.has_edge(*body, *body)):
             entries = [address for address in body if not body.issuperset(flow.predecessors(address))] or [min(body)]
             inside = flow.subgraph(body).copy()
             inside.remove_edges_from(list(inside.in_edges(entries)))
