@@ -1,5 +1,6 @@
 """The `ck` library as it ships, from the public call through its host code to AMD machine code, under emulation."""
 
+import itertools
 import math
 import re
 
@@ -9,7 +10,7 @@ from checks import check, check_forward, check_out
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from inputs import PEAKED, in_layout, make_grad_out, make_qkv
-from targets import HALF_DTYPES, Target, fused_call, in_half_dtypes
+from targets import HALF_DTYPES, Target, fused_call
 from test_random_calls import cases
 
 CK = Target("cpu", "ck", fused_call, is_default=True)
@@ -19,9 +20,16 @@ def launched(device):
     return [re.findall(r"\d([a-z_]+_kernel)", launch.name)[0] for launch in device.launches]
 
 
-@in_half_dtypes
-@pytest.mark.parametrize("head_dim", [40, 64, 128, 256])
-@pytest.mark.parametrize("is_causal", [False, True], ids=["full", "causal"])
+def training_cases():
+    """Every run has each instance, and each head dim and dtype both causal and not."""
+    for (row, dtype), (column, head_dim) in itertools.product(enumerate(HALF_DTYPES), enumerate([40, 64, 128, 256])):
+        for is_causal in (False, True):
+            marks = () if (row + column) % 2 == is_causal else pytest.mark.exhaustive
+            name = f"{'causal' if is_causal else 'full'}-{head_dim}-{dtype}"
+            yield pytest.param(dtype, head_dim, is_causal, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("dtype", "head_dim", "is_causal"), list(training_cases()))
 def test_training_with_ragged_lengths_and_grouped_heads(gpu, dtype, head_dim, is_causal):
     queries, keys = (70, 77) if head_dim == 256 else (75, 141)
     qkv = make_qkv(CK, (1, 2, queries, head_dim), keys=keys, kv_heads=1, dtype=dtype, score_std=1 + 15 * is_causal)
