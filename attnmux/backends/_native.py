@@ -152,15 +152,17 @@ class NativeBackend:
         reasons = self.unavailable(problem.device)
         built = self.built
         dtypes = built.get("dtypes", self.default_dtypes)
-        rest = _slim.without_disabled(problem, built)  # what a flag took away is refused in its name, below
-        if (dtype := str(rest.dtype).removeprefix("torch.")) not in dtypes:
+        # What a flag took away is refused in its name, below.
+        dtype = str(problem.dtype).removeprefix("torch.")
+        if dtype not in dtypes and not _slim.is_removed_dtype(problem.dtype, built):
             reasons.append(f"needs {' or '.join(dtypes)}, got {dtype}")
         max_head_dim = _slim.unslimmed_max_head_dim(built, self.default_max_head_dim)
         if (head_dim := max(problem.head_dim, problem.value_dim)) > max_head_dim:
             reasons.append(f"needs head dims up to {max_head_dim}, got {head_dim}")
         if problem.huge:
             reasons.append("needs lengths, and batch times heads, below 2^30")
-        return reasons + _slim.refusals(problem, built) + refuse_extras(_variations.unserved(rest, self.flavours))
+        rest = _variations.unserved(_slim.without_disabled(problem, built), self.flavours)
+        return reasons + _slim.refusals(problem, built) + refuse_extras(rest)
 
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool

@@ -52,13 +52,14 @@ def refusals(problem: Problem, built: dict[str, Any]) -> list[str]:
 
 
 def without_disabled(problem: Problem, built: dict[str, Any]) -> Problem:
-    """`problem` without the dtype, optional tensors and score changes that the build has left out."""
-    disabled = built.get("disabled", {})
-    missing = _features_used(problem).keys() & disabled.keys()
+    """`problem` without the optional tensors and score changes that the build has left out."""
+    missing = _features_used(problem).keys() & built.get("disabled", {}).keys()
     fields: dict[str, Any] = dict.fromkeys(missing & {"dropout", "softcap", "alibi", "sinks", "varlen"}, False)
-    if problem.dtype == torch.float16 and "fp16" in disabled:
-        fields["dtype"] = torch.bfloat16
     return problem._replace(**fields, mask_dtype=None if missing & {"mask", "bias"} else problem.mask_dtype)
+
+
+def is_removed_dtype(dtype: torch.dtype, built: dict[str, Any]) -> bool:
+    return dtype == torch.float16 and "fp16" in built.get("disabled", ())
 
 
 def unslimmed_max_head_dim(built: dict[str, Any], default: int) -> int:
