@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from tools import audit, rocm_toolchain
-from tools.machine_code.kernel import Instruction, Loop, main_loop
+from tools.machine_code import checks, nvidia
+from tools.machine_code.kernel import Instruction, Kernel, Loop, main_loop
 from tools.toolchain import find_nvcc
 
 SOURCE = Path(__file__).with_name("audited_kernels.cu")
@@ -76,6 +77,12 @@ def test_an_architecture_with_only_placeholders_is_a_fault(tmp_path):
 def test_nothing_to_audit_is_a_fault(tmp_path):
     assert audit.audit_build([]) == ["there is no kernel to audit"]
     assert audit.audit_build([tmp_path / "forward_float16_64_64.cu.o"]) == ["forward_float16_64_64: not compiled"]
+
+
+@pytest.mark.parametrize(("register", "faults"), [(16, []), (1, ["has an illegal instruction at 0x5790"])])
+def test_a_copy_with_an_odd_descriptor_is_a_fault(register, faults):
+    copy = nvidia._instruction("5790", "", "LDGSTS", ".E.BYPASS.128", f"[R57+UR0], desc[UR{register}][R36.64], P3")
+    assert checks._resource_faults(Kernel("decode", "sm_90", 200, 0, 0, 0, 2, [copy]), "decode_float8_64_64") == faults
 
 
 def program(text):

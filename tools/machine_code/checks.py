@@ -71,6 +71,8 @@ def _resource_faults(kernel: Kernel, source: str) -> list[str]:
     faults = []
     if kernel.spill_bytes and not may_spill(source) and _NOT_PLAIN not in kernel.symbol:
         faults.append(f"spills {kernel.spill_bytes} bytes")
+    if illegal := [each.address for each in kernel.instructions if each.is_illegal]:
+        faults.append(f"has an illegal instruction at {illegal[0]:#x}")
     if kernel.shared_bytes is None:
         faults.append(f"uses dynamic shared memory and does not state its size in `{DYNAMIC_SHARED}`")
     elif kernel.shared_bytes > kernel.shared_limit:

@@ -17,6 +17,7 @@ class Instruction(NamedTuple):
     uses_shared: bool
     branch_target: int | None
     falls_through: bool
+    is_illegal: bool = False
 
 
 class Loop(NamedTuple):

@@ -57,6 +57,8 @@ def _instruction(address: str, guard: str, name: str, suffixes: str, operands: s
         uses_shared=name in ("LDS", "LDSM"),
         branch_target=int(operands.split()[-1], 16) if name == "BRA" else None,
         falls_through=is_conditional or name not in ("BRA", "EXIT", "RET"),
+        # A descriptor is a pair of registers. ptxas 13 gives some copies with a cache hint an odd one, which traps.
+        is_illegal=re.search(r"desc\[UR\d*[13579]\]", operands) is not None,
     )
 
 
