@@ -32,7 +32,7 @@ _FLASH_DIMS: dict[str, set[Dims]] = {
     "HDIM64": {(64, 64)},
     "HDIM96": {(96, 96)},
     "HDIM128": {(128, 128)},
-    "HDIM192": {(192, 128)},
+    "HDIM192": {(192, 128), (192, 192)},
     "HDIMDIFF192": {(192, 128)},
     "HDIM256": {(256, 256), (MAX_HEAD_DIM, MAX_HEAD_DIM)},
 }

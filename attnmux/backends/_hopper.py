@@ -1,7 +1,6 @@
 """The `hopper` backend: our wgmma and TMA kernels."""
 
 from attnmux.backends._native import NativeBackend
-from attnmux.problem import Problem
 
 
 class Hopper(NativeBackend):
@@ -11,7 +10,3 @@ class Hopper(NativeBackend):
 
     def runs_on(self, arch: str) -> bool:
         return arch == "sm_90"
-
-    def refusals(self, problem: Problem) -> list[str]:
-        # The kernels have a packed path, but it has yet to pass the accuracy tests on a GPU. `cuda` serves these calls.
-        return super().refusals(problem) + (["does not support packed sequences"] if problem.varlen else [])

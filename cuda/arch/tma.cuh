@@ -1,4 +1,4 @@
-// Hopper's bulk copies (TMA). One thread issues each. Tensor maps have the axes (column, row, head, batch).
+// Hopper's bulk copies (TMA). One thread issues each.
 #pragma once
 
 #include <cuda.h>
@@ -11,31 +11,40 @@ struct BoxStart {
   int batch, head, row, column;
 };
 
-__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+// Its axes are (column, row, head, batch), and a fifth that only moves the origin: see hopper/host.cu.
+struct TensorMap {
+  CUtensorMap encoded;
+  int first_batch, turns;  // the coordinates of the origin on the last two axes
+};
+
+__device__ __forceinline__ void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map.encoded) : "memory");
 }
+
+#define ATTNMUX_BOX "[%0, {%1, %2, %3, %4, %5}]"
+#define ATTNMUX_BOX_OPERANDS \
+  "l"(&map.encoded), "r"(at.column), "r"(at.row), "r"(at.head), "r"(map.first_batch + at.batch), "r"(map.turns)
 
 // What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
-__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, BoxStart at, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
-      "[%6];" ::"r"(target),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(barrier.address())
-      : "memory");
+__device__ __forceinline__ void load_box(uint32_t target, const TensorMap& map, BoxStart at, Barrier& barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%6], " ATTNMUX_BOX ", [%7];"
+               ::ATTNMUX_BOX_OPERANDS, "r"(target), "r"(barrier.address())
+               : "memory");
 }
 
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, BoxStart at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
-               "r"(at.row), "r"(at.head), "r"(at.batch)
-               : "memory");
+__device__ __forceinline__ void prefetch_box(const TensorMap& map, BoxStart at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global " ATTNMUX_BOX ";" ::ATTNMUX_BOX_OPERANDS : "memory");
 }
 
 // What lies outside the tensor is not written.
-__device__ __forceinline__ void store_box(const CUtensorMap& map, BoxStart at, uint32_t source) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
-               "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(source)
+__device__ __forceinline__ void store_box(const TensorMap& map, BoxStart at, uint32_t source) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group " ATTNMUX_BOX ", [%6];" ::ATTNMUX_BOX_OPERANDS,
+               "r"(source)
                : "memory");
 }
+
+#undef ATTNMUX_BOX
+#undef ATTNMUX_BOX_OPERANDS
 
 __device__ __forceinline__ void load_bytes(uint32_t target, const void* source, int bytes, Barrier& barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),

@@ -36,6 +36,12 @@ struct Band {
 
   ATTNMUX_INLINE bool is_full() const { return lowest <= 1 - queries && highest >= keys - 1; }
 
+  // Whether some query sees over twice as many keys as another, as under a causal mask with few keys before it.
+  ATTNMUX_INLINE bool is_lopsided() const {
+    const int first = keys_seen_by(0, 1).size(), last = keys_seen_by(queries - 1, 1).size();
+    return larger(first, last) / 2 > smaller(first, last);
+  }
+
   // The keys that any of `count` queries from `first` sees.
   ATTNMUX_INLINE Range keys_seen_by(int first, int count) const {
     if (first >= queries) return {0, 0};

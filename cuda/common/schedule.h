@@ -21,11 +21,19 @@ struct TileOrder {
     int head, rank;
   };
 
+  // The last group's least size, and the runs that each of its heads is cut into. More of either ends the launch more
+  // evenly, and shares less through L2.
+  struct Tail {
+    int tiles, runs;
+
+    static ATTNMUX_INLINE Tail modest(int workers) { return {3 * workers / 2, 4}; }
+  };
+
   // A `group_size` above 1 keeps the tiles of a head apart, in the last group too.
-  static ATTNMUX_INLINE TileOrder plan(const Band& band, int heads, int ranks, int workers, int group_size = 1,
+  static ATTNMUX_INLINE TileOrder plan(const Band& band, int heads, int ranks, Tail tail, int group_size = 1,
                                        bool has_mask = false) {
-    const int last_group = band.is_full() && !has_mask ? 0 : smaller(ceil_div(3 * workers / 2, ranks), heads);
-    const int last_run = group_size > 1 ? 1 : ceil_div(ranks, 4);
+    const int last_group = band.is_full() && !has_mask ? 0 : smaller(ceil_div(tail.tiles, ranks), heads);
+    const int last_run = group_size > 1 ? 1 : ceil_div(ranks, tail.runs);
     return {heads, ranks, group_size, (heads - last_group) / group_size * group_size, last_run};
   }
 
@@ -46,8 +54,8 @@ struct TileOrder {
 // Into how many parts backward cuts each key tile's steps (one step for each query block of each head in a GQA group).
 // More than one only pays when there are too few key tiles to occupy the workers evenly. Costs are counted in steps.
 inline int choose_parts(const Band& band, int kv_heads, int group, int block_queries, int tile_keys, int workers) {
-  constexpr int kMostParts = 16, kMostTilesPerWorker = 6;
-  constexpr double kTileCost = 1.5, kSpillCost = 1.0, kGatherCost = 0.7;
+  constexpr int kMostParts = 16, kMostTilesPerWorker = 8;
+  constexpr double kTileCost = 1.5, kSpillCost = 1.0, kGatherCost = 0.7, kTailShare = 0.35;
   const int key_tiles = ceil_div(band.keys, tile_keys);
   const int64_t tiles = int64_t(kv_heads) * key_tiles;
   if (tiles * 2 > kMostTilesPerWorker * workers) return 1;
@@ -60,14 +68,15 @@ inline int choose_parts(const Band& band, int kv_heads, int group, int block_que
   }
   const auto cost = [&](int parts) {
     const double fixed = kTileCost + (parts > 1 ? kSpillCost : 0);
-    // Equal tiles finish in whole waves; unequal ones fill each other's gaps.
-    const double waves =
-        mean > 0.8 * longest ? ceil_div<int64_t>(tiles * parts, workers) : 1.1 * tiles * parts / workers;
-    return std::max(longest / parts + fixed, waves * (mean / parts + fixed)) + (parts > 1 ? kGatherCost * parts : 0);
+    // Equal tiles finish in whole waves. Unequal ones fill each other's gaps, but for a share of the longest.
+    const double each = mean / parts + fixed;
+    const double all = mean > 0.8 * longest ? ceil_div<int64_t>(tiles * parts, workers) * each
+                                            : each * tiles * parts / workers + kTailShare * longest / parts;
+    return std::max(longest / parts + fixed, all) + (parts > 1 ? kGatherCost * parts : 0);
   };
   int best = 1;
   for (int parts = 2; parts <= kMostParts && tiles * parts <= kMostTilesPerWorker * workers; ++parts) {
-    if (cost(parts) < 0.95 * cost(best)) best = parts;
+    if (cost(parts) < 0.97 * cost(best)) best = parts;
   }
   return best;
 }

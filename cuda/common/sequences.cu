@@ -85,9 +85,9 @@ __global__ void __launch_bounds__(kThreads) plan_packed_kernel(const Plans plans
   }
   __syncthreads();
   for_own_sequences([&](const Sequence& sequence, int tile_count, int rank) {
-    const PackedTiles::Slot slot{
-        sequence, atomicAdd(&class_next[rank], tile_count),
-        TileOrder::plan(sequence.band, tiling.heads, tile_count * tiling.parts, tiling.workers, tiling.group_size)};
+    const PackedTiles::Slot slot{sequence, atomicAdd(&class_next[rank], tile_count),
+                                 TileOrder::plan(sequence.band, tiling.heads, tile_count * tiling.parts,
+                                                 TileOrder::Tail::modest(tiling.workers), tiling.group_size)};
     for (int tile = 0; tile < tile_count; ++tile) tiles.slots[slot.first_slot + tile] = slot;
   });
 }

@@ -77,9 +77,11 @@ template <typename Tiles>
 int plan_traffic(BackwardArguments<Tiles>& args, const Band& band, int kv_heads, int workers) {
   const int64_t band_width = int64_t(band.highest) - band.lowest + Tiles::kQueries;
   args.has_line = Tiles::kAlwaysHasLine || args.deterministic ||
-                  std::min<int64_t>(band_width, band.keys) <= Tiles::kLongestLine * Tiles::kKeys;
-  // Diagonals only one query block apart are too close to keep tiles out of each other's way.
-  args.is_spread = args.has_line && !args.deterministic && Tiles::kKeys > Tiles::kQueries;
+                  std::min<int64_t>(band_width, band.keys) <= Tiles::longest_line(band.is_full()) * Tiles::kKeys;
+  // Diagonals only one query block apart are too close to keep tiles out of each other's way, which costs each tile
+  // over a step. That still beats a queue, which costs a step for each key tile once, if a block gets few tiles.
+  const bool is_queue_worse = band.is_full() && 4 * int64_t(kv_heads) * args.parts < 3 * workers;
+  args.is_spread = args.has_line && !args.deterministic && (Tiles::kKeys > Tiles::kQueries || is_queue_worse);
   if (!args.has_line || args.is_spread) return 1;
 
   // Tiles that queue on one path should start two steps apart, so other heads take the tickets between them.
@@ -101,7 +103,9 @@ PackedTiles plan_tiles(BackwardArguments<Tiles>& args, const ForwardParams& para
   args.tiles = {params.band, {}, key.heads, params.query.heads * args.workspace.blocks_per_head};
   if (!variations.is_packed()) {
     const bool has_mask = variations.mask.data != nullptr;
-    args.tiles.order = TileOrder::plan(band, kv_heads, key_tiles * args.parts, workers, group_size, has_mask);
+    // A group's tile streams all its heads, so there is no room in L2 for a longer tail.
+    const auto tail = args.group == 1 && !has_mask ? TileOrder::Tail{2 * workers, 8} : TileOrder::Tail::modest(workers);
+    args.tiles.order = TileOrder::plan(band, kv_heads, key_tiles * args.parts, tail, group_size, has_mask);
     return {};
   }
   const Tiling tiling{true, Tiles::kKeys, key.heads, workers, group_size, args.parts};
@@ -115,15 +119,16 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   const DeviceFacts& device = device_facts(launch.device);
   const ForwardParams& forward = params.forward;
   const TensorView &query = forward.query, &key = forward.key;
+  const bool is_packed = forward.variations.is_packed();
   BackwardArguments<Tiles> args;
-  args.query_map = tensor_map(query, Tiles::kQueries);
-  args.key_map = tensor_map(key, Tiles::kKeys);
-  args.value_map = tensor_map(forward.value, Tiles::kKeys);
-  args.grad_out_map = tensor_map(params.grad_out, Tiles::kQueries);
+  args.query_map = tensor_map(query, Tiles::kQueries, is_packed);
+  args.key_map = tensor_map(key, Tiles::kKeys, is_packed);
+  args.value_map = tensor_map(forward.value, Tiles::kKeys, is_packed);
+  args.grad_out_map = tensor_map(params.grad_out, Tiles::kQueries, is_packed);
   if constexpr (!Tiles::kIsWide) {
-    args.grad_query_map = tensor_map(params.grad_query, kShareQueries);
-    args.grad_key_map = tensor_map(params.grad_key, 16);
-    args.grad_value_map = tensor_map(params.grad_value, 16);
+    args.grad_query_map = tensor_map(params.grad_query, kShareQueries, is_packed);
+    args.grad_key_map = tensor_map(params.grad_key, 16, is_packed);
+    args.grad_value_map = tensor_map(params.grad_value, 16, is_packed);
   }
   args.grad_query = params.grad_query;
   args.grad_key = params.grad_key;

@@ -75,14 +75,14 @@ __device__ __forceinline__ float* own_sums(const BackwardArguments<Tiles>& args,
 }
 
 template <typename Tiles>
-constexpr int kShares = Tiles::kQueries / kShareQueries * Tiles::kHeadDim / kPanelColumns;
+constexpr int kShares = Tiles::kQueries / kShareQueries * Tiles::kSumColumns / kPanelColumns;
 
 // Rounds the sums of a launch that had no line: a thread block for each query block, and a warpgroup for each share.
 template <typename Element, typename Tiles>
 __global__ void __launch_bounds__(kShares<Tiles>* arch::kWarpgroupSize)
-    backward_finish_kernel(const BackwardWorkspace<Tiles::kQueries, Tiles::kHeadDim> workspace,
+    backward_finish_kernel(const BackwardWorkspace<Tiles::kQueries, Tiles::kSumColumns> workspace,
                            const TensorView grad_query, const float scale) {
-  constexpr int kVectors = kShareQueries / 8, kPanels = Tiles::kHeadDim / kPanelColumns;
+  constexpr int kVectors = kShareQueries / 8, kPanels = Tiles::kSumColumns / kPanelColumns;
   const auto place = workspace.place_of_thread_block(grad_query.heads);
   const int warp = arch::warp_index(), share = warp / arch::kWarpgroupWarps;
   const float4* sums =

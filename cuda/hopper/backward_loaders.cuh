@@ -5,12 +5,18 @@
 
 namespace attnmux::hopper {
 
+template <typename Tiles>
+__device__ __forceinline__ int stride_of_parts(const BackwardArguments<Tiles>& args) {
+  return Tiles::kAlwaysHasLine || args.has_line ? 1 : args.parts;
+}
+
 // The order of a key tile's steps, over query blocks and the heads of the GQA group.
 //
 // Normally every tile walks down from its last block, all heads of a block together, so that the tiles of a KV head
 // travel through L2 side by side, and a fixed line costs only its first wait. Spread tiles keep out of each other's way
 // in a free line: head after head, each starts at its own diagonal and walks up if the band ends there, or else down
-// and round.
+// and round. The parts of a tile take runs of its steps, or, with no line, turns at them, which keeps them side by
+// side.
 class QueryWalk {
  public:
   template <typename Tiles>
@@ -38,9 +44,9 @@ class QueryWalk {
 
   template <typename Tiles>
   __device__ __forceinline__ void advance(const BackwardArguments<Tiles>& args) {
-    if (++inner_ < (args.is_spread ? blocks_.size() : args.group)) return;
-    inner_ = 0;
-    ++outer_;
+    const int inner = args.is_spread ? blocks_.size() : args.group;
+#pragma unroll 1
+    for (inner_ += stride_of_parts(args); inner_ >= inner; inner_ -= inner) ++outer_;
   }
 
  private:
@@ -98,8 +104,10 @@ __device__ __forceinline__ void load_query_blocks(const BackwardArguments<Tiles>
     const int handle = shared.sequences.put(shelf_at, tile.sequence);
     const QueryBlocks<Tiles> blocks(args, tile.sequence, kv_head, key_tile);
     const unsigned tile_steps = blocks.places().size() * args.group;
-    const unsigned part_steps = ceil_div<unsigned>(tile_steps, args.parts);
-    const int first_step = part * part_steps, steps = larger(smaller(part_steps, tile_steps - first_step), 0);
+    const bool takes_turns = stride_of_parts(args) > 1;
+    const unsigned part_steps = ceil_div<unsigned>(tile_steps - (takes_turns ? part : 0), args.parts);
+    const int first_step = takes_turns ? part : part * part_steps;
+    const int steps = takes_turns ? part_steps : larger(smaller(part_steps, tile_steps - first_step), 0);
     shared.work.publish(work_at, {handle, kv_head, key_tile, tile.first_of_head + tile.rank, steps});
     if (steps == 0) continue;
 

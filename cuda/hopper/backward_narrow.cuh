@@ -17,7 +17,7 @@ template <typename Tiles>
 struct BackwardScratch<Tiles, false> {
   // dQ is split between the warpgroups by column if it has two panels, and else by query. It is computed transposed.
   static constexpr bool kSplitsColumns = Tiles::kHeadDim > kPanelColumns;
-  static_assert(Tiles::kQueries * Tiles::kHeadDim == kBackwardWarpgroups * kShareQueries * kPanelColumns);
+  static_assert(Tiles::kQueries * Tiles::kSumColumns == kBackwardWarpgroups * kShareQueries * kPanelColumns);
   static __device__ __forceinline__ int own_panel(int warpgroup) { return kSplitsColumns ? warpgroup : 0; }
   static __device__ __forceinline__ int own_query(int warpgroup) {
     return kSplitsColumns ? 0 : warpgroup * kShareQueries;
@@ -244,7 +244,7 @@ __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& arg
     if (steps >= 2) fill_tray<Element>(args, shared, warpgroup, visit_at, older_kind, grad_query);
     const BackwardWork work = shared.work.take_as_warp(work_at);
     const bool has_sums = complete_sums<Element>(args, work, warp, grad_key, grad_value);
-    const auto store = [&](const auto& pairs, const CUtensorMap& map) {
+    const auto store = [&](const auto& pairs, const arch::TensorMap& map) {
       const auto& own = shared.sequences.get(work.sequence, args.tiles);
       const int row = args.tiles.key_row(own) + work.key_tile * Tiles::kKeys + warp * 16;
       if (has_sums) value.store_through(warp * 16, pairs, map, own.key_batch, work.kv_head, row);

@@ -22,9 +22,9 @@ struct alignas(8) VisitCounts {
 
 template <typename Tiles>
 struct BackwardArguments {
-  CUtensorMap query_map, key_map, value_map, grad_out_map, grad_query_map, grad_key_map, grad_value_map;
+  arch::TensorMap query_map, key_map, value_map, grad_out_map, grad_query_map, grad_key_map, grad_value_map;
   TensorView grad_query, grad_key, grad_value;
-  BackwardWorkspace<Tiles::kQueries, Tiles::kHeadDim> workspace;
+  BackwardWorkspace<Tiles::kQueries, Tiles::kSumColumns> workspace;
   ScoreScale scale;
   TileSource tiles;  // over KV heads; a rank is a key tile and one of its parts
   int group;         // query heads for each KV head

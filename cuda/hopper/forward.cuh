@@ -1,4 +1,4 @@
-// Attention forward on Hopper. One persistent block for each SM draws tiles of 64 queries a warpgroup.
+// Attention forward on Hopper. Persistent blocks, usually one for each SM, draw tiles of 64 queries a warpgroup.
 //
 // Roles
 //   warp 0, one thread   draws tickets, publishes each tile, and loads its Q and its K blocks
@@ -104,7 +104,11 @@ class ForwardWarpgroup {
   }
 
  private:
-  __device__ __forceinline__ int first_query(const ForwardWork& work) const { return work.first_query + index_ * 64; }
+  __device__ __forceinline__ int head_offset() const { return index_ & pairs_heads<Tiles>(args_); }
+
+  __device__ __forceinline__ int first_query(const ForwardWork& work) const {
+    return work.first_query + (index_ - head_offset()) * 64;
+  }
 
   __device__ __forceinline__ decltype(auto) sequence(const ForwardWork& work) const {
     return shared_.sequences.get(work.sequence, args_.tiles);
@@ -125,11 +129,13 @@ class ForwardWarpgroup {
     return Parked(args_.long_sums, blockIdx.x * Tiles::kWarpgroups * arch::kWarpgroupWarps + warp_);
   }
 
-  __device__ __forceinline__ void take_turn() { arch::named_barrier_sync(1 + index_, 2 * arch::kWarpgroupSize); }
+  __device__ __forceinline__ void take_turn() {
+    if constexpr (Tiles::kWarpgroups > 1) arch::named_barrier_sync(1 + index_, 2 * arch::kWarpgroupSize);
+  }
 
   __device__ __forceinline__ void pass_turn() {
     const int next = index_ + 1 == Tiles::kWarpgroups ? 0 : index_ + 1;
-    arch::named_barrier_arrive(1 + next, 2 * arch::kWarpgroupSize);
+    if constexpr (Tiles::kWarpgroups > 1) arch::named_barrier_arrive(1 + next, 2 * arch::kWarpgroupSize);
   }
 
   // Call once K has landed.
@@ -224,11 +230,12 @@ class ForwardWarpgroup {
       parked_output().add_to(out_, softmax_, args_.scale);
     const TensorView& out = args_.out;
     const auto& own = sequence(work);
-    const int64_t head_start = own.flat_query(out, work.head, args_.tiles.is_packed<Tiles::kIsVaried>());
+    const int head = work.head + head_offset();
+    const int64_t head_start = own.flat_query(out, head, args_.tiles.is_packed<Tiles::kIsVaried>());
     const bool has_sink = Tiles::kIsVaried && built::kSinks && args_.sinks != nullptr && arch::uniform(own.index) >= 0;
     float normaliser[ScoreMap::kQueries];
     softmax_.finish(normaliser, args_.scale, args_.stats ? args_.stats + head_start : nullptr, first_query(work),
-                    own.band.queries, has_sink ? args_.sinks + work.head : nullptr);
+                    own.band.queries, has_sink ? args_.sinks + head : nullptr);
     if constexpr (Tiles::kFlavour == Flavour::Full) {
 #pragma unroll
       for (int q = 0; q < ScoreMap::kQueries; ++q) normaliser[q] *= args_.dropout.keep_scale;
@@ -239,12 +246,13 @@ class ForwardWarpgroup {
       const float factor = normaliser[OutMap::query_slot(i)];
       pairs[i / 2] = arch::pack<Element>(out_[i] * factor, out_[i + 1] * factor);
     }
-    const int batch = own.query_batch, row = args_.tiles.query_row(own) + work.first_query + warp_ * 16;
+    const int batch = own.query_batch,
+              row = args_.tiles.query_row(own) + work.first_query + warp_ * 16 - head_offset() * 64;
     if constexpr (kHasSpareQuery<Tiles>) {
-      shared_.query[output_at_.stage()].store_through(warp_ * 16, pairs, args_.out_map, batch, work.head, row);
+      shared_.query[output_at_.stage()].store_through(warp_ * 16, pairs, args_.out_map, batch, head, row);
       holds_output_rows_ = true;
     } else {
-      arch::store_rows(pairs, arch::Corner::of(out, batch, work.head, row));
+      arch::store_rows(pairs, arch::Corner::of(out, batch, head, row));
     }
   }
 
@@ -275,7 +283,7 @@ class ForwardWarpgroup {
 };
 
 template <typename Element, typename Tiles>
-__global__ void __launch_bounds__((Tiles::kWarpgroups + 1) * arch::kWarpgroupSize, 1)
+__global__ void __launch_bounds__((Tiles::kWarpgroups + 1) * arch::kWarpgroupSize, Tiles::kBlocks)
     forward_kernel(const __grid_constant__ ForwardArguments args) {
   constexpr int kMathsWarps = Tiles::kWarpgroups * arch::kWarpgroupWarps;
   auto& shared = shared_storage<ForwardStorage<Tiles>>();
@@ -306,23 +314,28 @@ __global__ void __launch_bounds__((Tiles::kWarpgroups + 1) * arch::kWarpgroupSiz
 template <typename Element, typename Tiles>
 void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   using Storage = ForwardStorage<Tiles>;
-  const DeviceFacts& device = device_facts(launch.device);
+  const int workers = device_facts(launch.device).multiprocessors * Tiles::kBlocks;
   const TensorView &query = params.query, &key = params.key;
+  const Variations& variations = params.variations;
+  const bool is_packed = variations.is_packed();
   ForwardArguments args;
-  args.query_map = tensor_map(query, Storage::kQueries);
-  args.key_map = tensor_map(key, Tiles::kKeys);
-  args.value_map = tensor_map(params.value, Tiles::kKeys);
-  if (kHasSpareQuery<Tiles>) args.out_map = tensor_map(params.out, 16);
+  args.group = query.heads / key.heads;
+  // Otherwise the last tile of every head would leave a warpgroup idle, while other tiles wait.
+  const int64_t single_tiles = int64_t(query.batch) * query.heads * ceil_div(query.length, Storage::kQueries);
+  args.pairs_heads =
+      Tiles::kMayPairHeads && args.group % 2 == 0 && ceil_div(query.length, 64) % 2 == 1 && single_tiles > workers;
+  args.query_map = tensor_map(query, tile_queries<Tiles>(args), is_packed, 1 + args.pairs_heads);
+  args.key_map = tensor_map(key, Tiles::kKeys, is_packed);
+  args.value_map = tensor_map(params.value, Tiles::kKeys, is_packed);
+  if (kHasSpareQuery<Tiles>) args.out_map = tensor_map(params.out, 16, is_packed);
   args.out = params.out;
   args.stats = params.stats;
   args.scale = score_scale(params);
-  args.group = query.heads / key.heads;
-  const Variations& variations = params.variations;
   args.dropout = variations.dropout;
   args.sinks = variations.sinks;
 
   // The counter may need clearing, which must not come between a pass and the kernel chained to it.
-  const bool has_mask = variations.mask.data != nullptr, has_pass = has_mask || variations.is_packed();
+  const bool has_mask = variations.mask.data != nullptr, has_pass = has_mask || is_packed;
   args.tickets = has_pass ? ticket_counter(launch) : nullptr;
   args.changes = ScoreChanges::of(params, forward_mask_table(params, Storage::kQueries, Tiles::kKeys, launch));
   args.bias = {};
@@ -330,18 +343,19 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
     static_assert(Storage::kQueries == ForwardBiasLayout<Tiles>::kQueries);
     args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>>(params, false, launch);
   }
-  args.tiles = {params.band, {}, query.heads};
-  if (variations.is_packed()) {
-    args.tiles.packed =
-        plan_packed_tiles(params, {false, Storage::kQueries, query.heads, device.multiprocessors}, launch);
+  args.tiles = {params.band, {}, query.heads >> args.pairs_heads};
+  if (is_packed) {
+    args.tiles.packed = plan_packed_tiles(params, {false, Storage::kQueries, query.heads, workers}, launch);
   } else {
-    args.tiles.order = TileOrder::plan(params.band, query.batch * query.heads,
-                                       ceil_div(query.length, Storage::kQueries), device.multiprocessors, 1, has_mask);
+    const int ranks = ceil_div(query.length, tile_queries<Tiles>(args));
+    // As many tiles as have their keys in L2 together go strictly longest first.
+    const TileOrder::Tail sorted{(Tiles::kHeadDim <= 128 ? 4 : 3) * workers, ranks};
+    const auto tail = params.band.is_lopsided() && !has_mask ? sorted : TileOrder::Tail::modest(workers);
+    args.tiles.order = TileOrder::plan(params.band, query.batch * args.tiles.heads, ranks, tail, 1, has_mask);
   }
   // Every block must find a first tile, and packed sequences have at least the tiles of one long one.
-  const int sure_tiles =
-      variations.is_packed() ? query.heads * ceil_div(query.length, Storage::kQueries) : args.tiles.order.tiles();
-  const int blocks = smaller(sure_tiles, device.multiprocessors);
+  const int sure_tiles = is_packed ? query.heads * ceil_div(query.length, Storage::kQueries) : args.tiles.order.tiles();
+  const int blocks = smaller(sure_tiles, workers);
   if (!has_pass && sure_tiles > blocks) args.tickets = ticket_counter(launch);
 
   using Warpgroup = ForwardWarpgroup<Element, Tiles>;
@@ -352,9 +366,27 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
       {blocks, (Tiles::kWarpgroups + 1) * arch::kWarpgroupSize, sizeof(Storage), has_pass}, launch, args);
 }
 
+// A step of three warpgroups takes only an eighth longer than one of two, so two pay only if they add no wave.
+inline bool prefers_two_warpgroups(const TensorView& query, int kv_heads, int workers) {
+  const int64_t heads = int64_t(query.batch) * query.heads, shares = ceil_div(query.length, 64);
+  const int64_t tiles_of_two =
+      query.heads / kv_heads % 2 == 0 ? heads / 2 * shares : heads * ceil_div<int64_t>(shares, 2);
+  return 8 * ceil_div<int64_t>(tiles_of_two, workers) <
+         9 * ceil_div<int64_t>(heads * ceil_div<int64_t>(shares, 3), workers);
+}
+
 template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_forward(const ForwardParams& params, const Launch& launch) {
-  launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFlavour>>(by_sequence(params), launch);
+  using Tiles = ForwardTiles<kHeadDim, kValueDim, kFlavour>;
+  if constexpr (Tiles::kWarpgroups == 3) {
+    if (params.key.length <= kFewKeys) {
+      return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFlavour, 1>>(params, launch);
+    }
+    if (prefers_two_warpgroups(params.query, params.key.heads, device_facts(launch.device).multiprocessors)) {
+      return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFlavour, 2>>(params, launch);
+    }
+  }
+  launch_forward_tiled<Element, Tiles>(by_sequence(params), launch);
 }
 
 }  // namespace attnmux::hopper

@@ -8,11 +8,12 @@
 namespace attnmux::hopper {
 
 struct ForwardArguments {
-  CUtensorMap query_map, key_map, value_map, out_map;
+  arch::TensorMap query_map, key_map, value_map, out_map;
   TensorView out;
   RowStats* stats;
   ScoreScale scale;
   int group;          // query heads for each KV head
+  int pairs_heads;    // 1 if it does, else 0; `tiles` then counts pairs
   float* long_sums;   // null when no tile is too long for one sum
   unsigned* tickets;  // null when every block has one tile
   TileSource tiles;
@@ -21,6 +22,17 @@ struct ForwardArguments {
   Dropout dropout;
   const float* sinks;
 };
+
+template <typename Tiles>
+ATTNMUX_INLINE int pairs_heads(const ForwardArguments& args) {
+  return Tiles::kMayPairHeads ? args.pairs_heads : 0;
+}
+
+// Of each of a tile's heads.
+template <typename Tiles>
+ATTNMUX_INLINE int tile_queries(const ForwardArguments& args) {
+  return 64 * Tiles::kWarpgroups >> pairs_heads<Tiles>(args);
+}
 
 // A second Q stage lets the next tile's first product start early, and lets O leave through the first.
 template <typename Tiles>
@@ -69,7 +81,7 @@ class KeyBlocks {
       places_ = {0, *table.count_at_queries(sequence.index, head, tile)};
       list_ = table.list_at_queries(sequence.index, head, tile);
     } else {
-      places_ = sequence.band.keys_seen_by(first_query, kQueries).blocks(Tiles::kKeys);
+      places_ = sequence.band.keys_seen_by(first_query, tile_queries<Tiles>(args)).blocks(Tiles::kKeys);
     }
   }
 
@@ -95,7 +107,8 @@ __device__ __forceinline__ void load_queries_and_keys(const ForwardArguments& ar
   const unsigned tiles = args.tiles.tickets<Tiles::kIsVaried>();
   for (unsigned ticket = blockIdx.x; ticket < tiles;) {
     const DrawnTile tile = args.tiles.at<Tiles::kIsVaried>(ticket);
-    const int head = tile.head, first_query = (tile.ranks - 1 - tile.rank) * Storage::kQueries;
+    const int head = tile.head << pairs_heads<Tiles>(args);
+    const int first_query = (tile.ranks - 1 - tile.rank) * tile_queries<Tiles>(args);
     const int handle = shared.sequences.put(shelf_at, tile.sequence);
     const KeyBlocks<Tiles> blocks(args, tile.sequence, head, first_query);
     const Range places = blocks.places();

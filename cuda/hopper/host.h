@@ -1,14 +1,14 @@
 // Host services for the Hopper launchers.
 #pragma once
 
-#include <cuda.h>
-
+#include "arch/tma.cuh"
 #include "common/host.h"
 
 namespace attnmux::hopper {
 
-// A map whose box is `box_rows` rows of one 64-column panel.
-CUtensorMap tensor_map(const TensorView& tensor, int box_rows);
+// A map whose box is `box_rows` rows of one 64-column panel, for each of `box_heads` heads.
+// A packed view comes from `ending_at_offsets`.
+arch::TensorMap tensor_map(const TensorView& tensor, int box_rows, bool is_packed, int box_heads = 1);
 
 // A device counter that is zero when the next kernel on the stream starts. That kernel must leave it at zero.
 unsigned* ticket_counter(const Launch& launch);

@@ -27,14 +27,14 @@ class alignas(1024) SharedTile {
   }
 
   // The map's box is one panel. The barrier must already expect kBytes.
-  __device__ __forceinline__ void load(const CUtensorMap& map, int batch, int head, int row, arch::Barrier& full) {
+  __device__ __forceinline__ void load(const arch::TensorMap& map, int batch, int head, int row, arch::Barrier& full) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       arch::load_box(address(0, panel), map, {batch, head, row, panel * kPanelColumns}, full);
     }
   }
 
-  static __device__ __forceinline__ void prefetch(const CUtensorMap& map, int batch, int head, int row) {
+  static __device__ __forceinline__ void prefetch(const arch::TensorMap& map, int batch, int head, int row) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) arch::prefetch_box(map, {batch, head, row, panel * kPanelColumns});
   }
@@ -42,7 +42,7 @@ class alignas(1024) SharedTile {
   // Sends a warp's 16 accumulator rows to a tensor by way of the tile's rows from `tile_row`, which stay in use until
   // the elected lane's `wait_for_store_reads`. The map's box is 16 rows of a panel.
   template <int kPairs>
-  __device__ __forceinline__ void store_through(int tile_row, const uint32_t (&pairs)[kPairs], const CUtensorMap& map,
+  __device__ __forceinline__ void store_through(int tile_row, const uint32_t (&pairs)[kPairs], const arch::TensorMap& map,
                                                 int batch, int head, int row) {
     const int lane = arch::lane_index();
     const uint32_t lane_address = address(tile_row, 0) + lane % 16 * kPanelRowBytes + ((lane / 16) ^ (lane % 8)) * 16;

@@ -29,7 +29,7 @@ struct BlockOrder {
   static BlockOrder plan(const Band& band, int heads, int ranks, const DeviceFacts& device, int blocks, bool has_mask) {
     const int shares = std::gcd(heads, device.chiplets);
     const int workers = ceil_div(device.multiprocessors * blocks, shares);
-    return {TileOrder::plan(band, heads / shares, ranks, workers, 1, has_mask), shares};
+    return {TileOrder::plan(band, heads / shares, ranks, TileOrder::Tail::modest(workers), 1, has_mask), shares};
   }
 
   int tiles() const { return share.tiles() * shares; }

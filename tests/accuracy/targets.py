@@ -87,7 +87,6 @@ class Target:
     must_serve: Callable
     is_default: bool = False  # if so the call names no backend, so that the choice is tested too
     architectures: str = ""  # a pattern for the only GPUs that it runs on
-    takes_packed: bool = True
 
     def __str__(self):
         return f"{self.device}-{self.backend}"
@@ -100,8 +99,7 @@ class Target:
         named = {} if self.is_default and not may_decode else {"backend": self.backend}
         expected = self.backend
         with warnings.catch_warnings():
-            is_its_kind = self.takes_packed or not uses(arguments, "cu_seqlens_q")
-            if not (query.numel() and key.numel() and is_its_kind and self.must_serve(query, key, value, arguments)):
+            if not (query.numel() and key.numel() and self.must_serve(query, key, value, arguments)):
                 warnings.filterwarnings("ignore", message=".*math")
                 named, expected = {}, _explain(query, key, value, **arguments).backend
             with attnmux.record() as calls:
@@ -117,7 +115,7 @@ TARGETS = [
     Target("cpu", "math", any_call),
     Target("cpu", "torch", plain_call, is_default=True),
     Target("cuda", "math", any_call),
-    Target("cuda", "hopper", fused_call, is_default=True, architectures="sm_90", takes_packed=False),
+    Target("cuda", "hopper", fused_call, is_default=True, architectures="sm_90"),
     Target("cuda", "cuda", fused_call, architectures=r"sm_(8|9|10|12)\d"),
     Target("cuda", "aotriton", wide_fused_call, architectures=r"gfx|sm_(8|9|10|12)\d"),
     Target("cuda", "ck", fused_call, architectures="gfx"),

@@ -12,7 +12,7 @@ BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
 BANDS = {"full": {}, "causal": {"is_causal": True}, "window": {"window": (300, 70)}}
 
 in_each_head_dim = pytest.mark.parametrize(
-    ("head_dim", "value_dim"), [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
+    ("head_dim", "value_dim"), [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
 )
 in_each_band = pytest.mark.parametrize("band", BANDS)
 
@@ -42,6 +42,9 @@ LOPSIDED = {
     "most-queries-see-no-key": ((3, 8, 4000), 8, 333, BOTTOM_RIGHT),
     "most-keys-are-never-seen": ((3, 8, 333), 8, 4000, {"is_causal": True}),
     "one-tile-a-head": ((50, 12, 50), 12, 50, {}),
+    "paired-heads-few-queries": ((40, 8, 33), 2, 900, BOTTOM_RIGHT),
+    "paired-heads-odd-tiles": ((16, 8, 300), 4, 300, {"window": (100, 20), "return_lse": True}),
+    "parts-with-no-line": ((1, 3, 6500), 1, 6500, {"is_causal": True}),
     "narrow-window": ((2, 8, 4000), 4, 4000, {"window": (3, 0)}),
 }
 

@@ -65,6 +65,16 @@ def test_offsets_past_32_bits(target):
 
 @on_gpu_targets
 @pytest.mark.usefixtures("gigabytes")
+def test_packed_tokens_past_32_bits(target):
+    # Also, no memory lies before a fresh allocation this large, so a kernel that steps back from its start faults.
+    query, key, value = make_qkv(target, (1, 3, 200, 64))
+    *qkv, grad_out = spread_out(vast_storage(target.device), [query, key, value, make_grad_out(query, value)], axis=2)
+    offsets = torch.tensor([0, 3, 70, 200], device=target.device)
+    check(target, *qkv, grad_out=grad_out, cu_seqlens_q=offsets, cu_seqlens_k=offsets, is_causal=True)
+
+
+@on_gpu_targets
+@pytest.mark.usefixtures("gigabytes")
 def test_full_bias_over_73728_tokens(target):
     query, key, value = make_qkv(target, (1, 1, 73728, 64))
     bias = normal(1, 1, 73728, 73728, device=target.device)

@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 PACKED_BACKENDS = {
     "torch": "math",
     "math": "math",
-    "hopper": "cuda",
+    "hopper": "hopper",
     "cudnn": "cuda",
     "cuda": "cuda",
     "aotriton": "aotriton",

@@ -145,7 +145,7 @@ def test_flash_attns_own_switches(read):
         ("all", "128", "hopper", ["forward_bfloat16_128_128"]),
         ("all", "80", "hopper", ["forward_bfloat16_96_96"]),
         ("all", "80", "cuda", ["forward_bfloat16_128_128"]),
-        ("all", "192", "hopper", ["forward_bfloat16_192_128", "forward_bfloat16_256_256"]),
+        ("all", "192", "hopper", ["forward_bfloat16_192_128", "forward_bfloat16_192_192"]),
         ("backward fp16 dropout softcap", "64", "hopper", ["forward_bfloat16_64_64", "forward_bfloat16_64_64_masked"]),
         (
             "backward fp16 alibi bias mask sinks varlen",
@@ -194,8 +194,8 @@ def test_every_call_that_is_accepted_has_its_instances(read, install, dims):
 def test_a_flag_refuses_its_own_feature_and_no_other(read, install, flag):
     backends = install(read(ATTNMUX_DISABLE=flag))
     for name, (feature, fields) in itertools.product(("hopper", "cuda", "aotriton"), NEEDS.items()):
-        if ("cache_dtype" in fields and name != "cuda") or (name, feature) == ("hopper", "varlen"):
-            continue  # served by no build of that backend
+        if "cache_dtype" in fields and name != "cuda":
+            continue
         reasons = _serving.refusals(backends[name], PLAIN._replace(**fields))
         is_removed = feature == flag or (flag, feature) == ("paged", "fp8")
         assert [f"(ATTNMUX_DISABLE={flag})" in reason for reason in reasons] == [True] * is_removed
