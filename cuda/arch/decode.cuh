@@ -15,11 +15,28 @@ constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
   if (head_dim > 128) return {2, 16, 32, 2, 1, false, 2};
   if (family == Family::Shared99K) return {2, warp_keys, 32, 2, 1, true, 2};
   if (family == Family::Shared163K) return {2, warp_keys, 32, 2, 1, true, 3};
-  return {4, warp_keys, 32, 2, 1, true, 2};
+  return {4, warp_keys, 32, 3, 2, true, 2};
 }
 
 // Whether a launch may be chained to the one before it.
 constexpr bool chains_kernels(Family family) { return family == Family::Shared227K; }
+
+// Atomic across the GPU. Counting returns the old value, and both releases and acquires.
+__device__ __forceinline__ uint64_t read_word(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void replace_word(uint64_t* word, uint64_t expected, uint64_t value) {
+  asm volatile("atom.relaxed.gpu.global.cas.b64 _, [%0], %1, %2;" ::"l"(word), "l"(expected), "l"(value) : "memory");
+}
+
+__device__ __forceinline__ uint64_t count_word_up(uint64_t* word) {
+  uint64_t old;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(word) : "memory");
+  return old;
+}
 
 // Orders a warp's accesses to shared memory.
 __device__ __forceinline__ void sync_lanes() { __syncwarp(); }
@@ -58,16 +75,70 @@ __device__ __forceinline__ uint32_t widen_e4m3(uint32_t four, bool takes_odd) {
   return pair;
 }
 
+// Keys or values in shared memory. A copy to a padded row would reach L2 as requests for parts of lines, so the
+// 16-byte chunks of each line are permuted instead. Operands start at multiples of 16 rows and columns.
+template <int kRows, int kColumnCount>
+class alignas(512) StreamedMatrix {
+ public:
+  static constexpr int kColumns = kColumnCount;
+
+  // The element at the sum of a lane's place and a constant one, which have no bit in common. The address ends in an
+  // exclusive or, because ptxas 13 miscompiles a copy with a cache hint if it can add a uniform register to its target.
+  __device__ __forceinline__ uint16_t* at(unsigned lane_row, unsigned lane_column, unsigned row, unsigned column) {
+    const unsigned constant = offset(row, column), permuted = constant % kPermuted;
+    const uint32_t line = __cvta_generic_to_shared(elements_ + lane_row * kColumns);
+    const uint32_t address = line ^ (offset(lane_row, lane_column) % kColumns ^ permuted) * sizeof(uint16_t);
+    return static_cast<uint16_t*>(__cvta_shared_to_generic(address)) + (constant - permuted);
+  }
+
+  __device__ __forceinline__ Operand right(int row, int column) {
+    const unsigned lane = lane_index();
+    return load_matrices<false>(__cvta_generic_to_shared(at(lane % 8 + lane / 16 * 8, lane & 8, row, column)));
+  }
+
+  // Keys that come run after run of eight columns, each for all the rows, stay in that order for the same reason. A
+  // lane's place for its chunk, where consecutive lanes take consecutive rows and then the next run:
+  __device__ __forceinline__ uint16_t* at_run(unsigned lane, int chunk) {
+    const uint32_t address = uint32_t(__cvta_generic_to_shared(elements_)) ^ lane * 16;
+    return static_cast<uint16_t*>(__cvta_shared_to_generic(address)) + chunk * kWarpSize * 8;
+  }
+
+  __device__ __forceinline__ Operand right_of_runs(int row, int column) {
+    const unsigned lane = not_hoisted(lane_index()), own = (lane & 8) * kRows + (lane % 8 + lane / 16 * 8) * 8;
+    return load_matrices<false>(__cvta_generic_to_shared(elements_ + own + (column * kRows + row * 8)));
+  }
+
+  __device__ __forceinline__ void right_span(int row, int column, Operand (&right)[2]) {
+    const unsigned lane = lane_index();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      right[i] = load_matrices<true>(__cvta_generic_to_shared(at(lane % 16, lane / 16 * 8, row, column + i * 16)));
+    }
+  }
+
+ private:
+  static constexpr unsigned kPermuted = smaller(kColumns, 64);
+
+  static __device__ __forceinline__ unsigned offset(unsigned row, unsigned column) {
+    return row * kColumns + (column ^ row % 8 * kPermuted / 64 * 8);
+  }
+
+  uint16_t elements_[kRows * kColumns];
+};
+
 // Whether streamed chunks wait in registers, so that their target need not be free until `land`.
 constexpr bool kStreamsThroughRegisters = false;
 
-// How L2 is to treat a stream. A brief one gains by displacing only itself. A long one is fastest with no hint at all.
+// How L2 is to treat a stream. A brief one gains by displacing only itself; a long one loses. Only sm90 is told, since
+// only there has the code that ptxas makes of the hint been run.
 struct StreamPolicy {
-  uint64_t evict_first;
-  bool is_hinted;
+  uint64_t bits;
 
-  __device__ __forceinline__ explicit StreamPolicy(bool is_brief) : is_hinted(is_brief) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(evict_first));
+  __device__ __forceinline__ explicit StreamPolicy(bool is_brief) {
+    uint64_t first, usual;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(usual));
+    bits = is_brief ? first : usual;
   }
 };
 
@@ -75,13 +146,17 @@ struct StreamPolicy {
 // After `wait_for_stream`, either `land` leaves a chunk at its target, or `take` gives it to the thread.
 template <int kChunks>
 struct StreamedChunks {
-  __device__ __forceinline__ void start(int, void* target, const void* source, bool is_real, StreamPolicy policy) {
+  __device__ __forceinline__ void start(int chunk, void* target, const void* source, bool is_real,
+                                        StreamPolicy policy) {
+#if __CUDA_ARCH__ == 900
     asm volatile(
-        "{ .reg .pred is_padding, is_hinted; setp.eq.u32 is_padding, %2, 0; setp.ne.u32 is_hinted, %3, 0;"
-        "  @is_hinted cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, is_padding, %4;"
-        "  @!is_hinted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, is_padding; }" ::"r"(
+        "{ .reg .pred is_padding; setp.eq.u32 is_padding, %2, 0;"
+        "  cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, is_padding, %3; }" ::"r"(
             uint32_t(__cvta_generic_to_shared(target))),
-        "l"(source), "r"(uint32_t(is_real)), "r"(uint32_t(policy.is_hinted)), "l"(policy.evict_first));
+        "l"(source), "r"(uint32_t(is_real)), "l"(policy.bits));
+#else
+    ChunkCopies<kChunks>().start(chunk, target, source, is_real);
+#endif
   }
   __device__ __forceinline__ void land(int, void*) const {}
   __device__ __forceinline__ uint4 take(int, const void* target) const { return *static_cast<const uint4*>(target); }

@@ -17,12 +17,13 @@ constexpr size_t kDynamicSharedBytes = sizeof(Storage);
 
 template <typename Storage>
 __device__ __forceinline__ Storage& block_storage() {
-  extern __shared__ uint4 dynamic_storage[];
+  extern __shared__ __align__(1024) uint4 dynamic_storage[];
   return *reinterpret_cast<Storage*>(dynamic_storage);
 }
 
 // Keeps the compiler from deriving this pointer in any other way.
-__device__ __forceinline__ void hide_origin(const uint16_t*& pointer) { asm("" : "+l"(pointer)); }
+template <typename Value>
+__device__ __forceinline__ void hide_origin(const Value*& pointer) { asm("" : "+l"(pointer)); }
 
 // A thread's kChunks copies of 16 bytes from global to shared memory. The target must be free from `start` on, and
 // holds the data after `finish` and `wait_for_copies`. A chunk that is not real is not read, and arrives as zeros.

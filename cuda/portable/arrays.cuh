@@ -71,6 +71,7 @@ struct Row {
   int width;
   int group_shift = 30;
   int64_t group_stride = 0;
+  bool is_plain = false;  // known to be 16-bit, in whole aligned runs of eight
 
   template <int kRank, typename... Indices>
   static __device__ __forceinline__ Row of(const Array<kRank>& array, int width, Indices... indices) {
@@ -90,6 +91,11 @@ struct Row {
 
   __device__ __forceinline__ Row up_to(int end) const { return {data, stride, type, end, group_shift, group_stride}; }
 
+  __device__ __forceinline__ Row plain_if(bool condition) const {
+    if (!condition) return *this;
+    return {data, 2, type == Scalar::BFloat16 ? Scalar::BFloat16 : Scalar::Float16, width, 30, 0, true};
+  }
+
   __device__ __forceinline__ char* at(int column) const {
     return data + (column >> group_shift) * group_stride + (column & ((1 << group_shift) - 1)) * stride;
   }
@@ -101,7 +107,7 @@ struct Row {
       const uint4* source = reinterpret_cast<const uint4*>(at(column));
       unzip(source[0], fetched.words);
       if (type == Scalar::Float32) unzip(source[1], fetched.words + 4);
-    } else if (column < width) {
+    } else if (!is_plain && column < width) {
       const bool is_wide = type == Scalar::Float32;
 #pragma unroll 1
       for (int i = 7; i >= 0; --i) {  // pushed in from below, since a register cannot be picked by a variable
@@ -145,7 +151,7 @@ struct Row {
       for (int i = 0; i < 8; ++i) words[i] = __float_as_uint(eight[i]);
     }
     const int bytes = bytes_of(type);
-    if (!is_packed(column)) {
+    if (!is_plain && !is_packed(column)) {
 #pragma unroll 1
       for (int end = smaller(column + 8, width); column < end; ++column) {
         if (kTakesFp8 && bytes == 1) *reinterpret_cast<uint8_t*>(at(column)) = words[0];
@@ -165,6 +171,7 @@ struct Row {
 
  private:
   __device__ __forceinline__ bool is_packed(int column) const {
+    if (is_plain) return column < width;
     const uint32_t misalignment = uint32_t(reinterpret_cast<uintptr_t>(at(column))) & (is_fp8(type) ? 7 : 15);
     return stride == bytes_of(type) && column + 8 <= width && misalignment == 0 &&
            column >> group_shift == (column + 7) >> group_shift;

@@ -1,7 +1,6 @@
 // The host side of the decode kernel, and the kernel that merges the pieces of its cut tasks.
 //
-// The merge is a launch of its own, because letting the last block merge takes counters that start at zero, and memory
-// that a graph or another stream may use has none. Where launches chain, its launch overlaps the decode kernel.
+// Where launches chain, the merge kernel sets itself up while the decode kernel runs.
 #include "portable/decode.cuh"
 
 #include <stdexcept>
@@ -18,65 +17,63 @@ ATTNMUX_DECODE_INSTANCES(ATTNMUX_DECLARE)
 namespace {
 
 // Many small blocks fit a multiprocessor, so the merge is one wave however many tasks were cut.
-constexpr int kMergeThreads = 128, kMergeBlocks = 10;
+constexpr int kMergeThreads = 128, kMergeBlocks = 8;
+constexpr int kBriefSteps = 8192;  // of all blocks: a few times the size of L2
 constexpr int kMostSplits = 128;
 constexpr int kShortCapacity = 256;  // cutting so few keys gains less than the merge costs
+// Chunks of pieces for each thread of the last block. Beyond this, the merge kernel is faster.
+constexpr int kMostMergedByThread = 24;
 
-struct MergeGrid {
-  int lanes;   // that take eight columns of one row, a power of two
-  int blocks;  // for each task and KV head
-};
-
-// Each lane adds every few pieces, and then the lanes add up their results, all in a fixed order.
-__global__ void __launch_bounds__(kMergeThreads, kMergeBlocks)
-    decode_finish_kernel(const DecodeArguments args, const MergeGrid grid) {
-  const unsigned kv_heads = args.params.cache.heads, chunks = args.piece_width / 8, lanes = grid.lanes;
-  const unsigned at_once = kMergeThreads / lanes, lane = threadIdx.x % lanes, own = threadIdx.x / lanes;
-  const unsigned block = blockIdx.x % grid.blocks, kv_head = blockIdx.x / grid.blocks % kv_heads;
-  const CutTask* listed =
-      args.cut_tasks + arch::not_hoisted(blockIdx.x / grid.blocks / kv_heads * larger(args.splits, 1));
-  arch::wait_for_previous_kernel();
-  const CutTask task = *listed;
-  if (task.pieces < 2) return;
-  for (unsigned first = block * at_once; first < task.rows * chunks; first += grid.blocks * at_once) {
-    const int row = (first + own) / chunks, column = (first + own - row * chunks) * 8;
-    const int pieces = row < task.rows ? task.pieces : 0;
-    const auto load = [&](int piece) {
-      const int64_t place = args.place_of(task, kv_head, row, piece);
-      return Partial::load(args.piece_softmax[place], args.piece_sums + place * args.piece_width + column);
-    };
-    Partial result;
-#pragma unroll 1
-    for (int piece = lane; piece < pieces; piece += 2 * lanes) {
-      const Partial one = load(piece), other = load(smaller(piece + lanes, pieces - 1));
-      result.add(one);
-      if (int(piece + lanes) < pieces) result.add(other);
-    }
-    float largest = result.softmax.largest;
-    for (unsigned bit = 1; bit < lanes; bit *= 2) largest = fmaxf(largest, arch::shuffle_xor(largest, bit));
-    result.add({{largest, 0.f}});
-#pragma unroll 1
-    for (unsigned bit = 1; bit < lanes; bit *= 2) {
-      result.softmax.total += arch::shuffle_xor(result.softmax.total, bit);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) result.sums[i] += arch::shuffle_xor(result.sums[i], bit);
-    }
-    if (lane == 0 && pieces > 0) finish_row(args, task, kv_head, row, column, result);
+template <bool kIsPlain>
+__global__ void __launch_bounds__(kMergeThreads, kMergeBlocks) decode_finish_kernel(const DecodeArguments given) {
+  const DecodeArguments args = given.knowing<kIsPlain>();
+  const int block = int(blockIdx.x) % args.merge_blocks, line = int(blockIdx.x) / args.merge_blocks;
+  const int kv_head = line % args.kv_heads, number = line / args.kv_heads;
+  CutTask task = args.regular_task(number);
+  if (!args.is_regular) {
+    arch::wait_for_previous_kernel();
+    task = args.cut_tasks[number * larger(args.splits, 1)];
+    if (task.pieces < 2) return;
   }
+  merge_task<kMergeThreads, 2>(args, task, kv_head, block, [] { arch::wait_for_previous_kernel(); });
 }
 
-Layout layout_of(const CacheSide& side, int page_size, bool takes_columns, int64_t& run_stride) {
+// The tasks and KV heads that the merge kernel looks at.
+int merge_lines(const DecodeArguments& args) {
+  return (args.lists_by_sequence ? args.params.batch.sequences : args.teams / larger(args.splits, 1)) * args.kv_heads;
+}
+
+// Returns whether each task is merged by its last block.
+bool plan_merge(DecodeArguments& args, const DecodeGrid& grid, int multiprocessors) {
+  const int pieces = args.splits > 0 ? int(args.splits) : ceil_div(args.teams, args.params.batch.sequences);
+  const int chunks = args.tile_rows * args.chunks;
+  const int likely_most = args.splits > 0 ? pieces : smaller(2 * pieces + 1, args.teams);
+  // With the caller's splits, nothing else about the batch may change the order of the sums.
+  const bool is_fixed = args.params.splits > 0;
+  const bool is_by_last = args.is_plain && !is_fixed && chunks * likely_most <= kMostMergedByThread * grid.threads;
+  // More lanes shorten a merge until its threads are all in use.
+  const int threads = is_by_last ? grid.threads
+                      : is_fixed ? INT_MAX
+                                 : 4 * multiprocessors * kMergeThreads / merge_lines(args);
+  int lanes = 1;
+  while (lanes < 32 && 2 * lanes <= pieces && 2 * lanes * chunks <= threads) lanes *= 2;
+  const int most_blocks = is_by_last ? 1 : larger(multiprocessors * kMergeBlocks / merge_lines(args), 1);
+  args.merge_lanes = lanes;
+  args.merge_blocks = smaller(ceil_div(chunks * lanes, kMergeThreads), most_blocks);
+  return is_by_last;
+}
+
+Layout layout_of(const CacheSide& side, int page_size, bool is_of_keys) {
   const Array<4>& entries = side.entries;
   const int bytes = bytes_of(entries.type), run = 16 / bytes;
   const bool is_grouped = (1 << side.group_shift) < side.width;
   const int64_t outer = reinterpret_cast<uintptr_t>(entries.data) | entries.strides[0] | entries.strides[2];
-  run_stride = is_grouped ? side.group_stride : 16;
-  if (entries.strides[3] == bytes && side.width % run == 0 && (outer | entries.strides[1] | run_stride) % 16 == 0 &&
-      (!is_grouped || (1 << side.group_shift) == run)) {
-    return Layout::Rows;
+  if (entries.strides[3] == bytes && side.width % run == 0 && (outer | entries.strides[1]) % 16 == 0) {
+    if (!is_grouped) return Layout::Rows;
+    if (is_of_keys && (1 << side.group_shift) == run && side.group_stride % 16 == 0) return Layout::Runs;
   }
   const bool is_columns = entries.strides[1] == bytes && page_size % run == 0 && (outer | entries.strides[3]) % 16 == 0;
-  return takes_columns && is_columns && !is_grouped ? Layout::Columns : Layout::Scattered;
+  return !is_of_keys && is_columns && !is_grouped ? Layout::Columns : Layout::Scattered;
 }
 
 template <typename Stored>
@@ -85,15 +82,46 @@ bool holds(Scalar type) {
   return type == (std::is_same_v<Stored, BFloat16> ? Scalar::BFloat16 : Scalar::Float16);
 }
 
+// Chooses the teams, and the splits if every task is to have as many, for a call that leaves both to us.
+int64_t share_out(DecodeArguments& args, int64_t most_tasks, const DecodeGrid& grid, int multiprocessors) {
+  const Cache& cache = args.params.cache;
+  const int places = multiprocessors * grid.blocks, steps = ceil_div(cache.capacity, grid.step_keys);
+  // One wave if that leaves few places empty, and else so many that the last one matters little.
+  int64_t teams = places % cache.heads <= places / 4 ? places / cache.heads : ceil_div(4 * places, cache.heads);
+  teams = std::min(teams, ceil_div<int64_t>(most_tasks * (steps + kTaskCost), kLeastShare));
+  const auto nearly_divides = [&](int64_t count) { return count >= most_tasks && count % most_tasks <= count / 8; };
+
+  // Tasks that are alike are better cut where no team gets the ends of two, or not at all if they fill their waves.
+  if (cache.lengths.data == nullptr || most_tasks == 1) {
+    // One block keeps a multiprocessor's share of the memory busy, if it can read far ahead and has little to compute.
+    const bool is_light = args.is_plain && grid.steps_ahead > 1;
+    const int64_t lone_teams = multiprocessors / cache.heads, last_wave = (most_tasks * cache.heads - 1) % places + 1;
+    const bool are_lone = is_light && nearly_divides(lone_teams) && lone_teams * cache.heads >= multiprocessors * 7 / 8;
+    if (are_lone || nearly_divides(teams)) {
+      args.splits = std::min<int64_t>((are_lone ? lone_teams : teams) / most_tasks, ceil_div(steps, kLeastShare));
+    } else if (most_tasks > teams && last_wave >= places * 3 / 4) {
+      args.splits = 1;
+    }
+    if (args.splits > 0) return most_tasks * args.splits;
+  }
+  // Sequences of one length are then not cut for a few teams more.
+  if (nearly_divides(teams)) return teams - teams % most_tasks;
+  for (int64_t fewer = teams; fewer >= teams - teams / 16; --fewer) {
+    if (most_tasks % fewer == 0) return fewer;
+  }
+  return teams;
+}
+
 }  // namespace
 
 DecodeArguments plan_decode(const DecodeParams& params, const DecodeGrid& grid, const Launch& launch) {
   const Batch& batch = params.batch;
   const Cache& cache = params.cache;
   DecodeArguments args{params};
-  args.key_layout = layout_of(cache.key, cache.page_size, false, args.key_run_stride);
-  args.value_layout = layout_of(cache.value, cache.page_size, true, args.value_run_stride);
-  args.group = params.heads / cache.heads;
+  args.key_layout = layout_of(cache.key, cache.page_size, true);
+  args.value_layout = layout_of(cache.value, cache.page_size, false);
+  args.kv_heads = cache.heads, args.page_size = cache.page_size, args.group = params.heads / cache.heads;
+  args.is_plain = args.may_be_plain();
   args.splits = params.partitions.count > 0 ? params.partitions.count : smaller(params.splits, kMostSplits);
   if (args.splits == 0 && cache.capacity <= kShortCapacity) args.splits = 1;
 
@@ -101,51 +129,43 @@ DecodeArguments plan_decode(const DecodeParams& params, const DecodeGrid& grid, 
   const int64_t rows = int64_t(batch.tokens) * args.group;
   const int64_t most_tasks =
       is_packed ? rows / grid.rows + batch.sequences : ceil_div<int64_t>(rows, grid.rows) * batch.sequences;
-  int64_t teams = most_tasks * args.splits;
-  if (args.splits == 0) {
-    // One wave if that leaves few places empty, and else so many that the last one matters little.
-    const int places = device_facts(launch.device).multiprocessors * grid.blocks;
-    const int64_t most_cost = most_tasks * (ceil_div(cache.capacity, grid.step_keys) + 1);
-    teams = places % cache.heads <= places / 4 ? places / cache.heads : ceil_div(4 * places, cache.heads);
-    teams = std::min(teams, ceil_div<int64_t>(most_cost, kLeastShare));
-    // Tasks that are alike, and nearly divide the teams, are better cut where no team gets the ends of two.
-    const bool are_alike = cache.lengths.data == nullptr;
-    if (are_alike && teams % most_tasks <= teams / 8) {
-      args.splits = std::min<int64_t>(teams / most_tasks, ceil_div(cache.capacity, kLeastShare * grid.step_keys));
-      teams = most_tasks * args.splits;
-    }
-  }
+  const int multiprocessors = device_facts(launch.device).multiprocessors;
+  const int64_t teams = args.splits > 0 ? most_tasks * args.splits : share_out(args, most_tasks, grid, multiprocessors);
   if (teams * cache.heads > INT_MAX / 2) {
     throw std::invalid_argument("attnmux: too many sequences, heads and splits for one call");
   }
   args.teams = teams;
-  args.lists_by_sequence = args.splits == 0 && !is_packed && rows <= grid.rows && batch.sequences <= teams;
+  args.brief_steps = kBriefSteps / (teams * cache.heads);
+  // More in flight than the memory needs only lengthens its queues, in which each new piece then waits. But blocks
+  // that take one partition each spend so long starting that they need the more.
+  args.reads_far_ahead = teams * cache.heads <= multiprocessors || params.partitions.count > 0;
+  const bool has_task_a_sequence = !is_packed && rows <= grid.rows;
+  args.lists_by_sequence = args.splits == 0 && has_task_a_sequence && batch.sequences <= teams;
+  args.is_regular =
+      args.splits > 0 && has_task_a_sequence && params.gathered == nullptr && params.partitions.count == 0;
   args.tile_rows = std::min<int64_t>(rows, grid.rows);
-  args.piece_width = ceil_div(cache.value.width, 8) * 8;
+  args.chunks = ceil_div(cache.value.width, 8);
   if (args.splits == 1 || teams == 1) return args;
 
   const int64_t all_rows = is_packed ? rows : rows * batch.sequences;
   const size_t places = cache.heads * (args.splits == 0 ? 2 * teams * args.tile_rows : all_rows * args.splits);
-  const size_t sum_bytes = places * args.piece_width * sizeof(float), softmax_bytes = places * sizeof(Softmax);
-  char* memory = static_cast<char*>(launch.allocate(sum_bytes + softmax_bytes + teams * sizeof(CutTask)));
+  const size_t sum_bytes = places * args.chunks * 8 * sizeof(float), softmax_bytes = places * sizeof(Softmax);
+  const bool is_by_last = plan_merge(args, grid, multiprocessors);
+  const size_t note_bytes = teams * (is_by_last ? cache.heads * sizeof(uint64_t) : sizeof(CutTask));
+  char* memory = static_cast<char*>(launch.allocate(sum_bytes + softmax_bytes + note_bytes));
   args.piece_sums = reinterpret_cast<float*>(memory);
   args.piece_softmax = reinterpret_cast<Softmax*>(memory + sum_bytes);
-  args.cut_tasks = reinterpret_cast<CutTask*>(memory + sum_bytes + softmax_bytes);
+  char* notes = memory + sum_bytes + softmax_bytes;
+  if (is_by_last) args.arrivals = reinterpret_cast<uint64_t*>(notes);
+  if (!is_by_last && !args.is_regular) args.cut_tasks = reinterpret_cast<CutTask*>(notes);
   return args;
 }
 
 void merge_cut_tasks(const DecodeArguments& args, const Launch& launch) {
-  const DeviceFacts& device = device_facts(launch.device);
-  const int sequences = args.params.batch.sequences;
-  const int listed = args.lists_by_sequence ? sequences : args.teams / larger(args.splits, 1);
-  const int tasks = listed * args.params.cache.heads,
-            pieces = args.splits ? args.splits : ceil_div(args.teams, sequences);
-  MergeGrid grid{4};
-  while (grid.lanes < 32 && 2 * grid.lanes < pieces) grid.lanes *= 2;
-  const int needed = ceil_div(args.tile_rows * args.piece_width / 8 * grid.lanes, kMergeThreads);
-  grid.blocks = smaller(needed, larger(device.multiprocessors * kMergeBlocks / tasks, 1));
-  const LaunchShape shape{tasks * grid.blocks, kMergeThreads, 0, arch::chains_kernels(device.family)};
-  launch_kernel<decode_finish_kernel>(shape, launch, args, grid);
+  const bool is_chained = arch::chains_kernels(device_facts(launch.device).family);
+  const LaunchShape shape{merge_lines(args) * args.merge_blocks, kMergeThreads, 0, is_chained};
+  if (args.is_plain) return launch_kernel<decode_finish_kernel<true>>(shape, launch, args);
+  launch_kernel<decode_finish_kernel<false>>(shape, launch, args);
 }
 
 void run_decode(const DecodeParams& params, const Launch& launch) {

@@ -1,19 +1,20 @@
 // Attention of few queries over many keys, paged or dense, at the speed of memory. A block takes one KV head, packs
 // the queries of its group into the rows of one tile, and streams its team's share of the keys past them
-// (decode_schedule.cuh). A task that was cut is finished by the merge kernel in decode.cu.
+// (decode_schedule.cuh). The pieces of a task that was cut are then merged (decode_merge.cuh).
 //
 // Roles: in a step each warp copies its own few keys and values. With up to 16 rows it also multiplies just those.
 // With more, each warp takes 16 rows, and as many warps as hold all rows share their keys. At the end of a piece the
 // warps that had the same rows add up their results.
 //
-// Shared memory: Q, and a ring of steps, which afterwards holds the sums. Where both Q and the first step wait in
-// registers, Q passes through the ring instead.
+// Shared memory: Q, and a ring of steps, which afterwards holds the sums. If Q is to be held in registers, it passes
+// through the ring's last stage instead.
 //
 // Barriers: one in a step, which says that this step has arrived and that the one before is done with. A second comes
 // first where chunks wait in registers, and says that their target is free.
 #pragma once
 
 #include "common/host.h"
+#include "portable/decode_merge.cuh"
 #include "portable/decode_warp.cuh"
 #include "portable/tiles.h"
 
@@ -21,10 +22,11 @@ namespace attnmux::portable {
 
 struct Float8 {};  // any of the four formats
 
-template <Family kFamily, typename Stored, int kDim>
+template <Family kFamily, typename Stored, int kDim, bool kPlain>
 struct DecodeTiles {
   static constexpr DecodeShape kShape = arch::decode_shape(kFamily, kDim);
   static constexpr bool kIsTargeted = is_row_targeted(arch::decode_shape, kDim, kFamily);
+  static constexpr bool kIsPlain = kPlain;  // see DecodeArguments::may_be_plain
   static constexpr bool kIsFp8 = std::is_same_v<Stored, Float8>, kHoldsQueries = kShape.holds_queries;
   using Element = std::conditional_t<kIsFp8, Float16, Stored>;
   using Entry = std::conditional_t<kIsFp8, uint8_t, uint16_t>;
@@ -32,27 +34,33 @@ struct DecodeTiles {
   static constexpr int kWarps = kShape.warps, kThreads = kWarps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
   static constexpr int kRows = 16 * kWarps, kWarpKeys = kIsFp8 ? kShape.fp8_warp_keys : kShape.warp_keys,
                        kStepKeys = kWarps * kWarpKeys;
-  static constexpr int kStages = kShape.stages, kStepsAhead = kShape.steps_ahead;
+  // Widening fp8 keeps a block too busy to use a deeper ring.
+  static constexpr int kStages = smaller(kShape.stages, kIsFp8 ? 2 : INT_MAX),
+                       kStepsAhead = smaller(kShape.steps_ahead, kIsFp8 ? 1 : INT_MAX);
   static_assert(arch::kStreamsThroughRegisters ? kStepsAhead <= 1 : kStepsAhead == kStages - 1 && kStages > 1);
 };
 
 template <typename Tiles>
 struct DecodeStorage {
   using Query = SharedMatrix<Tiles::kRows, Tiles::kHeadDim>;
-  static constexpr bool kQueryPasses = Tiles::kHoldsQueries && arch::kStreamsThroughRegisters;
+
+  union Stage {
+    KeysAndValues<Tiles> buffers[Tiles::kWarps];
+    std::conditional_t<Tiles::kHoldsQueries, Query, Unused> passing_query;
+  };
 
   union {
-    KeysAndValues<Tiles> ring[Tiles::kStages][Tiles::kWarps];
-    Query passing_query;
+    Stage ring[Tiles::kStages];
     float sums[Tiles::kRows][Tiles::kHeadDim + 4];
   };
-  std::conditional_t<kQueryPasses, Unused, Query> lasting_query;
+  std::conditional_t<Tiles::kHoldsQueries, Unused, Query> lasting_query;
   Softmax softmax[Tiles::kRows];
   float row_scales[Tiles::kRows];
+  bool is_last;  // of its task's blocks to finish
 
   __device__ __forceinline__ Query& query() {
-    if constexpr (kQueryPasses) {
-      return passing_query;
+    if constexpr (Tiles::kHoldsQueries) {
+      return ring[Tiles::kStages - 1].passing_query;
     } else {
       return lasting_query;
     }
@@ -65,6 +73,7 @@ __device__ __forceinline__ Fetched fetch_query(const DecodeArguments& args, cons
   if (row >= task.rows) return {};
   const auto [query, head] = RowOwner::of(args, task, kv_head, row);
   return Row::of(args.params.query, args.params.cache.key.width, task.sequence, task.first_token + query, head)
+      .plain_if(args.is_plain)
       .fetch(arch::not_hoisted(threadIdx.x) % (Tiles::kHeadDim / 8) * 8);
 }
 
@@ -78,8 +87,9 @@ __device__ __forceinline__ void store_queries(const DecodeArguments& args, const
   const int column = thread % kRowLanes * 8;
 #pragma unroll 1
   for (int row = thread / kRowLanes; row < rows; row += kRowsAtOnce) {
-    const Eight values = Row{nullptr, 0, args.params.query.type}.decode(next);
-    next = fetch_query<Tiles>(args, task, kv_head, row + kRowsAtOnce);
+    const Eight values = Row{nullptr, 0, args.params.query.type}.plain_if(args.is_plain).decode(next);
+    if (!Tiles::kIsPlain || kRowsAtOnce < kMostPlainRows)
+      next = fetch_query<Tiles>(args, task, kv_head, row + kRowsAtOnce);
     uint32_t* pairs = reinterpret_cast<uint32_t*>(shared.query().from(row).corner);
     if constexpr (Tiles::kIsFp8) {
       float largest = 0.f;
@@ -111,19 +121,20 @@ __device__ __forceinline__ void finish_piece(const DecodeArguments& args, const 
   if (column >= args.params.cache.value.width) return;
 #pragma unroll 1
   for (int row = thread / kRowLanes; row < piece.task.rows; row += Tiles::kThreads / kRowLanes) {
-    Partial result;
-#pragma unroll 1
-    for (int from = row; from < Tiles::kRows; from += rows_apart) {
-      result.add(Partial::load(shared.softmax[from], shared.sums[from] + column));
+    Partial parts[Tiles::kWarps];
+#pragma unroll
+    for (int warp = 0; warp < Tiles::kWarps; ++warp) {
+      const int from = row + warp * rows_apart;
+      if (warp * rows_apart < Tiles::kRows)
+        parts[warp] = Partial::load(shared.softmax[from], shared.sums[from] + column);
     }
+    const Partial result = Partial::sum_of(parts);
     if (args.params.partitions.count > 0 && piece.length > 0)
       write_partition(args, piece, kv_head, row, column, result);
-    if (piece.is_whole) {
-      finish_row(args, piece.task, kv_head, row, column, result);
+    if (piece.task.pieces == 1) {
+      RowEnd::of(args, piece.task, kv_head, row).write(args.params, column, result);
     } else {
-      const int64_t place = args.place_of(piece.task, kv_head, row, piece.number);
-      result.store_sums(args.piece_sums + place * args.piece_width + column);
-      if (column == 0) args.piece_softmax[place] = result.softmax;
+      PiecePlaces(args, piece.task, kv_head, row, column).store(piece.number, result, column == 0);
     }
   }
 }
@@ -132,21 +143,21 @@ template <typename Tiles>
 __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const Piece& piece, int kv_head) {
   auto& shared = arch::block_storage<DecodeStorage<Tiles>>();
   const int warp = arch::warp_index();
-  const int row_warps = piece.task.rows <= 16 ? 1 : piece.task.rows <= 32 ? 2 : Tiles::kWarps;
+  const int row_warps = Tiles::kIsPlain || piece.task.rows <= 16 ? 1 : piece.task.rows <= 32 ? 2 : Tiles::kWarps;
   const int first_row = (warp & (row_warps - 1)) * 16, first_buffer = warp & -row_warps;
   const Range steps = piece.slots.blocks(Tiles::kStepKeys);
   const auto first_slot = [](int step, int buffer) { return step * Tiles::kStepKeys + buffer * Tiles::kWarpKeys; };
 
   CacheLoader<Tiles> loader(args, piece, kv_head, first_slot(steps.begin, warp));
   const Fetched first_query = fetch_query<Tiles>(args, piece.task, kv_head, threadIdx.x / (Tiles::kHeadDim / 8));
-  const auto start = [&](int step) {
-    if (step < steps.end) loader.start(shared.ring[unsigned(step) % Tiles::kStages][warp], first_slot(step, warp));
+  const auto start = [&](int step, int stage) {
+    if (step < steps.end) loader.start(shared.ring[stage].buffers[warp], first_slot(step, warp));
     arch::end_stream_step();
   };
-  // A short piece is all latency, so the whole ring is asked for before anything is waited for.
-  constexpr int kFirstSteps = arch::kStreamsThroughRegisters ? Tiles::kStepsAhead : Tiles::kStages;
+  const int ahead = args.reads_far_ahead ? Tiles::kStepsAhead : smaller(Tiles::kStepsAhead, 1);
 #pragma unroll 1
-  for (int step = steps.begin; step < steps.begin + kFirstSteps; ++step) start(step);
+  for (int stage = 0; stage < ahead; ++stage) start(steps.begin + stage, stage);
+  const Arrivals arrivals(args, piece, kv_head);
 
   store_queries(args, piece.task, kv_head, 16 * row_warps, first_query, shared);
   __syncthreads();
@@ -162,19 +173,21 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
   WarpAttention<Tiles> attention(args, piece, kv_head, first_row, shared.row_scales + first_row);
 
 #pragma unroll 1
-  for (int step = steps.begin; step < steps.end; ++step) {
-    auto& stage = shared.ring[unsigned(step) % Tiles::kStages];
-    const bool is_ring_full = !arch::kStreamsThroughRegisters && step == steps.begin;
-    if constexpr (Tiles::kStepsAhead == 0) loader.start(stage[warp], first_slot(step, warp));
+  for (int step = steps.begin, stage = 0; step < steps.end; ++step) {
+    auto& buffers = shared.ring[stage].buffers;
+    if constexpr (Tiles::kStepsAhead == 0) loader.start(buffers[warp], first_slot(step, warp));
     if constexpr (arch::kStreamsThroughRegisters) __syncthreads();
-    is_ring_full ? arch::wait_for_stream<Tiles::kStepsAhead>() : arch::wait_for_stream<Tiles::kStepsAhead - 1>();
-    loader.finish(stage[warp], first_slot(step, warp));
+    ahead > 1 ? arch::wait_for_stream<larger(Tiles::kStepsAhead - 1, 0)>() : arch::wait_for_stream<0>();
+    loader.finish(buffers[warp], first_slot(step, warp));
     __syncthreads();
-    if (Tiles::kStepsAhead > 0 && !is_ring_full) start(step + Tiles::kStepsAhead);
-    if (first_row >= piece.task.rows) continue;
+    if (ahead > 0) start(step + ahead, stage + ahead - (stage + ahead >= Tiles::kStages ? Tiles::kStages : 0));
+    if (step == steps.begin) arrivals.open();
+    stage = stage + 1 == Tiles::kStages ? 0 : stage + 1;
+    if (row_warps > 1 && first_row >= piece.task.rows) continue;
 #pragma unroll 1
     for (int buffer = first_buffer; buffer < first_buffer + row_warps; ++buffer) {
-      if (first_slot(step, buffer) < piece.slots.end) attention.take(queries, stage[buffer], first_slot(step, buffer));
+      const int slot = first_slot(step, buffer);
+      if (slot < piece.slots.end) attention.take(queries, buffers[buffer], slot);
     }
   }
 
@@ -183,15 +196,22 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
   __syncthreads();
   finish_piece(args, piece, kv_head, 16 * row_warps, shared);
   __syncthreads();
+  if (!arrivals.is_counted()) return;
+  if (steps.size() == 0) arrivals.open();
+  arrivals.arrive(piece.task.pieces, shared.is_last);
+  __syncthreads();
+  constexpr int kAtOnce = Tiles::kHeadDim <= 64 ? 4 : 8;  // pieces, in about the registers that the loop has left
+  if (arch::uniform(shared.is_last)) merge_task<Tiles::kThreads, kAtOnce>(args, piece.task, kv_head, 0, [] {});
 }
 
 template <typename Tiles>
-__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel(const DecodeArguments args) {
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel(const DecodeArguments given) {
   ATTNMUX_STATE_SHARED_BYTES(DecodeStorage<Tiles>);
   if constexpr (Tiles::kIsTargeted) {
     static_assert(sizeof(DecodeStorage<Tiles>) <= Tiles::kSharedLimit && Partitions::kKeys % Tiles::kStepKeys == 0);
     arch::let_next_kernel_start();
-    const int team = blockIdx.x / args.params.cache.heads, kv_head = blockIdx.x % args.params.cache.heads;
+    const DecodeArguments args = given.knowing<Tiles::kIsPlain>();
+    const int team = int(blockIdx.x) / args.kv_heads, kv_head = int(blockIdx.x) % args.kv_heads;
     const bool reports = args.cut_tasks != nullptr && kv_head == 0 && threadIdx.x == 0;
     if (reports && !args.lists_by_sequence) args.cut_tasks[team].pieces = 0;
     DecodeSchedule<Tiles::kRows, Tiles::kStepKeys> schedule(args, team);
@@ -199,6 +219,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel
       attend_piece<Tiles>(args, piece, kv_head);
       if (reports && piece.number == 0)
         args.cut_tasks[args.lists_by_sequence ? piece.task.sequence : team] = piece.task;
+      arch::sync_lanes();  // or ptxas takes the whole loop for divergent
     }
     clear_unowned_tokens(args.params, Tiles::kThreads);
   } else {
@@ -208,20 +229,30 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel
 
 // In decode.cu.
 struct DecodeGrid {
-  int rows, step_keys, blocks;
+  int threads, rows, step_keys, steps_ahead, blocks;
 };
 DecodeArguments plan_decode(const DecodeParams& params, const DecodeGrid& grid, const Launch& launch);
 void merge_cut_tasks(const DecodeArguments& args, const Launch& launch);
 
+template <typename Tiles>
+void launch_decode_tiled(const DecodeArguments& args, const Launch& launch) {
+  launch_kernel<decode_kernel<Tiles>>(
+      {args.teams * args.kv_heads, Tiles::kThreads, arch::kDynamicSharedBytes<DecodeStorage<Tiles>>}, launch, args);
+}
+
 template <typename Stored, int kHeadDim>
 void launch_decode(const DecodeParams& params, const Launch& launch) {
   visit_family(device_facts(launch.device).family, [&](auto family) {
-    using Tiles = DecodeTiles<first_alike(arch::decode_shape, kHeadDim, decltype(family)::value), Stored, kHeadDim>;
-    const DecodeArguments args = plan_decode(params, {Tiles::kRows, Tiles::kStepKeys, Tiles::kBlocks}, launch);
-    launch_kernel<decode_kernel<Tiles>>(
-        {args.teams * params.cache.heads, Tiles::kThreads, arch::kDynamicSharedBytes<DecodeStorage<Tiles>>}, launch,
-        args);
-    if (args.cut_tasks != nullptr) merge_cut_tasks(args, launch);
+    constexpr auto kFamily = first_alike(arch::decode_shape, kHeadDim, decltype(family)::value);
+    using Tiles = DecodeTiles<kFamily, Stored, kHeadDim, false>;
+    const DecodeArguments args = plan_decode(
+        params, {Tiles::kThreads, Tiles::kRows, Tiles::kStepKeys, Tiles::kStepsAhead, Tiles::kBlocks}, launch);
+    if (args.is_plain) {
+      launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, true>>(args, launch);
+    } else {
+      launch_decode_tiled<Tiles>(args, launch);
+    }
+    if (args.piece_sums != nullptr && args.arrivals == nullptr) merge_cut_tasks(args, launch);
   });
 }
 

@@ -3,15 +3,26 @@
 #pragma once
 
 #include "portable/decode_schedule.cuh"
-#include "portable/shared_matrix.cuh"
 
 namespace attnmux::portable {
 
 template <typename Tiles>
 struct KeysAndValues {
-  using Matrix = SharedMatrix<Tiles::kWarpKeys, Tiles::kHeadDim * sizeof(typename Tiles::Entry) / 2>;
+  using Matrix = arch::StreamedMatrix<Tiles::kWarpKeys, Tiles::kHeadDim * sizeof(typename Tiles::Entry) / 2>;
 
-  Matrix key, value;
+  // 16-bit values that lie in columns stay so, since a product can take them as they are. Their row r holds column
+  // `column_in(r)`, which makes each tile of rows what `right_span` would have given.
+  static constexpr bool kKeepsColumns = !Tiles::kIsFp8 && !Tiles::kIsPlain;
+  using Columns = arch::StreamedMatrix<Tiles::kHeadDim, Tiles::kWarpKeys>;
+  static __device__ constexpr int column_in(unsigned row) {
+    return row / 32 * 32 + arch::span_column(row / 16 % 2, row % 16);
+  }
+
+  Matrix key;
+  union {
+    Matrix value;
+    std::conditional_t<kKeepsColumns, Columns, Matrix> value_columns;
+  };
 };
 
 template <typename Tiles>
@@ -26,6 +37,7 @@ class CacheLoader {
   static constexpr int kPanels = Tiles::kHeadDim / kRun / kRowLanes, kChunks = kKeys / kRowsAtOnce * kPanels;
   static constexpr int kColumnLanes = kKeys / kRun, kColumnsAtOnce = kLanes / kColumnLanes;
   static_assert(kKeys <= kLanes && kKeys % kRowsAtOnce == 0 && kChunks * kColumnsAtOnce == Tiles::kHeadDim);
+  static_assert(kColumnsAtOnce % kRun == 0);
   using Chunks = arch::StreamedChunks<kChunks>;
 
  public:
@@ -42,12 +54,14 @@ class CacheLoader {
     next_ = look_up(first + Tiles::kStepKeys);  // ahead of the copies, or it would queue behind them
     keys_ = values_ = {};                       // or the compiler keeps the last step's for the layouts that start none
     if (args_.key_layout == Layout::Rows) {
-      start_rows(keys_, buffer.key, cache.key, args_.key_run_stride, page, slot, first);
+      start_rows(keys_, buffer.key, cache.key, page, slot, first);
+    } else if (args_.key_layout == Layout::Runs) {
+      start_runs(buffer.key, cache.key, page, slot, first);
     }
     if (args_.value_layout == Layout::Rows) {
-      start_rows(values_, buffer.value, cache.value, args_.value_run_stride, page, slot, first);
+      start_rows(values_, buffer.value, cache.value, page, slot, first);
     } else if (args_.value_layout == Layout::Columns) {
-      start_columns(buffer.value, cache.value, page, slot, first);
+      start_columns(buffer, cache.value, page, slot, first);
     }
   }
 
@@ -56,13 +70,17 @@ class CacheLoader {
     const Cache& cache = args_.params.cache;
     if (args_.key_layout == Layout::Rows) {
       land(keys_, buffer.key);
+    } else if (args_.key_layout == Layout::Runs) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        keys_.land(chunk, buffer.key.at_run(arch::not_hoisted(arch::lane_index()), chunk));
     } else {
       gather(buffer.key, cache.key, first);
     }
     if (args_.value_layout == Layout::Rows) {
       land(values_, buffer.value);
     } else if (args_.value_layout == Layout::Columns) {
-      transpose(buffer.value, first);
+      finish_columns(buffer, first);
     } else {
       gather(buffer.value, cache.value, first);
     }
@@ -79,7 +97,7 @@ class CacheLoader {
     const Cache& cache = args_.params.cache;
     const int slot = clamped(first + arch::lane_index() % kKeys, slots_.begin, slots_.end - 1);
     if (cache.table.data == nullptr) return {{sequence_, 0}, slot};
-    const int column = unsigned(slot) / unsigned(cache.page_size);
+    const int column = slot / args_.page_size;
     return {Index::fetch(cache.table.at(sequence_, column), cache.table.type), slot - column * cache.page_size};
   }
 
@@ -93,32 +111,36 @@ class CacheLoader {
 
   // The row that another lane has looked up.
   __device__ __forceinline__ const char* row_of_lane(const Array<4>& entries, int page, int slot, int lane) const {
-    const int64_t own = page * entries.strides[0] + slot * entries.strides[1];
-    return entries.data + kv_head_ * entries.strides[2] + from_lane(own, lane);
+    const int64_t own = page * entries.strides[0] + slot * entries.strides[1] + kv_head_ * entries.strides[2];
+    return entries.data + from_lane(own, lane);
   }
 
   static __device__ __forceinline__ uint16_t* place_of(Matrix& matrix, int chunk) {
-    const int lane = arch::lane_index();
-    const auto own = matrix.from(lane / kRowLanes, lane % kRowLanes * 8);
-    return own.at(chunk / kPanels * kRowsAtOnce, chunk % kPanels * kRowLanes * 8);
+    const unsigned lane = Tiles::kIsPlain ? arch::lane_index() : arch::not_hoisted(arch::lane_index());
+    return matrix.at(lane / kRowLanes, lane % kRowLanes * 8, chunk / kPanels * kRowsAtOnce,
+                     chunk % kPanels * kRowLanes * 8);
   }
 
-  static __device__ __forceinline__ Entry& entry_at(Matrix& matrix, int key, int column) {
-    return reinterpret_cast<Entry*>(matrix.from(key).corner)[column];
+  // The second key and column are constants.
+  static __device__ __forceinline__ Entry* entry_at(Matrix& matrix, unsigned lane_key, unsigned lane_column,
+                                                    int key = 0, int column = 0) {
+    return reinterpret_cast<Entry*>(matrix.at(lane_key, lane_column / kRun * 8, key, column / kRun * 8)) +
+           lane_column % kRun;
   }
 
-  __device__ __forceinline__ void start_rows(Chunks& chunks, Matrix& matrix, const CacheSide& side, int64_t run_stride,
-                                             int page, int slot, int first) const {
+  __device__ __forceinline__ void start_rows(Chunks& chunks, Matrix& matrix, const CacheSide& side, int page, int slot,
+                                             int first) const {
     const int lane = arch::not_hoisted(arch::lane_index()), own_run = unsigned(lane) % kRowLanes;
 #pragma unroll
     for (int round = 0; round < kChunks / kPanels; ++round) {
       const int key = round * kRowsAtOnce + unsigned(lane) / kRowLanes;
-      const char* source = row_of_lane(side.entries, page, slot, key) + own_run * run_stride;
+      const char* source = row_of_lane(side.entries, page, slot, key) + own_run * 16;
+      arch::hide_origin(source);  // or each panel gets an address of its own
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const int chunk = round * kPanels + panel;
         const bool is_real = is_in_piece(first + key) & ((own_run + panel * kRowLanes) * kRun < side.width);
-        chunks.start(chunk, place_of(matrix, chunk), source + panel * kRowLanes * run_stride, is_real, policy_);
+        chunks.start(chunk, place_of(matrix, chunk), source + panel * kRowLanes * 16, is_real, policy_);
       }
     }
   }
@@ -128,21 +150,47 @@ class CacheLoader {
     for (int chunk = 0; chunk < kChunks; ++chunk) chunks.land(chunk, place_of(matrix, chunk));
   }
 
-  // A lane takes the same run of keys from every few columns. The page size is a multiple of a run.
-  __device__ __forceinline__ void start_columns(Matrix& matrix, const CacheSide& side, int page, int slot, int first) {
+  // A lane takes runs of the key that it has looked up, since the same run of neighbouring keys lies together.
+  __device__ __forceinline__ void start_runs(Matrix& matrix, const CacheSide& side, int page, int slot, int first) {
+    constexpr int kRunsAtOnce = kLanes / kKeys;
     const unsigned lane = arch::not_hoisted(arch::lane_index());
-    const int key = lane % kColumnLanes * kRun, own_column = lane / kColumnLanes;
-    const bool is_used = first + key < slots_.end && first + key + kRun > slots_.begin;
-    const char* source = row_of_lane(side.entries, page, slot & -kRun, key) + own_column * side.entries.strides[3];
+    const int own_run = lane / kKeys, width = is_in_piece(first + lane % kKeys) ? side.width : 0;
+    const char* source = side.entries.at(page, slot, kv_head_) + own_run * side.group_stride;
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk, source += kColumnsAtOnce * side.entries.strides[3]) {
-      values_.start(chunk, place_of(matrix, chunk), source,
-                    is_used & (own_column + chunk * kColumnsAtOnce < side.width), policy_);
+    for (int chunk = 0; chunk < kChunks; ++chunk, source += kRunsAtOnce * side.group_stride) {
+      keys_.start(chunk, matrix.at_run(lane, chunk), source, (own_run + chunk * kRunsAtOnce) * kRun < width, policy_);
     }
   }
 
-  __device__ __forceinline__ void transpose(Matrix& matrix, int first) const {
+  static __device__ __forceinline__ uint16_t* place_of_column(Buffer& buffer, int chunk) {
+    if constexpr (!Buffer::kKeepsColumns) return place_of(buffer.value, chunk);
+    const unsigned lane = arch::not_hoisted(arch::lane_index());
+    return buffer.value_columns.at(lane / kColumnLanes, lane % kColumnLanes * 8, chunk * kColumnsAtOnce, 0);
+  }
+
+  // A lane takes the same run of keys from every few columns. The page size is a multiple of a run.
+  __device__ __forceinline__ void start_columns(Buffer& buffer, const CacheSide& side, int page, int slot, int first) {
+    const auto column_in = [](int row) { return Buffer::kKeepsColumns ? Buffer::column_in(row) : row; };
+    const unsigned lane = arch::not_hoisted(arch::lane_index());
+    const int key = lane % kColumnLanes * kRun, own_column = column_in(lane / kColumnLanes);
+    const bool is_used = first + key < slots_.end && first + key + kRun > slots_.begin;
+    const char* source = row_of_lane(side.entries, page, slot & -kRun, key) + own_column * side.entries.strides[3];
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int column = column_in(chunk * kColumnsAtOnce);
+      values_.start(chunk, place_of_column(buffer, chunk), source + column * side.entries.strides[3],
+                    is_used & (own_column + column < side.width), policy_);
+    }
+  }
+
+  // Clears the slots outside the piece, and turns fp8 columns into rows.
+  __device__ __forceinline__ void finish_columns(Buffer& buffer, int first) const {
     constexpr int kBits = 8 * sizeof(Entry), kInWord = kRun / 4;
+    if constexpr (Buffer::kKeepsColumns) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) values_.land(chunk, place_of_column(buffer, chunk));
+      if (first >= slots_.begin && first + kKeys <= slots_.end) return;
+    }
     const unsigned lane = arch::not_hoisted(arch::lane_index());
     const int key = lane % kColumnLanes * kRun, own_column = lane / kColumnLanes;
     uint32_t kept[4] = {};
@@ -152,15 +200,21 @@ class CacheLoader {
     }
     uint4 taken[kChunks];
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) taken[chunk] = values_.take(chunk, place_of(matrix, chunk));
+    for (int chunk = 0; chunk < kChunks; ++chunk) taken[chunk] = values_.take(chunk, place_of_column(buffer, chunk));
     arch::sync_lanes();
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const uint4 run = taken[chunk];
       const uint32_t words[4] = {run.x & kept[0], run.y & kept[1], run.z & kept[2], run.w & kept[3]};
+      if constexpr (Buffer::kKeepsColumns) {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        entry_at(matrix, key + i, own_column + chunk * kColumnsAtOnce) = words[i / kInWord] >> i % kInWord * kBits;
+        for (int i = 0; i < 4; ++i) reinterpret_cast<uint32_t*>(place_of_column(buffer, chunk))[i] = words[i];
+      } else {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          *entry_at(buffer.value, key, own_column, i, chunk * kColumnsAtOnce) =
+              words[i / kInWord] >> i % kInWord * kBits;
+        }
       }
     }
   }
@@ -178,7 +232,7 @@ class CacheLoader {
       for (int i = 0; i < 4; ++i)
         entries[i] = batch + i < width ? *reinterpret_cast<const Entry*>(row.at(batch + i)) : 0;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) entry_at(matrix, key, batch + i) = entries[i];
+      for (int i = 0; i < 4; ++i) entry_at(matrix, key, batch)[i] = entries[i];
     }
   }
 

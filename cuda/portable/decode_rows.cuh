@@ -13,7 +13,7 @@ struct RowOwner {
 
   static __device__ __forceinline__ RowOwner of(const DecodeArguments& args, const CutTask& task, int kv_head,
                                                 int row) {
-    const int query = unsigned(task.first_row + row) / unsigned(args.group);
+    const int query = (task.first_row + row) / args.group;
     return {query, (kv_head - query) * args.group + task.first_row + row};
   }
 };
@@ -33,12 +33,19 @@ struct Partial {
     reinterpret_cast<float4*>(target)[1] = {sums[4], sums[5], sums[6], sums[7]};
   }
 
-  __device__ __forceinline__ void add(const Partial& other) {
-    const float largest = fmaxf(softmax.largest, other.softmax.largest);
-    const float own = exp_of(softmax.largest - largest), others = exp_of(other.softmax.largest - largest);
-    softmax = {largest, softmax.total * own + other.softmax.total * others};
+  template <int kCount>
+  static __device__ __forceinline__ Partial sum_of(const Partial (&parts)[kCount]) {
+    Partial sum;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] = sums[i] * own + other.sums[i] * others;
+    for (int part = 0; part < kCount; ++part) sum.softmax.largest = fmaxf(sum.softmax.largest, parts[part].softmax.largest);
+#pragma unroll
+    for (int part = 0; part < kCount; ++part) {
+      const float weight = exp_of(parts[part].softmax.largest - sum.softmax.largest);
+      sum.softmax.total = fmaf(parts[part].softmax.total, weight, sum.softmax.total);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sum.sums[i] = fmaf(parts[part].sums[i], weight, sum.sums[i]);
+    }
+    return sum;
   }
 
   __device__ __forceinline__ Eight normalised(float scale) const {
@@ -50,29 +57,74 @@ struct Partial {
   }
 };
 
-__device__ __forceinline__ void write_result(const DecodeParams& params, int sequence, int token, int head, int column,
-                                             const Partial& result, float value_scale) {
-  Row::of(params.out, params.cache.value.width, sequence, token, head).store(column, result.normalised(value_scale));
-  if (column > 0 || params.lse.data == nullptr) return;
-  const auto [largest, total] = result.softmax;
-  const RowStats stats{total == 0.f ? 0.f : largest, arch::log2(total) * (1.f / kLog2OfE)};
-  float* target = &fp32_at(params.lse, sequence, token, head);
-  target[0] = params.lse_is_stats ? stats.offset : stats.offset + stats.log_sum;
-  if (params.lse_is_stats) target[1] = stats.log_sum;
-}
-
-// For a row that has met all its keys.
-__device__ __forceinline__ void finish_row(const DecodeArguments& args, const CutTask& task, int kv_head, int row,
-                                           int column, Partial result) {
-  const DecodeParams& params = args.params;
-  const auto [query, head] = RowOwner::of(args, task, kv_head, row);
-  if (built::kSinks && params.sinks.data != nullptr) {
-    const float sink = float_at(params.sinks, head);
-    result.add({{sink, 1.f}});
+// Where the pieces of a cut task leave eight columns of a row. The pieces lie side by side, as the merge reads them.
+// With equal shares, a team has a place for the task that it begins, and another for the one that it goes on with.
+class PiecePlaces {
+ public:
+  __device__ __forceinline__ PiecePlaces(const DecodeArguments& args, const CutTask& task, int kv_head, int row,
+                                         int column) {
+    int64_t line = int64_t(kv_head) * args.tile_rows + row;
+    int width = 2 * args.teams, start = task.team;
+    first_ = args.teams;
+    if (args.splits > 0) {
+      const Batch& batch = args.params.batch;
+      const int64_t token = (batch.offsets.data == nullptr ? task.sequence * batch.tokens : 0) + task.first_token;
+      line = (token * args.group + task.first_row + row) * args.kv_heads + kv_head;
+      width = args.splits, start = first_ = 0;
+    }
+    softmax_ = args.piece_softmax + line * width + start;
+    sums_ = args.piece_sums + ((line * args.chunks + column / 8) * width + start) * 8;
   }
-  write_result(params, task.sequence, task.first_token + query, head, column, result,
-               scale_of(params.cache.value, kv_head));
-}
+
+  __device__ __forceinline__ Partial load(int piece) const {
+    return Partial::load(softmax_[place_of(piece)], sums_ + place_of(piece) * 8);
+  }
+
+  __device__ __forceinline__ void store(int piece, const Partial& partial, bool with_softmax) const {
+    partial.store_sums(sums_ + place_of(piece) * 8);
+    if (with_softmax) softmax_[place_of(piece)] = partial.softmax;
+  }
+
+ private:
+  __device__ __forceinline__ int place_of(int piece) const { return piece == 0 ? first_ : piece; }
+
+  Softmax* softmax_;
+  float* sums_;
+  int first_;
+};
+
+// All that writing a row's result takes, found ahead of it.
+struct RowEnd {
+  Row out;
+  float* lse;  // null if nobody wants it
+  float value_scale = 0.f, sink = -INFINITY;
+
+  static __device__ __forceinline__ RowEnd at(const DecodeParams& params, int sequence, int token, int head) {
+    return {Row::of(params.out, params.cache.value.width, sequence, token, head),
+            params.lse.data == nullptr ? nullptr : &fp32_at(params.lse, sequence, token, head)};
+  }
+
+  static __device__ __forceinline__ RowEnd of(const DecodeArguments& args, const CutTask& task, int kv_head, int row) {
+    const DecodeParams& params = args.params;
+    const auto [query, head] = RowOwner::of(args, task, kv_head, row);
+    RowEnd end = at(params, task.sequence, task.first_token + query, head);
+    end.out = end.out.plain_if(args.is_plain);
+    end.value_scale = scale_of(params.cache.value, kv_head);
+    if (built::kSinks && params.sinks.data != nullptr) end.sink = float_at(params.sinks, head);
+    return end;
+  }
+
+  // For a row that has met all its keys.
+  __device__ __forceinline__ void write(const DecodeParams& params, int column, Partial result) const {
+    if (sink != -INFINITY) result = Partial::sum_of({result, {{sink, 1.f}}});
+    out.store(column, result.normalised(value_scale));
+    if (column > 0 || lse == nullptr) return;
+    const auto [largest, total] = result.softmax;
+    const RowStats stats{total == 0.f ? 0.f : largest, arch::log2(total) * (1.f / kLog2OfE)};
+    lse[0] = params.lse_is_stats ? stats.offset : stats.offset + stats.log_sum;
+    if (params.lse_is_stats) lse[1] = stats.log_sum;
+  }
+};
 
 __device__ __forceinline__ void write_partition(const DecodeArguments& args, const Piece& piece, int kv_head, int row,
                                                 int column, const Partial& result) {
@@ -98,7 +150,7 @@ __device__ __forceinline__ void clear_unowned_tokens(const DecodeParams& params,
 #pragma unroll 1
     for (int head = threadIdx.x; head < params.heads; head += threads) {
 #pragma unroll 1
-      for (int chunk = 0; chunk < chunks; ++chunk) write_result(params, 0, token, head, chunk * 8, {}, 0.f);
+      for (int chunk = 0; chunk < chunks; ++chunk) RowEnd::at(params, 0, token, head).write(params, chunk * 8, {});
     }
   }
 }

@@ -4,64 +4,22 @@
 // end to end, each as long as its cost, and cut into equal shares, one for each team. A team is one block for each KV
 // head, so that neighbouring heads are read together. The part of a task in one share is a piece.
 //
-// A task costs its steps of keys and one more, read from the lengths on the device. With a fixed number of splits it
-// costs that number and a share is 1, so where a task is cut depends on nothing but its own sequence.
+// A task costs its steps of keys and kTaskCost more, read from the lengths on the device. With a fixed number of splits
+// it costs that number and a share is 1, so how a task is cut depends on nothing but its own sequence.
 #pragma once
 
 #include "portable/arrays.cuh"
+#include "portable/decode_arguments.h"
 
 namespace attnmux::portable {
 
-constexpr int kLeastShare = 2;
-constexpr int kBriefSteps = 24;  // for every block: a few times the size of L2 in all
-
-// A task that was cut, as the team with its first piece leaves it for the merge. The other pieces are the next teams'.
-struct CutTask {
-  int pieces;  // below 2 there is nothing to merge
-  int team, sequence, first_token, first_row, rows;
-};
-
-// What a piece leaves of one row, beside its sums of values.
-struct alignas(8) Softmax {
-  float largest, total;
-};
-
-// How a cache's rows lie in memory.
-enum class Layout {
-  Rows,       // in aligned runs of 16 bytes along the width
-  Columns,    // in such runs along the slots of a page; for values only
-  Scattered,  // in any other way
-};
-
-struct DecodeArguments {
-  DecodeParams params;
-  Layout key_layout, value_layout;
-  int64_t key_run_stride, value_run_stride;  // for Layout::Rows
-  int group;                                 // query heads for each KV head
-  int teams;
-  int splits;              // 0 for equal shares
-  int tile_rows;           // the most that a task has
-  CutTask* cut_tasks;      // for each team; null if no task can be cut
-  bool lists_by_sequence;  // `cut_tasks` is for each sequence instead, since those are fewer and each is one task
-  Softmax* piece_softmax;
-  float* piece_sums;
-  int piece_width;
-
-  // Where a piece of a cut task leaves a row. With equal shares, a team has a place for each end of its share.
-  __device__ __forceinline__ int64_t place_of(const CutTask& task, int kv_head, int row, int piece) const {
-    if (splits == 0)
-      return (int64_t(2 * (task.team + piece) + (piece == 0)) * params.cache.heads + kv_head) * tile_rows + row;
-    const int64_t sequence_tokens = params.batch.offsets.data == nullptr ? task.sequence * params.batch.tokens : 0;
-    const int64_t first = ((sequence_tokens + task.first_token) * group + task.first_row + row) * params.cache.heads;
-    return (first + kv_head) * splits + piece;
-  }
-};
+constexpr int kTaskCost = 2, kLeastShare = 2;  // in steps
+constexpr int kStepCost = 8;  // shares are rounded to a fraction of a step, or the last would fall far short
 
 struct Piece {
   CutTask task;
-  int number;          // among the task's pieces; only the first knows their count
-  bool is_whole;       // it is the only one
-  bool is_brief;       // and so is all that the block reads
+  int number;          // among the task's pieces
+  bool is_brief;       // the call's whole stream, judged by this block's part
   Range slots;         // of its keys
   int first_diagonal;  // the slot on the diagonal of the sequence's first query
   int length;
@@ -75,7 +33,9 @@ class DecodeSchedule {
     const DecodeParams& params = args.params;
     const bool are_alike = params.batch.offsets.data == nullptr && params.gathered == nullptr &&
                            (args.splits || params.cache.lengths.data == nullptr);
-    if (are_alike || params.batch.sequences == 1) {
+    if (args.is_regular) {
+      sequence_ = team / args.splits;
+    } else if (are_alike || params.batch.sequences == 1) {
       const int64_t cost = read(0).cost();
       take_share(cost * params.batch.sequences);
       sequence_ = params.batch.sequences == 1 ? 0 : uint64_t(position_) / uint64_t(cost);
@@ -86,6 +46,7 @@ class DecodeSchedule {
   }
 
   __device__ __forceinline__ bool next(Piece& piece) {
+    if (args_.is_regular) return sequence_ >= 0 && take_regular(piece);
     while (position_ < end_ && sequence_ < args_.params.batch.sequences) {
       const Sequence sequence = read(sequence_);
       const int64_t offset = position_ - sequence_start_;
@@ -119,25 +80,29 @@ class DecodeSchedule {
     return int64_t(move(int(value >> 32))) << 32 | uint32_t(move(int(value)));
   }
 
+  __device__ __forceinline__ int first_diagonal_of(const Sequence& sequence) const {
+    return args_.params.bottom_right ? sequence.slots.end - sequence.tokens.size() : sequence.slots.begin;
+  }
+
   __device__ __forceinline__ Sequence read(int index) const {
     const DecodeParams& params = args_.params;
     Sequence sequence{tokens_of(params.batch, index), slots_of(params, index)};
-    const Range& slots = sequence.slots;
     if (params.gathered != nullptr && params.gathered[index + 1] > params.gathered[index]) sequence.tokens = {0, 0};
     sequence.rows = sequence.tokens.size() * args_.group;
-    sequence.first_diagonal = params.bottom_right ? slots.end - sequence.tokens.size() : slots.begin;
-    sequence.tiles = ceil_div<unsigned>(sequence.rows, kRows);
+    sequence.first_diagonal = first_diagonal_of(sequence);
+    sequence.tiles = args_.is_plain ? 1 : ceil_div<unsigned>(sequence.rows, kRows);
     sequence.tile_cost = args_.splits;
     if (args_.splits == 0)
-      sequence.tile_cost = slots_seen(sequence, (sequence.tiles - 1) / 2).blocks(kStepKeys).size() + 1;
+      sequence.tile_cost =
+          (slots_seen(sequence, (sequence.tiles - 1) / 2).blocks(kStepKeys).size() + kTaskCost) * kStepCost;
     return sequence;
   }
 
   __device__ __forceinline__ Range slots_seen(const Sequence& sequence, int tile) const {
     int first = 0, last = sequence.tokens.size() - 1;
     if (sequence.tiles > 1) {
-      first = unsigned(tile * kRows) / args_.group;
-      last = smaller(unsigned(tile * kRows + kRows - 1) / args_.group, last);
+      first = tile * kRows / args_.group;
+      last = smaller((tile * kRows + kRows - 1) / args_.group, last);
     }
     return {larger(sequence.first_diagonal + first - args_.params.left, sequence.slots.begin),
             smaller(sequence.first_diagonal + last + args_.params.right + 1, sequence.slots.end)};
@@ -145,7 +110,7 @@ class DecodeSchedule {
 
   __device__ __forceinline__ void take_share(int64_t total) {
     const int64_t even = args_.splits ? 1 : ceil_div<uint64_t>(total, args_.teams);
-    const int64_t share = args_.splits || even > kLeastShare ? even : kLeastShare;
+    const int64_t share = args_.splits || even > kLeastShare * kStepCost ? even : kLeastShare * kStepCost;
     share_ = narrowed(share);
     position_ = team_ * share;
     end_ = position_ + share < total ? position_ + share : total;
@@ -174,6 +139,18 @@ class DecodeSchedule {
     }
   }
 
+  // Short calls are mostly latency, so this way to a piece has no division and no search.
+  __device__ __forceinline__ bool take_regular(Piece& piece) {
+    Sequence sequence{{0, args_.params.batch.tokens}, slots_of(args_.params, sequence_), args_.tile_rows};
+    sequence.first_diagonal = first_diagonal_of(sequence), sequence.tiles = 1;
+    piece.task = args_.regular_task(sequence_);
+    piece.number = team_ - piece.task.team;
+    const Range seen = slots_seen(sequence, 0);
+    describe(piece, sequence, seen, split_of(seen, piece.number));
+    sequence_ = -1;
+    return true;
+  }
+
   // Describes the piece that has this part of a task's cost. False if nobody waits for it.
   __device__ __forceinline__ bool cut(Piece& piece, const Sequence& sequence, int tile, Range part) const {
     const Range seen = slots_seen(sequence, tile), steps = seen.blocks(kStepKeys);
@@ -181,29 +158,44 @@ class DecodeSchedule {
       return (steps.begin + int(float(cost) / float(sequence.tile_cost) * float(steps.size()))) * kStepKeys;
     };
     Range slots{slot_at(part.begin), slot_at(part.end)};
-    int pieces = 1 + ceil_div<unsigned>(sequence.tile_cost - part.end, share_);
-    if (const int most = args_.params.partitions.count; most > 0) {
-      pieces = clamped(ceil_div(seen.end, Partitions::kKeys), 1, most);
+    const int number = ceil_div<unsigned>(part.begin, share_);
+    int pieces = number + 1 + ceil_div<unsigned>(sequence.tile_cost - part.end, share_);
+    const int most_partitions = args_.params.partitions.count;
+    if (most_partitions > 0) {
+      pieces = clamped(ceil_div(seen.end, Partitions::kKeys), 1, most_partitions);
       slots = {part.begin * Partitions::kKeys, part.end == pieces ? seen.end : part.end * Partitions::kKeys};
       if (part.begin >= pieces) return false;
+    } else if (args_.splits > 0) {
+      slots = split_of(seen, part.begin);
     }
     const auto same = arch::uniform;
     const int rows = smaller(sequence.rows - tile * kRows, kRows);
-    piece.number = same(ceil_div<unsigned>(part.begin, share_));
+    piece.number = same(number);
     piece.task = {same(pieces), team_ - piece.number, sequence_, same(sequence.tokens.begin), same(tile * kRows),
                   same(rows)};
-    piece.is_whole = piece.number == 0 && piece.task.pieces == 1;
+    describe(piece, sequence, seen, slots);
+    return true;
+  }
+
+  __device__ __forceinline__ Range split_of(Range seen, int number) const {
+    const Range steps = seen.blocks(kStepKeys);
+    const int each = (steps.size() + args_.splits - 1) / args_.splits, first = steps.begin + number * each;
+    return {first * kStepKeys, (first + each) * kStepKeys};
+  }
+
+  // Completes a piece that has its task and its number.
+  __device__ __forceinline__ void describe(Piece& piece, const Sequence& sequence, Range seen, Range slots) const {
+    const auto same = arch::uniform;
     piece.slots = {same(larger(slots.begin, seen.begin)), same(smaller(slots.end, seen.end))};
-    piece.is_brief = same(larger(share_, piece.slots.size() / kStepKeys)) <= kBriefSteps;
+    piece.is_brief = same(larger(share_ / kStepCost, piece.slots.size() / kStepKeys)) <= args_.brief_steps;
     piece.first_diagonal = same(sequence.first_diagonal);
     piece.length = same(sequence.slots.end);
-    return true;
   }
 
   const DecodeArguments& args_;
   const int team_;
-  int64_t position_, end_, sequence_start_;
-  int sequence_, share_;
+  int64_t position_ = 0, end_ = 0, sequence_start_ = 0;
+  int sequence_, share_ = 1;
 };
 
 }  // namespace attnmux::portable

@@ -16,7 +16,10 @@ class WarpAttention {
   using Matrix = typename KeysAndValues<Tiles>::Matrix;
   using Scores = Sums<16, Tiles::kWarpKeys>;
   using Map = OwnQueries<Scores>;
-  static constexpr int kSlots = Tile::kOwnSlots, kParities = Tiles::kIsFp8 ? 2 : 1;
+  // A lane's slots past these hold rows that a plain call never has.
+  static constexpr int kSlots =
+      Tiles::kIsPlain && Tile::own_offset(Tile::kOwnSlots - 1) >= kMostPlainRows ? 1 : Tile::kOwnSlots;
+  static constexpr int kParities = Tiles::kIsFp8 ? 2 : 1;
   static constexpr int kSpans = Matrix::kColumns / kSpanColumns, kSteps = Matrix::kColumns / arch::kDepth;
 
  public:
@@ -44,7 +47,15 @@ class WarpAttention {
     float decay[kSlots];
     exponentiate(scores.values, decay);
     const auto weights = rounded<Element>(scores);
-    with_widening([&](auto widen) { add_values(weights, decay, buffer.value, widen); });
+    if (KeysAndValues<Tiles>::kKeepsColumns && args_.value_layout == Layout::Columns) {
+      const auto load = [&](int key, int column, arch::Operand(&span)[2]) {
+#pragma unroll
+        for (int tile = 0; tile < 2; ++tile) span[tile] = buffer.value_columns.right(column + tile * 16, key);
+      };
+      return add_values(weights, decay, load, Widening<Scalar::Float16>());
+    }
+    const auto load = [&](int key, int column, arch::Operand(&span)[2]) { buffer.value.right_span(key, column, span); };
+    with_widening([&](auto widen) { add_values(weights, decay, load, widen); });
   }
 
   // Leaves the rows that exist in shared memory.
@@ -109,7 +120,7 @@ class WarpAttention {
   }
 
   template <typename Left, typename Widen>
-  static __device__ __forceinline__ void multiply_keys(Scores& scores, const Left& queries, Matrix& keys, Widen widen) {
+  __device__ __forceinline__ void multiply_keys(Scores& scores, const Left& queries, Matrix& keys, Widen widen) const {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       arch::Operand lefts[kParities];
@@ -117,7 +128,9 @@ class WarpAttention {
       for (int parity = 0; parity < kParities; ++parity) lefts[parity] = queries(0, parity * kSteps + step);
 #pragma unroll
       for (int tile = 0; tile < Scores::kInnerTiles; ++tile) {
-        const arch::Operand raw = arch::load_right<Matrix::kPitch>(keys.from(tile * 16, step * arch::kDepth).corner);
+        const int row = tile * 16, column = step * arch::kDepth;
+        const arch::Operand raw =
+            args_.key_layout == Layout::Runs ? keys.right_of_runs(row, column) : keys.right(row, column);
 #pragma unroll
         for (int parity = 0; parity < kParities; ++parity) {
           arch::multiply_tile<Element>(scores.tile(0, tile), lefts[parity], widen(raw, parity));
@@ -131,13 +144,14 @@ class WarpAttention {
   __device__ __forceinline__ void change(float (&scores)[Map::kValues], int lane_slot) const {
     const DecodeParams& params = args_.params;
 #pragma unroll
-    for (int i = 0; i < Map::kValues; ++i) scores[i] *= scale_[Map::query_slot(i)];
+    for (int i = 0; i < Map::kValues; ++i)
+      scores[i] = Map::query_slot(i) < kSlots ? scores[i] * scale_[Map::query_slot(i)] : 0.f;
     if (built::kSoftcap && params.cap != 0.f) {
       const float inverse = 1.f / params.cap;
 #pragma unroll
       for (int i = 0; i < Map::kValues; ++i) scores[i] = params.cap * tanhf(scores[i] * inverse);
     }
-    if (built::kAlibi && params.slopes.data != nullptr) {
+    if (built::kAlibi && !Tiles::kIsPlain && params.slopes.data != nullptr) {
 #pragma unroll
       for (int i = 0; i < Map::kValues; ++i) {
         const int slot = Map::query_slot(i);
@@ -155,7 +169,7 @@ class WarpAttention {
     }
 #pragma unroll
     for (int i = 0; i < Map::kValues; ++i) {
-      if (!(kept[Map::query_slot(i)] & 1u << Map::key_offset(i))) scores[i] = -INFINITY;
+      if (Map::query_slot(i) < kSlots && !(kept[Map::query_slot(i)] & 1u << Map::key_offset(i))) scores[i] = -INFINITY;
     }
     arch::pin(scores);  // or a fused multiply-add would subtract the rounded maximum from an unrounded score
   }
@@ -197,8 +211,8 @@ class WarpAttention {
   }
 
   // Each product starts from zero and is added in fp32, so no length shows the matrix unit's rounding toward zero.
-  template <typename Left, typename Widen>
-  __device__ __forceinline__ void add_values(const Left& weights, const float (&decay)[kSlots], Matrix& values,
+  template <typename Left, typename Load, typename Widen>
+  __device__ __forceinline__ void add_values(const Left& weights, const float (&decay)[kSlots], Load load_span,
                                              Widen widen) {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
@@ -206,7 +220,7 @@ class WarpAttention {
 #pragma unroll
       for (int step = 0; step < Tiles::kWarpKeys / arch::kDepth; ++step) {
         arch::Operand raw[2];
-        arch::load_right_span<Matrix::kPitch>(values.from(step * arch::kDepth, span * kSpanColumns).corner, raw);
+        load_span(step * arch::kDepth, span * kSpanColumns, raw);
 #pragma unroll
         for (int tile = 0; tile < kParities * 2; ++tile) {
           arch::multiply_tile<Element>(fresh[tile], weights(0, step), widen(raw[tile % 2], tile / 2));
@@ -216,7 +230,9 @@ class WarpAttention {
       for (int tile = 0; tile < kParities * 2; ++tile) {
         auto& sums = sums_[span * kParities * 2 + tile];
 #pragma unroll
-        for (int i = 0; i < Tile::kValues; ++i) sums[i] = fmaf(sums[i], decay[Tile::own_slot(i)], fresh[tile][i]);
+        for (int i = 0; i < Tile::kValues; ++i) {
+          if (Tile::own_slot(i) < kSlots) sums[i] = fmaf(sums[i], decay[Tile::own_slot(i)], fresh[tile][i]);
+        }
         arch::end_product(sums);
       }
     }

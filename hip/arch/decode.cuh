@@ -19,6 +19,19 @@ constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
 
 constexpr bool chains_kernels(Family) { return false; }
 
+__device__ __forceinline__ uint64_t read_word(const uint64_t* word) {
+  return __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+__device__ __forceinline__ void replace_word(uint64_t* word, uint64_t expected, uint64_t value) {
+  __hip_atomic_compare_exchange_strong(word, &expected, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED,
+                                       __HIP_MEMORY_SCOPE_AGENT);
+}
+
+__device__ __forceinline__ uint64_t count_word_up(uint64_t* word) {
+  return __hip_atomic_fetch_add(word, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
+}
+
 __device__ __forceinline__ void sync_lanes() { __builtin_amdgcn_wave_barrier(); }
 
 template <int kBranch>
@@ -42,6 +55,33 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
 
 constexpr bool kWidensE4M3 = false;
 __device__ uint32_t widen_e4m3(uint32_t four, bool takes_odd);
+
+template <int kRows, int kColumnCount>
+class alignas(16) StreamedMatrix {
+ public:
+  static constexpr int kColumns = kColumnCount;
+
+  __device__ __forceinline__ uint16_t* at(int lane_row, int lane_column, int row, int column) {
+    return elements_ + (lane_row * kPitch + lane_column) + (row * kPitch + column);
+  }
+
+  __device__ __forceinline__ Operand right(int row, int column) { return load_right<kPitch>(at(0, 0, row, column)); }
+
+  __device__ __forceinline__ uint16_t* at_run(unsigned lane, int chunk) {
+    return at(lane % kRows, lane / kRows * 8, 0, chunk * (kWarpSize / kRows) * 8);
+  }
+
+  __device__ __forceinline__ Operand right_of_runs(int row, int column) { return right(row, column); }
+
+  __device__ __forceinline__ void right_span(int row, int column, Operand (&right)[2]) {
+    load_right_span<kPitch>(at(0, 0, row, column), right);
+  }
+
+ private:
+  static constexpr int kPitch = kColumns + kRowPadding;
+
+  uint16_t elements_[kRows * kPitch];
+};
 
 constexpr bool kStreamsThroughRegisters = true;
 

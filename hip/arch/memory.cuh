@@ -19,7 +19,8 @@ __device__ __forceinline__ Storage& block_storage() {
 }
 
 // Clang needs no such hint, and would lose track of the address space.
-__device__ __forceinline__ void hide_origin(const uint16_t*&) {}
+template <typename Value>
+__device__ __forceinline__ void hide_origin(const Value*&) {}
 
 // Chunks wait in registers between `start` and `finish`, unless there are too many of them for that.
 template <int kChunks>

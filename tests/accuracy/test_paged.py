@@ -1,6 +1,7 @@
 """`paged_attention` against the accuracy rule. tests/rocm runs the same functions under emulation."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -159,3 +160,15 @@ def test_wrong_indices_are_clamped(server, monkeypatch):
 def test_more_sequences_than_a_warp_has_lanes(server):
     lengths = [400 if index % 23 == 5 else index % 3 for index in range(70)]
     check_paged(server, queries(server, 70, 1, 2, 16), Paged(server.device, lengths, kv_heads=1, head_dim=16))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_batches(server, seed):
+    pick = random.Random(seed).choice
+    kv_heads, group, count = pick([1, 2, 3]), pick([1, 4, 7, 8, 9]), pick([1, 1, 2])
+    lengths = [pick([0, 1, 63, 64, 300, 517]) for _ in range(pick([1, 2, 5]))]
+    head_dim, dtype = pick([24, 64, 128, 136]), pick([torch.bfloat16, torch.float16])
+    cache = Paged(server.device, lengths, page=pick([1, 3, 16, 200]), kv_heads=kv_heads, head_dim=head_dim, dtype=dtype)
+    query = queries(server, len(lengths), count, kv_heads * group, head_dim, dtype=dtype, std=4)
+    keywords = {"num_splits": pick([None, None, 2, 7]), "window": pick([None, (100, 0)])}
+    check_paged(server, query, cache, sinks=pick([None, query[0, 0, :, 0]]), **keywords)

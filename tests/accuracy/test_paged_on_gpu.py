@@ -35,6 +35,20 @@ def test_a_captured_step_follows_the_lengths_the_offsets_and_the_table(backend):
             check_sequence(query[span], cache.keys[source][:length], cache.values[source][:length], out[span], None)
 
 
+def test_a_captured_decode_is_cut_anew_at_each_replay(server):
+    cache = Paged("cuda", [5000, 3000, 700])
+    query = normal(3, 1, 8, 64, dtype=torch.bfloat16, device="cuda", std=4)
+    server.attend(query, *cache.arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = server.attend(query, *cache.arguments)
+    for lengths in ([5000, 3000, 700], [5000, 3000, 700], [4999, 0, 1], [1, 2900, 650]):
+        cache.seq_lens.copy_(torch.tensor(lengths))
+        out.fill_(torch.nan)
+        graph.replay()
+        for index, length in enumerate(lengths):
+            check_sequence(query[index], cache.keys[index][:length], cache.values[index][:length], out[index], None)
+
+
 def test_a_page_past_four_gigabytes(server):
     key_cache = torch.empty(65537, 16, 32, 64, dtype=torch.bfloat16, device="cuda")
     query, key = normal(2, 1, 3, 32, 64, dtype=torch.bfloat16, device="cuda")
@@ -60,3 +74,18 @@ def test_more_sequences_or_heads_than_the_gpu_has_places(server, kv_heads):
     lengths = [(index * 7919) % 900 for index in range(1, 2 + 70 // kv_heads)] + [2000]
     query = normal(len(lengths), 1, 2 * kv_heads, 32, dtype=torch.bfloat16, device="cuda", std=4)
     check_paged(server, query, Paged("cuda", lengths, kv_heads=kv_heads, head_dim=32))
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize(("batch", "keys"), [(1, 9000), (3, 2049), (16, 1100), (31, 700), (37, 700), (64, 300)])
+def test_equal_lengths_however_they_are_shared_out(server, batch, keys, head_dim):
+    shapes = [(batch, 1, 32, head_dim), *[(batch, keys, 8, head_dim)] * 2]
+    query, key, value = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes)
+    paged = server.attend(query, key, value, None, torch.full((batch,), keys, device="cuda"))
+    with attnmux.record() as calls:
+        views = (each.transpose(1, 2) for each in (query, key, value))
+        dense = attnmux.scaled_dot_product_attention(*views, enable_gqa=True).transpose(1, 2)
+    assert calls == {server.backend: 1}
+    for index in {0, batch // 2, batch - 1}:
+        for out in (paged, dense):
+            check_sequence(query[index], key[index], value[index], out[index], None)

@@ -1,0 +1,80 @@
+// Adds up the pieces of a cut task: in the last of its blocks to finish, if that is little work, and else in a kernel
+// of its own (decode.cu), which the whole chip shares.
+#pragma once
+
+#include "portable/decode_rows.cuh"
+
+namespace attnmux::portable {
+
+// Each lane adds every few pieces, kAtOnce at a time, and then the lanes add up their results, all in a fixed order.
+// `block` is this one's number among those that share the task. `await_pieces` comes before the first is read.
+template <int kThreads, int kAtOnce, typename Await>
+__device__ __forceinline__ void merge_task(const DecodeArguments& args, const CutTask& task, int kv_head, int block,
+                                           Await await_pieces) {
+  const int lanes = args.merge_lanes, together = kThreads / args.merge_lanes, thread = arch::not_hoisted(threadIdx.x);
+  const int lane = thread % args.merge_lanes, own = thread / args.merge_lanes;
+#pragma unroll 1
+  for (int first = block * together; first < task.rows * args.chunks; first += args.merge_blocks * together) {
+    const int row = (first + own) / args.chunks, column = (first + own) % args.chunks * 8;
+    const int pieces = row < task.rows ? task.pieces : 0;
+    const PiecePlaces places(args, task, kv_head, row, column);
+    const RowEnd end = RowEnd::of(args, task, kv_head, smaller(row, task.rows - 1));
+    await_pieces();
+    Partial result;
+#pragma unroll 1
+    for (int piece = lane; piece < pieces; piece += kAtOnce * lanes) {
+      Partial parts[kAtOnce + 1] = {result};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (piece + i * lanes < pieces) parts[i + 1] = places.load(piece + i * lanes);
+      }
+      result = Partial::sum_of(parts);
+    }
+    float largest = result.softmax.largest;
+#pragma unroll 1
+    for (int bit = 1; bit < lanes; bit *= 2) largest = fmaxf(largest, arch::shuffle_xor(largest, bit));
+    result = Partial::sum_of({result, {{largest, 0.f}}});
+#pragma unroll 1
+    for (int bit = 1; bit < lanes; bit *= 2) {
+      result.softmax.total += arch::shuffle_xor(result.softmax.total, bit);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) result.sums[i] += arch::shuffle_xor(result.sums[i], bit);
+    }
+    if (lane == 0 && pieces > 0) end.write(args.params, column, result);
+  }
+}
+
+// Counts the finished pieces of a cut task, in a word that nobody has cleared, since clearing takes a launch. The word
+// counts only while its upper 48 bits hold a mark, which no computation leaves: it reads as NaNs with odd payloads. The
+// first piece to find anything else there sets the mark, and the last to finish removes it. One thread of a block acts.
+class Arrivals {
+  static constexpr uint64_t kMark = 0xfff5'ffa9'ffd3'0000, kCount = 0xffff;
+
+ public:
+  __device__ __forceinline__ Arrivals(const DecodeArguments& args, const Piece& piece, int kv_head)
+      : word_(args.arrivals + (piece.task.team * args.kv_heads + kv_head)),
+        is_counted_(args.arrivals != nullptr && piece.task.pieces > 1) {
+    if (is_counted_ && threadIdx.x == 0) found_ = arch::read_word(word_);
+  }
+
+  __device__ __forceinline__ bool is_counted() const { return is_counted_; }
+
+  // Any time before `arrive`; a while after the constructor, its read costs nothing.
+  __device__ __forceinline__ void open() const {
+    if (is_counted_ && threadIdx.x == 0 && (found_ & ~kCount) != kMark) arch::replace_word(word_, found_, kMark);
+  }
+
+  // Between two barriers of the block, which then has published its piece, and if it is the last can read them all.
+  __device__ __forceinline__ void arrive(int pieces, bool& is_last) const {
+    if (threadIdx.x != 0) return;
+    is_last = arch::count_word_up(word_) == kMark + pieces - 1;
+    if (is_last) *word_ = 0;
+  }
+
+ private:
+  uint64_t* const word_;
+  const bool is_counted_;
+  uint64_t found_ = 0;
+};
+
+}  // namespace attnmux::portable
