@@ -104,6 +104,7 @@ _FLOAT32 = {
     64: _held(64, (64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
     512: _wide((64, 32, 4, 1), 128, 32),
 }
+_HOPPER_FLOAT32 = _FLOAT32 | {64: _held(64, (64, 64, 4, 1), (128, 64, 8, 1), (64, 64, 4, 1))}
 # From 64 rows on, products go to tensor memory, which cannot hold the six parts of each.
 _BLACKWELL_FLOAT32 = {
     64: _held(64, (32, 32, 4, 1), (32, 32, 4, 1), (32, 16, 4, 1)),
@@ -116,7 +117,7 @@ _TABLES = {
     "sm_80": (_AMPERE, _FLOAT32, "bf16x6"),
     "sm_86": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
     "sm_89": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
-    "sm_90": (_HOPPER, _FLOAT32, "bf16x6"),
+    "sm_90": (_HOPPER, _HOPPER_FLOAT32, "bf16x6"),
     "sm_100": (_BLACKWELL, _BLACKWELL_FLOAT32, "bf16x6"),
     "sm_103": (_BLACKWELL, _BLACKWELL_FLOAT32, "bf16x6"),
     "sm_120": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
