@@ -128,6 +128,22 @@ CELLS = (
     Cell("varlen-short", "models", 1, 32, 32768, 128, kv_heads=8, causal=True, lengths=(16, 512)),
     Cell("varlen-long", "models", 1, 32, 32768, 128, kv_heads=8, causal=True, lengths=(256, 8192)),
     Cell("t5-inference", "inference", 32, 12, 512, 64, bias=True, passes=(FORWARD,)),
+    Cell("odd-1000", "shapes", 16, 16, 1000, 128, causal=True),
+    Cell("odd-3001", "shapes", 5, 32, 3001, 64),
+    Cell("odd-577", "shapes", 64, 16, 577, 64),
+    Cell("short-256", "shapes", 128, 16, 256, 64, causal=True),
+    Cell("short-50", "shapes", 256, 12, 50, 64),
+    Cell("one-batch", "shapes", 1, 20, 1500, 64),
+    Cell("d40", "shapes", 8, 8, 4096, 40),
+    Cell("d72", "shapes", 16, 16, 1024, 72),
+    Cell("d96", "shapes", 4, 32, 4096, 96, causal=True),
+    Cell("group-5", "shapes", 2, 40, 4096, 128, kv_heads=8, causal=True),
+    Cell("group-7", "shapes", 4, 28, 2048, 128, kv_heads=4, causal=True),
+    Cell("narrow-window", "shapes", 2, 32, 8192, 128, kv_heads=8, causal=True, window=127),
+    Cell("fp16", "shapes", 4, 16, 4096, 128, causal=True, dtype=torch.float16),
+    replace(_decode(8, 3000), name="decode-group-7", suite="shapes", heads=28, kv_heads=4),
+    replace(_decode(8, 4096), name="decode-d256", suite="shapes", heads=16, head_dim=256, value_dim=256),
+    replace(_decode(4, 5000), name="decode-d64", suite="shapes", head_dim=64, value_dim=64),
     _decode(1, 4096),
     _decode(1, 131072),
     _decode(16, 8192),
@@ -153,7 +169,7 @@ CELLS = (
     Cell("memory-32k", "memory", 1, 1, 32768, 64, causal=True),
 )
 GPU_SUITES = ("dense", "models", "decode")
-GPU_ONLY_SUITES = (*GPU_SUITES, "inference", "costs", "scaling")
+GPU_ONLY_SUITES = (*GPU_SUITES, "shapes", "inference", "costs", "scaling")
 MEMORY_SUITES = ("memory", "scaling")
 CPU_SUITES = ("cpu", "host")
 SUITES = tuple(dict.fromkeys(cell.suite for cell in CELLS))
