@@ -47,7 +47,8 @@ def test_dropout_mask_depends_on_the_seed_alone(target, dropout_p):
 @pytest.mark.filterwarnings("ignore:.*math")
 def test_checkpointed_dropout_uses_the_forward_mask(target):
     tensors, grad_out = with_identity_values(target)
-    named = {} if target.is_default else {"backend": target.backend}
+    drops_weights = target.must_serve(*tensors.values(), {"dropout_p": 0.5})  # no borrowed kernel does
+    named = {"backend": target.backend} if drops_weights and not target.is_default else {}
     torch.manual_seed(0)
     with attnmux.record() as calls:
         out, leaves = through_checkpoint(tensors, dropout_p=0.5, **named)
