@@ -1,7 +1,8 @@
 """The one rule for the strides of outputs and gradients, shared by every backend and by the fake kernels."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,8 @@ def dense_strides(shape: Sequence[int], model_strides: Sequence[int]) -> tuple[i
     rank = len(shape)
     model = (0,) * (rank - len(model_strides)) + tuple(model_strides)
     places = [dim for dim in range(rank - 1) if type(model[dim]) is not int or model[dim] != 0]
-    by_stride = functools.cmp_to_key(_compare_strides)
+    is_concrete = all(type(stride) is int for stride in model)
+    by_stride: Callable[[int], Any] = int if is_concrete else functools.cmp_to_key(_compare_strides)
     outermost_first = sorted(places, key=lambda dim: by_stride(model[dim]), reverse=True)
     order = list(range(rank))
     for place, dim in zip(places, outermost_first, strict=True):

@@ -12,7 +12,7 @@ from attnmux.backends._math_cache import MathCache
 from attnmux.backends._native_cache import PORTABLE, NativeCache, native_kernels
 from attnmux.problem import Extras, Geometry, Problem
 
-_MOST_DECODING_QUERIES = 16
+MOST_DECODING_QUERIES = 16
 _DECODING_KEYS = range(256, 2**29)  # with fewer, a prefill kernel's one or two steps take no longer
 
 _by_device = _registry.new_cache()
@@ -40,7 +40,7 @@ def is_decoding(geometry: Geometry, extras: Extras, dropout_p: float, needs_grad
         return False
     rows = geometry.queries * geometry.heads * math.prod(geometry.batch)
     return bool(
-        geometry.queries <= _MOST_DECODING_QUERIES
+        geometry.queries <= MOST_DECODING_QUERIES
         and _DECODING_KEYS.start <= geometry.keys < _DECODING_KEYS.stop
         and rows < 2**24
     )

@@ -30,6 +30,19 @@ class Plan:
     fallback: select.Refusals | None
     long_keys: range  # key lengths beyond the band's reach, which all give one plan if there is no mask
     problem: Problem
+    # With no mask, queries and keys of these lengths need only `resized`, as long as they stay equal or unequal.
+    lengths: range
+
+    def resized(self, query: Tensor) -> "Plan":
+        call, shape, strides = self.call, query.shape, query.stride()
+        rows = tuple(shape[:3])
+        out_shape = (*rows, call.out_shape[3])
+        out_strides = dense_strides(out_shape, strides)
+        call = Call(
+            call.scale, call.left, call.right, call.bottom_right, call.dropout_p, call.softcap, call.return_lse,
+            call.deterministic, out_shape, out_strides, out_strides == strides and out_shape == shape, (*rows, 2),
+        )  # fmt: skip
+        return Plan(self.kernels, call, self.options, self.backend, self.fallback, range(0), self.problem, self.lengths)
 
     def announce(self) -> None:
         """Reports a forward call that is about to run. Needed only with a fallback, or while something records."""
@@ -161,7 +174,11 @@ def make_plan(
         limit = 1 << (geometry.keys - 1).bit_length()
         long_keys = range(max(long_keys.start, limit // 2 + 1), min(long_keys.stop, limit + 1))
     long_keys = _serving.keys_alike(long_keys, geometry.keys)
-    return Plan(kernels, call, options, backend.name, fallback, long_keys, problem)
+    is_resizable = trial is None and not isinstance(kernels, (reshape.Reshaped, packed.Packed))
+    lengths = range(
+        max(options.left, options.right, _serving.MOST_DECODING_QUERIES) + 2, longest + 1 if is_resizable else 0
+    )
+    return Plan(kernels, call, options, backend.name, fallback, long_keys, problem, lengths)
 
 
 def signature(*tensors: Tensor | None) -> tuple[Any, ...]:

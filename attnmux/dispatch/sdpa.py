@@ -33,6 +33,7 @@ _NO_TENSORS = frozenset({type(None), bool, int, float, str})
 
 _plans = _registry.new_cache()
 _plans_for_long_keys = _registry.new_cache()
+_plans_for_any_lengths = _registry.new_cache()
 
 
 def scaled_dot_product_attention(
@@ -204,16 +205,25 @@ def _plan_call(
         check_tensors(query, key, value, extras, checked.enable_gqa)
         return cached_plan(query, key, value, extras, checked, needs_grad, mask_grad)
 
-    # Decoding brings a new key length on every step, so look for a plan made for another length first.
-    k, v = tuple(cache_key[0]), tuple(cache_key[1])
+    # Decoding brings a new key length on every step, and each batch may have its own number of queries, so look for a
+    # plan made for other lengths first.
+    k, v, q = tuple(cache_key[0]), tuple(cache_key[1]), tuple(cache_key[2])
     keys = k[-2] if extras.attn_mask is None and len(k) > 1 and k[-2:-1] == v[-2:-1] else -1
-    any_length_key = (k[:-2], k[-1:], v[:-2], v[-1:], cache_key[2:])
+    queries = q[-2] if len(q) > 1 else -1
+    rest = (k[:-2], k[-1:], v[:-2], v[-1:], cache_key[4:])
+    any_keys, any_lengths = (rest, cache_key[2:4]), (rest, q[:-2], q[-1:], queries == keys)
     with _registry.preferences_lock:
-        plan: Plan | None = _plans_for_long_keys.get(any_length_key)
-        if plan is None or keys not in plan.long_keys:
-            plan = make_plan(query, key, value, extras, options(), needs_grad, mask_grad)
-            if keys in plan.long_keys:
-                _registry.remember(_plans_for_long_keys, any_length_key, plan)
+        plan: Plan | None = _plans_for_any_lengths.get(any_lengths)
+        if plan is not None and queries in plan.lengths and keys in plan.lengths:
+            plan = plan.resized(query)
+        else:
+            plan = _plans_for_long_keys.get(any_keys)
+            if plan is None or keys not in plan.long_keys:
+                plan = make_plan(query, key, value, extras, options(), needs_grad, mask_grad)
+                if keys in plan.long_keys:
+                    _registry.remember(_plans_for_long_keys, any_keys, plan)
+                if queries in plan.lengths and keys in plan.lengths:
+                    _registry.remember(_plans_for_any_lengths, any_lengths, plan)
         _registry.remember(_plans, cache_key, plan)
     return plan
 
