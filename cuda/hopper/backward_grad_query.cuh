@@ -85,19 +85,22 @@ __global__ void __launch_bounds__(kShares<Tiles>* arch::kWarpgroupSize)
   constexpr int kVectors = kShareQueries / 8, kPanels = Tiles::kSumColumns / kPanelColumns;
   const auto place = workspace.place_of_thread_block(grad_query.heads);
   const int warp = arch::warp_index(), share = warp / arch::kWarpgroupWarps;
+  const int row = place.first_query + share / kPanels * kShareQueries;
+  const int column = share % kPanels * kPanelColumns + warp % arch::kWarpgroupWarps * 16;
+  // The wide loop sends a vector from every thread of a warpgroup in turn, and the narrow one from those of a warp.
+  constexpr unsigned kSenders = Tiles::kIsWide ? arch::kWarpgroupSize : arch::kWarpSize;
   const float4* sums =
       reinterpret_cast<const float4*>(workspace.grad_query_sums + int64_t(place.index) * workspace.kSumsPerBlock) +
-      share * kVectors * arch::kWarpgroupSize + threadIdx.x % arch::kWarpgroupSize;
+      threadIdx.x / kSenders * kVectors * kSenders + threadIdx.x % kSenders;
   arch::wait_for_previous_kernel();
+  if (column >= grad_query.width) return;
   uint32_t pairs[2 * kVectors];
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
-    const float4 sum = __ldcs(sums + i * arch::kWarpgroupSize);
+    const float4 sum = __ldcs(sums + i * kSenders);
     pairs[2 * i] = arch::pack<Element>(sum.x * scale, sum.y * scale);
     pairs[2 * i + 1] = arch::pack<Element>(sum.z * scale, sum.w * scale);
   }
-  const int row = place.first_query + share / kPanels * kShareQueries;
-  const int column = share % kPanels * kPanelColumns + warp % arch::kWarpgroupWarps * 16;
   arch::store_rows_transposed(pairs, arch::Corner::of(grad_query, place.batch, place.head, row, column));
 }
 

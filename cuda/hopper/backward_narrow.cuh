@@ -26,7 +26,7 @@ struct BackwardScratch<Tiles, false> {
   // Between a warpgroup and its clerk: its share of dQ on the way out, or on a last visit the sums on the way in, and
   // then the rounded result.
   union Tray {
-    float4 sums[kShareQueries / 8][arch::kWarpgroupSize];
+    float4 sums[arch::kWarpgroupWarps][kShareQueries / 8][arch::kWarpSize];  // a warp has 16 columns
     SharedTile<kShareQueries, kPanelColumns> rounded;
   };
 
@@ -38,7 +38,9 @@ template <typename Tiles>
 __device__ __forceinline__ void narrow_clerk(const BackwardArguments<Tiles>& args, BackwardRings<Tiles>& shared,
                                              int warpgroup) {
   using Scratch = BackwardScratch<Tiles, false>;
-  constexpr int kBytes = sizeof(Scratch::Tray::sums);
+  // dQ's traffic is what fills L2's bandwidth, so the columns past the head dim stay behind.
+  const int columns = args.grad_query.width - Scratch::own_panel(warpgroup) * kPanelColumns;
+  const int bytes = smaller(ceil_div(larger(columns, 1), 16), arch::kWarpgroupWarps) * sizeof(Scratch::Tray::sums[0]);
   const uint32_t tray = arch::shared_address(&shared.scratch.tray[warpgroup]);
   Pipe<1>& pipe = shared.visit_pipe[warpgroup];
   typename BackwardRings<Tiles>::VisitQueue::At queue_at;
@@ -49,8 +51,8 @@ __device__ __forceinline__ void narrow_clerk(const BackwardArguments<Tiles>& arg
     if (visit.kind == VisitKind::Last) {
       if (visit.awaited > 0) report.settle(args.visits);
       await_turn(args.visits, visit);
-      pipe.full(at).arrive_expecting(kBytes);
-      arch::load_bytes(tray, sums, kBytes, pipe.full(at));
+      pipe.full(at).arrive_expecting(bytes);
+      arch::load_bytes(tray, sums, bytes, pipe.full(at));
     } else {
       pipe.full(at).arrive();
     }
@@ -64,9 +66,9 @@ __device__ __forceinline__ void narrow_clerk(const BackwardArguments<Tiles>& arg
       const int row = visit.row + Scratch::own_query(warpgroup), column = Scratch::own_panel(warpgroup) * kPanelColumns;
       arch::store_box(args.grad_query_map, {visit.batch, visit.head, row, column}, tray);
     } else if (visit.kind == VisitKind::First) {
-      arch::store_bytes(sums, tray, kBytes);
+      arch::store_bytes(sums, tray, bytes);
     } else {
-      arch::add_floats(sums, tray, kBytes);
+      arch::add_floats(sums, tray, bytes);
     }
     arch::commit_stores();
     arch::wait_for_store_reads();
@@ -79,19 +81,19 @@ template <typename Element, typename Tiles, int kValues>
 __device__ __forceinline__ void fill_tray(const BackwardArguments<Tiles>& args, BackwardRings<Tiles>& shared,
                                           int warpgroup, Cursor<1>& at, VisitKind kind, float (&grad_query)[kValues]) {
   auto& tray = shared.scratch.tray[warpgroup];
-  const int thread = threadIdx.x % arch::kWarpgroupSize;
+  auto& sums = tray.sums[threadIdx.x / arch::kWarpSize % arch::kWarpgroupWarps];
   shared.visit_pipe[warpgroup].wait_until_full(at);
   if (!completes(kind)) {
 #pragma unroll
     for (int i = 0; i < kValues; i += 4) {
-      tray.sums[i / 4][thread] = {grad_query[i], grad_query[i + 1], grad_query[i + 2], grad_query[i + 3]};
+      sums[i / 4][arch::lane_index()] = {grad_query[i], grad_query[i + 1], grad_query[i + 2], grad_query[i + 3]};
     }
   } else {
     const float scale = args.scale.early * args.scale.folded;
     uint32_t pairs[kValues / 2];
 #pragma unroll
     for (int i = 0; i < kValues; i += 4) {
-      const float4 sum = kind == VisitKind::Last ? tray.sums[i / 4][thread] : float4{};
+      const float4 sum = kind == VisitKind::Last ? sums[i / 4][arch::lane_index()] : float4{};
       pairs[i / 2] = arch::pack<Element>((grad_query[i] + sum.x) * scale, (grad_query[i + 1] + sum.y) * scale);
       pairs[i / 2 + 1] = arch::pack<Element>((grad_query[i + 2] + sum.z) * scale, (grad_query[i + 3] + sum.w) * scale);
     }
