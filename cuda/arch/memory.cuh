@@ -23,7 +23,9 @@ __device__ __forceinline__ Storage& block_storage() {
 
 // Keeps the compiler from deriving this pointer in any other way.
 template <typename Value>
-__device__ __forceinline__ void hide_origin(const Value*& pointer) { asm("" : "+l"(pointer)); }
+__device__ __forceinline__ void hide_origin(const Value*& pointer) {
+  asm("" : "+l"(pointer));
+}
 
 // A thread's kChunks copies of 16 bytes from global to shared memory. The target must be free from `start` on, and
 // holds the data after `finish` and `wait_for_copies`. A chunk that is not real is not read, and arrives as zeros.

@@ -27,8 +27,9 @@ __device__ __forceinline__ void prefetch_map(const TensorMap& map) {
 
 // What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
 __device__ __forceinline__ void load_box(uint32_t target, const TensorMap& map, BoxStart at, Barrier& barrier) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%6], " ATTNMUX_BOX ", [%7];"
-               ::ATTNMUX_BOX_OPERANDS, "r"(target), "r"(barrier.address())
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%6], " ATTNMUX_BOX
+               ", [%7];" ::ATTNMUX_BOX_OPERANDS,
+               "r"(target), "r"(barrier.address())
                : "memory");
 }
 

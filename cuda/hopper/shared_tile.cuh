@@ -42,8 +42,8 @@ class alignas(1024) SharedTile {
   // Sends a warp's 16 accumulator rows to a tensor by way of the tile's rows from `tile_row`, which stay in use until
   // the elected lane's `wait_for_store_reads`. The map's box is 16 rows of a panel.
   template <int kPairs>
-  __device__ __forceinline__ void store_through(int tile_row, const uint32_t (&pairs)[kPairs], const arch::TensorMap& map,
-                                                int batch, int head, int row) {
+  __device__ __forceinline__ void store_through(int tile_row, const uint32_t (&pairs)[kPairs],
+                                                const arch::TensorMap& map, int batch, int head, int row) {
     const int lane = arch::lane_index();
     const uint32_t lane_address = address(tile_row, 0) + lane % 16 * kPanelRowBytes + ((lane / 16) ^ (lane % 8)) * 16;
 #pragma unroll

@@ -37,7 +37,8 @@ struct Partial {
   static __device__ __forceinline__ Partial sum_of(const Partial (&parts)[kCount]) {
     Partial sum;
 #pragma unroll
-    for (int part = 0; part < kCount; ++part) sum.softmax.largest = fmaxf(sum.softmax.largest, parts[part].softmax.largest);
+    for (int part = 0; part < kCount; ++part)
+      sum.softmax.largest = fmaxf(sum.softmax.largest, parts[part].softmax.largest);
 #pragma unroll
     for (int part = 0; part < kCount; ++part) {
       const float weight = exp_of(parts[part].softmax.largest - sum.softmax.largest);
