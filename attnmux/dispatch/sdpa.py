@@ -129,6 +129,7 @@ def scaled_dot_product_attention(
         cache_key = (
             key.shape, value.shape, query.shape, query.stride(),
             query.dtype, key.dtype, value.dtype, query.device, key.device, value.device,
+            query.layout, key.layout, value.layout,
             dropout_p, is_causal, scale, enable_gqa, causal_align, return_lse, backend,
             # With their types, or a plan made for True would let 1 skip the checks.
             type(dropout_p), type(is_causal), type(scale), type(enable_gqa), type(return_lse),

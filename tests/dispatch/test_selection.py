@@ -247,3 +247,12 @@ def test_a_resized_plan_equals_one_made_anew(monkeypatch, window, causal_align):
         fresh = make_plan(query, key, value, NO_EXTRAS, plan.options, False, False)
         assert (plan.call, plan.problem, plan.kernels) == (fresh.call, fresh.problem, fresh.kernels)
     assert len(resized) > 20
+
+
+@pytest.mark.parametrize("sparse", range(3))
+def test_no_cached_plan_lets_a_sparse_tensor_skip_the_checks(sparse):
+    tensors = [torch.ones(()).expand(1, 2, 20, 8) for _ in range(3)]  # a sparse tensor's strides are zero too
+    sdpa(*tensors)
+    tensors[sparse] = tensors[sparse].contiguous().to_sparse()
+    with pytest.raises(TypeError, match="must be a dense tensor"):
+        sdpa(*tensors)
