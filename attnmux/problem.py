@@ -61,6 +61,25 @@ class Geometry(NamedTuple):
     value_dim: int
     out_shape: tuple[int, ...]
 
+    def outline(self, extras: Extras) -> "Outline":
+        axis = length_axis(extras)
+        return Outline(*self[:4], axis, self.out_shape[:axis], self.out_shape[axis + 1 :])
+
+
+class Outline(NamedTuple):
+    """What a `Geometry` has in common with those of other lengths."""
+
+    batch: tuple[int, ...]
+    heads: int
+    key_heads: int
+    value_heads: int
+    length_axis: int
+    out_before: tuple[int, ...]  # the output's sizes on each side of that axis
+    out_after: tuple[int, ...]
+
+    def out_shape(self, query: Tensor) -> tuple[int, ...]:
+        return (*self.out_before, query.shape[self.length_axis], *self.out_after)
+
 
 class Problem(NamedTuple):
     """All that a backend may base a refusal on. It holds no length, so one choice serves every length."""
@@ -90,6 +109,10 @@ class Problem(NamedTuple):
     decoding: bool = False  # a dense call of few queries on many keys, with no mask, dropout or gradient
     mask_grad: bool = False  # a float mask needs its gradient
     varlen: bool = False  # packed sequences
+
+
+def length_axis(extras: Extras) -> int:
+    return -2 if extras.cu_seqlens_q is None else -3
 
 
 def lse_shape(out_shape: tuple[int, ...], extras: Extras) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from attnmux.backends import _native, _torch_gpu
 from attnmux.backends._interface import Call, Gradients, Saved, refuse_extras
-from attnmux.backends._layout import as_gradient, cached_dense_strides
+from attnmux.backends._layout import as_gradient, real_dense_strides
 from attnmux.backends._operands import ALIGNMENT, addressable, as_output, size_refusals, stats_from_lse, with_strides
 from attnmux.problem import Extras, Problem
 
@@ -80,7 +80,7 @@ class Cudnn:
         if grad_lse is not None or _torch_gpu.is_deterministic(call) or not _backward_is_safe(call, queries, keys):
             return _torch_gpu.backward(call, saved, grad_out, grad_lse, mask_grad)
         query, key, value = map(addressable, saved[:3])
-        strides = cached_dense_strides(query.shape, query.stride())
+        strides = real_dense_strides(query.shape, query.stride())
         no_seed = query.new_empty((), dtype=torch.int64)
         grads = _aten._scaled_dot_product_cudnn_attention_backward.default(
             with_strides(grad_out, strides), query, key, value, with_strides(saved.out, strides),

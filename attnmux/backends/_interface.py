@@ -6,12 +6,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from attnmux.backends._layout import real_dense_strides
 from attnmux.problem import Extras, Problem
 
 
 @dataclass(slots=True)
 class Call:
-    """The numbers of one validated call. Cached and shared between threads, so never changed."""
+    """The numbers of a validated call. Shared between threads and between lengths: never changed, and holds none."""
 
     scale: float
     left: int  # the inclusive band around the diagonal; a side that excludes no key is OPEN
@@ -21,15 +22,27 @@ class Call:
     softcap: float | None
     return_lse: bool  # the user will see the LSE, so it needs full fp32 precision
     deterministic: bool
-    out_shape: tuple[int, ...]
-    out_strides: tuple[int, ...]
-    out_like_query: bool  # the same shape and strides, which allows a cheaper allocation
-    stats_shape: tuple[int, ...]
+    value_dim: int
+    out_like_query: bool = False  # the same shape and strides, which allows a cheaper allocation
+
+    def is_laid_out(self, out: Tensor, query: Tensor) -> bool:
+        """Whether a result has the strides of `new_output`."""
+        strides = query.stride()
+        return out.stride() == (strides if self.out_like_query else real_dense_strides(out.shape, strides))
 
     def new_output(self, query: Tensor) -> Tensor:
+        """For a 4-D query."""
         if self.out_like_query:
             return torch.empty_like(query)
-        return query.new_empty_strided(self.out_shape, self.out_strides)
+        batch, heads, queries, _ = query.shape
+        shape = batch, heads, queries, self.value_dim
+        return query.new_empty_strided(shape, real_dense_strides(shape, query.stride()))
+
+
+def new_stats(query: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Uninitialised row statistics for a 4-D query."""
+    batch, heads, queries, _ = query.shape
+    return query.new_empty(batch, heads, queries, 2, dtype=dtype)  # torch parses a tuple of sizes more slowly
 
 
 class Saved(NamedTuple):

@@ -40,19 +40,51 @@ def dense_strides(shape: Sequence[int], model_strides: Sequence[int]) -> tuple[i
     return tuple(strides)
 
 
-cached_dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
+_cached_dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
+
+
+def real_dense_strides(shape: tuple[int, ...], model_strides: tuple[int, ...]) -> tuple[int, ...]:
+    """`dense_strides` for plain ints. The usual cases are in closed form, since a cache would miss each new length."""
+    if len(shape) == len(model_strides) == 4:
+        a, b, c, width = shape
+        a_stride, b_stride, c_stride, _ = model_strides
+        if a and b and c and width and a_stride and b_stride and c_stride:
+            return (
+                width * (b if a_stride >= b_stride else 1) * (c if a_stride >= c_stride else 1),
+                width * (a if b_stride > a_stride else 1) * (c if b_stride >= c_stride else 1),
+                width * (a if c_stride > a_stride else 1) * (b if c_stride > b_stride else 1),
+                1,
+            )
+    elif len(shape) == len(model_strides) == 3:
+        a, b, width = shape
+        a_stride, b_stride, _ = model_strides
+        if a and b and width and a_stride and b_stride:
+            return (width * b, width, 1) if a_stride >= b_stride else (width, width * a, 1)
+    return _cached_dense_strides(shape, model_strides)
+
+
+def is_usual_layout(heads: int, length: int, width: int, strides: tuple[int, ...]) -> bool:
+    """Whether a 4-D tensor is stored as (B, H, S, D) or (B, S, H, D), with just the strides of `dense_strides`."""
+    size = heads * length * width
+    return size > 0 and (
+        (heads > 1 and strides == (size, width, heads * width, 1)) or strides == (size, length * width, width, 1)
+    )
+
+
+def new_dense(model: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """An uninitialised tensor in the memory order of a real one."""
+    return model.new_empty_strided(shape, real_dense_strides(shape, model.stride()))
 
 
 def new_gradient(tensor: Tensor) -> Tensor:
     """An uninitialised gradient for a real tensor."""
-    shape = tensor.shape
-    return tensor.new_empty_strided(shape, cached_dense_strides(shape, tensor.stride()))
+    return new_dense(tensor, tensor.shape)
 
 
 def as_gradient(values: Tensor, tensor: Tensor) -> Tensor:
     """`values` in the dtype and layout of a gradient for `tensor`, copied only if they differ."""
     shape = tensor.shape
-    strides = cached_dense_strides(shape, tensor.stride())
+    strides = real_dense_strides(shape, tensor.stride())
     if values.stride() == strides and values.dtype == tensor.dtype:
         return values
     return tensor.new_empty_strided(shape, strides).copy_(values)

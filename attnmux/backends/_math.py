@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnmux.backends._interface import Call, Gradients, Saved
+from attnmux.backends._interface import Call, Gradients, Saved, new_stats
 from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.backends._packed_tiles import PackedTiles, sequence_spans
 from attnmux.backends._tiles import Rows, Tiles, broadcast_part
@@ -168,7 +168,7 @@ class Math:
     ) -> tuple[Tensor, Tensor | None]:
         if out is None:
             out = call.new_output(query)
-        row_stats = query.new_empty(call.stats_shape, dtype=stats_dtype(query.dtype))
+        row_stats = new_stats(query, stats_dtype(query.dtype))
         with torch.no_grad(), torch._C._DisableAutocast():
             if extras.cu_seqlens_q is None:
                 _forward(Tiles(call, query, key, value, extras), query, key, value, out, row_stats)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attnmux.backends import _slim, _variations
-from attnmux.backends._interface import Call, Gradients, Saved, refuse_extras
+from attnmux.backends._interface import Call, Gradients, Saved, new_stats, refuse_extras
 from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.problem import NO_EXTRAS, Extras, Problem
 
@@ -169,7 +169,7 @@ class NativeBackend:
     ) -> tuple[Tensor, Tensor | None]:
         if out is None:
             out = call.new_output(query)
-        row_stats = query.new_empty(call.stats_shape, dtype=torch.float32) if stats else None
+        row_stats = new_stats(query) if stats else None
         if (extras is NO_EXTRAS and call.softcap is None) or not _variations.is_varied(call, extras):
             self._forward(query, key, value, out, row_stats, call.scale, call.left, call.right, call.bottom_right)
         else:

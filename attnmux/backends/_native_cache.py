@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnmux.backends import _slim
 from attnmux.backends._cache import Cache, PagedCall, PagedExtras, Partitions, Rotary
-from attnmux.backends._interface import Backend, Call, Gradients, Saved
+from attnmux.backends._interface import Backend, Call, Gradients, Saved, new_stats
 from attnmux.backends._native import NativeBackend
 from attnmux.problem import Extras, Problem
 
@@ -105,7 +105,7 @@ class NativeCache:
     ) -> tuple[Tensor, Tensor | None]:
         if out is None:
             out = call.new_output(query)
-        row_stats = query.new_empty(call.stats_shape, dtype=torch.float32) if stats else None
+        row_stats = new_stats(query) if stats else None
         self.ops.decode.default._op(
             query, key, value, out, row_stats, _readable(extras.alibi_slopes), _readable(extras.sinks),
             call.scale, call.left, call.right, call.bottom_right, call.softcap or 0.0,

@@ -57,7 +57,7 @@ def trimmed(tensor: Tensor, like: Tensor) -> Tensor:
 def as_output(call: Call, result: Tensor, query: Tensor, out: Tensor | None) -> Tensor:
     if out is not None:
         return out.copy_(result)
-    if result.dtype == query.dtype and result.stride() == call.out_strides:
+    if result.dtype == query.dtype and call.is_laid_out(result, query):
         return result
     return call.new_output(query).copy_(result)
 

@@ -141,10 +141,7 @@ def _find_fault(backend: Backend | NativeCache, problem: Problem) -> str | None:
         softcap=8.0 if problem.softcap else None,
         return_lse=True,
         deterministic=False,
-        out_shape=tuple(tensors[3].shape),
-        out_strides=tensors[3].stride(),
-        out_like_query=False,
-        stats_shape=(1, _HEADS, queries, 2),
+        value_dim=value_dim,
     )
     case = f"{str(problem.dtype).removeprefix('torch.')} with head dim {head_dim}"
     if (kind := kind_of(problem)) != PLAIN:

@@ -12,7 +12,8 @@ from attnmux.backends._math_cache import MathCache
 from attnmux.backends._native_cache import PORTABLE, NativeCache, native_kernels
 from attnmux.problem import Extras, Geometry, Problem
 
-MOST_DECODING_QUERIES = 16
+_MOST_DECODING_QUERIES = 16
+_DECODING_ROWS = 2**24
 _DECODING_KEYS = range(256, 2**29)  # with fewer, a prefill kernel's one or two steps take no longer
 
 _by_device = _registry.new_cache()
@@ -40,17 +41,16 @@ def is_decoding(geometry: Geometry, extras: Extras, dropout_p: float, needs_grad
         return False
     rows = geometry.queries * geometry.heads * math.prod(geometry.batch)
     return bool(
-        geometry.queries <= MOST_DECODING_QUERIES
+        geometry.queries <= _MOST_DECODING_QUERIES
         and _DECODING_KEYS.start <= geometry.keys < _DECODING_KEYS.stop
-        and rows < 2**24
+        and rows < _DECODING_ROWS
     )
 
 
-def keys_alike(lengths: range, keys: int) -> range:
-    """Those of the lengths that are on the same side as `keys` of the decode kernel's limits."""
-    limits = [lengths.start, _DECODING_KEYS.start, _DECODING_KEYS.stop, lengths.stop]
-    side = (keys >= _DECODING_KEYS.start) + (keys >= _DECODING_KEYS.stop)
-    return range(max(limits[side], lengths.start), min(limits[side + 1], lengths.stop))
+def decoding_limits(geometry: Geometry) -> list[int]:
+    """The lengths at which `is_decoding` may change its answer."""
+    too_many_queries = -(-_DECODING_ROWS // max(geometry.heads * math.prod(geometry.batch), 1))
+    return [min(_MOST_DECODING_QUERIES + 1, too_many_queries), _DECODING_KEYS.start, _DECODING_KEYS.stop]
 
 
 def _decoder(backend: Backend, problem: Problem) -> NativeCache | None:

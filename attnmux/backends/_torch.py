@@ -50,6 +50,7 @@ class Torch:
     ) -> tuple[Tensor, Tensor | None]:
         if query.is_cuda:
             return _torch_gpu.forward(call, query, key, value, extras.attn_mask, out, stats)
+        given_query = query
         if call.return_lse and query.element_size() == 2:
             # In 16 bits the kernel takes a coarse exponential, which is good for the output but not for the LSE.
             out = call.new_output(query) if out is None else out
@@ -63,8 +64,8 @@ class Torch:
             result, lse = _fused_forward(query, key, value, 0.0, call.right == 0, scale=call.scale)
         if out is not None:
             result = out.copy_(result)
-        elif result.stride() != call.out_strides:
-            result = call.new_output(query).copy_(result)
+        elif not call.is_laid_out(result, given_query):
+            result = call.new_output(given_query).copy_(result)
         return result, stats_from_lse(lse) if stats else None
 
     def backward(

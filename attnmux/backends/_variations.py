@@ -23,7 +23,8 @@ def unserved(problem: Problem, flavours: Sequence[str]) -> Problem:
 
 
 def is_varied(call: Call, extras: Extras) -> bool:
-    return call.softcap is not None or any(tensor is not None for tensor in extras)
+    mask, slopes, sinks, rng_state, query_offsets, key_offsets = extras
+    return not (call.softcap is mask is slopes is sinks is rng_state is query_offsets is key_offsets is None)
 
 
 def _readable(mask: Tensor | None) -> Tensor | None:

@@ -12,10 +12,10 @@ from attnmux.dispatch import cache_plan
 from attnmux.dispatch.arguments import must_use_op
 from attnmux.dispatch.ops import library
 from attnmux.dispatch.overlap import check_apart
-from attnmux.dispatch.plan import signature
+from attnmux.dispatch.plan_cache import PlanCache, signature, split_length
 from attnmux.problem import DTYPES, check_flag, check_tensor
 
-_plans = _registry.new_cache()
+_plans: PlanCache[cache_plan.Served] = PlanCache()
 
 
 def _check_tensors(
@@ -62,13 +62,19 @@ def claim_caches(cache: Cache, key: Tensor, value: Tensor) -> None:
 def _run(key: Tensor, value: Tensor, *rest: Any) -> None:
     cache, (cu_seqlens, cos, sin, interleaved) = Cache(*rest[:8]), rest[8:]
     allowed = cache_plan.allowed_names(None)
-    cache_key = signature(key, value, *cache[:6], cu_seqlens, cos, sin), allowed
-    served: cache_plan.Served | None = _plans.get(cache_key)
+    try:
+        (key_kind, tokens), (value_kind, values) = split_length(key, -3), split_length(value, -3)
+        cache_kind, columns = cache_plan.split_columns(cache)
+        kind = key_kind, value_kind, values == tokens, cache_kind, signature(cu_seqlens, cos, sin), allowed
+    except (AttributeError, RuntimeError):  # None, or a nested tensor
+        _check_tensors(key, value, cache, cu_seqlens, cos, sin)
+        raise
+    served = _plans.find(kind, tokens, columns)
     if served is None:
         _check_tensors(key, value, cache, cu_seqlens, cos, sin)
         with _registry.preferences_lock:
             served = cache_plan.serve(cache_plan.describe(key, cache, writes_cache=True), allowed)
-            _registry.remember(_plans, cache_key, served)
+            _plans.add(kind, tokens, columns, cache_plan.length_limits(key, cache), served)
     if checks.checks_values(key):
         _check_values(key, cache, cu_seqlens, cos)
     claim_caches(cache, key, value)

@@ -20,8 +20,10 @@ def wants_gradient(query: Tensor, key: Tensor, value: Tensor, extras: Extras) ->
         return False
     if extras.alibi_slopes is not None and extras.alibi_slopes.requires_grad:
         raise ValueError("alibi_slopes takes no gradient, but it requires one; detach it, or put the bias in attn_mask")
-    tensors = (query, key, value, extras.attn_mask, extras.sinks)
-    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if query.requires_grad or key.requires_grad or value.requires_grad:
+        return True
+    mask, sinks = extras.attn_mask, extras.sinks
+    return (mask is not None and mask.requires_grad) or (sinks is not None and sinks.requires_grad)
 
 
 def is_transformed(*tensors: Tensor | None) -> bool:

@@ -1,5 +1,7 @@
 """What the calls on a KV cache share: the way to their kernels, and the choice of those."""
 
+import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from attnmux.backends import _order, _registry, _serving
 from attnmux.backends._cache import Cache, CacheKernels
 from attnmux.dispatch import record, select
+from attnmux.dispatch.plan_cache import Limits, signature, split_length
 from attnmux.problem import Problem
 
 _HUGE = 2**29
@@ -29,6 +32,18 @@ def allowed_names(backend: str | None) -> str | None:
     if _registry.watches:
         _registry.check_watches()
     return backend or (_registry.scoped_names() if _registry.open_scopes else None) or _order.environment_names()
+
+
+def split_columns(cache: Cache) -> tuple[Hashable, int]:
+    """The kind of a cache's tensors, and the columns of its block table, which count as a call's second length."""
+    table, columns = (None, 1) if cache.block_table is None else split_length(cache.block_table, -1)
+    return (table, signature(cache.key, cache.value, cache.seq_lens, cache.k_scale, cache.v_scale)), columns
+
+
+def length_limits(tokens: Tensor, cache: Cache) -> Limits:
+    """The numbers of tokens and of columns at which `describe` may change its answer."""
+    rows_per_token, page_size = math.prod(tokens.shape[:-3]) * tokens.shape[-2], cache.key.shape[1]
+    return Limits(sorted([1, *(-(-_HUGE // max(each, 1)) for each in (rows_per_token, page_size))]))
 
 
 def describe(tokens: Tensor, cache: Cache, writes_cache: bool = False) -> Problem:

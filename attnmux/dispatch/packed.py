@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from attnmux.backends._interface import Call, Gradients, Kernels, Saved
-from attnmux.backends._layout import as_gradient, repeat_heads, with_rank
+from attnmux.backends._layout import as_gradient, new_dense, repeat_heads, with_rank
 from attnmux.dispatch.cache_arguments import checks_values
-from attnmux.problem import Extras, Geometry
+from attnmux.problem import Extras, Outline
 
 
 def check_offsets(name: str, offsets: Tensor, tokens: int) -> None:
@@ -39,7 +39,7 @@ def by_token(tensor: Tensor) -> Tensor:
 
 
 def to_4d(
-    geometry: Geometry,
+    outline: Outline,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -50,9 +50,9 @@ def to_4d(
     assert cu_seqlens_q is not None and cu_seqlens_k is not None
     if cu_seqlens_q.dtype != cu_seqlens_k.dtype:
         cu_seqlens_q, cu_seqlens_k = cu_seqlens_q.to(torch.int64), cu_seqlens_k.to(torch.int64)
-    query, key, value = repeat_heads(by_head(query), geometry.heads), by_head(key), by_head(value)
-    if geometry.key_heads != geometry.value_heads:
-        kv_heads = math.lcm(geometry.key_heads, geometry.value_heads)
+    query, key, value = repeat_heads(by_head(query), outline.heads), by_head(key), by_head(value)
+    if outline.key_heads != outline.value_heads:
+        kv_heads = math.lcm(outline.key_heads, outline.value_heads)
         key, value = repeat_heads(key, kv_heads), repeat_heads(value, kv_heads)
     slopes = None if slopes is None else with_rank(slopes, 2)
     return (
@@ -69,35 +69,36 @@ def _fold_gradient(grad: Tensor, tensor: Tensor) -> Tensor:
     return as_gradient(grad if grad.shape[1] == heads else grad.unflatten(1, (heads, -1)).sum(2), tensor)
 
 
+def _check_both_offsets(query: Tensor, key: Tensor, extras: Extras) -> None:
+    assert extras.cu_seqlens_q is not None and extras.cu_seqlens_k is not None
+    if checks_values(extras.cu_seqlens_q):
+        check_offsets("cu_seqlens_q", extras.cu_seqlens_q, len(query))
+        check_offsets("cu_seqlens_k", extras.cu_seqlens_k, len(key))
+
+
 @dataclass(slots=True)
 class Packed:
     """Kernels for packed sequences as the user gave them, over kernels for 4-D tensors."""
 
     kernels: Kernels
-    geometry: Geometry
-
-    def _check_offsets(self, extras: Extras) -> None:
-        assert extras.cu_seqlens_q is not None and extras.cu_seqlens_k is not None
-        if checks_values(extras.cu_seqlens_q):
-            check_offsets("cu_seqlens_q", extras.cu_seqlens_q, self.geometry.queries)
-            check_offsets("cu_seqlens_k", extras.cu_seqlens_k, self.geometry.keys)
+    outline: Outline
 
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
     ) -> tuple[Tensor, Tensor | None]:
-        self._check_offsets(extras)
+        _check_both_offsets(query, key, extras)
         if out is None:
-            out = call.new_output(query)
-        tensors = to_4d(self.geometry, query, key, value, extras, _real_by_head)
+            out = new_dense(query, self.outline.out_shape(query))
+        tensors = to_4d(self.outline, query, key, value, extras, _real_by_head)
         _, row_stats = self.kernels.forward(call, *tensors, _real_by_head(out), stats)
         return out, None if row_stats is None else row_stats[0]
 
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
-        self._check_offsets(saved.extras)
+        _check_both_offsets(saved.query, saved.key, saved.extras)
         query, key, value, extras = to_4d(
-            self.geometry, saved.query, saved.key, saved.value, saved.extras, _real_by_head
+            self.outline, saved.query, saved.key, saved.value, saved.extras, _real_by_head
         )
         saved_4d = Saved(query, key, value, _real_by_head(saved.out), saved.stats.unsqueeze(0), extras)
         grad_lse = None if grad_lse is None else grad_lse.unsqueeze(0)

@@ -9,20 +9,20 @@ from torch import Tensor
 
 from attnmux.backends import _registry
 from attnmux.backends._cache import Cache, PagedCall, PagedExtras
-from attnmux.backends._layout import dense_strides
+from attnmux.backends._layout import dense_strides, new_dense
 from attnmux.dispatch import arguments, cache_plan, select
 from attnmux.dispatch import cache_arguments as checks
 from attnmux.dispatch.explain import Explanation
 from attnmux.dispatch.ops import library
 from attnmux.dispatch.overlap import check_apart
-from attnmux.dispatch.plan import signature
+from attnmux.dispatch.plan_cache import PlanCache, signature, split_length
 from attnmux.dispatch.prefill import Prefill, plan_prefill
 from attnmux.problem import DTYPES, OPEN, Problem, _check_broadcasts_to, check_tensor, parse_options, stats_dtype
 
 _SOFTCAP_LIMITS = (torch.finfo(torch.float32).tiny, 2.0**100)  # beyond them fp32 would give NaN
 _INPUT_NAMES = ("query", "key_cache", "value_cache", *Cache._fields[2:6], *PagedExtras._fields)
 
-_plans = _registry.new_cache()
+_plans: PlanCache["_Plan"] = PlanCache()
 
 
 class PagedOptions(NamedTuple):
@@ -40,12 +40,13 @@ class PagedOptions(NamedTuple):
     backend: str | None
 
 
+_HINT = PagedOptions._fields.index("max_seqlen_q")  # a length, so no part of a call's kind
+
+
 class _Plan(NamedTuple):
     served: cache_plan.Served
     call: PagedCall
-    out_shape: tuple[int, ...]
-    out_strides: tuple[int, ...]
-    lse_shape: tuple[int, ...]
+    value_dim: int
     prefill: Prefill | None
 
 
@@ -129,7 +130,8 @@ def check_call(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedO
 
 
 def _lse_shape(query: Tensor) -> tuple[int, ...]:
-    return (*query.shape[:-3], query.shape[-2], query.shape[-3])
+    *batch, tokens, heads, _ = query.shape
+    return (*batch, heads, tokens)
 
 
 def _describe(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions) -> Problem:
@@ -142,43 +144,48 @@ def _describe(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOp
 
 
 def _make_plan(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, allowed: str | None) -> _Plan:
-    shape = _check_tensors(query, cache, extras, options.enable_gqa)
+    value_dim = _check_tensors(query, cache, extras, options.enable_gqa)[-1]
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if options.scale is None else options.scale
     softcap = options.softcap
     if softcap is not None and query.dtype != torch.float64:
         softcap = min(max(softcap, _SOFTCAP_LIMITS[0]), _SOFTCAP_LIMITS[1])
     call = PagedCall(scale, options.left, options.right, options.bottom_right, softcap, options.num_splits)
     served = cache_plan.serve(_describe(query, cache, extras, options), allowed)
-    prefill = plan_prefill(served.kernels, call, query, cache, extras, options.max_seqlen_q, allowed)
-    return _Plan(served, call, shape, dense_strides(shape, query.stride()), _lse_shape(query), prefill)
+    return _Plan(served, call, value_dim, plan_prefill(served.kernels, call, query, cache, allowed))
 
 
 def _run(
     query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, out: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     allowed = cache_plan.allowed_names(options.backend)
-    inputs = (query, *cache[:6], *extras)
     try:
-        cache_key = signature(*inputs), query.stride(), cache[6:], options, allowed
-    except (AttributeError, RuntimeError):  # None, or a nested or sparse tensor
+        (query_kind, tokens), (cache_kind, columns) = split_length(query, -3), cache_plan.split_columns(cache)
+        scalars = cache[6:], options[:_HINT], options[_HINT + 1 :], allowed
+        kind = query_kind, cache_kind, signature(*extras), scalars
+    except (AttributeError, RuntimeError):  # None, or a nested tensor
         _check_tensors(query, cache, extras, options.enable_gqa)
         raise
-    plan: _Plan | None = _plans.get(cache_key)
+    plan = _plans.find(kind, tokens, columns)
     if plan is None:
         with _registry.preferences_lock:
             plan = _make_plan(query, cache, extras, options, allowed)
-            _registry.remember(_plans, cache_key, plan)
+            _plans.add(kind, tokens, columns, cache_plan.length_limits(query, cache), plan)
     if checks.checks_values(query):
         _check_values(query, cache, extras, options)
+    *rows, _ = query.shape
+    shape = (*rows, plan.value_dim)
     if out is None:
-        out = query.new_empty_strided(plan.out_shape, plan.out_strides)
+        out = new_dense(query, shape)
     else:
-        arguments.check_out(out, query, plan.out_shape, False)
-        check_apart("out", out, zip(_INPUT_NAMES, inputs, strict=True))
+        arguments.check_out(out, query, shape, False)
+        check_apart("out", out, zip(_INPUT_NAMES, (query, *cache[:6], *extras), strict=True))
         torch.autograd.graph.increment_version(out)
     plan.served.announce()
-    lse = query.new_empty(plan.lse_shape, dtype=stats_dtype(query.dtype)) if options.return_lse else None
-    (plan.prefill or plan.served.kernels).attend(plan.call, query, cache, extras, out, lse)
+    lse = query.new_empty(*_lse_shape(query), dtype=stats_dtype(query.dtype)) if options.return_lse else None
+    if plan.prefill is not None and plan.prefill.is_worthwhile(tokens, extras, options.max_seqlen_q):
+        plan.prefill.attend(plan.call, query, cache, extras, out, lse)
+    else:
+        plan.served.kernels.attend(plan.call, query, cache, extras, out, lse)
     return out, lse
 
 

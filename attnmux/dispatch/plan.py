@@ -1,8 +1,8 @@
-"""A plan is all that can be worked out about a call before it runs. Plans are cached by the call's shapes."""
+"""A plan is all that can be worked out about a call before it runs. It holds none of the call's lengths."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,15 +10,17 @@ from torch import Tensor
 from attnmux import backends
 from attnmux.backends import _math, _order, _registry, _serving
 from attnmux.backends._interface import Call, Kernels
-from attnmux.backends._layout import dense_strides
+from attnmux.backends._layout import dense_strides, is_usual_layout
 from attnmux.dispatch import packed, record, reshape, select, timing
-from attnmux.problem import OPEN, Extras, Geometry, Options, Problem, check_tensors, lse_shape
+from attnmux.dispatch.plan_cache import Limits, PlanCache, mask_kind, signature, split_lengths
+from attnmux.problem import OPEN, Extras, Geometry, Options, Outline, Problem, check_tensors, length_axis, lse_shape
 
 _HUGE = 2**30
+_LARGE_MASK = 2**31
 _SMALLEST_FP32 = torch.finfo(torch.float32).tiny
 _LARGEST_SOFTCAP = 2.0**100
 
-_plans = _registry.new_cache()
+_plans: PlanCache["Plan"] = PlanCache()
 
 
 @dataclass(slots=True)
@@ -28,21 +30,8 @@ class Plan:
     options: Options
     backend: str
     fallback: select.Refusals | None
-    long_keys: range  # key lengths beyond the band's reach, which all give one plan if there is no mask
     problem: Problem
-    # With no mask, queries and keys of these lengths need only `resized`, as long as they stay equal or unequal.
-    lengths: range
-
-    def resized(self, query: Tensor) -> "Plan":
-        call, shape, strides = self.call, query.shape, query.stride()
-        rows = tuple(shape[:3])
-        out_shape = (*rows, call.out_shape[3])
-        out_strides = dense_strides(out_shape, strides)
-        call = Call(
-            call.scale, call.left, call.right, call.bottom_right, call.dropout_p, call.softcap, call.return_lse,
-            call.deterministic, out_shape, out_strides, out_strides == strides and out_shape == shape, (*rows, 2),
-        )  # fmt: skip
-        return Plan(self.kernels, call, self.options, self.backend, self.fallback, range(0), self.problem, self.lengths)
+    outline: Outline
 
     def announce(self) -> None:
         """Reports a forward call that is about to run. Needed only with a fallback, or while something records."""
@@ -64,7 +53,7 @@ def _is_large_mask(mask: Tensor | None, queries: int, keys: int, banded: bool) -
     if mask is None:
         return False
     rows = queries if banded else math.prod(mask.shape[-2:-1])
-    return bool(math.prod(mask.shape[:-2]) * rows * keys >= 2**31)
+    return bool(math.prod(mask.shape[:-2]) * rows * keys >= _LARGE_MASK)
 
 
 def wants_mask_gradient(extras: Extras, needs_grad: bool) -> bool:
@@ -87,11 +76,13 @@ def _band(queries: int, keys: int, extras: Extras, options: Options) -> tuple[in
 def describe(
     geometry: Geometry, query: Tensor, extras: Extras, options: Options, needs_grad: bool, mask_grad: bool
 ) -> tuple[Call, Problem]:
-    """The numbers that the kernels need, and the facts that the choice of backend needs."""
-    batch, heads, _, _, queries, keys, head_dim, value_dim, out_shape = geometry
-    batch_size = math.prod(batch)
+    """The numbers that the kernels need, and the facts that the choice of backend needs.
+
+    Whatever a length is compared with here must be among `length_limits`.
+    """
+    batch, heads, _, _, queries, keys, head_dim, value_dim, _ = geometry
     scale = 1 / math.sqrt(max(head_dim, 1)) if options.scale is None else options.scale
-    sequences = batch_size if extras.cu_seqlens_q is None else extras.cu_seqlens_q.shape[0] - 1
+    sequences = math.prod(batch) if extras.cu_seqlens_q is None else extras.cu_seqlens_q.shape[0] - 1
     left, right, bottom_right = _band(queries, keys, extras, options)
 
     # In fp32 a cap beyond these limits would be 0 or infinite, and give NaN. The nearest one gives the same softmax.
@@ -99,8 +90,6 @@ def describe(
     if softcap is not None and query.dtype != torch.float64:
         softcap = min(max(softcap, _SMALLEST_FP32), _LARGEST_SOFTCAP)
 
-    query_strides = query.stride()
-    out_strides = dense_strides(out_shape, query_strides)
     call = Call(
         scale,
         left,
@@ -110,10 +99,7 @@ def describe(
         softcap,
         options.return_lse,
         options.deterministic,
-        out_shape,
-        out_strides,
-        out_like_query=out_strides == query_strides and out_shape == query.shape,
-        stats_shape=(batch_size, heads, queries, 2),
+        value_dim,
     )
     problem = Problem(
         query.device,
@@ -142,6 +128,17 @@ def describe(
     return call, problem
 
 
+def length_limits(geometry: Geometry, extras: Extras, options: Options) -> Limits:
+    """The lengths at which the plan for this kind of call may change."""
+    lengths = {1, 2, _longest_ordinary(geometry) + 1, _HUGE}  # no longer empty, no longer single, large, huge
+    lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
+    lengths.update(_serving.decoding_limits(geometry), timing.LIMITS if backends.benchmark else ())
+    if extras.attn_mask is None:
+        return Limits(sorted(lengths))
+    large_mask = -(-_LARGE_MASK // max(math.prod(extras.attn_mask.shape[:-2]), 1))  # for one row, or for all
+    return Limits(sorted({*lengths, large_mask}), large_mask)
+
+
 def allowed_names(options: Options) -> str | None:
     return (
         options.backend or (_registry.scoped_names() if _registry.open_scopes else None) or _order.environment_names()
@@ -165,25 +162,33 @@ def make_plan(
     allowed = allowed_names(options)
     trial = trial_for(problem, call, geometry, (query, key, value), extras)
     backend, fallback = select.choose(problem, allowed, trial)
-    kernels = reshape.fit(_serving.dense_kernels(backend, problem), geometry, query, key, value, extras)
+    outline = geometry.outline(extras)
+    kernels = reshape.fit(_serving.dense_kernels(backend, problem), outline, query, key, value, extras)
+    if query.dim() == key.dim() == value.dim() == 4 and geometry.out_shape == query.shape:
+        _, heads, queries, width = query.shape
+        call = replace(call, out_like_query=is_usual_layout(heads, queries, width, query.stride()))
     if allowed != options.backend:
         options = options._replace(backend=allowed)
-    shortest, longest = geometry.queries + max(options.left, options.right, 0) + 2, _longest_ordinary(geometry)
-    long_keys = range(max(shortest, longest + 1), _HUGE) if problem.large else range(shortest, longest + 1)
-    if trial is not None:  # only the lengths that share these times
-        limit = 1 << (geometry.keys - 1).bit_length()
-        long_keys = range(max(long_keys.start, limit // 2 + 1), min(long_keys.stop, limit + 1))
-    long_keys = _serving.keys_alike(long_keys, geometry.keys)
-    is_resizable = trial is None and not isinstance(kernels, (reshape.Reshaped, packed.Packed))
-    lengths = range(
-        max(options.left, options.right, _serving.MOST_DECODING_QUERIES) + 2, longest + 1 if is_resizable else 0
-    )
-    return Plan(kernels, call, options, backend.name, fallback, long_keys, problem, lengths)
+    return Plan(kernels, call, options, backend.name, fallback, problem, outline)
 
 
-def signature(*tensors: Tensor | None) -> tuple[Any, ...]:
-    """What a plan depends on, of tensors other than the query."""
-    return tuple([None if t is None else (t.shape, t.dtype, t.device, t.layout) for t in tensors])
+def add_plan(
+    plans: PlanCache[Plan],
+    kind: Hashable,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: Extras,
+    options: Options,
+    needs_grad: bool,
+    mask_grad: bool,
+) -> Plan:
+    """Makes the plan that `plans` lacks."""
+    geometry = check_tensors(query, key, value, extras, options.enable_gqa)
+    with _registry.preferences_lock:
+        plan = make_plan(query, key, value, extras, options, needs_grad, mask_grad)
+        plans.add(kind, geometry.queries, geometry.keys, length_limits(geometry, extras, options), plan)
+    return plan
 
 
 def cached_plan(
@@ -192,14 +197,11 @@ def cached_plan(
     """For real, dense tensors and checked options."""
     if _registry.watches:
         _registry.check_watches()
-    tensors = signature(query, key, value, *extras)
-    cache_key = (tensors, query.stride(), options, allowed_names(options), needs_grad, mask_grad)
-    plan: Plan | None = _plans.get(cache_key)
-    if plan is None:
-        with _registry.preferences_lock:
-            plan = make_plan(query, key, value, extras, options, needs_grad, mask_grad)
-            _registry.remember(_plans, cache_key, plan)
-    return plan
+    tensors, queries, keys = split_lengths(query, key, value, length_axis(extras))
+    mask = mask_kind(extras.attn_mask, queries, keys)
+    kind = (tensors, mask, signature(*extras[1:]), options, allowed_names(options), needs_grad, mask_grad)
+    plan = _plans.find(kind, queries, keys)
+    return plan or add_plan(_plans, kind, query, key, value, extras, options, needs_grad, mask_grad)
 
 
 def transformable_forward(
@@ -214,9 +216,10 @@ def transformable_forward(
     if counted:
         record.count(backend.name, problem._replace(transformed=True))
     to_4d = packed.to_4d if problem.varlen else reshape.to_4d
-    out, stats = _math.differentiable_forward(call, *to_4d(geometry, query, key, value, extras))
+    out, stats = _math.differentiable_forward(call, *to_4d(geometry.outline(extras), query, key, value, extras))
     if problem.varlen:
         out = packed.by_token(out)
-    order = sorted(range(len(call.out_shape)), key=call.out_strides.__getitem__, reverse=True)
-    out = out.reshape(call.out_shape).permute(order).contiguous().permute([*map(order.index, range(len(order)))])
-    return out, stats.reshape(*lse_shape(call.out_shape, extras), 2)
+    shape = geometry.out_shape
+    order = sorted(range(len(shape)), key=dense_strides(shape, query.stride()).__getitem__, reverse=True)
+    out = out.reshape(shape).permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+    return out, stats.reshape(*lse_shape(shape, extras), 2)

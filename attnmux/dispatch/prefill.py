@@ -4,40 +4,88 @@ The keys and values of the sequences with long queries are copied into a workspa
 Which sequences those are is decided on the device, so a captured graph follows the offsets.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from attnmux.backends import _registry
 from attnmux.backends._cache import Cache, CacheKernels, PagedCall, PagedExtras
 from attnmux.backends._native_cache import NativeCache
 from attnmux.dispatch import select
-from attnmux.dispatch.plan import Plan, make_plan
-from attnmux.problem import OPEN, Extras, Options
+from attnmux.dispatch.plan import Plan, length_limits, make_plan
+from attnmux.dispatch.plan_cache import PlanCache
+from attnmux.problem import OPEN, Extras, Options, check_tensors
 
 # With this many queries for each KV head, the copy takes less time than the prefill kernels save.
 _LEAST_ROWS, _LEAST_QUERIES = 512, 64
 _WORKSPACE_BYTES = 2**29
 
 
-class Prefill(NamedTuple):
+class _Packed(NamedTuple):
+    plan: Plan | None  # None if no kernel takes the packed call
+
+
+_packed: PlanCache[_Packed] = PlanCache()
+
+
+@dataclass(slots=True, eq=False)
+class Prefill:
+    """For one kind of paged call, so it also stands for the kind of that call's packed one."""
+
     kernels: NativeCache
-    packed: Plan
+    options: Options  # of the packed call
+    sequences: int
     least_queries: int
-    room: int  # the workspace's tokens
+    token_bytes: int  # of one token's keys and values
+
+    def is_worthwhile(self, tokens: int, extras: PagedExtras, max_seqlen_q: int | None) -> bool:
+        """Whether a sequence may have enough queries. `tokens` counts those of one, or with offsets those of all."""
+        if extras.cu_seqlens_q is None:
+            longest = tokens
+        else:  # without the hint, suppose that the others are speculative steps
+            longest = tokens - 8 * (self.sequences - 1) if max_seqlen_q is None else min(max_seqlen_q, tokens)
+        return longest >= self.least_queries
 
     def attend(
         self, call: PagedCall, query: Tensor, cache: Cache, extras: PagedExtras, out: Tensor, lse: Tensor | None
     ) -> None:
-        if not _can_pack(out):
+        by_token = query.flatten(0, -3)
+        tokens = by_token.shape[0]
+        room = self._room(call, tokens, cache.capacity)
+        packed = self._packed_plan(query, cache, extras, tokens, room) if _can_pack(out) else None
+        if packed is None:
             return self.kernels.attend(call, query, cache, extras, out, lse)
-        key, value, key_offsets = self.kernels.gather(call, query, cache, extras, self.least_queries, self.room)
-        tensors = query.flatten(0, -3), key, value, _packed_extras(query, extras, key_offsets)
-        _, stats = self.packed.kernels.forward(self.packed.call, *tensors, out.flatten(0, -3), lse is not None)
+        key, value, key_offsets = self.kernels.gather(call, query, cache, extras, self.least_queries, room)
+        tensors = by_token, key, value, _packed_extras(query, extras, key_offsets)
+        _, stats = packed.kernels.forward(packed.call, *tensors, out.flatten(0, -3), lse is not None)
         if lse is not None and stats is not None:
             by_head = lse.movedim(-2, 0)
             by_head.copy_(stats.sum(-1).view(by_head.shape))
         self.kernels.attend(call, query, cache, extras, out, lse, gathered=key_offsets)
+
+    def _room(self, call: PagedCall, tokens: int, capacity: int) -> int:
+        """The workspace's tokens."""
+        keys = capacity if call.left == OPEN or not call.bottom_right else min(capacity, tokens + call.left)
+        wanted = min(self.sequences, tokens // self.least_queries) * keys
+        return min(wanted, max(_WORKSPACE_BYTES // self.token_bytes, tokens))
+
+    def _packed_plan(self, query: Tensor, cache: Cache, extras: PagedExtras, tokens: int, room: int) -> Plan | None:
+        if (found := _packed.find(self, tokens, room)) is not None:
+            return found.plan
+        key, value = (query.new_zeros(1, *each.shape[2:]).expand(room, -1, -1) for each in cache[:2])
+        packed_extras = _packed_extras(query, extras, query.new_zeros(self.sequences + 1, dtype=torch.int32))
+        tensors = query.flatten(0, -3), key, value, packed_extras
+        with _registry.preferences_lock:
+            try:
+                plan = make_plan(*tensors, self.options, False, False)
+                found = _Packed(None if plan.backend == "math" else plan)
+            except select.NoBackendError:
+                found = _Packed(None)
+            limits = length_limits(check_tensors(*tensors, True), packed_extras, self.options)
+            _packed.add(self, tokens, room, limits, found)
+        return found.plan
 
 
 def _can_pack(tokens: Tensor) -> bool:
@@ -53,38 +101,17 @@ def _packed_extras(query: Tensor, extras: PagedExtras, key_offsets: Tensor) -> E
 
 
 def plan_prefill(
-    kernels: CacheKernels,
-    call: PagedCall,
-    query: Tensor,
-    cache: Cache,
-    extras: PagedExtras,
-    max_seqlen_q: int | None,
-    allowed: str | None,
+    kernels: CacheKernels, call: PagedCall, query: Tensor, cache: Cache, allowed: str | None
 ) -> Prefill | None:
-    """None if the decode kernel is to serve every sequence."""
+    """None if the decode kernel is to serve every sequence, however long."""
     # The workspace would round a scaled entry, and fixed splits promise a result that no other sequence changes.
     is_scaled = cache.k_scale is not None or cache.v_scale is not None or (cache.k_factor, cache.v_factor) != (1, 1)
     if not isinstance(kernels, NativeCache) or cache.key.dtype != query.dtype or is_scaled or call.num_splits:
         return None
-    sequences, tokens, (kv_heads, head_dim) = len(cache.seq_lens), query.shape[:-2].numel(), cache.key.shape[2:]
+    kv_heads, head_dim = cache.key.shape[2:]
     least = max(_LEAST_ROWS * kv_heads // query.shape[-2], _LEAST_QUERIES)
-    if extras.cu_seqlens_q is None:
-        longest = query.shape[1]
-    else:  # without the hint, suppose that the others are speculative steps
-        longest = tokens - 8 * (sequences - 1) if max_seqlen_q is None else min(max_seqlen_q, tokens)
-    if longest < least:
-        return None
-
-    keys = cache.capacity if call.left == OPEN or not call.bottom_right else min(cache.capacity, tokens + call.left)
     token_bytes = kv_heads * (head_dim + cache.value.shape[3]) * query.element_size()
-    room = min(min(sequences, tokens // least) * keys, max(_WORKSPACE_BYTES // token_bytes, tokens))
-    key, value = (query.new_zeros(1, *each.shape[2:]).expand(room, -1, -1) for each in cache[:2])
-    packed_extras = _packed_extras(query, extras, query.new_zeros(sequences + 1, dtype=torch.int32))
     options = Options(
         0.0, call.scale, True, call.left, call.right, call.bottom_right, call.softcap, True, False, allowed
     )
-    try:
-        packed = make_plan(query.flatten(0, -3), key, value, packed_extras, options, False, False)
-    except select.NoBackendError:
-        return None
-    return None if packed.backend == "math" else Prefill(kernels, packed, least, room)
+    return Prefill(kernels, options, len(cache.seq_lens), least, token_bytes)

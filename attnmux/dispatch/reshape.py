@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from attnmux.backends._interface import Call, Gradients, Kernels, Saved
-from attnmux.backends._layout import as_gradient, repeat_heads, with_rank
+from attnmux.backends._layout import as_gradient, new_dense, repeat_heads, with_rank
 from attnmux.dispatch.packed import Packed
-from attnmux.problem import Extras, Geometry
+from attnmux.problem import Extras, Outline
 
 
-def _is_4d(geometry: Geometry, query: Tensor, key: Tensor, value: Tensor) -> bool:
+def _is_4d(outline: Outline, query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether a backend can take these three as they are."""
     return (
         query.dim() == key.dim() == value.dim() == 4
         and query.shape[0] == key.shape[0] == value.shape[0]
-        and query.shape[1] == geometry.heads
-        and geometry.key_heads == geometry.value_heads
+        and query.shape[1] == outline.heads
+        and outline.key_heads == outline.value_heads
     )
 
 
@@ -31,13 +31,13 @@ def _merge_batch(tensor: Tensor, batch: tuple[int, ...], inner_rank: int, may_br
 
 
 def to_4d(
-    geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras
+    outline: Outline, query: Tensor, key: Tensor, value: Tensor, extras: Extras
 ) -> tuple[Tensor, Tensor, Tensor, Extras]:
-    batch = geometry.batch
-    kv_heads = math.lcm(geometry.key_heads, geometry.value_heads)
+    batch = outline.batch
+    kv_heads = math.lcm(outline.key_heads, outline.value_heads)
     mask, slopes, sinks, rng_state = extras[:4]
     return (
-        repeat_heads(_merge_batch(query, batch, 3), geometry.heads),
+        repeat_heads(_merge_batch(query, batch, 3), outline.heads),
         repeat_heads(_merge_batch(key, batch, 3), kv_heads),
         repeat_heads(_merge_batch(value, batch, 3), kv_heads),
         Extras(
@@ -62,15 +62,15 @@ class Reshaped:
     """Kernels for tensors as the user gave them, over kernels for 4-D ones."""
 
     kernels: Kernels
-    geometry: Geometry
+    outline: Outline
 
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
     ) -> tuple[Tensor, Tensor | None]:
         if out is None:
-            out = call.new_output(query)
-        out_4d = _merge_batch(out, self.geometry.batch, 3)
-        _, row_stats = self.kernels.forward(call, *to_4d(self.geometry, query, key, value, extras), out_4d, stats)
+            out = new_dense(query, self.outline.out_shape(query))
+        out_4d = _merge_batch(out, self.outline.batch, 3)
+        _, row_stats = self.kernels.forward(call, *to_4d(self.outline, query, key, value, extras), out_4d, stats)
         if out_4d.data_ptr() != out.data_ptr():
             out.copy_(out_4d.reshape(out.shape))
         return out, None if row_stats is None else row_stats.view(*out.shape[:-1], 2)
@@ -78,8 +78,8 @@ class Reshaped:
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
-        batch, mask = self.geometry.batch, saved.extras.attn_mask
-        query, key, value, extras = to_4d(self.geometry, saved.query, saved.key, saved.value, saved.extras)
+        batch, mask = self.outline.batch, saved.extras.attn_mask
+        query, key, value, extras = to_4d(self.outline, saved.query, saved.key, saved.value, saved.extras)
         out, stats, grad_out = (_merge_batch(tensor, batch, 3) for tensor in (saved.out, saved.stats, grad_out))
         grad_lse = None if grad_lse is None else _merge_batch(grad_lse, batch, 2)
         saved_4d = Saved(query, key, value, out, stats, extras)
@@ -121,12 +121,12 @@ class _ExtrasReshaped:
         return grads._replace(attn_mask=as_gradient(grads.attn_mask.view(mask.shape), mask))
 
 
-def fit(kernels: Kernels, geometry: Geometry, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> Kernels:
+def fit(kernels: Kernels, outline: Outline, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> Kernels:
     """A backend's kernels, made to take these tensors."""
     if extras.cu_seqlens_q is not None:
-        return Packed(kernels, geometry)
-    if not _is_4d(geometry, query, key, value):
-        return Reshaped(kernels, geometry)
+        return Packed(kernels, outline)
+    if not _is_4d(outline, query, key, value):
+        return Reshaped(kernels, outline)
     mask, slopes = extras.attn_mask, extras.alibi_slopes
     has_full_ranks = (mask is None or mask.dim() == 4) and (slopes is None or slopes.dim() == 2)
     return kernels if has_full_ranks else _ExtrasReshaped(kernels)

@@ -1,10 +1,10 @@
 """The dense attention call.
 
-An eager call on plain tensors is one key, one dict lookup and one kernel, because for small inputs the host's time is
-all there is. Whatever traces or intercepts ops goes through the registered op instead.
+An eager call on plain tensors is one cached plan and one kernel, because for small inputs the host's time is all
+there is. Whatever traces or intercepts ops goes through the registered op instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -25,15 +25,15 @@ from attnmux.dispatch import arguments, jagged, ops, sharded
 from attnmux.dispatch.arguments import PLAIN, PLAIN_OR_NONE
 from attnmux.dispatch.autograd import apply_attention, wants_gradient
 from attnmux.dispatch.overlap import check_writable
-from attnmux.dispatch.plan import Plan, cached_plan, make_plan, signature, wants_mask_gradient
+from attnmux.dispatch.plan import Plan, add_plan, cached_plan, wants_mask_gradient
+from attnmux.dispatch.plan_cache import PlanCache, mask_kind, signature, split_lengths
 from attnmux.dispatch.record import recorders
 from attnmux.problem import NO_EXTRAS, Extras, Geometry, Options, check_tensors, parse_options
 
 _NO_TENSORS = frozenset({type(None), bool, int, float, str})
 
-_plans = _registry.new_cache()
-_plans_for_long_keys = _registry.new_cache()
-_plans_for_any_lengths = _registry.new_cache()
+# Filed under the arguments as they were given, so that a call which is found needs no parsing.
+_plans: PlanCache[Plan] = PlanCache()
 
 
 def scaled_dot_product_attention(
@@ -124,25 +124,27 @@ def scaled_dot_product_attention(
         needs_grad = False
     if watches:
         _registry.check_watches()
-    cache_key: Any
+    kind: Any
     try:
-        cache_key = (
-            key.shape, value.shape, query.shape, query.stride(),
-            query.dtype, key.dtype, value.dtype, query.device, key.device, value.device,
-            query.layout, key.layout, value.layout,
+        tensors, queries, keys = split_lengths(query, key, value)
+        kind = (
+            tensors,
             dropout_p, is_causal, scale, enable_gqa, causal_align, return_lse, backend,
             # With their types, or a plan made for True would let 1 skip the checks.
             type(dropout_p), type(is_causal), type(scale), type(enable_gqa), type(return_lse),
             window is softcap is deterministic is None or _rare_scalars_key(window, softcap, deterministic),
             needs_grad, scoped_names() if open_scopes else None,
-            bare or (signature(attn_mask, alibi_slopes, sinks), wants_mask_gradient(extras, needs_grad)),
+            bare or (
+                mask_kind(attn_mask, queries, keys), wants_mask_gradient(extras, needs_grad),
+                alibi_slopes is sinks is None or signature(alibi_slopes, sinks),
+            ),
         )  # fmt: skip
-        plan = _plans.get(cache_key)
+        plan = _plans.find(kind, queries, keys)
     except (TypeError, RuntimeError):  # a list cannot be hashed, and a nested or sparse tensor has no strides
-        cache_key = plan = None
+        kind = plan = None
     if plan is None:
         scalars = (dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, return_lse, deterministic)
-        plan = _plan_call(cache_key, query, key, value, extras, scalars, backend, needs_grad)
+        plan = _plan_call(kind, query, key, value, extras, scalars, backend, needs_grad)
 
     if bare and not (dropout_p or return_lse or recorders) and plan.fallback is None:
         if needs_grad:
@@ -157,7 +159,7 @@ def run_plan(
     """An eager call on plain tensors."""
     return_lse = plan.options.return_lse
     if out is not None:
-        arguments.check_out(out, query, plan.call.out_shape, needs_grad)
+        arguments.check_out(out, query, plan.outline.out_shape(query), needs_grad)
         check_writable(out, query, key, value, extras)
         # Autograd must learn of the write, in case it saved this tensor for some other backward.
         torch.autograd.graph.increment_version(out)
@@ -188,7 +190,7 @@ def _holds_tensor(values: Sequence[Any]) -> bool:
 
 
 def _plan_call(
-    cache_key: Any,
+    kind: Hashable,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -197,36 +199,12 @@ def _plan_call(
     backend: str | Sequence[str] | None,
     needs_grad: bool,
 ) -> Plan:
-    def options() -> Options:
-        return parse_options(*scalars, None if backend is None else _registry.join_names(backend))
-
+    options = parse_options(*scalars, None if backend is None else _registry.join_names(backend))
     mask_grad = wants_mask_gradient(extras, needs_grad)
-    if cache_key is None or _holds_tensor(scalars):
-        checked = options()
-        check_tensors(query, key, value, extras, checked.enable_gqa)
-        return cached_plan(query, key, value, extras, checked, needs_grad, mask_grad)
-
-    # Decoding brings a new key length on every step, and each batch may have its own number of queries, so look for a
-    # plan made for other lengths first.
-    k, v, q = tuple(cache_key[0]), tuple(cache_key[1]), tuple(cache_key[2])
-    keys = k[-2] if extras.attn_mask is None and len(k) > 1 and k[-2:-1] == v[-2:-1] else -1
-    queries = q[-2] if len(q) > 1 else -1
-    rest = (k[:-2], k[-1:], v[:-2], v[-1:], cache_key[4:])
-    any_keys, any_lengths = (rest, cache_key[2:4]), (rest, q[:-2], q[-1:], queries == keys)
-    with _registry.preferences_lock:
-        plan: Plan | None = _plans_for_any_lengths.get(any_lengths)
-        if plan is not None and queries in plan.lengths and keys in plan.lengths:
-            plan = plan.resized(query)
-        else:
-            plan = _plans_for_long_keys.get(any_keys)
-            if plan is None or keys not in plan.long_keys:
-                plan = make_plan(query, key, value, extras, options(), needs_grad, mask_grad)
-                if keys in plan.long_keys:
-                    _registry.remember(_plans_for_long_keys, any_keys, plan)
-                if queries in plan.lengths and keys in plan.lengths:
-                    _registry.remember(_plans_for_any_lengths, any_lengths, plan)
-        _registry.remember(_plans, cache_key, plan)
-    return plan
+    if kind is None or _holds_tensor(scalars):
+        check_tensors(query, key, value, extras, options.enable_gqa)
+        return cached_plan(query, key, value, extras, options, needs_grad, mask_grad)
+    return add_plan(_plans, kind, query, key, value, extras, options, needs_grad, mask_grad)
 
 
 def through_op(

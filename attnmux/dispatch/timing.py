@@ -15,6 +15,7 @@ from attnmux.problem import Extras, Geometry, Problem
 
 _ROUNDS = 5
 _PATIENCE = 0.1  # seconds, after which a backend gets no more rounds
+LIMITS = [2**power + 1 for power in range(63)]  # the lengths at which `Trial.kind` changes
 
 # Times outlive a change of preferences, which alters who competes but not how fast each is.
 _seconds: dict[tuple[str, Hashable], float] = {}
@@ -57,7 +58,8 @@ def _time(name: str, trial: Trial) -> float:
     device = problem.device
     if problem.dropout:  # a state of our own, which leaves the user's generator alone
         extras = extras._replace(rng_state=torch.zeros(2, dtype=torch.int64, device=device))
-    kernels = reshape.fit(_serving.dense_kernels(_registry.BACKENDS[name], problem), geometry, *tensors, extras)
+    backend = _serving.dense_kernels(_registry.BACKENDS[name], problem)
+    kernels = reshape.fit(backend, geometry.outline(extras), *tensors, extras)
     wanted = [each is not None and each.requires_grad for each in (extras.attn_mask, extras.sinks)]
 
     def run() -> float:

@@ -5,9 +5,7 @@ import torch
 from caches import Paged, bits, normal
 
 import attnmux
-from attnmux.backends import _serving
 from attnmux.compat import vllm
-from attnmux.problem import NO_EXTRAS, Geometry
 
 
 def tokens(*shape, dtype=torch.float32):
@@ -111,14 +109,6 @@ def test_a_decoding_step_compiles_whole():
         results = torch.compile(step, fullgraph=True, backend="aot_eager", dynamic=True)(*inputs, compiled)
     assert calls == {"math": 1}
     torch.testing.assert_close((results, compiled), (step(*inputs, eager), eager), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("keys", [200, 255, 256, 3000, 2**29])
-def test_a_plan_is_shared_only_by_lengths_that_take_the_same_kernel(keys):
-    lengths = _serving.keys_alike(range(100, 2**30), keys)
-    geometries = [Geometry((1,), 2, 2, 2, 1, each, 8, 8, ()) for each in (lengths[0], keys, lengths[-1])]
-    assert keys in lengths
-    assert {_serving.is_decoding(each, NO_EXTRAS, 0.0, False) for each in geometries} == {keys in (256, 3000)}
 
 
 def vllm_step(query, key, key_cache, value_cache):

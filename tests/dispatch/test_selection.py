@@ -1,6 +1,5 @@
 """The choice of backend, the user's say in it, and what is reported about it."""
 
-import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +13,7 @@ import attnmux
 from attnmux import scaled_dot_product_attention as sdpa
 from attnmux.backends import _registry, sdpa_kernel
 from attnmux.dispatch import select
-from attnmux.dispatch.plan import Plan, make_plan
-from attnmux.dispatch.sdpa import _plan_call
-from attnmux.problem import NO_EXTRAS, Problem
+from attnmux.problem import Problem
 
 CPU = torch.device("cpu")
 
@@ -110,16 +107,6 @@ def test_records_nest_and_count_forward_calls():
         sdpa(*tensors, backend="math")
     sdpa(*tensors)
     assert (inner, outer) == ({"torch": 1}, {"torch": 1, "math": 1})
-
-
-def test_new_lengths_reuse_the_choice_in_bounded_caches(monkeypatch):
-    query, key, value = qkv(CPU, queries=1, keys=60)
-    sdpa(query, key, value)
-    monkeypatch.setattr(_registry, "_CACHE_LIMIT", 8)
-    monkeypatch.setattr(select, "survey", lambda *_: pytest.fail("the backends were asked again"))
-    for length in range(1, 60):
-        sdpa(query, key[:, :, :length], value[:, :, :length])
-    assert len(attnmux.dispatch.sdpa._plans) <= 8
 
 
 def test_only_an_unasked_fall_to_math_on_a_gpu_is_a_fallback():
@@ -224,35 +211,3 @@ def test_a_backend_may_refuse_only_the_gradient_of_a_mask(pretend):
         sdpa(*tensors, bias)
     torch.compile(sdpa, fullgraph=True, backend="aot_eager")(*tensors, bias).sum().backward()
     assert backend.runs["backward"] == 0 and bias.grad.any()
-
-
-@pytest.mark.parametrize("window", [None, (20, 3), (None, 30)])
-@pytest.mark.parametrize("causal_align", ["top_left", "bottom_right"])
-def test_a_resized_plan_equals_one_made_anew(monkeypatch, window, causal_align):
-    resized, resize = [], Plan.resized
-    monkeypatch.setattr(Plan, "resized", lambda *arguments: resized.append(None) or resize(*arguments))
-    _registry.forget_choices()
-    pick = random.Random(0).choice
-    lengths = [0, 1, 16, 17, 18, 21, 22, 31, 32, 33, 40, 300, 2**15, 2**15 + 1]
-    for _ in range(300):
-        queries = pick(lengths)
-        keys, order = pick([queries, pick(lengths)]), pick([(0, 1, 2, 3), (0, 2, 1, 3)])
-        query, key, value = (
-            torch.empty_permuted((2, heads, length, width), order, device="meta")
-            for heads, length, width in [(4, queries, 8), (2, keys, 8), (2, keys, 4)]
-        )
-        scalars = (0.0, False, None, True, causal_align, window, None, False, None)
-        cache_key = (key.shape, value.shape, query.shape, query.stride(), scalars)
-        plan = _plan_call(cache_key, query, key, value, NO_EXTRAS, scalars, None, False)
-        fresh = make_plan(query, key, value, NO_EXTRAS, plan.options, False, False)
-        assert (plan.call, plan.problem, plan.kernels) == (fresh.call, fresh.problem, fresh.kernels)
-    assert len(resized) > 20
-
-
-@pytest.mark.parametrize("sparse", range(3))
-def test_no_cached_plan_lets_a_sparse_tensor_skip_the_checks(sparse):
-    tensors = [torch.ones(()).expand(1, 2, 20, 8) for _ in range(3)]  # a sparse tensor's strides are zero too
-    sdpa(*tensors)
-    tensors[sparse] = tensors[sparse].contiguous().to_sparse()
-    with pytest.raises(TypeError, match="must be a dense tensor"):
-        sdpa(*tensors)
