@@ -18,7 +18,7 @@ def test_the_suites_hold_their_rows():
 
 
 def test_patterns_add_up_in_the_tables_order_without_repeats():
-    chosen = cells.select(["llama", "d64-*-1k", "d64-full-1k", "host"])
+    chosen = cells.select(["llama", "d64-*-1k", "d64-full-1k", "host-t*"])
     assert [cell.name for cell in chosen] == ["d64-full-1k", "d64-causal-1k", "llama", "host-tiny"]
 
 

@@ -79,6 +79,22 @@ def test_the_device_clock_flushes_shuffles_takes_the_median_and_never_waits_betw
     assert set(zip(order[::2], order[1::2], strict=True)) == {("a", "b"), ("b", "a")}
 
 
+@pytest.mark.parametrize("cell", cells.select(["host-new-*"]), ids=lambda cell: cell.name)
+def test_a_growing_cell_times_only_lengths_that_are_new(monkeypatch, cell):
+    seen = []
+    monkeypatch.setattr(clocks, "time", types.SimpleNamespace(perf_counter=lambda: len(seen)))
+
+    def bind(work):
+        call = PEERS["torch"].bind(work)
+        return lambda: seen.append((work.query.shape[2], work.key.shape[2])) or call()
+
+    row = measure(Workload.create(cell, CPU), "forward", [Contender("peer", bind)], rounds=2)
+    assert row.peers["peer"].microseconds == 1e6  # the clock ticks once a call
+    assert [lengths for lengths in seen if lengths != (cell.queries, cell.keys)] == [
+        (1 if cell.queries == 1 else cell.queries + more, cell.keys + more) for more in range(1, 10)
+    ]
+
+
 @pytest.mark.parametrize("name", GPU_CELLS)
 def test_every_kind_of_cell_is_checked_and_timed(name):
     work = miniature(name)

@@ -38,6 +38,7 @@ class Cell:
     ragged: bool = False  # its sequences have from 16 keys to all
     cache_dtype: torch.dtype | None = None
     vllm: bool = False  # in vLLM's layout, through paged_attention_v2
+    grows: Literal["lengths", "keys"] | None = None  # what is one longer in each timed call than in the last
     dtype: torch.dtype | None = None  # bfloat16 on a GPU and float32 on the CPU, unless given
     passes: tuple[str, ...] = (FORWARD, BACKWARD)
 
@@ -59,6 +60,9 @@ class Cell:
         """The same shapes and scores, without the features that only add work."""
         cell = replace(self, cache_dtype=None, vllm=False)
         return replace(cell, softcap=None, dropout=0.0, alibi=False, sinks=False, deterministic=False)
+
+    def grown(self, tokens: int) -> "Cell":
+        return replace(self, queries=self.queries + tokens * (self.grows == "lengths"), keys=self.keys + tokens)
 
     def describe(self) -> str:
         def pair(first: int, second: int) -> str:
@@ -83,6 +87,7 @@ class Cell:
             self.ragged and "ragged",
             self.cache_dtype and f"{str(self.cache_dtype).removeprefix('torch.')} cache",
             self.vllm and "vLLM's layout",
+            self.grows and f"growing {self.grows}",
             self.dtype and str(self.dtype).removeprefix("torch."),
         ]
         return ", ".join(str(part) for part in parts if part)
@@ -166,6 +171,9 @@ CELLS = (
     Cell("cpu-gqa", "cpu", 1, 8, 512, 128, kv_heads=2, causal=True),
     Cell("cpu-decode", "cpu", 4, 8, 1, 128, kv_heads=2, keys=2048, passes=(FORWARD,)),
     Cell("host-tiny", "host", 1, 2, 32, 64, causal=True, passes=(FORWARD, AUTOGRAD)),
+    Cell("host-new-lengths", "host", 1, 2, 32, 64, causal=True, grows="lengths", passes=(FORWARD, AUTOGRAD)),
+    Cell("host-new-keys", "host", 1, 2, 1, 64, keys=256, grows="keys", passes=(FORWARD,)),
+    Cell("host-new-mask", "host", 2, 2, 32, 64, mask="key padding", grows="lengths", passes=(FORWARD,)),
     Cell("memory-32k", "memory", 1, 1, 32768, 64, causal=True),
 )
 GPU_SUITES = ("dense", "models", "decode")

@@ -4,12 +4,14 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 ROUNDS = 15
 _HOST_CALLS = 200
+NEW_LENGTHS = 3  # in a round; few, because torch's cuDNN path spends a tenth of a second on each
+_SETTLING_CALLS = 20
 _FLUSH_BYTES = 256 * 2**20  # several times any L2
 _CYCLES_PER_SECOND = 2e9
 _SHORTEST_LEAD, _LONGEST_LEAD = 1e-4, 3e-3
@@ -75,6 +77,31 @@ class HostClock:
         for _ in range(self.calls):
             launch()
         seconds = (time.perf_counter() - begin) / self.calls
+        return lambda: seconds
+
+
+class FirstCallClock:
+    """The host's time per call, of calls that have never run.
+
+    Each launch only prepares: it returns a call that has run before, then the new ones. The first is repeated before
+    the clock starts, so that the processor's caches are as warm as for `HostClock`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def warm_up(self, launch: Callable[[], Any]) -> None:
+        self.start(launch)
+
+    def start(self, launch: Callable[[], Any]) -> Callable[[], float]:
+        familiar, *new = launch()
+        synchronize(self.device)
+        for _ in range(_SETTLING_CALLS):
+            familiar()
+        begin = time.perf_counter()
+        for call in new:
+            call()
+        seconds = (time.perf_counter() - begin) / len(new)
         return lambda: seconds
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 import attnmux
 from attnmux._accuracy import Formula, Sample, Verdict, judge
 from attnmux.cli._bench.cells import BACKWARD, FORWARD, Cell
-from attnmux.cli._bench.clocks import LaunchError, clock_for, median_seconds, synchronize
+from attnmux.cli._bench.clocks import NEW_LENGTHS, FirstCallClock, LaunchError, clock_for, median_seconds, synchronize
 from attnmux.cli._bench.contenders import Contender, Refused
 from attnmux.cli._bench.workload import Workload, cached_lengths, sequence_lengths
 
@@ -61,7 +61,7 @@ def measure(work: Workload, direction: str, contenders: Sequence[Contender], rou
     for contender in contenders:
         results[contender.name], launch = _admit(contender, contender.adapt(work), direction)
         if launch is not None:
-            launches[contender.name] = launch
+            launches[contender.name] = _growing(contender, work, direction, launch) if cell.grows else launch
     amount, unit = _work_done(work, direction)
     for name, seconds in _time(launches, results, work, rounds).items():
         results[name].microseconds = seconds * 1e6
@@ -134,6 +134,15 @@ def _launch(contender: Contender, work: Workload, direction: str) -> Callable[[]
     return call
 
 
+def _growing(
+    contender: Contender, work: Workload, direction: str, familiar: Callable[[], object]
+) -> Callable[[], list[Callable[[], object]]]:
+    """The launch that `FirstCallClock` takes. Every contender gets the same lengths, and none of them twice."""
+    longer = (Workload.create(work.cell.grown(tokens), work.query.device) for tokens in itertools.count(1))
+    calls = (_launch(contender, each, direction) for each in longer)
+    return lambda: [familiar, *itertools.islice(calls, NEW_LENGTHS)]
+
+
 def _judge(work: Workload, returned: Tensor | tuple[Tensor, ...]) -> list[Verdict]:
     keywords = work.keywords()
     keywords.pop("enable_gqa", None)
@@ -172,7 +181,8 @@ def _time(
     device = work.query.device
     while launches:
         try:
-            return median_seconds(launches, clock_for(work.cell.suite, device), rounds)
+            clock = FirstCallClock(device) if work.cell.grows else clock_for(work.cell.suite, device)
+            return median_seconds(launches, clock, rounds)
         except LaunchError as error:
             results[error.name] = _failure(error.name, error.__cause__ or error, device)
             del launches[error.name]
