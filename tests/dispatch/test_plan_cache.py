@@ -18,9 +18,9 @@ from attnmux.problem import NO_EXTRAS, Extras, check_tensors, parse_options
 
 CPU = torch.device("cpu")
 BY_HEAD, BY_TOKEN, BATCH_INSIDE = (0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)
-# Each side of every limit, for a window of (20, 3), a mask of 4 batches, and 4 batches of 4 heads.
-LENGTHS = [0, 1, 2, 3, 4, 5, 16, 17, 21, 22, 40, 255, 256, 23170, 23171, 2**15, 2**15 + 1]
-LENGTHS += [2**29 - 1, 2**29, 2**30 - 1, 2**30]
+# Each side of every limit, for a window of (20, 3), a mask of 3 batches, and 4 batches of 4 heads.
+LENGTHS = [0, 1, 2, 3, 4, 5, 16, 17, 21, 22, 40, 255, 256, 26754, 26755, 2**15, 2**15 + 1]
+LENGTHS += [2**29 - 1, 2**29, 2**31 // 3, 2**31 // 3 + 1, 2**30 - 1, 2**30]
 
 
 def meta(*shape, order=None, dtype=torch.bfloat16):
@@ -33,8 +33,8 @@ def dense(queries, keys, pick):
 
 
 def masked(queries, keys, pick):
-    mask = meta(4, 1, pick([1, queries]), pick([1, keys, keys]), dtype=torch.bool)
-    return meta(4, 1, queries, 1), meta(4, 1, keys, 1), meta(4, 1, keys, 1), Extras(mask)
+    mask = meta(3, 1, pick([1, queries]), pick([1, keys, keys]), dtype=torch.bool)
+    return meta(3, 1, queries, 1), meta(3, 1, keys, 1), meta(3, 1, keys, 1), Extras(mask)
 
 
 def reshaped(queries, keys, pick):
@@ -145,7 +145,8 @@ def test_no_cached_plan_lets_lengths_disagree(rank, values, mask, out, message):
         *tensors, out = randn(CPU, *((2, 2, length, 8)[-rank:] for length in (queries, keys, values, out)))
         sdpa(*tensors, torch.zeros(mask), out=out)
 
-    attend(24, 44, 44, (24, 44), 24)
+    for good_mask in itertools.product([1, 24], [1, 44]):
+        attend(24, 44, 44, good_mask, 24)
     with pytest.raises(ValueError, match=message):
         attend(30, 40, values, mask, out)
 
