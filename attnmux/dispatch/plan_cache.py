@@ -63,9 +63,10 @@ def split_length(tensor: Tensor, axis: int) -> tuple[Hashable, int]:
 
 def split_lengths(query: Tensor, key: Tensor, value: Tensor, axis: int = -2) -> tuple[Hashable, int, int]:
     """The kind of three tensors, then the numbers of queries and of keys."""
-    if axis == -2:
+    query_shape = query.shape
+    if axis == -2 and len(query_shape) == 4:
         try:  # the usual call, spelt out for its host time; the layout decides `Call.out_like_query`
-            q_batch, q_heads, queries, q_dim = query.shape
+            q_batch, q_heads, queries, q_dim = query_shape
             k_batch, k_heads, keys, k_dim = key.shape
             v_batch, v_heads, values, v_dim = value.shape
             return (
@@ -73,7 +74,7 @@ def split_lengths(query: Tensor, key: Tensor, value: Tensor, axis: int = -2) -> 
                 query.dtype, key.dtype, value.dtype, query.device, key.device, value.device,
                 query.layout, key.layout, value.layout, is_usual_layout(q_heads, queries, q_dim, query.stride()),
             ), queries, keys  # fmt: skip
-        except ValueError:  # not all are 4-D
+        except ValueError:  # key or value is not 4-D
             pass
     query_kind, queries = split_length(query, axis)
     key_kind, keys = split_length(key, axis)
