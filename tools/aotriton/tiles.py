@@ -38,7 +38,7 @@ class Tile:
     columns: int = 0  # of the result that a program sums
     depth: int = 0  # columns in one pass of a score product; 0 when a head is held whole
     inner_loop: bool = True  # whether steps that need no mask have a loop of their own
-    precision: str = "ieee"
+    splits_fp32: bool = False  # into three bf16 parts, for the matrix units
     varied: bool = False  # whether it serves masks, packed sequences, dropout, softcap, ALiBi and sinks
 
     @property
@@ -104,7 +104,7 @@ _FLOAT32 = {
     64: _held(64, (64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
     512: _wide((64, 32, 4, 1), 128, 32),
 }
-_HOPPER_FLOAT32 = _FLOAT32 | {64: _held(64, (64, 64, 4, 1), (128, 64, 8, 1), (64, 64, 4, 1))}
+_HOPPER_FLOAT32 = _FLOAT32 | {64: _held(64, (64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1))}
 # From 64 rows on, products go to tensor memory, which cannot hold the six parts of each.
 _BLACKWELL_FLOAT32 = {
     64: _held(64, (32, 32, 4, 1), (32, 32, 4, 1), (32, 16, 4, 1)),
@@ -112,21 +112,21 @@ _BLACKWELL_FLOAT32 = {
 }
 _RDNA_FLOAT32 = {512: _wide((32, 32, 4, 1), 64, 16)}
 
-# Architecture -> the table for 16-bit elements, the table for fp32, and how fp32 products are made.
+# Architecture -> the table for 16-bit elements, the table for fp32, and whether fp32 is split.
 _TABLES = {
-    "sm_80": (_AMPERE, _FLOAT32, "bf16x6"),
-    "sm_86": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
-    "sm_89": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
-    "sm_90": (_HOPPER, _HOPPER_FLOAT32, "bf16x6"),
-    "sm_100": (_BLACKWELL, _BLACKWELL_FLOAT32, "bf16x6"),
-    "sm_103": (_BLACKWELL, _BLACKWELL_FLOAT32, "bf16x6"),
-    "sm_120": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
-    "sm_121": (_SMALL_NVIDIA, _FLOAT32, "bf16x6"),
-    "gfx90a": (_CDNA, _FLOAT32, "ieee"),
-    "gfx942": (_CDNA, _FLOAT32, "ieee"),
-    "gfx950": (_CDNA, _FLOAT32, "ieee"),
-    "gfx1100": (_RDNA, _RDNA_FLOAT32, "ieee"),
-    "gfx1201": (_RDNA, _RDNA_FLOAT32, "ieee"),
+    "sm_80": (_AMPERE, _FLOAT32, True),
+    "sm_86": (_SMALL_NVIDIA, _FLOAT32, True),
+    "sm_89": (_SMALL_NVIDIA, _FLOAT32, True),
+    "sm_90": (_HOPPER, _HOPPER_FLOAT32, True),
+    "sm_100": (_BLACKWELL, _BLACKWELL_FLOAT32, True),
+    "sm_103": (_BLACKWELL, _BLACKWELL_FLOAT32, True),
+    "sm_120": (_SMALL_NVIDIA, _FLOAT32, True),
+    "sm_121": (_SMALL_NVIDIA, _FLOAT32, True),
+    "gfx90a": (_CDNA, _FLOAT32, False),
+    "gfx942": (_CDNA, _FLOAT32, False),
+    "gfx950": (_CDNA, _FLOAT32, False),
+    "gfx1100": (_RDNA, _RDNA_FLOAT32, False),
+    "gfx1201": (_RDNA, _RDNA_FLOAT32, False),
 }
 
 
@@ -167,9 +167,9 @@ def _varied(plain: list[Tile]) -> list[Tile]:
 
 
 def variants(architecture: str) -> list[Variant]:
-    half, single, precision = _TABLES[architecture]
+    half, single, splits = _TABLES[architecture]
     # Folding the LSE into one FMA, as backward's inner loop does, is too coarse for fp32.
-    single = {dim: [replace(tile, inner_loop=False, precision=precision) for tile in single[dim]] for dim in single}
+    single = {dim: [replace(tile, inner_loop=False, splits_fp32=splits) for tile in single[dim]] for dim in single}
     return [
         Variant(architecture, dtype, head_dim, tuple(_varied(tiles) if varied else tiles))
         for varied in (False, True)

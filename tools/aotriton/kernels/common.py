@@ -66,17 +66,42 @@ def store(matrix, place, values):
 
 
 @triton.jit
+def _thirds(tile):
+    """An fp32 tile as a sum of three bf16 ones, largest first."""
+    high = tile.to(tl.bfloat16)
+    rest = tile - high.to(tl.float32)
+    middle = rest.to(tl.bfloat16)
+    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def _product_of_thirds(left, right, is_mirrored: tl.constexpr):
+    """The six products that matter, smallest first. A mirrored call has the same sums with its operands swapped."""
+    first: tl.constexpr = 1 if is_mirrored else 0
+    total = tl.dot(left[1], right[1])
+    for size in tl.static_range(2, 0, -1):
+        total = tl.dot(left[size * first], right[size * (1 - first)], total)
+        total = tl.dot(left[size * (1 - first)], right[size * first], total)
+    # An infinite element leaves NaN in its smaller parts.
+    return tl.dot(left[0], right[0], tl.where(total == total, total, 0.0))
+
+
+@triton.jit
 def add_product(total, weights, values, tile: tl.constexpr):
-    return tl.dot(weights.to(values.dtype), values, total, input_precision=tile.precision)
+    if tile.splits_fp32:
+        return total + _product_of_thirds(_thirds(weights), _thirds(values), False)
+    else:
+        return tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
 
 
 @triton.jit
 def _add_row_products(total, own, other, tile: tl.constexpr, keys_own: tl.constexpr):
-    # A product in several passes is not symmetric in its operands, and backward must find forward's very scores.
-    if keys_own and tile.precision != "ieee":
-        return tl.dot(other, own.T, total.T, input_precision=tile.precision).T
+    if tile.splits_fp32:
+        high, middle, low = _thirds(other)
+        # Backward must find forward's very scores.
+        return total + _product_of_thirds(_thirds(own), (high.T, middle.T, low.T), keys_own)
     else:
-        return tl.dot(own, other.T, total, input_precision=tile.precision)
+        return tl.dot(own, other.T, total, input_precision="ieee")
 
 
 @triton.jit
