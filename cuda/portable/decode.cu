@@ -121,7 +121,7 @@ DecodeArguments plan_decode(const DecodeParams& params, const DecodeGrid& grid, 
   args.key_layout = layout_of(cache.key, cache.page_size, true);
   args.value_layout = layout_of(cache.value, cache.page_size, false);
   args.kv_heads = cache.heads, args.page_size = cache.page_size, args.group = params.heads / cache.heads;
-  args.is_plain = args.may_be_plain();
+  args.is_plain = args.may_be_plain(grid.plain_rows);
   args.splits = params.partitions.count > 0 ? params.partitions.count : smaller(params.splits, kMostSplits);
   if (args.splits == 0 && cache.capacity <= kShortCapacity) args.splits = 1;
 

@@ -22,11 +22,14 @@ namespace attnmux::portable {
 
 struct Float8 {};  // any of the four formats
 
-template <Family kFamily, typename Stored, int kDim, bool kPlain>
+// What an instance knows about its calls: see DecodeArguments::may_be_plain.
+enum class Form { General, Plain, PlainWithFewRows };
+
+template <Family kFamily, typename Stored, int kDim, Form kForm>
 struct DecodeTiles {
   static constexpr DecodeShape kShape = arch::decode_shape(kFamily, kDim);
   static constexpr bool kIsTargeted = is_row_targeted(arch::decode_shape, kDim, kFamily);
-  static constexpr bool kIsPlain = kPlain;  // see DecodeArguments::may_be_plain
+  static constexpr bool kIsPlain = kForm != Form::General, kHasFewRows = kForm == Form::PlainWithFewRows;
   static constexpr bool kIsFp8 = std::is_same_v<Stored, Float8>, kHoldsQueries = kShape.holds_queries;
   using Element = std::conditional_t<kIsFp8, Float16, Stored>;
   using Entry = std::conditional_t<kIsFp8, uint8_t, uint16_t>;
@@ -34,6 +37,8 @@ struct DecodeTiles {
   static constexpr int kWarps = kShape.warps, kThreads = kWarps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
   static constexpr int kRows = 16 * kWarps, kWarpKeys = kIsFp8 ? kShape.fp8_warp_keys : kShape.warp_keys,
                        kStepKeys = kWarps * kWarpKeys;
+  // That a warp multiplies in one go, where it has several. More would gain nothing.
+  static constexpr int kBuffersAtOnce = kForm == Form::Plain ? larger(32 / kWarpKeys, 1) : 1;
   // Widening fp8 keeps a block too busy to use a deeper ring.
   static constexpr int kStages = smaller(kShape.stages, kIsFp8 ? 2 : INT_MAX),
                        kStepsAhead = smaller(kShape.steps_ahead, kIsFp8 ? 1 : INT_MAX);
@@ -88,7 +93,7 @@ __device__ __forceinline__ void store_queries(const DecodeArguments& args, const
 #pragma unroll 1
   for (int row = thread / kRowLanes; row < rows; row += kRowsAtOnce) {
     const Eight values = Row{nullptr, 0, args.params.query.type}.plain_if(args.is_plain).decode(next);
-    if (!Tiles::kIsPlain || kRowsAtOnce < kMostPlainRows)
+    if (!Tiles::kHasFewRows || kRowsAtOnce < kFewRows)
       next = fetch_query<Tiles>(args, task, kv_head, row + kRowsAtOnce);
     uint32_t* pairs = reinterpret_cast<uint32_t*>(shared.query().from(row).corner);
     if constexpr (Tiles::kIsFp8) {
@@ -143,7 +148,7 @@ template <typename Tiles>
 __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const Piece& piece, int kv_head) {
   auto& shared = arch::block_storage<DecodeStorage<Tiles>>();
   const int warp = arch::warp_index();
-  const int row_warps = Tiles::kIsPlain || piece.task.rows <= 16 ? 1 : piece.task.rows <= 32 ? 2 : Tiles::kWarps;
+  const int row_warps = Tiles::kHasFewRows || piece.task.rows <= 16 ? 1 : piece.task.rows <= 32 ? 2 : Tiles::kWarps;
   const int first_row = (warp & (row_warps - 1)) * 16, first_buffer = warp & -row_warps;
   const Range steps = piece.slots.blocks(Tiles::kStepKeys);
   const auto first_slot = [](int step, int buffer) { return step * Tiles::kStepKeys + buffer * Tiles::kWarpKeys; };
@@ -184,10 +189,17 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
     if (step == steps.begin) arrivals.open();
     stage = stage + 1 == Tiles::kStages ? 0 : stage + 1;
     if (row_warps > 1 && first_row >= piece.task.rows) continue;
+    const auto take = [&](auto at_once) {
 #pragma unroll 1
-    for (int buffer = first_buffer; buffer < first_buffer + row_warps; ++buffer) {
-      const int slot = first_slot(step, buffer);
-      if (slot < piece.slots.end) attention.take(queries, buffers[buffer], slot);
+      for (int buffer = first_buffer; buffer < first_buffer + row_warps; buffer += at_once) {
+        const int slot = first_slot(step, buffer);
+        if (slot < piece.slots.end) attention.template take<decltype(at_once)::value>(queries, buffers + buffer, slot);
+      }
+    };
+    if (Tiles::kBuffersAtOnce > 1 && row_warps >= Tiles::kBuffersAtOnce) {
+      take(std::integral_constant<int, Tiles::kBuffersAtOnce>());
+    } else {
+      take(std::integral_constant<int, 1>());
     }
   }
 
@@ -229,7 +241,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel
 
 // In decode.cu.
 struct DecodeGrid {
-  int threads, rows, step_keys, steps_ahead, blocks;
+  int threads, rows, step_keys, steps_ahead, blocks, plain_rows;
 };
 DecodeArguments plan_decode(const DecodeParams& params, const DecodeGrid& grid, const Launch& launch);
 void merge_cut_tasks(const DecodeArguments& args, const Launch& launch);
@@ -244,13 +256,17 @@ template <typename Stored, int kHeadDim>
 void launch_decode(const DecodeParams& params, const Launch& launch) {
   visit_family(device_facts(launch.device).family, [&](auto family) {
     constexpr auto kFamily = first_alike(arch::decode_shape, kHeadDim, decltype(family)::value);
-    using Tiles = DecodeTiles<kFamily, Stored, kHeadDim, false>;
+    using Tiles = DecodeTiles<kFamily, Stored, kHeadDim, Form::General>;
+    constexpr int kPlainRows = Tiles::kShape.has_plain_tiles && !Tiles::kIsFp8 ? Tiles::kRows : kFewRows;
     const DecodeArguments args = plan_decode(
-        params, {Tiles::kThreads, Tiles::kRows, Tiles::kStepKeys, Tiles::kStepsAhead, Tiles::kBlocks}, launch);
-    if (args.is_plain) {
-      launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, true>>(args, launch);
-    } else {
+        params, {Tiles::kThreads, Tiles::kRows, Tiles::kStepKeys, Tiles::kStepsAhead, Tiles::kBlocks, kPlainRows},
+        launch);
+    if (!args.is_plain) {
       launch_decode_tiled<Tiles>(args, launch);
+    } else if (args.tile_rows <= kFewRows) {
+      launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, Form::PlainWithFewRows>>(args, launch);
+    } else if constexpr (kPlainRows > kFewRows) {
+      launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, Form::Plain>>(args, launch);
     }
     if (args.piece_sums != nullptr && args.arrivals == nullptr) merge_cut_tasks(args, launch);
   });

@@ -6,7 +6,7 @@
 
 namespace attnmux::portable {
 
-constexpr int kMostPlainRows = 8;
+constexpr int kFewRows = 8;  // half a matrix tile
 
 // A task as its merge knows it. `team` has its first piece, and the next teams have the others.
 struct CutTask {
@@ -52,9 +52,9 @@ struct DecodeArguments {
     return {splits, sequence * splits, sequence, 0, 0, tile_rows};
   }
 
-  // Most calls are one query over a cache of ordinary rows. They get instances of their own, in which the compiler
+  // Most calls are a few queries over a cache of ordinary rows. They get instances of their own, in which the compiler
   // knows all this: code that runs once is fetched at the latency of memory, so its length is a short call's time.
-  bool may_be_plain() const {
+  bool may_be_plain(int most_rows) const {
     const CacheSide &key = params.cache.key, &value = params.cache.value;
     const auto has_aligned_rows = [](const Array<4>& array, int width) {
       const int64_t* strides = array.strides;
@@ -64,7 +64,7 @@ struct DecodeArguments {
     return key_layout == Layout::Rows && value_layout == Layout::Rows && key.width == value.width &&
            std::equal(key.entries.strides, key.entries.strides + 3, value.entries.strides) &&
            has_aligned_rows(params.query, key.width) && has_aligned_rows(params.out, value.width) &&
-           params.batch.offsets.data == nullptr && int64_t(params.batch.tokens) * group <= kMostPlainRows &&
+           params.batch.offsets.data == nullptr && int64_t(params.batch.tokens) * group <= most_rows &&
            params.cap == 0.f && params.slopes.data == nullptr && params.sparse.block_size == 0 &&
            params.partitions.count == 0 && params.gathered == nullptr;
   }

@@ -16,11 +16,12 @@ class WarpAttention {
   using Matrix = typename KeysAndValues<Tiles>::Matrix;
   using Scores = Sums<16, Tiles::kWarpKeys>;
   using Map = OwnQueries<Scores>;
-  // A lane's slots past these hold rows that a plain call never has.
+  // A lane's slots past these hold rows that a call with few never has.
   static constexpr int kSlots =
-      Tiles::kIsPlain && Tile::own_offset(Tile::kOwnSlots - 1) >= kMostPlainRows ? 1 : Tile::kOwnSlots;
+      Tiles::kHasFewRows && Tile::own_offset(Tile::kOwnSlots - 1) >= kFewRows ? 1 : Tile::kOwnSlots;
   static constexpr int kParities = Tiles::kIsFp8 ? 2 : 1;
   static constexpr int kSpans = Matrix::kColumns / kSpanColumns, kSteps = Matrix::kColumns / arch::kDepth;
+  static constexpr int kKeySteps = Tiles::kWarpKeys / arch::kDepth;
 
  public:
   // `row_scales` undo what was done to the warp's rows of Q.
@@ -39,22 +40,31 @@ class WarpAttention {
     }
   }
 
-  template <typename Left>
-  __device__ __forceinline__ void take(const Left& queries, KeysAndValues<Tiles>& buffer, int first_slot) {
-    Scores scores;
-    with_widening([&](auto widen) { multiply_keys(scores, queries, buffer.key, widen); });
-    change(scores.values, first_slot + Map::lane_key());
-    float decay[kSlots];
-    exponentiate(scores.values, decay);
-    const auto weights = rounded<Element>(scores);
-    if (KeysAndValues<Tiles>::kKeepsColumns && args_.value_layout == Layout::Columns) {
-      const auto load = [&](int key, int column, arch::Operand(&span)[2]) {
+  // Neighbouring buffers that are taken at once share one rescaling of the sums.
+  template <int kBuffers, typename Left>
+  __device__ __forceinline__ void take(const Left& queries, KeysAndValues<Tiles>* buffers, int first_slot) {
+    Scores scores[kBuffers];
+    with_widening([&](auto widen) {
 #pragma unroll
-        for (int tile = 0; tile < 2; ++tile) span[tile] = buffer.value_columns.right(column + tile * 16, key);
+      for (int i = 0; i < kBuffers; ++i) multiply_keys(scores[i], queries, buffers[i].key, widen);
+    });
+#pragma unroll
+    for (int i = 0; i < kBuffers; ++i) change(scores[i].values, first_slot + i * Tiles::kWarpKeys + Map::lane_key());
+    float decay[kSlots];
+    exponentiate(scores, decay);
+    decltype(rounded<Element>(scores[0])) weights[kBuffers];
+#pragma unroll
+    for (int i = 0; i < kBuffers; ++i) weights[i] = rounded<Element>(scores[i]);
+    if (KeysAndValues<Tiles>::kKeepsColumns && args_.value_layout == Layout::Columns) {
+      const auto load = [&](int buffer, int key, int column, arch::Operand(&span)[2]) {
+#pragma unroll
+        for (int tile = 0; tile < 2; ++tile) span[tile] = buffers[buffer].value_columns.right(column + tile * 16, key);
       };
       return add_values(weights, decay, load, Widening<Scalar::Float16>());
     }
-    const auto load = [&](int key, int column, arch::Operand(&span)[2]) { buffer.value.right_span(key, column, span); };
+    const auto load = [&](int buffer, int key, int column, arch::Operand(&span)[2]) {
+      buffers[buffer].value.right_span(key, column, span);
+    };
     with_widening([&](auto widen) { add_values(weights, decay, load, widen); });
   }
 
@@ -192,38 +202,40 @@ class WarpAttention {
     return kept;
   }
 
-  __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], float (&decay)[kSlots]) {
+  template <int kBuffers>
+  __device__ __forceinline__ void exponentiate(Scores (&scores)[kBuffers], float (&decay)[kSlots]) {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
+      const auto for_each_score = [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < kBuffers * Map::kValues; ++i) {
+          if (Map::query_slot(i % Map::kValues) == slot) visit(scores[i / Map::kValues].values[i % Map::kValues]);
+        }
+      };
       float largest = softmax_[slot].largest, total = 0.f;
-#pragma unroll
-      for (int i = 0; i < Map::kValues; ++i) {
-        if (Map::query_slot(i) == slot) largest = fmaxf(largest, scores[i]);
-      }
+      for_each_score([&](float score) { largest = fmaxf(largest, score); });
       largest = Map::max_over_keys(largest);
-#pragma unroll
-      for (int i = 0; i < Map::kValues; ++i) {
-        if (Map::query_slot(i) == slot) total += scores[i] = exp_of(scores[i] - largest);
-      }
+      for_each_score([&](float& score) { total += score = exp_of(score - largest); });
       decay[slot] = exp_of(softmax_[slot].largest - largest);
       softmax_[slot] = {largest, softmax_[slot].total * decay[slot] + total};
     }
   }
 
   // Each product starts from zero and is added in fp32, so no length shows the matrix unit's rounding toward zero.
-  template <typename Left, typename Load, typename Widen>
-  __device__ __forceinline__ void add_values(const Left& weights, const float (&decay)[kSlots], Load load_span,
-                                             Widen widen) {
+  template <int kBuffers, typename Left, typename Load, typename Widen>
+  __device__ __forceinline__ void add_values(const Left (&weights)[kBuffers], const float (&decay)[kSlots],
+                                             Load load_span, Widen widen) {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       float fresh[kParities * 2][Tile::kValues] = {};
 #pragma unroll
-      for (int step = 0; step < Tiles::kWarpKeys / arch::kDepth; ++step) {
+      for (int i = 0; i < kBuffers * kKeySteps; ++i) {
+        const int buffer = i / kKeySteps, step = i % kKeySteps;
         arch::Operand raw[2];
-        load_span(step * arch::kDepth, span * kSpanColumns, raw);
+        load_span(buffer, step * arch::kDepth, span * kSpanColumns, raw);
 #pragma unroll
         for (int tile = 0; tile < kParities * 2; ++tile) {
-          arch::multiply_tile<Element>(fresh[tile], weights(0, step), widen(raw[tile % 2], tile / 2));
+          arch::multiply_tile<Element>(fresh[tile], weights[buffer](0, step), widen(raw[tile % 2], tile / 2));
         }
       }
 #pragma unroll

@@ -89,3 +89,13 @@ def test_equal_lengths_however_they_are_shared_out(server, batch, keys, head_dim
     for index in {0, batch // 2, batch - 1}:
         for out in (paged, dense):
             check_sequence(query[index], key[index], value[index], out[index], None)
+
+
+@pytest.mark.parametrize("head_dim", [48, 128])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=["bf16", "fp8"])
+@pytest.mark.parametrize(("tokens", "group"), [(1, 9), (1, 16), (3, 7), (1, 33), (8, 8), (1, 71)])
+def test_many_rows_for_each_kv_head(server, tokens, group, dtype, head_dim):
+    cache = Paged("cuda", [tokens, 17, 700, 2049, 81], head_dim=head_dim, dtype=dtype)
+    query = normal(5, tokens, 2 * group, head_dim, dtype=torch.bfloat16, device="cuda", std=4)
+    for keywords in ({}, {"window": (100, 0), "sinks": query[0, 0, :, 0]}, {"num_splits": 3}):
+        check_paged(server, query, cache, **keywords)
