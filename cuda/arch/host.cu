@@ -18,12 +18,19 @@ DeviceFacts describe_device(int device) {
 }
 
 void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments) {
-  cudaLaunchAttribute chained;
-  chained.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  chained.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (shape.is_chained) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {unsigned(shape.cluster_blocks), 1, 1};
+  }
   const cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads),
                                   shape.shared_bytes, static_cast<cudaStream_t>(launch.stream),
-                                  &chained,           shape.is_chained ? 1u : 0u};
+                                  attributes,         count};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 

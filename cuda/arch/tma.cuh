@@ -33,6 +33,15 @@ __device__ __forceinline__ void load_box(uint32_t target, const TensorMap& map, 
                : "memory");
 }
 
+// The same, to the same place and barrier in both blocks of a pair.
+__device__ __forceinline__ void load_box_in_pair(uint32_t target, const TensorMap& map, BoxStart at, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%6], " ATTNMUX_BOX ", [%7], %8;" ::ATTNMUX_BOX_OPERANDS,
+      "r"(target), "r"(barrier.address()), "h"(uint16_t(0b11))
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_box(const TensorMap& map, BoxStart at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global " ATTNMUX_BOX ";" ::ATTNMUX_BOX_OPERANDS : "memory");
 }

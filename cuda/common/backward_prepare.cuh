@@ -128,30 +128,21 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
     }
   }
 
-  float delta = 0.f;
-  const auto add_pair = [&](uint32_t out_pair, uint32_t grad_pair) {
-    const float2 a = arch::unpack<Element>(out_pair), b = arch::unpack<Element>(grad_pair);
-    delta = fmaf(a.x, b.x, fmaf(a.y, b.y, delta));
-  };
+  float row_sum = 0.f;
 #pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
-    add_pair(outs[piece].x, grads[piece].x);
-    add_pair(outs[piece].y, grads[piece].y);
-    add_pair(outs[piece].z, grads[piece].z);
-    add_pair(outs[piece].w, grads[piece].w);
-  }
+  for (int piece = 0; piece < kPieces; ++piece) row_sum = add_products<Element>(row_sum, outs[piece], grads[piece]);
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) delta += arch::shuffle_xor(delta, distance);
+  for (int distance = 1; distance < kLanes; distance *= 2) row_sum += arch::shuffle_xor(row_sum, distance);
 
-  const bool is_empty = stats.log_sum == -INFINITY;
-  const float offset = is_empty ? 0.f : stats.offset;
-  const bool is_unfolded = __syncthreads_or(args.is_unfolded || fabsf(offset) * kLog2E > kLargestFoldedOffset);
+  const bool is_huge = stats.log_sum != -INFINITY && fabsf(stats.offset) * kLog2E > kLargestFoldedOffset;
+  const bool is_unfolded = __syncthreads_or(args.is_unfolded || is_huge);
   QueryBlock<kQueries>& block = workspace.blocks[place.index];
   if (lane == 0) {
-    block.exponent_bias[row] = is_empty ? -INFINITY : -((is_unfolded ? 0.f : offset) + stats.log_sum) * kLog2E;
-    block.delta[row] = delta = is_empty ? 0.f : delta - grad_lse;
-    if (args.deltas != nullptr && is_real) args.deltas[flat_query] = delta;
-    if (is_unfolded) workspace.offsets[int64_t(place.index) * kQueries + row] = offset;
+    const QueryTerms terms = QueryTerms::of(stats, row_sum, grad_lse, is_unfolded);
+    block.exponent_bias[row] = terms.exponent_bias;
+    block.delta[row] = terms.delta;
+    if (args.deltas != nullptr && is_real) args.deltas[flat_query] = terms.delta;
+    if (is_unfolded) workspace.offsets[int64_t(place.index) * kQueries + row] = terms.offset;
   }
   if (threadIdx.x == 0) {
     block.header = {place.index, place.first_query, is_unfolded, key_tiles.begin};

@@ -28,6 +28,7 @@ struct LaunchShape {
   int blocks, threads;
   size_t shared_bytes = 0;
   bool is_chained = false;  // may start before the previous kernel ends: see arch::wait_for_previous_kernel
+  int cluster_blocks = 1;
 };
 
 namespace arch {

@@ -21,10 +21,37 @@ struct QueryBlock {
   float delta[kQueries];          // rowsum(dO * O), less the gradient of the LSE
 };
 
+// For rowsum(dO * O): adds the products of eight pairs of elements.
+template <typename Element>
+__device__ __forceinline__ float add_products(float sum, const uint4& left, const uint4& right) {
+  const auto add_pair = [&](uint32_t left_pair, uint32_t right_pair) {
+    const float2 a = arch::unpack<Element>(left_pair), b = arch::unpack<Element>(right_pair);
+    sum = fmaf(a.x, b.x, fmaf(a.y, b.y, sum));
+  };
+  add_pair(left.x, right.x);
+  add_pair(left.y, right.y);
+  add_pair(left.z, right.z);
+  add_pair(left.w, right.w);
+  return sum;
+}
+
+// One query's entries in a QueryBlock, and the offset that an unfolded block subtracts from its scores.
+struct QueryTerms {
+  float offset, exponent_bias, delta;
+
+  static __device__ __forceinline__ QueryTerms of(const RowStats& stats, float row_sum, float grad_lse,
+                                                  bool is_unfolded) {
+    if (stats.log_sum == -INFINITY) return {0.f, -INFINITY, 0.f};
+    return {stats.offset, -((is_unfolded ? 0.f : stats.offset) + stats.log_sum) * kLog2E, row_sum - grad_lse};
+  }
+};
+
 // A lane's share of one of a block's arrays. Loading it is a step of its own, so that it can happen under a product.
 template <typename Map>
 struct LaneValues {
   float of_slot[Map::kQueries];
+
+  LaneValues() = default;
 
   // `block_query` is where the fragment starts inside its query block.
   __device__ __forceinline__ LaneValues(const float* per_query, int block_query) {

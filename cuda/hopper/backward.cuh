@@ -1,22 +1,27 @@
 // Attention backward on Hopper: a pass that prepares each query block's statistics (common/backward_prepare.cuh), and
-// the main kernel chained to it. There, one persistent block for each SM draws tiles of keys. It keeps their dK and dV
-// in registers while the query blocks of every head in the GQA group stream by, and adds each step's share to dQ.
+// the main kernel chained to it. There, one persistent block for each SM draws tiles of keys, alone or in a pair. It
+// keeps their dK and dV in registers while the query blocks of every head in the GQA group stream by, and adds each
+// step's share to dQ. Small heads over few keys have a simpler kernel instead (backward_few_keys.cuh).
 //
 // Roles
 //   warp 0, one thread      draws tickets, publishes each tile, and streams Q, its statistics and dO
 //   warp 1, one thread      loads each tile's K and V
-//   warps 2, 3, one thread  the clerks, who see each warpgroup's share of dQ out (backward_grad_query.cuh)
-//   two maths warpgroups    backward_narrow.cuh or backward_wide.cuh
+//   warps 2, 3, one thread  the clerks, who see each warpgroup's share of dQ out (backward_grad_query.cuh). A block
+//                           of a pair needs only one, and warp 3 streams dO.
+//   the maths warpgroups    backward_narrow.cuh, backward_wide.cuh or backward_paired.cuh
 //
 // Shared memory (backward_rings.cuh): K and V, rings of Q and dO, and the maths loop's scratch for dS and dQ.
 //
 // Barriers: each ring is a Pipe. Q and dO are released at every step, K after the tile's last dQ, and V after its last
 // dP or, if dK and dV leave through it, once TMA has read them. A clerk's visit pipe is full when its warpgroup may
-// send dQ, and empty when it has.
+// send dQ, and empty when it has. In a pair, Q, dO and dS are released to both blocks, and whoever fills one of those
+// rings stays until all its slots are back.
 #pragma once
 
+#include "hopper/backward_few_keys.cuh"
 #include "hopper/backward_loaders.cuh"
 #include "hopper/backward_narrow.cuh"
+#include "hopper/backward_paired.cuh"
 #include "hopper/backward_wide.cuh"
 #include "hopper/host.h"
 #include "hopper/tiles.h"
@@ -24,10 +29,11 @@
 
 namespace attnmux::hopper {
 
-constexpr int kBackwardThreads = (kBackwardWarpgroups + 1) * arch::kWarpgroupSize;
+template <typename Tiles>
+constexpr int kBackwardThreads = (Tiles::kWarpgroups + 1) * arch::kWarpgroupSize;
 
 template <typename Element, typename Tiles>
-__global__ void __launch_bounds__(kBackwardThreads, 1)
+__global__ void __launch_bounds__(kBackwardThreads<Tiles>, 1)
     backward_kernel(const __grid_constant__ BackwardArguments<Tiles> args) {
   auto& shared = shared_storage<BackwardRings<Tiles>>();
   if (threadIdx.x == 0) {
@@ -35,41 +41,44 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
     arch::prefetch_map(args.key_map);
     arch::prefetch_map(args.value_map);
     arch::prefetch_map(args.grad_out_map);
-    shared.key_pipe.init(1, kBackwardWarps);
-    shared.value_pipe.init(1, kBackwardWarps);
-    shared.query_pipe.init(1, kBackwardWarps);
-    shared.grad_out_pipe.init(1, kBackwardWarps);
-    shared.score_pipe.init(kBackwardWarps, kBackwardWarps);
-    for (auto& pipe : shared.visit_pipe) pipe.init(1, arch::kWarpgroupWarps);
-    shared.work.init(kBackwardWarps + 1);
-    shared.visits.init(kBackwardWarpgroups);
+    shared.init();
     arch::fence_for_async_reads();
   }
   __syncthreads();
+  if constexpr (Tiles::kIsPaired) arch::sync_pair();
   arch::wait_for_previous_kernel();
 
   const int warp = arch::warp_index();
   if (warp < arch::kWarpgroupWarps) {
-    arch::shrink_registers<24>();
+    arch::shrink_registers<Tiles::kLoaderRegisters>();
     if (!arch::is_elected()) return;
     if (warp == 0) {
       load_query_blocks(args, shared);
-      arch::let_next_kernel_start();
     } else if (warp == 1) {
       load_key_tiles(args, shared);
-    } else if constexpr (Tiles::kIsWide) {
-      wide_clerk(args, shared, warp - 2);
-    } else {
+    } else if constexpr (Tiles::kIsNarrow) {
       narrow_clerk(args, shared, warp - 2);
+    } else if constexpr (Tiles::kIsPaired) {
+      warp == 2 ? direct_clerk(args, shared, shared.visit_pipe[0]) : load_grad_outs(args, shared);
+    } else {
+      direct_clerk(args, shared, shared.visit_pipe[warp - 2]);
     }
+  } else if constexpr (Tiles::kIsPaired) {
+    paired_maths<Element>(args, shared, warp - arch::kWarpgroupWarps);
   } else {
     arch::grow_registers<240>();
-    if constexpr (Tiles::kIsWide) {
-      wide_maths<Element>(args, shared, warp - arch::kWarpgroupWarps);
-    } else {
+    if constexpr (Tiles::kIsNarrow) {
       narrow_maths<Element>(args, shared, warp - arch::kWarpgroupWarps);
+    } else {
+      wide_maths<Element>(args, shared, warp - arch::kWarpgroupWarps);
     }
   }
+}
+
+// Thread blocks, or pairs of them, that take tiles side by side.
+template <typename Tiles>
+int backward_workers(const Launch& launch) {
+  return device_facts(launch.device).multiprocessors / Tiles::kBlocks;
 }
 
 // Decides how the key tiles meet at dQ. Returns the `group_size` of their order.
@@ -95,7 +104,7 @@ template <typename Tiles>
 PackedTiles plan_tiles(BackwardArguments<Tiles>& args, const ForwardParams& params, const Launch& launch) {
   const Variations& variations = params.variations;
   const TensorView& key = params.key;
-  const int workers = device_facts(launch.device).multiprocessors, key_tiles = ceil_div(key.length, Tiles::kKeys);
+  const int workers = backward_workers<Tiles>(launch), key_tiles = ceil_div(key.length, Tiles::kKeys);
   const int kv_heads = (variations.is_packed() ? larger(variations.packing.sequences, 1) : key.batch) * key.heads;
   const Band band = typical_band(params);
   args.parts = choose_parts(band, kv_heads, args.group, Tiles::kQueries, Tiles::kKeys, workers);
@@ -116,16 +125,15 @@ PackedTiles plan_tiles(BackwardArguments<Tiles>& args, const ForwardParams& para
 
 template <typename Element, typename Tiles>
 void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
-  const DeviceFacts& device = device_facts(launch.device);
   const ForwardParams& forward = params.forward;
   const TensorView &query = forward.query, &key = forward.key;
   const bool is_packed = forward.variations.is_packed();
   BackwardArguments<Tiles> args;
   args.query_map = tensor_map(query, Tiles::kQueries, is_packed);
-  args.key_map = tensor_map(key, Tiles::kKeys, is_packed);
-  args.value_map = tensor_map(forward.value, Tiles::kKeys, is_packed);
+  args.key_map = tensor_map(key, Tiles::kBlockKeys, is_packed);
+  args.value_map = tensor_map(forward.value, Tiles::kBlockKeys, is_packed);
   args.grad_out_map = tensor_map(params.grad_out, Tiles::kQueries, is_packed);
-  if constexpr (!Tiles::kIsWide) {
+  if constexpr (Tiles::kIsNarrow) {
     args.grad_query_map = tensor_map(params.grad_query, kShareQueries, is_packed);
     args.grad_key_map = tensor_map(params.grad_key, 16, is_packed);
     args.grad_value_map = tensor_map(params.grad_value, 16, is_packed);
@@ -144,17 +152,17 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   }
   args.workspace = decltype(args.workspace)::sized_for(forward);
   const PackedTiles packed_blocks = plan_tiles(args, forward, launch);
-  const int tickets = args.tiles.most_tickets(), blocks = smaller(tickets, device.multiprocessors);
+  const int tickets = args.tiles.most_tickets(), workers = smaller(tickets, backward_workers<Tiles>(launch));
 
   const auto key_sums = [&](size_t count) {
-    return static_cast<float*>(launch.allocate(count * kBackwardWarps * KeySumParking<Tiles>::kBytes));
+    return static_cast<float*>(launch.allocate(count * kTileWarps<Tiles> * KeySumParking<Tiles>::kBytes));
   };
   args.part_sums = args.parts > 1 ? key_sums(tickets) : nullptr;
   const int64_t most_steps = int64_t(ceil_div(query.length, Tiles::kQueries)) * args.group;
-  args.long_sums = most_steps > kLongestSumSteps<Element, Tiles> ? key_sums(blocks) : nullptr;
+  args.long_sums = most_steps > kLongestSumSteps<Element, Tiles> ? key_sums(workers) : nullptr;
 
   const int64_t visit_counters = int64_t(args.workspace.block_count) * 2;
-  const int64_t part_counters = args.parts > 1 ? tickets / args.parts * kBackwardWarps : 0;
+  const int64_t part_counters = args.parts > 1 ? tickets / args.parts * kTileWarps<Tiles> : 0;
   args.workspace = args.workspace.allocated(visit_counters + 1 + part_counters, launch);
   args.visits = reinterpret_cast<VisitCounts*>(args.workspace.counters);
   args.tickets = args.workspace.counters + visit_counters;
@@ -163,16 +171,14 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   launch_prepare<Element, Tiles::kValueDim>(
       params, args.workspace, {Tiles::kKeys, !Tiles::kIsVaried, !args.has_line, packed_blocks, args.changes.table},
       launch);
-  launch_kernel<backward_kernel<Element, Tiles>>({blocks, kBackwardThreads, sizeof(BackwardRings<Tiles>), true}, launch,
-                                                 args);
+  launch_kernel<backward_kernel<Element, Tiles>>(
+      {workers * Tiles::kBlocks, kBackwardThreads<Tiles>, sizeof(BackwardRings<Tiles>), true, Tiles::kBlocks}, launch,
+      args);
   if constexpr (kSharesBias<Tiles>) {
-    using Layout = BackwardBiasLayout<Tiles>;
-    if (args.bias.gradient != nullptr) {
-      return launch_kernel<bias_gradient_finish_kernel<Element, Layout>>(
-          {args.bias.tiles(), Layout::kThreads, 0, true}, launch, args.bias, params.grad_mask, forward.band);
-    }
+    finish_mask_gradient<Element, BackwardBiasLayout<Tiles>>(args.bias, params, launch);
+  } else if constexpr (Tiles::kIsVaried) {
+    portable::launch_mask_gradient(params, launch);
   }
-  if constexpr (Tiles::kIsVaried) portable::launch_mask_gradient(params, launch);
   if constexpr (!Tiles::kAlwaysHasLine) {
     if (args.has_line) return;
     launch_kernel<backward_finish_kernel<Element, Tiles>>(
@@ -183,6 +189,10 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
 
 template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_backward(const BackwardParams& params, const Launch& launch) {
+  if constexpr (kHeadDim == 64) {
+    if (suits_few_keys_kernel<Element>(params.forward, launch))
+      return launch_few_keys_backward<Element, FewKeysTiles<kHeadDim, kValueDim, kFlavour>>(params, launch);
+  }
   launch_backward_tiled<Element, BackwardTiles<kHeadDim, kValueDim, kFlavour>>(by_sequence(params), launch);
 }
 

@@ -17,17 +17,22 @@
 
 namespace attnmux::hopper {
 
-// `place` is the key tile's among the block's `visitors`, in ascending order.
-template <typename Tiles>
+// `place` is the key tile's among the block's `visitors`, in ascending order. `agree` gives a pair of blocks one place.
+template <typename Tiles, typename Agree>
 __device__ __forceinline__ Visit join_line(const BackwardArguments<Tiles>& args, int index, int batch, int head,
-                                           int row, unsigned place, int visitors) {
+                                           int row, unsigned place, int visitors, Agree agree) {
   if (!Tiles::kAlwaysHasLine && !args.has_line) return {index, batch, head, row, VisitKind::Uncounted, 0};
   unsigned done = 0;
   if (!args.deterministic && visitors > 1) {
-    asm volatile("{ .reg .b64 counts; atom.acquire.gpu.global.add.u64 counts, [%2], 1; mov.b64 {%0, %1}, counts; }"
-                 : "=r"(place), "=r"(done)
-                 : "l"(args.visits + index)
-                 : "memory");
+    const uint2 counts = agree([&] {
+      uint2 old;
+      asm volatile("{ .reg .b64 counts; atom.acquire.gpu.global.add.u64 counts, [%2], 1; mov.b64 {%0, %1}, counts; }"
+                   : "=r"(old.x), "=r"(old.y)
+                   : "l"(args.visits + index)
+                   : "memory");
+      return old;
+    });
+    place = counts.x, done = counts.y;
   }
   const bool is_last = place == visitors - 1;
   const unsigned awaited = kBackwardWarpgroups * (is_last || args.deterministic ? place : min(place, 1u));
@@ -37,14 +42,14 @@ __device__ __forceinline__ Visit join_line(const BackwardArguments<Tiles>& args,
   return {index, batch, head, row, kind, done >= awaited ? 0 : awaited};
 }
 
+__device__ __forceinline__ bool has_turn(const VisitCounts* visits, const Visit& visit) {
+  unsigned done;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"(&visits[visit.index].done) : "memory");
+  return done >= visit.awaited;
+}
+
 __device__ __forceinline__ void await_turn(const VisitCounts* visits, const Visit& visit) {
-  if (visit.awaited > 0) {
-    arch::spin_until([&] {
-      unsigned done;
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(done) : "l"(&visits[visit.index].done) : "memory");
-      return done >= visit.awaited;
-    });
-  }
+  if (visit.awaited > 0) arch::spin_until([&] { return has_turn(visits, visit); });
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
@@ -67,15 +72,15 @@ class OwedReport {
   int index_ = -1;
 };
 
-// A warpgroup's half of a block's sums. Only that warpgroup's number ever reads it, so it is in register order.
-template <typename Tiles>
-__device__ __forceinline__ float* own_sums(const BackwardArguments<Tiles>& args, const Visit& visit, int warpgroup) {
-  constexpr int kOwnSums = decltype(args.workspace)::kSumsPerBlock / kBackwardWarpgroups;
-  return args.workspace.grad_query_sums + (int64_t(visit.index) * kBackwardWarpgroups + warpgroup) * kOwnSums;
-}
-
 template <typename Tiles>
 constexpr int kShares = Tiles::kQueries / kShareQueries * Tiles::kSumColumns / kPanelColumns;
+
+// One share of a block's sums, in the register order of the warpgroup that makes it.
+template <typename Tiles>
+__device__ __forceinline__ float* sums_of(const BackwardArguments<Tiles>& args, const Visit& visit, int share) {
+  return args.workspace.grad_query_sums +
+         (int64_t(visit.index) * kShares<Tiles> + share) * kShareQueries * kPanelColumns;
+}
 
 // Rounds the sums of a launch that had no line: a thread block for each query block, and a warpgroup for each share.
 template <typename Element, typename Tiles>
@@ -87,8 +92,8 @@ __global__ void __launch_bounds__(kShares<Tiles>* arch::kWarpgroupSize)
   const int warp = arch::warp_index(), share = warp / arch::kWarpgroupWarps;
   const int row = place.first_query + share / kPanels * kShareQueries;
   const int column = share % kPanels * kPanelColumns + warp % arch::kWarpgroupWarps * 16;
-  // The wide loop sends a vector from every thread of a warpgroup in turn, and the narrow one from those of a warp.
-  constexpr unsigned kSenders = Tiles::kIsWide ? arch::kWarpgroupSize : arch::kWarpSize;
+  // The narrow loop sends a vector from every thread of a warp in turn, and the others from those of a warpgroup.
+  constexpr unsigned kSenders = Tiles::kIsNarrow ? arch::kWarpSize : arch::kWarpgroupSize;
   const float4* sums =
       reinterpret_cast<const float4*>(workspace.grad_query_sums + int64_t(place.index) * workspace.kSumsPerBlock) +
       threadIdx.x / kSenders * kVectors * kSenders + threadIdx.x % kSenders;

@@ -7,8 +7,17 @@
 
 namespace attnmux::hopper {
 
+// The warps that hold a tile's sums. Below, `warp` counts among them.
 template <typename Tiles>
-using KeySumParking = Parking<Tiles::kKeys*(Tiles::kHeadDim + Tiles::kValueDim) / (kBackwardWarps * arch::kWarpSize)>;
+constexpr int kTileWarps = Tiles::kBlocks * kBackwardWarps;
+
+template <typename Tiles>
+using KeySumParking = Parking<(Tiles::kHeadDim + (Tiles::kIsPaired ? 0 : Tiles::kValueDim)) / 2>;
+
+template <typename Tiles>
+__device__ __forceinline__ KeySumParking<Tiles> long_sum_parking(const BackwardArguments<Tiles>& args, int warp) {
+  return {args.long_sums, int(blockIdx.x / Tiles::kBlocks * kTileWarps<Tiles> + warp)};
+}
 
 template <typename Element, typename Tiles>
 constexpr int kLongestSumSteps = std::bit_floor(unsigned(kLongestSum<Element> / Tiles::kQueries));
@@ -25,7 +34,7 @@ template <typename Element, typename Tiles, typename... Sums>
 __device__ __forceinline__ void park_if_long(const BackwardArguments<Tiles>& args, int step, int warp, Sums&... sums) {
   constexpr int kSteps = kLongestSumSteps<Element, Tiles>;
   if (step % kSteps != 0 || step == 0) return;
-  const KeySumParking<Tiles> parking(args.long_sums, blockIdx.x * kBackwardWarps + warp);
+  const auto parking = long_sum_parking(args, warp);
   if (step > kSteps) parking.add_to(sums...);
   parking.take(sums...);
   (arch::pin(sums), ...);
@@ -36,12 +45,10 @@ __device__ __forceinline__ void park_if_long(const BackwardArguments<Tiles>& arg
 template <typename Element, typename Tiles, typename... Sums>
 __device__ __forceinline__ bool complete_sums(const BackwardArguments<Tiles>& args, const BackwardWork& work, int warp,
                                               Sums&... sums) {
-  if (work.steps > kLongestSumSteps<Element, Tiles>) {
-    KeySumParking<Tiles>(args.long_sums, blockIdx.x * kBackwardWarps + warp).add_to(sums...);
-  }
+  if (work.steps > kLongestSumSteps<Element, Tiles>) long_sum_parking(args, warp).add_to(sums...);
   if (args.parts == 1) return true;
-  const int tile = unsigned(work.number) / args.parts, owner = tile * kBackwardWarps + warp;
-  KeySumParking<Tiles>(args.part_sums, work.number * kBackwardWarps + warp).take(sums...);
+  const int tile = unsigned(work.number) / args.parts, owner = tile * kTileWarps<Tiles> + warp;
+  KeySumParking<Tiles>(args.part_sums, work.number * kTileWarps<Tiles> + warp).take(sums...);
   __threadfence();
   __syncwarp();
   const bool is_last = arch::lane_index() == 0 && atomicAdd(args.parts_done + owner, 1) == args.parts - 1;
@@ -49,7 +56,7 @@ __device__ __forceinline__ bool complete_sums(const BackwardArguments<Tiles>& ar
   __threadfence();
 #pragma unroll 1
   for (int part = 0; part < args.parts; ++part) {
-    KeySumParking<Tiles>(args.part_sums, (tile * args.parts + part) * kBackwardWarps + warp).add_to(sums...);
+    KeySumParking<Tiles>(args.part_sums, (tile * args.parts + part) * kTileWarps<Tiles> + warp).add_to(sums...);
   }
   return true;
 }
@@ -64,12 +71,12 @@ __device__ __forceinline__ void round_scaled(float (&values)[kValues], const Sco
 }
 
 // And dV takes dropout's.
-template <typename Element, typename Tiles, int kValues>
-__device__ __forceinline__ void round_grad_value(float (&values)[kValues], const BackwardArguments<Tiles>& args,
+template <typename Element, Flavour kFlavour, int kValues>
+__device__ __forceinline__ void round_grad_value(float (&values)[kValues], const Dropout& dropout,
                                                  uint32_t (&pairs)[kValues / 2]) {
-  if constexpr (Tiles::kFlavour == Flavour::Full) {
+  if constexpr (kFlavour == Flavour::Full) {
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) values[i] *= args.dropout.keep_scale;
+    for (int i = 0; i < kValues; ++i) values[i] *= dropout.keep_scale;
   }
   arch::to_operand<Element>(values, pairs);
 }

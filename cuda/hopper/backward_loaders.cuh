@@ -1,4 +1,4 @@
-// Backward's two loader threads.
+// Backward's loader threads.
 #pragma once
 
 #include "hopper/backward_grad_query.cuh"
@@ -97,8 +97,11 @@ __device__ __forceinline__ void load_query_blocks(const BackwardArguments<Tiles>
   typename Rings::VisitQueue::At visit_at;
   Cursor<Tiles::kQueryStages> query_at;
   Cursor<Tiles::kGradOutStages> grad_out_at;
+  Relay::At relay_at;
   int shelf_at = 0;
-  for (unsigned ticket; (ticket = atomicAdd(args.tickets, 1)) < args.tiles.template tickets<Tiles::kIsVaried>();) {
+  const auto agree = [&](auto ask) { return shared.relay.template agree<Tiles::kBlocks>(relay_at, ask); };
+  const auto draw = [&] { return uint2{atomicAdd(args.tickets, 1), 0}; };
+  for (unsigned ticket; (ticket = agree(draw).x) < args.tiles.template tickets<Tiles::kIsVaried>();) {
     const DrawnTile tile = args.tiles.template at<Tiles::kIsVaried>(ticket);
     const int kv_head = tile.head, key_tile = unsigned(tile.rank) / args.parts, part = unsigned(tile.rank) % args.parts;
     const int handle = shared.sequences.put(shelf_at, tile.sequence);
@@ -122,24 +125,47 @@ __device__ __forceinline__ void load_query_blocks(const BackwardArguments<Tiles>
       const StepNote note(args.changes, args.bias, sequence.band,
                           {first_query, Tiles::kQueries, key_tile * Tiles::kKeys, Tiles::kKeys}, block.cover,
                           args.bias.tile(batch, head, block.index, key_tile));
-      const Visit visit = join_line(args, index, batch, head, row, block.place, block.visitors);
+      const Visit visit = join_line(args, index, batch, head, row, block.place, block.visitors, agree);
       shared.visits.publish(visit_at, visit);
       shared.query_pipe.wait_until_empty(query_at);
       shared.visit[query_at.stage()] = visit;
       if constexpr (Tiles::kIsVaried) shared.note[query_at.stage()] = note;
       arch::Barrier& query_full = shared.query_pipe.claim(query_at, Rings::QueryTile::kBytes + kBlockBytes);
-      shared.query[query_at.stage()].load(args.query_map, batch, head, row, query_full);
+      if constexpr (Tiles::kIsPaired) {
+        shared.query[query_at.stage()].load_in_pair(args.query_map, batch, head, row, query_full);
+      } else {
+        shared.query[query_at.stage()].load(args.query_map, batch, head, row, query_full);
+      }
       arch::load_bytes(arch::shared_address(&shared.block[query_at.stage()]), args.workspace.blocks + index,
                        kBlockBytes, query_full);
       query_at.advance();
-      if constexpr (Tiles::kGradOutStages == 1) Rings::GradOutTile::prefetch(args.grad_out_map, batch, head, row);
-      arch::Barrier& grad_out_full = shared.grad_out_pipe.claim(grad_out_at, Rings::GradOutTile::kBytes);
-      shared.grad_out[grad_out_at.stage()].load(args.grad_out_map, batch, head, row, grad_out_full);
-      grad_out_at.advance();
+      if constexpr (!Tiles::kIsPaired) {
+        arch::Barrier& grad_out_full = shared.grad_out_pipe.claim(grad_out_at, Rings::GradOutTile::kBytes);
+        shared.grad_out[grad_out_at.stage()].load(args.grad_out_map, batch, head, row, grad_out_full);
+        grad_out_at.advance();
+      }
     }
   }
   shared.work.publish(work_at, {.steps = -1});
   shared.visits.publish(visit_at, {.index = -1});
+  arch::let_next_kernel_start();
+  if constexpr (Tiles::kIsPaired) {
+    shared.relay.close(relay_at);
+    shared.query_pipe.wait_until_all_empty(query_at);
+  }
+}
+
+// A pair's rings are so short that dO needs a thread of its own, which never waits for Q or for a place in line.
+template <typename Tiles>
+__device__ __forceinline__ void load_grad_outs(const BackwardArguments<Tiles>& args, BackwardRings<Tiles>& shared) {
+  using Rings = BackwardRings<Tiles>;
+  typename Rings::VisitQueue::At visit_at;
+  Cursor<Tiles::kGradOutStages> at;
+  for (Visit visit; (visit = shared.visits.take_as_thread(visit_at)).index >= 0; at.advance()) {
+    arch::Barrier& full = shared.grad_out_pipe.claim(at, Rings::GradOutTile::kBytes);
+    shared.grad_out[at.stage()].load_in_pair(args.grad_out_map, visit.batch, visit.head, visit.row, full);
+  }
+  shared.grad_out_pipe.wait_until_all_empty(at);
 }
 
 template <typename Tiles>
@@ -149,16 +175,27 @@ __device__ __forceinline__ void load_key_tiles(const BackwardArguments<Tiles>& a
   Cursor<Tiles::kKeyStages> at;
   for (BackwardWork work; (work = shared.work.take_as_thread(work_at)).steps >= 0; at.advance()) {
     const auto& sequence = shared.sequences.get(work.sequence, args.tiles);
-    const int batch = sequence.key_batch, row = args.tiles.key_row(sequence) + work.key_tile * Tiles::kKeys;
+    const int batch = sequence.key_batch, row = args.tiles.key_row(sequence) + first_block_key<Tiles>(work.key_tile);
     // The slots are busy until the tile before this one ends; by then the data can be in L2.
     if constexpr (Tiles::kKeyStages == 1) {
       Rings::KeyTile::prefetch(args.key_map, batch, work.kv_head, row);
       Rings::ValueTile::prefetch(args.value_map, batch, work.kv_head, row);
     }
-    arch::Barrier& key_full = shared.key_pipe.claim(at, Rings::KeyTile::kBytes);
-    shared.key[at.stage()].load(args.key_map, batch, work.kv_head, row, key_full);
-    arch::Barrier& value_full = shared.value_pipe.claim(at, Rings::ValueTile::kBytes);
-    shared.value[at.stage()].load(args.value_map, batch, work.kv_head, row, value_full);
+    const auto load = [&](auto& tiles, const arch::TensorMap& map, auto& pipe, int more_bytes = 0) {
+      tiles[at.stage()].load(map, batch, work.kv_head, row, pipe.claim(at, sizeof(tiles[0]) + more_bytes));
+    };
+    // Each loop's order is that in which it frees them.
+    if constexpr (Tiles::kIsPaired) {
+      auto& peer_key = shared.scratch.peer_key[at.stage()];
+      const int peer_row = row + (arch::rank_in_pair() ? -Tiles::kBlockKeys : Tiles::kBlockKeys);
+      load(shared.value, args.value_map, shared.value_pipe);
+      load(shared.key, args.key_map, shared.key_pipe, sizeof(peer_key));
+      peer_key.load(args.key_map, batch, work.kv_head, peer_row, shared.key_pipe.full(at),
+                    shared.scratch.first_panel());
+    } else {
+      load(shared.key, args.key_map, shared.key_pipe);
+      load(shared.value, args.value_map, shared.value_pipe);
+    }
   }
   shared.value_pipe.drain(at);
 }

@@ -14,7 +14,7 @@
 namespace attnmux::hopper {
 
 template <typename Tiles>
-struct BackwardScratch<Tiles, false> {
+struct BackwardScratch<Tiles, Loop::Narrow> {
   // dQ is split between the warpgroups by column if it has two panels, and else by query. It is computed transposed.
   static constexpr bool kSplitsColumns = Tiles::kHeadDim > kPanelColumns;
   static_assert(Tiles::kQueries * Tiles::kSumColumns == kBackwardWarpgroups * kShareQueries * kPanelColumns);
@@ -37,7 +37,7 @@ struct BackwardScratch<Tiles, false> {
 template <typename Tiles>
 __device__ __forceinline__ void narrow_clerk(const BackwardArguments<Tiles>& args, BackwardRings<Tiles>& shared,
                                              int warpgroup) {
-  using Scratch = BackwardScratch<Tiles, false>;
+  using Scratch = BackwardScratch<Tiles, Loop::Narrow>;
   // dQ's traffic is what fills L2's bandwidth, so the columns past the head dim stay behind.
   const int columns = args.grad_query.width - Scratch::own_panel(warpgroup) * kPanelColumns;
   const int bytes = smaller(ceil_div(larger(columns, 1), 16), arch::kWarpgroupWarps) * sizeof(Scratch::Tray::sums[0]);
@@ -47,7 +47,7 @@ __device__ __forceinline__ void narrow_clerk(const BackwardArguments<Tiles>& arg
   Cursor<1> at;
   OwedReport report;
   for (Visit visit; (visit = shared.visits.take_as_thread(queue_at)).index >= 0;) {
-    float* sums = own_sums(args, visit, warpgroup);
+    float* sums = sums_of(args, visit, warpgroup);
     if (visit.kind == VisitKind::Last) {
       if (visit.awaited > 0) report.settle(args.visits);
       await_turn(args.visits, visit);
@@ -136,7 +136,7 @@ template <typename Element, typename Tiles>
 __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& args, BackwardRings<Tiles>& shared,
                                              int warp) {
   using Map = arch::KeysAsRows<Tiles::kQueries, arch::kWarpgroupWarps>;
-  using Scratch = BackwardScratch<Tiles, false>;
+  using Scratch = BackwardScratch<Tiles, Loop::Narrow>;
   // Products starve ordinary shared loads, so the statistics are asked for early, where there are registers for them.
   constexpr bool kLoadsEarly = Map::kQueries <= 16;
   const int warpgroup = warp / arch::kWarpgroupWarps;
@@ -180,7 +180,7 @@ __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& arg
       const auto& grad_out = shared.grad_out[grad_out_at.stage()];
       float weights[Map::kValues], gradient[Map::kValues];
       shared.query_pipe.wait_until_full(query_at);
-      StepSoftmax<Element, Tiles, Map, 64, 64> softmax(args, shared, query_at.stage(), sequence, first_key);
+      StepSoftmax<Element, Tiles, Map> softmax(args, shared, query_at.stage(), sequence, first_key);
       const VisitKind kind = shared.visit[query_at.stage()].kind;
       stagger.take_turn();
       arch::start_product<Element, Tiles::kHeadDim>(weights, key.template operand<SumOver::Columns>(warpgroup * 64),
@@ -252,7 +252,7 @@ __device__ __forceinline__ void narrow_maths(const BackwardArguments<Tiles>& arg
       if (has_sums) value.store_through(warp * 16, pairs, map, own.key_batch, work.kv_head, row);
     };
     uint32_t value_pairs[Tiles::kValueDim / 4], key_pairs[Tiles::kHeadDim / 4];
-    round_grad_value<Element>(grad_value, args, value_pairs);
+    round_grad_value<Element, Tiles::kFlavour>(grad_value, args.dropout, value_pairs);
     round_scaled<Element>(grad_key, args.scale, key_pairs);
     store(value_pairs, args.grad_value_map);
     if (steps >= 1) {

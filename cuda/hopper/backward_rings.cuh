@@ -5,11 +5,19 @@
 #include "hopper/pipe.cuh"
 #include "hopper/shared_tile.cuh"
 #include "hopper/tile_source.cuh"
+#include "hopper/tiles.h"
 
 namespace attnmux::hopper {
 
-constexpr int kBackwardWarpgroups = 2;  // of maths warps
+// Two warpgroups of a block hold its dK and dV. Two also send a step's dQ: the same, or one in each block of a pair.
+constexpr int kBackwardWarpgroups = 2;
 constexpr int kBackwardWarps = kBackwardWarpgroups * arch::kWarpgroupWarps;
+
+// Of this thread block's share of a key tile.
+template <typename Tiles>
+__device__ __forceinline__ int first_block_key(int key_tile) {
+  return key_tile * Tiles::kKeys + (Tiles::kBlocks > 1 ? arch::rank_in_pair() * Tiles::kBlockKeys : 0);
+}
 
 // dQ is computed in shares of this many queries by one panel.
 constexpr int kShareQueries = 64;
@@ -42,9 +50,9 @@ struct BackwardArguments {
   Dropout dropout;
 };
 
-// The wide loop has no use for a shared bias.
+// Only the narrow loop has a use for a shared bias.
 template <typename Tiles>
-constexpr bool kSharesBias = Tiles::kIsVaried && !Tiles::kIsWide;
+constexpr bool kSharesBias = Tiles::kIsVaried && Tiles::kIsNarrow;
 
 template <typename Tiles>
 using BackwardBiasLayout =
@@ -71,17 +79,17 @@ struct Visit {
 };
 
 // Each maths loop defines its own.
-template <typename Tiles, bool kIsWide>
+template <typename Tiles, Loop kLoop>
 struct BackwardScratch;
 
 using TileQueue = WorkQueue<BackwardWork, 4>;
 
 template <typename Tiles>
 struct BackwardRings {
-  using KeyTile = SharedTile<Tiles::kKeys, Tiles::kHeadDim>;
-  using ValueTile = SharedTile<Tiles::kKeys, Tiles::kValueDim>;
-  using QueryTile = SharedTile<Tiles::kQueries, Tiles::kHeadDim>;
-  using GradOutTile = SharedTile<Tiles::kQueries, Tiles::kValueDim>;
+  using KeyTile = SharedTile<Tiles::kBlockKeys, Tiles::kHeadDim, Tiles::kIsPaired>;
+  using ValueTile = SharedTile<Tiles::kBlockKeys, Tiles::kValueDim, Tiles::kIsPaired>;
+  using QueryTile = SharedTile<Tiles::kQueries, Tiles::kHeadDim, Tiles::kIsPaired>;
+  using GradOutTile = SharedTile<Tiles::kQueries, Tiles::kValueDim, Tiles::kIsPaired>;
   using Block = QueryBlock<Tiles::kQueries>;
   using VisitQueue = WorkQueue<Visit, 8>;
 
@@ -89,7 +97,7 @@ struct BackwardRings {
   ValueTile value[Tiles::kKeyStages];
   QueryTile query[Tiles::kQueryStages];
   GradOutTile grad_out[Tiles::kGradOutStages];
-  BackwardScratch<Tiles, Tiles::kIsWide> scratch;
+  BackwardScratch<Tiles, Tiles::kLoop> scratch;
   Block block[Tiles::kQueryStages];  // travels with Q
   Visit visit[Tiles::kQueryStages];  // as do these
   StepNote note[Tiles::kQueryStages];
@@ -97,10 +105,33 @@ struct BackwardRings {
   Pipe<Tiles::kQueryStages> query_pipe;
   Pipe<Tiles::kGradOutStages> grad_out_pipe;
   Pipe<2> score_pipe;
-  Pipe<1> visit_pipe[kBackwardWarpgroups];
+  Pipe<Tiles::kIsNarrow ? 1 : 2> visit_pipe[kBackwardWarpgroups];
+  Pipe<1> factor_pipe;  // these two serve a pair
+  Relay relay;
   TileQueue work;
   VisitQueue visits;
   SequenceShelf<Tiles::kIsVaried, 6> sequences;  // one with the maths warps, four in the queue, and one being drawn
+
+  __device__ __forceinline__ void init() {
+    constexpr int kWarps = arch::kWarpgroupWarps;
+    work.init(Tiles::kWarpgroups * kWarps + 1);
+    key_pipe.init(1, 2 * kWarps);
+    query_pipe.init(1, 2 * kWarps);
+    for (auto& pipe : visit_pipe) pipe.init(1, kWarps);
+    if constexpr (Tiles::kIsPaired) {
+      value_pipe.init(1, kWarps);
+      grad_out_pipe.init(1, 4 * kWarps);
+      score_pipe.init(kWarps, 2 * kWarps);
+      factor_pipe.init(kWarps, kWarps);
+      visits.init(kWarps + 2);
+      relay.init();
+    } else {
+      value_pipe.init(1, 2 * kWarps);
+      grad_out_pipe.init(1, 2 * kWarps);
+      score_pipe.init(2 * kWarps, 2 * kWarps);
+      visits.init(2);
+    }
+  }
 };
 
 }  // namespace attnmux::hopper

@@ -339,10 +339,8 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   args.tickets = has_pass ? ticket_counter(launch) : nullptr;
   args.changes = ScoreChanges::of(params, forward_mask_table(params, Storage::kQueries, Tiles::kKeys, launch));
   args.bias = {};
-  if constexpr (Tiles::kIsVaried) {
-    static_assert(Storage::kQueries == ForwardBiasLayout<Tiles>::kQueries);
+  if constexpr (Tiles::kIsVaried)
     args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>>(params, false, launch);
-  }
   args.tiles = {params.band, {}, query.heads >> args.pairs_heads};
   if (is_packed) {
     args.tiles.packed = plan_packed_tiles(params, {false, Storage::kQueries, query.heads, workers}, launch);
@@ -378,10 +376,11 @@ inline bool prefers_two_warpgroups(const TensorView& query, int kv_heads, int wo
 template <typename Element, int kHeadDim, int kValueDim, Flavour kFlavour>
 void launch_forward(const ForwardParams& params, const Launch& launch) {
   using Tiles = ForwardTiles<kHeadDim, kValueDim, kFlavour>;
-  if constexpr (Tiles::kWarpgroups == 3) {
-    if (params.key.length <= kFewKeys) {
+  if constexpr (kHeadDim <= 128) {
+    if (has_few_keys(params))
       return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFlavour, 1>>(params, launch);
-    }
+  }
+  if constexpr (Tiles::kWarpgroups == 3) {
     if (prefers_two_warpgroups(params.query, params.key.heads, device_facts(launch.device).multiprocessors)) {
       return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFlavour, 2>>(params, launch);
     }

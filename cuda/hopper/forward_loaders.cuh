@@ -46,7 +46,7 @@ struct ForwardWork {
 
 template <typename Tiles>
 using ForwardBiasLayout =
-    BiasLayout<arch::QueriesAsRows<Tiles::kKeys, arch::kWarpgroupWarps>, 128, Tiles::kKeys, false>;
+    BiasLayout<arch::QueriesAsRows<Tiles::kKeys, arch::kWarpgroupWarps>, 64 * Tiles::kWarpgroups, Tiles::kKeys, false>;
 
 template <typename Tiles>
 struct ForwardStorage {

@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "arch/barrier.cuh"
+#include "arch/cluster.cuh"
 
 namespace attnmux::hopper {
 
@@ -15,6 +15,7 @@ class Cursor {
  public:
   __device__ __forceinline__ uint32_t stage() const { return count_ % kLap; }
   __device__ __forceinline__ uint32_t parity() const { return count_ / kLap % 2; }
+  __device__ __forceinline__ bool has_moved() const { return count_ != 0; }
   __device__ __forceinline__ void advance() { count_ += stage() + 1 == kStages ? kLap - kStages + 1 : 1; }
 
  private:
@@ -39,6 +40,8 @@ class Pipe {
   __device__ __forceinline__ void wait_until_full(const At& at) { full(at).wait(at.parity()); }
   __device__ __forceinline__ void wait_until_empty(const At& at) { empty(at).wait(at.parity() ^ 1); }
 
+  __device__ __forceinline__ bool is_empty(const At& at) { return empty(at).has_ended(at.parity() ^ 1); }
+
   // For a loader: waits for the slot, and gives the barrier on which `bytes` must now land.
   __device__ __forceinline__ arch::Barrier& claim(const At& at, int bytes) {
     wait_until_empty(at);
@@ -52,12 +55,21 @@ class Pipe {
     at.advance();
   }
 
+  // The same for a slot that both blocks of a pair fill.
+  __device__ __forceinline__ void release_in_pair(At& at) {
+    arch::arrive_in_both_as_warp(empty(at));
+    at.advance();
+  }
+
+  // A block must not end while its peer may still release a slot.
+  __device__ __forceinline__ void wait_until_all_empty(At at) {
+    for (int stage = 0; stage < kStages; ++stage, at.advance()) wait_until_empty(at);
+  }
+
   // In a debug build a loader stays until all its slots are back. Named barriers cannot time out, but a warp stuck at
   // one still holds a slot, so this wait bounds them too.
-  __device__ __forceinline__ void drain(At at) {
-    if constexpr (arch::kBoundedWaits) {
-      for (int stage = 0; stage < kStages; ++stage, at.advance()) wait_until_empty(at);
-    }
+  __device__ __forceinline__ void drain(const At& at) {
+    if constexpr (arch::kBoundedWaits) wait_until_all_empty(at);
   }
 
  private:
@@ -103,6 +115,8 @@ class WorkQueue {
     return slots_[at.stage()];
   }
 
+  __device__ __forceinline__ void drop_as_warp(At& at) { pipe_.release(at); }
+
   __device__ __forceinline__ Work take_as_warp(At& at) {
     pipe_.wait_until_full(at);
     Work work = slots_[at.stage()];
@@ -118,6 +132,43 @@ class WorkQueue {
  private:
   Work slots_[kStages];
   Pipe<kStages> pipe_;
+};
+
+// Keeps a thread in each block of a pair on the same course: the first block's asks, and both get the answer.
+//
+// An arrival in the peer does not wait for the loads before it. So a slot is given back only at the next question, by
+// when its answer has been used.
+class Relay {
+ public:
+  using At = Cursor<2>;
+
+  __device__ __forceinline__ void init() { pipe_.init(1, 1); }
+
+  template <int kBlocks, typename Ask>
+  __device__ __forceinline__ uint2 agree(At& at, Ask ask) {
+    if constexpr (kBlocks == 1) return ask();
+    const At slot = at;
+    at.advance();
+    if (arch::rank_in_pair() == 0) {
+      const uint2 answer = ask();
+      pipe_.wait_until_empty(slot);
+      arch::store_in_peer(answers_[slot.stage()], answer, pipe_.full(slot));
+      return answer;
+    }
+    if (slot.has_moved()) arch::arrive_in_peer(pipe_.empty(at));
+    pipe_.full(slot).arrive_expecting(sizeof(uint2));
+    pipe_.wait_until_full(slot);
+    return answers_[slot.stage()];
+  }
+
+  // After the last question: waits for the last slot that the peer will give back.
+  __device__ __forceinline__ void close(const At& at) {
+    if (arch::rank_in_pair() == 0) pipe_.wait_until_empty(at);
+  }
+
+ private:
+  uint2 answers_[2];
+  Pipe<2> pipe_;
 };
 
 }  // namespace attnmux::hopper

@@ -8,6 +8,7 @@
 #include "arch/memory.cuh"
 #include "common/host.h"
 #include "common/score_changes.cuh"
+#include "portable/mask_gradient.cuh"
 
 namespace attnmux::hopper {
 
@@ -25,11 +26,12 @@ struct SharedBias {
   }
 };
 
-// How two warpgroups hold a tile of scores: each has 64 of its queries, or of its keys.
+// How one or two warpgroups hold a tile of scores: each has 64 of its queries, or of its keys.
 template <typename ScoreMap, int kTileQueries, int kTileKeys, bool kSplitsKeys>
 struct BiasLayout {
   using Map = ScoreMap;
-  static constexpr int kQueries = kTileQueries, kKeys = kTileKeys, kThreads = 2 * arch::kWarpgroupSize;
+  static constexpr int kQueries = kTileQueries, kKeys = kTileKeys;
+  static constexpr int kThreads = (kSplitsKeys ? kKeys : kQueries) / 64 * arch::kWarpgroupSize;
 
   // A thread's first vector of a tile that has kVectors for each thread. The others follow kThreads apart.
   template <int kVectors, typename Vector>
@@ -89,8 +91,11 @@ class BiasFragment {
   }
 
  private:
-  // The loaders' warpgroup comes first.
-  static __device__ __forceinline__ int thread() { return arch::not_hoisted(threadIdx.x) - arch::kWarpgroupSize; }
+  // The loaders' warpgroup, if there is one, comes first.
+  static __device__ __forceinline__ int thread() {
+    const unsigned own = arch::not_hoisted(threadIdx.x);
+    return Layout::kThreads == arch::kWarpgroupSize ? own % arch::kWarpgroupSize : own - arch::kWarpgroupSize;
+  }
 
   uint4 vectors_[kVectors];
 };
@@ -174,6 +179,14 @@ SharedBias copy_shared_bias(const ForwardParams& params, bool sums_gradient, con
   launch_kernel<copy_bias_kernel<Element, Layout>>({bias.tiles(), Layout::kThreads, 0, true}, launch, bias, mask,
                                                    params.band);
   return bias;
+}
+
+// After backward's main kernel: fills `params.grad_mask`, if there is one, from that kernel's sums or afresh.
+template <typename Element, typename Layout>
+void finish_mask_gradient(const SharedBias& bias, const BackwardParams& params, const Launch& launch) {
+  if (bias.gradient == nullptr) return portable::launch_mask_gradient(params, launch);
+  launch_kernel<bias_gradient_finish_kernel<Element, Layout>>({bias.tiles(), Layout::kThreads, 0, true}, launch, bias,
+                                                              params.grad_mask, params.forward.band);
 }
 
 }  // namespace attnmux::hopper

@@ -2,6 +2,7 @@
 // columns, each row of a panel 128 bytes long, with its 16-byte chunks permuted by the row's low three bits.
 #pragma once
 
+#include "arch/cluster.cuh"
 #include "arch/tma.cuh"
 #include "arch/wgmma.cuh"
 
@@ -11,7 +12,7 @@ using arch::kPanelColumns;
 using arch::kPanelRowBytes;
 using arch::SumOver;
 
-template <int kRows, int kColumns>
+template <int kRows, int kColumns, bool kIsInPair = false>
 class alignas(1024) SharedTile {
   static_assert(kRows % 8 == 0, "the swizzle repeats every 8 rows");
   static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
@@ -23,14 +24,27 @@ class alignas(1024) SharedTile {
   // `row` is a multiple of 8. An operand that starts at a `column` inside the panel must end inside it.
   template <SumOver kAxis>
   __device__ __forceinline__ auto operand(int row = 0, int panel = 0, int column = 0) const {
-    return arch::SharedOperand<kRows, kAxis>(address(row, panel) + column * 2);
+    const uint32_t start = address(row, panel) + column * 2;
+    // In a cluster, an address also holds its block's rank, which a product's descriptor has no room for.
+    return arch::SharedOperand<kRows, kAxis>(kIsInPair ? start & 0x3ffff : start);
   }
 
   // The map's box is one panel. The barrier must already expect kBytes.
-  __device__ __forceinline__ void load(const arch::TensorMap& map, int batch, int head, int row, arch::Barrier& full) {
+  __device__ __forceinline__ void load(const arch::TensorMap& map, int batch, int head, int row, arch::Barrier& full,
+                                       int first_panel = 0) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      arch::load_box(address(0, panel), map, {batch, head, row, panel * kPanelColumns}, full);
+      arch::load_box(address(0, panel), map, {batch, head, row, (first_panel + panel) * kPanelColumns}, full);
+    }
+  }
+
+  // Both blocks of a pair call this for a tile that they both want. Each loads every other panel for the two.
+  __device__ __forceinline__ void load_in_pair(const arch::TensorMap& map, int batch, int head, int row,
+                                               arch::Barrier& full) {
+    static_assert(kIsInPair);
+#pragma unroll 1
+    for (int panel = arch::rank_in_pair(); panel < kPanels; panel += 2) {
+      arch::load_box_in_pair(address(0, panel), map, {batch, head, row, panel * kPanelColumns}, full);
     }
   }
 
@@ -39,22 +53,17 @@ class alignas(1024) SharedTile {
     for (int panel = 0; panel < kPanels; ++panel) arch::prefetch_box(map, {batch, head, row, panel * kPanelColumns});
   }
 
+  // Eight columns of the first panel.
+  __device__ __forceinline__ uint4 chunk(int row, int index) const {
+    return *reinterpret_cast<const uint4*>(bytes_ + row * kPanelRowBytes + (index ^ row % 8) * 16);
+  }
+
   // Sends a warp's 16 accumulator rows to a tensor by way of the tile's rows from `tile_row`, which stay in use until
   // the elected lane's `wait_for_store_reads`. The map's box is 16 rows of a panel.
   template <int kPairs>
   __device__ __forceinline__ void store_through(int tile_row, const uint32_t (&pairs)[kPairs],
                                                 const arch::TensorMap& map, int batch, int head, int row) {
-    const int lane = arch::lane_index();
-    const uint32_t lane_address = address(tile_row, 0) + lane % 16 * kPanelRowBytes + ((lane / 16) ^ (lane % 8)) * 16;
-#pragma unroll
-    for (int i = 0; i < kPairs / 4; ++i) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       (lane_address ^ (i % 4 * 32)) + i / 4 * kPanelBytes),
-                   "r"(pairs[4 * i]), "r"(pairs[4 * i + 1]), "r"(pairs[4 * i + 2]), "r"(pairs[4 * i + 3])
-                   : "memory");
-    }
-    arch::fence_for_async_reads();
-    __syncwarp();
+    write_rows(tile_row, pairs);
     if (arch::is_elected()) {
 #pragma unroll
       for (int panel = 0; panel < ceil_div(kPairs * 4, kPanelColumns); ++panel) {
@@ -62,6 +71,21 @@ class alignas(1024) SharedTile {
       }
       arch::commit_stores();
     }
+  }
+
+  // Writes a warp's 16 accumulator rows here, and to the peer's `copy`. It arrives at `full` once, and has that
+  // barrier also wait for the rows that the peer's warp sends in turn.
+  template <int kPairs>
+  __device__ __forceinline__ void write_and_share(int row, const uint32_t (&pairs)[kPairs], SharedTile& copy,
+                                                  arch::Barrier& full) {
+    static_assert(kIsInPair && kPanels == 1);
+    constexpr int kWarpBytes = 16 * kPanelRowBytes;
+    write_rows(row, pairs);
+    if (arch::is_elected()) {
+      arch::copy_to_peer(copy.address(row, 0), address(row, 0), kWarpBytes, full);
+      full.arrive_expecting(kWarpBytes);
+    }
+    __syncwarp();
   }
 
   // Writes a warpgroup's accumulator transposed: its 64 rows become a panel's columns, and its columns the rows from
@@ -87,6 +111,22 @@ class alignas(1024) SharedTile {
   }
 
  private:
+  // Afterwards any lane may start a copy of them.
+  template <int kPairs>
+  __device__ __forceinline__ void write_rows(int row, const uint32_t (&pairs)[kPairs]) {
+    const int lane = arch::lane_index();
+    const uint32_t lane_address = address(row, 0) + lane % 16 * kPanelRowBytes + ((lane / 16) ^ (lane % 8)) * 16;
+#pragma unroll
+    for (int i = 0; i < kPairs / 4; ++i) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       (lane_address ^ (i % 4 * 32)) + i / 4 * kPanelBytes),
+                   "r"(pairs[4 * i]), "r"(pairs[4 * i + 1]), "r"(pairs[4 * i + 2]), "r"(pairs[4 * i + 3])
+                   : "memory");
+    }
+    arch::fence_for_async_reads();
+    __syncwarp();
+  }
+
   __device__ __forceinline__ uint32_t address(int row, int panel) const {
     return arch::shared_address(bytes_) + panel * kPanelBytes + row * kPanelRowBytes;
   }

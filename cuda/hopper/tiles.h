@@ -1,7 +1,7 @@
 // The tile table: one row for each head-dim bucket. docs/kernels.md says what limits each.
 #pragma once
 
-#include "common/variations.h"
+#include "common/params.h"
 
 namespace attnmux::hopper {
 
@@ -15,13 +15,17 @@ struct Instance {
 // Over so few keys a tile is one step and mostly latency, which small heads hide with blocks of one warpgroup.
 constexpr int kFewKeys = 80;
 
+inline bool has_few_keys(const ForwardParams& params) {
+  return params.key.length <= kFewKeys && !params.variations.is_packed();
+}
+
 // Warpgroups have 64 queries each. Three leave too few registers for anything but plain scores.
 template <int kQK, int kV, Flavour kBuilt, int kMathsWarpgroups = kQK <= 64 && kBuilt == Flavour::Plain ? 3 : 2>
 struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr int kWarpgroups = kMathsWarpgroups;
-  static constexpr int kBlocks = kWarpgroups == 1 ? 3 : 1;  // on an SM
+  static constexpr int kBlocks = kWarpgroups > 1 ? 1 : kQK <= 64 && kBuilt == Flavour::Plain ? 3 : 2;  // on an SM
   static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : kBuilt == Flavour::Plain || kV > 128 ? 24 : 40;
-  static constexpr int kMathsRegisters = kWarpgroups == 1 ? 136 : (512 - kLoaderRegisters) / kWarpgroups / 8 * 8;
+  static constexpr int kMathsRegisters = (512 / kBlocks / 16 * 16 - kLoaderRegisters) / kWarpgroups / 8 * 8;
   static constexpr int kKeys = kWarpgroups == 1 ? kFewKeys : kV <= 128 ? 128 : kV <= 192 ? 112 : 80;
   static constexpr int kQueryStages = kQK <= 64 ? 3 : kQK <= 128 ? 2 : 1;
   static constexpr int kKeyStages = kQK <= 64 && kWarpgroups > 1 ? 4 : 2;  // of K, and of V
@@ -30,21 +34,40 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr int kSlack = 5;  // see OnlineSoftmax
 };
 
+// Of backward_few_keys.cuh.
+template <int kQK, int kV, Flavour kBuilt>
+struct FewKeysTiles : Instance<kQK, kV, kBuilt> {
+  static constexpr int kKeys = kFewKeys;
+  static constexpr int kBlocks = 2;  // on an SM
+};
+
+// Backward's maths loops. Each has a file of its name.
+enum class Loop { Narrow, Wide, Paired };
+
+struct PairedRegisters {
+  int grad_value, grad_key, grad_query;  // for a thread of the warpgroup that sums each
+};
+
 template <int kQK, int kV, Flavour kBuilt>
 struct BackwardTiles : Instance<kQK, kV, kBuilt> {
-  static constexpr bool kIsWide = kQK > 128;
-  static constexpr int kQueries = kQK <= 64 ? 128 : 64;
+  static constexpr Loop kLoop = kQK <= 128 ? Loop::Narrow : kV <= 128 ? Loop::Wide : Loop::Paired;
+  static constexpr bool kIsNarrow = kLoop == Loop::Narrow, kIsPaired = kLoop == Loop::Paired;
+  static constexpr int kQueries = kQK <= 64 ? 128 : 64, kKeys = kLoop == Loop::Wide ? 112 : 128;
+  static constexpr int kBlocks = kIsPaired ? 2 : 1, kBlockKeys = kKeys / kBlocks;  // thread blocks that share a tile
+  static constexpr int kWarpgroups = kIsPaired ? 3 : 2;                            // of maths warps
+  static constexpr int kLoaderRegisters = kIsPaired ? 32 : 24;
+  static constexpr PairedRegisters kPairedRegisters =
+      kBuilt == Flavour::Plain ? PairedRegisters{208, 200, 72} : PairedRegisters{224, 192, 64};
   static constexpr int kSumColumns = ceil_div(kQK, 64) * 64;  // dQ is summed in whole panels
-  static constexpr int kKeys = !kIsWide ? 128 : kQK == 192 ? 112 : 80;
-  static constexpr int kKeyStages = kQK <= 64 ? 2 : 1;  // of K, and of V
+  static constexpr int kKeyStages = kQK <= 64 ? 2 : 1;        // of K, and of V
   static constexpr int kQueryStages = kSumColumns == 128 ? 3 : 2;
   static constexpr int kGradOutStages = kQK == 256 ? 1 : kQueryStages;
   // With more key tiles than this at one query block, waiting in line costs more than the two passes that it saves.
   static constexpr int longest_line(bool is_full) {
-    return kIsWide ? (is_full ? 64 : 32) : kQK > 64 || is_full ? 48 : 16;
+    return kIsPaired ? (is_full ? 32 : 8) : kQK > 64 || is_full ? 48 : 16;
   }
-  // How long a mask's or a packed call's lines are is not known, and the last pass cannot read half a panel.
-  static constexpr bool kAlwaysHasLine = kBuilt != Flavour::Plain || kQK == 192;
+  // How long a mask's or a packed call's lines are is not known, and the wide loop's loader has no registers to spare.
+  static constexpr bool kAlwaysHasLine = kBuilt != Flavour::Plain || kLoop == Loop::Wide;
   // Whether the narrow loop's warpgroups take turns at every step, or only start half a step apart.
   static constexpr bool kTakesTurns = kSumColumns == 128;
 };

@@ -1,0 +1,74 @@
+// dQ's way out when no shared memory is left for it: it goes from registers to global memory, and the clerk only waits
+// and signals.
+#pragma once
+
+#include "hopper/backward_grad_query.cuh"
+#include "hopper/backward_key_sums.cuh"
+
+namespace attnmux::hopper {
+
+// Looks out for a visit's turn while the one before is still being sent.
+template <typename Tiles>
+__device__ __forceinline__ void direct_clerk(const BackwardArguments<Tiles>& args, BackwardRings<Tiles>& shared,
+                                             Pipe<2>& pipe) {
+  typename BackwardRings<Tiles>::VisitQueue::At queue_at;
+  OwedReport report;
+  Cursor<2> at;
+  for (Visit visit; (visit = shared.visits.take_as_thread(queue_at)).index >= 0;) {
+    const Cursor<2> own = at;
+    at.advance();  // to the slot of the visit before
+    const auto report_last = [&] {
+      pipe.wait_until_empty(at);
+      report.settle(args.visits);
+    };
+    bool is_early = visit.awaited > 0;
+    if (is_early) arch::spin_until([&] { return !(is_early = !has_turn(args.visits, visit)) | pipe.is_empty(at); });
+    if (is_early) {
+      report_last();
+      await_turn(args.visits, visit);
+    }
+    pipe.full(own).arrive();
+    report_last();
+    report.owe(visit);
+  }
+  pipe.wait_until_all_empty(at);
+  report.settle(args.visits);
+}
+
+// Sends out a warp's 16 columns of a panel of dQ, from the block's `first_query` on. `warp` counts in its warpgroup.
+template <typename Element, typename Tiles, int kValues>
+__device__ __forceinline__ void send_grad_query(const BackwardArguments<Tiles>& args, const Visit& visit, int panel,
+                                                int first_query, int warp, float (&share)[kValues]) {
+  const int column = panel * kPanelColumns + warp * 16;
+  float4* sums = reinterpret_cast<float4*>(sums_of(args, visit, panel)) + first_query / 8 * arch::kWarpgroupSize +
+                 arch::not_hoisted(threadIdx.x) % arch::kWarpgroupSize;
+  const auto for_each_vector = [&](auto visit_vector) {
+#pragma unroll
+    for (int i = 0; i < kValues; i += 4) {
+      visit_vector(sums + i / 4 * arch::kWarpgroupSize, share[i], share[i + 1], share[i + 2], share[i + 3]);
+    }
+  };
+  const auto kind = VisitKind(arch::uniform(int(visit.kind)));
+  if (completes(kind)) {
+    if (kind == VisitKind::Last) {
+      for_each_vector([](float4* vector, float& x, float& y, float& z, float& w) {
+        const float4 sum = __ldcg(vector);
+        x += sum.x, y += sum.y, z += sum.z, w += sum.w;
+      });
+    }
+    uint32_t pairs[kValues / 2];
+    round_scaled<Element>(share, args.scale, pairs);
+    arch::store_rows_transposed(
+        pairs, arch::Corner::of(args.grad_query, visit.batch, visit.head, visit.row + first_query, column));
+  } else if (kind == VisitKind::First) {
+    for_each_vector([](float4* vector, float x, float y, float z, float w) { __stcg(vector, float4{x, y, z, w}); });
+  } else {
+    for_each_vector([](float4* vector, float x, float y, float z, float w) {
+      asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(vector), "f"(x), "f"(y), "f"(z),
+                   "f"(w)
+                   : "memory");
+    });
+  }
+}
+
+}  // namespace attnmux::hopper

@@ -1,0 +1,65 @@
+"""Calls whose keys fit one small tile, which `hopper` serves with kernels of their own."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from checks import run
+from inputs import PEAKED, normal
+from masks import Mask
+from targets import on_fused_targets
+from variants import FEATURES, Variant, check_draw, check_variants
+
+UNPACKED = [name for name, variant in FEATURES.items() if variant.packing is None]
+
+
+@on_fused_targets
+@pytest.mark.parametrize(("head_dim", "queries", "keys"), [(64, 200, 80), (32, 49, 49), (128, 131, 77)])
+def test_each_feature(target, head_dim, queries, keys):
+    sizes = {"head_dim": head_dim, "queries": queries, "keys": keys}
+    check_variants(target, *[replace(FEATURES[name], **sizes) for name in UNPACKED])
+
+
+@on_fused_targets
+@pytest.mark.parametrize("seed", range(2))
+def test_random_combinations(target, seed):
+    check_draw(target, 2000 + seed, count=16, longest=80, widest=128)
+
+
+@on_fused_targets
+@pytest.mark.parametrize("head_dim", [64, 96])
+def test_each_block_takes_many_heads_and_many_steps(target, head_dim):
+    many = Variant(batch=70, heads=16, kv_heads=8, queries=150, keys=67, head_dim=head_dim)
+    check_variants(
+        target,
+        replace(many, score_std=PEAKED, return_lse=True, dtype=torch.float16),
+        replace(many, is_causal=True, causal_align="bottom_right", sinks="trained", deterministic=True),
+        replace(many, mask=Mask("left padding", axes="bqk"), dropout_p=0.1),
+        replace(many, mask=Mask("all", "bias", "hqk", grad=True)),
+        replace(many, mask=Mask("tiles", "bias", "bqk", grad=True), softcap=15.0),
+    )
+
+
+@on_fused_targets
+@pytest.mark.parametrize("score_std", [1e4, 1e12])
+@pytest.mark.parametrize("arguments", [{}, {"scale": 1e-3}, {"sinks": torch.zeros(2)}], ids=["plain", "scale", "sinks"])
+def test_huge_scores_pick_one_value_and_send_it_the_whole_gradient(target, score_std, arguments):
+    query = key = normal(1, 2, 70, 64, device=target.device, std=score_std**0.5)  # a query is nearest itself
+    value, grad_out = normal(2, 1, 2, 70, 64, device=target.device, seed=7)
+    arguments = {name: each.to(target.device) if name == "sinks" else each for name, each in arguments.items()}
+    results = run(target, grad_out, query=query, key=key, value=value, **arguments)
+    assert torch.equal(results["out"], value)
+    assert torch.equal(results["grad_value"], grad_out)
+
+
+@pytest.mark.memcheck
+@on_fused_targets
+def test_tiny_calls(target):
+    tiny = Variant(queries=67, keys=49, head_dim=40)
+    check_variants(
+        target,
+        tiny,
+        replace(tiny, mask=Mask("all", "bias", "qk", grad=True)),
+        replace(tiny, mask=Mask("random"), dropout_p=0.2, head_dim=128),
+        replace(tiny, mask=Mask("random"), keys=80),
+    )
