@@ -1,9 +1,9 @@
 // The private attention ops of a native library, in the namespace ATTNMUX_OPS. They fill tensors that Python allocated.
 // Plain calls have ops of their own, because every argument costs host time.
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
 #include "binding/call_scope.h"
+#include "binding/registration.h"
 #include "binding/variations.h"
 
 namespace attnmux::binding {
@@ -134,10 +134,6 @@ void varied_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Te
 
 }  // namespace
 
-// One more level of macro, so that ATTNMUX_OPS expands before torch turns it into a string.
-#define ATTNMUX_LIBRARY(name, library) STABLE_TORCH_LIBRARY(name, library)
-#define ATTNMUX_LIBRARY_IMPL(name, key, library) STABLE_TORCH_LIBRARY_IMPL(name, key, library)
-
 #define ATTNMUX_FORWARD_ARGUMENTS                                                                                 \
   "Tensor query, Tensor key, Tensor value, Tensor(a!) out, Tensor(b!)? stats, float scale, int left, int right, " \
   "bool bottom_right"
@@ -149,7 +145,7 @@ void varied_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Te
   ", Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, Tensor? key_offsets, " \
   "float dropout_p, float softcap"
 
-ATTNMUX_LIBRARY(ATTNMUX_OPS, library) {
+ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
   library.def("forward(" ATTNMUX_FORWARD_ARGUMENTS ") -> ()");
   library.def("varied_forward(" ATTNMUX_FORWARD_ARGUMENTS ATTNMUX_VARIED_ARGUMENTS ") -> ()");
   library.def("backward(" ATTNMUX_BACKWARD_ARGUMENTS ") -> ()");
@@ -157,7 +153,7 @@ ATTNMUX_LIBRARY(ATTNMUX_OPS, library) {
               ", Tensor(d!)? deltas, Tensor(e!)? grad_mask) -> ()");
 }
 
-ATTNMUX_LIBRARY_IMPL(ATTNMUX_OPS, CUDA, library) {
+ATTNMUX_FRAGMENT_IMPL(ATTNMUX_OPS, CUDA, library) {
   library.impl("forward", TORCH_BOX(&forward));
   library.impl("varied_forward", TORCH_BOX(&varied_forward));
   library.impl("backward", TORCH_BOX(&backward));

@@ -2,17 +2,12 @@
 // a wrong direct call from leaving a buffer.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
 #include <optional>
 
 #include "portable/serving.h"
-
-// One more level of macro, so that ATTNMUX_OPS expands before torch turns it into a string.
-#define ATTNMUX_FRAGMENT(name, library) STABLE_TORCH_LIBRARY_FRAGMENT(name, library)
-#define ATTNMUX_FRAGMENT_IMPL(name, key, library) STABLE_TORCH_LIBRARY_IMPL(name, key, library)
 
 namespace attnmux::binding {
 

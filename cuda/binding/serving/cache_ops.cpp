@@ -1,6 +1,7 @@
 // The private ops on a KV cache, in the namespace ATTNMUX_OPS. They fill tensors that Python allocated.
 #include "binding/call_scope.h"
 #include "binding/operand.h"
+#include "binding/registration.h"
 #include "binding/serving/arrays.h"
 #include "binding/slim.h"
 

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "binding/call_scope.h"
+#include "binding/registration.h"
 #include "binding/serving/arrays.h"
 
 namespace attnmux::binding {
