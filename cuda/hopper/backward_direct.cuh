@@ -7,7 +7,7 @@
 
 namespace attnmux::hopper {
 
-// Looks out for a visit's turn while the one before is still being sent.
+// In a pair it looks out for a visit's turn while the one before is still being sent. That only slows the wide loop.
 template <typename Tiles>
 __device__ __forceinline__ void direct_clerk(const BackwardArguments<Tiles>& args, BackwardRings<Tiles>& shared,
                                              Pipe<2>& pipe) {
@@ -22,7 +22,8 @@ __device__ __forceinline__ void direct_clerk(const BackwardArguments<Tiles>& arg
       report.settle(args.visits);
     };
     bool is_early = visit.awaited > 0;
-    if (is_early) arch::spin_until([&] { return !(is_early = !has_turn(args.visits, visit)) | pipe.is_empty(at); });
+    if (Tiles::kIsPaired && is_early)
+      arch::spin_until([&] { return !(is_early = !has_turn(args.visits, visit)) | pipe.is_empty(at); });
     if (is_early) {
       report_last();
       await_turn(args.visits, visit);
@@ -35,12 +36,12 @@ __device__ __forceinline__ void direct_clerk(const BackwardArguments<Tiles>& arg
   report.settle(args.visits);
 }
 
-// Sends out a warp's 16 columns of a panel of dQ, from the block's `first_query` on. `warp` counts in its warpgroup.
+// Sends out a warp's 16 columns of dQ, from the block's `first_query` on. Its warpgroup's sums start `offset` floats
+// into the block's.
 template <typename Element, typename Tiles, int kValues>
-__device__ __forceinline__ void send_grad_query(const BackwardArguments<Tiles>& args, const Visit& visit, int panel,
-                                                int first_query, int warp, float (&share)[kValues]) {
-  const int column = panel * kPanelColumns + warp * 16;
-  float4* sums = reinterpret_cast<float4*>(sums_of(args, visit, panel)) + first_query / 8 * arch::kWarpgroupSize +
+__device__ __forceinline__ void send_grad_query(const BackwardArguments<Tiles>& args, const Visit& visit, int offset,
+                                                int first_query, int column, float (&share)[kValues]) {
+  float4* sums = reinterpret_cast<float4*>(sums_of(args, visit, 0) + offset) +
                  arch::not_hoisted(threadIdx.x) % arch::kWarpgroupSize;
   const auto for_each_vector = [&](auto visit_vector) {
 #pragma unroll

@@ -72,14 +72,15 @@ class OwedReport {
   int index_ = -1;
 };
 
+constexpr int kShareSums = kShareQueries * kPanelColumns;
+
 template <typename Tiles>
 constexpr int kShares = Tiles::kQueries / kShareQueries * Tiles::kSumColumns / kPanelColumns;
 
 // One share of a block's sums, in the register order of the warpgroup that makes it.
 template <typename Tiles>
 __device__ __forceinline__ float* sums_of(const BackwardArguments<Tiles>& args, const Visit& visit, int share) {
-  return args.workspace.grad_query_sums +
-         (int64_t(visit.index) * kShares<Tiles> + share) * kShareQueries * kPanelColumns;
+  return args.workspace.grad_query_sums + (int64_t(visit.index) * kShares<Tiles> + share) * kShareSums;
 }
 
 // Rounds the sums of a launch that had no line: a thread block for each query block, and a warpgroup for each share.
@@ -92,7 +93,7 @@ __global__ void __launch_bounds__(kShares<Tiles>* arch::kWarpgroupSize)
   const int warp = arch::warp_index(), share = warp / arch::kWarpgroupWarps;
   const int row = place.first_query + share / kPanels * kShareQueries;
   const int column = share % kPanels * kPanelColumns + warp % arch::kWarpgroupWarps * 16;
-  // The narrow loop sends a vector from every thread of a warp in turn, and the others from those of a warpgroup.
+  // The narrow loop sends a vector from every thread of a warp in turn, and the paired one from those of a warpgroup.
   constexpr unsigned kSenders = Tiles::kIsNarrow ? arch::kWarpSize : arch::kWarpgroupSize;
   const float4* sums =
       reinterpret_cast<const float4*>(workspace.grad_query_sums + int64_t(place.index) * workspace.kSumsPerBlock) +

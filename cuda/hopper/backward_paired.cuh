@@ -58,8 +58,8 @@ __device__ __forceinline__ void paired_grad_query(const BackwardArguments<Tiles>
         const Visit& visit = shared.visits.peek(queue_at);
         arch::finish_products<0>(share);
         if (own == panels - 1) shared.score_pipe.release_in_pair(score_at);
-        if (panel * kPanelColumns + warp * 16 < args.grad_query.width)
-          send_grad_query<Element>(args, visit, panel, 0, warp, share);
+        const int column = panel * kPanelColumns + warp * 16;
+        if (column < args.grad_query.width) send_grad_query<Element>(args, visit, panel * kShareSums, 0, column, share);
         __syncwarp();
       }
       shared.visit_pipe[0].release(visit_at);

@@ -96,8 +96,9 @@ __device__ __forceinline__ void wide_maths(const BackwardArguments<Tiles>& args,
             all_grad_scores.template operand<SumOver::Columns>(half * kOwnKeys), true);
         if constexpr (!kIsHalved) shared.visit_pipe[warpgroup].wait_until_full(visit_at);
         arch::finish_products<1>(grad_query);
-        send_grad_query<Element>(args, shared.visit[query_at.stage()], panel, half * kPieceQueries, own_warp,
-                                 grad_query);
+        const int offset = (3 * warpgroup + 2 * kIsHalved) * kShareSums / 2;
+        send_grad_query<Element>(args, shared.visit[query_at.stage()], offset, half * kPieceQueries,
+                                 panel * kPanelColumns + own_warp * 16, grad_query);
       };
       run_piece.template operator()<false>(grad_key);
       run_piece.template operator()<true>(halved_grad_key);

@@ -311,6 +311,13 @@ __global__ void __launch_bounds__((Tiles::kWarpgroups + 1) * arch::kWarpgroupSiz
   }
 }
 
+// Whether two warpgroups take two heads' queries. Otherwise the last tile of every head would leave one idle, while
+// other tiles wait.
+inline bool should_pair_heads(const TensorView& query, int kv_heads, int workers) {
+  const int64_t single_tiles = int64_t(query.batch) * query.heads * ceil_div(query.length, 128);
+  return query.heads / kv_heads % 2 == 0 && ceil_div(query.length, 64) % 2 == 1 && single_tiles > workers;
+}
+
 template <typename Element, typename Tiles>
 void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   using Storage = ForwardStorage<Tiles>;
@@ -320,10 +327,7 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   const bool is_packed = variations.is_packed();
   ForwardArguments args;
   args.group = query.heads / key.heads;
-  // Otherwise the last tile of every head would leave a warpgroup idle, while other tiles wait.
-  const int64_t single_tiles = int64_t(query.batch) * query.heads * ceil_div(query.length, Storage::kQueries);
-  args.pairs_heads =
-      Tiles::kMayPairHeads && args.group % 2 == 0 && ceil_div(query.length, 64) % 2 == 1 && single_tiles > workers;
+  args.pairs_heads = Tiles::kMayPairHeads && should_pair_heads(query, key.heads, workers);
   args.query_map = tensor_map(query, tile_queries<Tiles>(args), is_packed, 1 + args.pairs_heads);
   args.key_map = tensor_map(key, Tiles::kKeys, is_packed);
   args.value_map = tensor_map(params.value, Tiles::kKeys, is_packed);
@@ -368,7 +372,7 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
 inline bool prefers_two_warpgroups(const TensorView& query, int kv_heads, int workers) {
   const int64_t heads = int64_t(query.batch) * query.heads, shares = ceil_div(query.length, 64);
   const int64_t tiles_of_two =
-      query.heads / kv_heads % 2 == 0 ? heads / 2 * shares : heads * ceil_div<int64_t>(shares, 2);
+      should_pair_heads(query, kv_heads, workers) ? heads / 2 * shares : heads * ceil_div<int64_t>(shares, 2);
   return 8 * ceil_div<int64_t>(tiles_of_two, workers) <
          9 * ceil_div<int64_t>(heads * ceil_div<int64_t>(shares, 3), workers);
 }
