@@ -10,7 +10,7 @@ namespace attnmux::arch {
 
 // Two blocks to a multiprocessor, so that one streams while the other starts or ends a sequence.
 constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
-  // warps, warp_keys, fp8_warp_keys, stages, steps_ahead, holds_queries, blocks, has_plain_tiles
+  // warps, warp_keys, fp8_warp_keys, stages, steps_ahead, holds_queries, blocks, has_taller_instances
   const int warp_keys = head_dim <= 64 ? 32 : 16;
   if (head_dim > 128) return {2, 16, 32, 2, 1, false, 2};
   if (family == Family::Shared99K) return {2, warp_keys, 32, 2, 1, true, 2};

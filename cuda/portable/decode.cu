@@ -1,4 +1,4 @@
-// The host side of the decode kernel, and the kernel that merges the pieces of its cut tasks.
+// Picks the decode kernel's instance, and holds the kernel that merges the pieces of its cut tasks.
 //
 // Where launches chain, the merge kernel sets itself up while the decode kernel runs.
 #include "portable/decode.cuh"
@@ -16,14 +16,6 @@ ATTNMUX_DECODE_INSTANCES(ATTNMUX_DECLARE)
 
 namespace {
 
-// Many small blocks fit a multiprocessor, so the merge is one wave however many tasks were cut.
-constexpr int kMergeThreads = 128, kMergeBlocks = 8;
-constexpr int kBriefSteps = 8192;  // of all blocks: a few times the size of L2
-constexpr int kMostSplits = 128;
-constexpr int kShortCapacity = 256;  // cutting so few keys gains less than the merge costs
-// Chunks of pieces for each thread of the last block. Beyond this, the merge kernel is faster.
-constexpr int kMostMergedByThread = 24;
-
 template <bool kIsPlain>
 __global__ void __launch_bounds__(kMergeThreads, kMergeBlocks) decode_finish_kernel(const DecodeArguments given) {
   const DecodeArguments args = given.knowing<kIsPlain>();
@@ -35,45 +27,10 @@ __global__ void __launch_bounds__(kMergeThreads, kMergeBlocks) decode_finish_ker
     task = args.cut_tasks[number * larger(args.splits, 1)];
     if (task.pieces < 2) return;
   }
-  merge_task<kMergeThreads, 2>(args, task, kv_head, block, [] { arch::wait_for_previous_kernel(); });
-}
-
-// The tasks and KV heads that the merge kernel looks at.
-int merge_lines(const DecodeArguments& args) {
-  return (args.lists_by_sequence ? args.params.batch.sequences : args.teams / larger(args.splits, 1)) * args.kv_heads;
-}
-
-// Returns whether each task is merged by its last block.
-bool plan_merge(DecodeArguments& args, const DecodeGrid& grid, int multiprocessors) {
-  const int pieces = args.splits > 0 ? int(args.splits) : ceil_div(args.teams, args.params.batch.sequences);
-  const int chunks = args.tile_rows * args.chunks;
-  const int likely_most = args.splits > 0 ? pieces : smaller(2 * pieces + 1, args.teams);
-  // With the caller's splits, nothing else about the batch may change the order of the sums.
-  const bool is_fixed = args.params.splits > 0;
-  const bool is_by_last = args.is_plain && !is_fixed && chunks * likely_most <= kMostMergedByThread * grid.threads;
-  // More lanes shorten a merge until its threads are all in use.
-  const int threads = is_by_last ? grid.threads
-                      : is_fixed ? INT_MAX
-                                 : 4 * multiprocessors * kMergeThreads / merge_lines(args);
-  int lanes = 1;
-  while (lanes < 32 && 2 * lanes <= pieces && 2 * lanes * chunks <= threads) lanes *= 2;
-  const int most_blocks = is_by_last ? 1 : larger(multiprocessors * kMergeBlocks / merge_lines(args), 1);
-  args.merge_lanes = lanes;
-  args.merge_blocks = smaller(ceil_div(chunks * lanes, kMergeThreads), most_blocks);
-  return is_by_last;
-}
-
-Layout layout_of(const CacheSide& side, int page_size, bool is_of_keys) {
-  const Array<4>& entries = side.entries;
-  const int bytes = bytes_of(entries.type), run = 16 / bytes;
-  const bool is_grouped = (1 << side.group_shift) < side.width;
-  const int64_t outer = reinterpret_cast<uintptr_t>(entries.data) | entries.strides[0] | entries.strides[2];
-  if (entries.strides[3] == bytes && side.width % run == 0 && (outer | entries.strides[1]) % 16 == 0) {
-    if (!is_grouped) return Layout::Rows;
-    if (is_of_keys && (1 << side.group_shift) == run && side.group_stride % 16 == 0) return Layout::Runs;
-  }
-  const bool is_columns = entries.strides[1] == bytes && page_size % run == 0 && (outer | entries.strides[3]) % 16 == 0;
-  return !is_of_keys && is_columns && !is_grouped ? Layout::Columns : Layout::Scattered;
+  merge_task<kMergeThreads, 2>(args, task, kv_head, block, [] {
+    arch::wait_for_previous_kernel();
+    return true;
+  });
 }
 
 template <typename Stored>
@@ -82,84 +39,7 @@ bool holds(Scalar type) {
   return type == (std::is_same_v<Stored, BFloat16> ? Scalar::BFloat16 : Scalar::Float16);
 }
 
-// Chooses the teams, and the splits if every task is to have as many, for a call that leaves both to us.
-int64_t share_out(DecodeArguments& args, int64_t most_tasks, const DecodeGrid& grid, int multiprocessors) {
-  const Cache& cache = args.params.cache;
-  const int places = multiprocessors * grid.blocks, steps = ceil_div(cache.capacity, grid.step_keys);
-  // One wave if that leaves few places empty, and else so many that the last one matters little.
-  int64_t teams = places % cache.heads <= places / 4 ? places / cache.heads : ceil_div(4 * places, cache.heads);
-  teams = std::min(teams, ceil_div<int64_t>(most_tasks * (steps + kTaskCost), kLeastShare));
-  const auto nearly_divides = [&](int64_t count) { return count >= most_tasks && count % most_tasks <= count / 8; };
-
-  // Tasks that are alike are better cut where no team gets the ends of two, or not at all if they fill their waves.
-  if (cache.lengths.data == nullptr || most_tasks == 1) {
-    // One block keeps a multiprocessor's share of the memory busy, if it can read far ahead and has little to compute.
-    const bool is_light = args.is_plain && grid.steps_ahead > 1;
-    const int64_t lone_teams = multiprocessors / cache.heads, last_wave = (most_tasks * cache.heads - 1) % places + 1;
-    const bool are_lone = is_light && nearly_divides(lone_teams) && lone_teams * cache.heads >= multiprocessors * 7 / 8;
-    if (are_lone || nearly_divides(teams)) {
-      args.splits = std::min<int64_t>((are_lone ? lone_teams : teams) / most_tasks, ceil_div(steps, kLeastShare));
-    } else if (most_tasks > teams && last_wave >= places * 3 / 4) {
-      args.splits = 1;
-    }
-    if (args.splits > 0) return most_tasks * args.splits;
-  }
-  // Sequences of one length are then not cut for a few teams more.
-  if (nearly_divides(teams)) return teams - teams % most_tasks;
-  for (int64_t fewer = teams; fewer >= teams - teams / 16; --fewer) {
-    if (most_tasks % fewer == 0) return fewer;
-  }
-  return teams;
-}
-
 }  // namespace
-
-DecodeArguments plan_decode(const DecodeParams& params, const DecodeGrid& grid, const Launch& launch) {
-  const Batch& batch = params.batch;
-  const Cache& cache = params.cache;
-  DecodeArguments args{params};
-  args.key_layout = layout_of(cache.key, cache.page_size, true);
-  args.value_layout = layout_of(cache.value, cache.page_size, false);
-  args.kv_heads = cache.heads, args.page_size = cache.page_size, args.group = params.heads / cache.heads;
-  args.is_plain = args.may_be_plain(grid.plain_rows);
-  args.splits = params.partitions.count > 0 ? params.partitions.count : smaller(params.splits, kMostSplits);
-  if (args.splits == 0 && cache.capacity <= kShortCapacity) args.splits = 1;
-
-  const bool is_packed = batch.offsets.data != nullptr;
-  const int64_t rows = int64_t(batch.tokens) * args.group;
-  const int64_t most_tasks =
-      is_packed ? rows / grid.rows + batch.sequences : ceil_div<int64_t>(rows, grid.rows) * batch.sequences;
-  const int multiprocessors = device_facts(launch.device).multiprocessors;
-  const int64_t teams = args.splits > 0 ? most_tasks * args.splits : share_out(args, most_tasks, grid, multiprocessors);
-  if (teams * cache.heads > INT_MAX / 2) {
-    throw std::invalid_argument("attnmux: too many sequences, heads and splits for one call");
-  }
-  args.teams = teams;
-  args.brief_steps = kBriefSteps / (teams * cache.heads);
-  // More in flight than the memory needs only lengthens its queues, in which each new piece then waits. But blocks
-  // that take one partition each spend so long starting that they need the more.
-  args.reads_far_ahead = teams * cache.heads <= multiprocessors || params.partitions.count > 0;
-  const bool has_task_a_sequence = !is_packed && rows <= grid.rows;
-  args.lists_by_sequence = args.splits == 0 && has_task_a_sequence && batch.sequences <= teams;
-  args.is_regular =
-      args.splits > 0 && has_task_a_sequence && params.gathered == nullptr && params.partitions.count == 0;
-  args.tile_rows = std::min<int64_t>(rows, grid.rows);
-  args.chunks = ceil_div(cache.value.width, 8);
-  if (args.splits == 1 || teams == 1) return args;
-
-  const int64_t all_rows = is_packed ? rows : rows * batch.sequences;
-  const size_t places = cache.heads * (args.splits == 0 ? 2 * teams * args.tile_rows : all_rows * args.splits);
-  const size_t sum_bytes = places * args.chunks * 8 * sizeof(float), softmax_bytes = places * sizeof(Softmax);
-  const bool is_by_last = plan_merge(args, grid, multiprocessors);
-  const size_t note_bytes = teams * (is_by_last ? cache.heads * sizeof(uint64_t) : sizeof(CutTask));
-  char* memory = static_cast<char*>(launch.allocate(sum_bytes + softmax_bytes + note_bytes));
-  args.piece_sums = reinterpret_cast<float*>(memory);
-  args.piece_softmax = reinterpret_cast<Softmax*>(memory + sum_bytes);
-  char* notes = memory + sum_bytes + softmax_bytes;
-  if (is_by_last) args.arrivals = reinterpret_cast<uint64_t*>(notes);
-  if (!is_by_last && !args.is_regular) args.cut_tasks = reinterpret_cast<CutTask*>(notes);
-  return args;
-}
 
 void merge_cut_tasks(const DecodeArguments& args, const Launch& launch) {
   const bool is_chained = arch::chains_kernels(device_facts(launch.device).family);

@@ -13,37 +13,12 @@
 // first where chunks wait in registers, and says that their target is free.
 #pragma once
 
-#include "common/host.h"
 #include "portable/decode_merge.cuh"
+#include "portable/decode_plan.h"
+#include "portable/decode_queries.cuh"
 #include "portable/decode_warp.cuh"
-#include "portable/tiles.h"
 
 namespace attnmux::portable {
-
-struct Float8 {};  // any of the four formats
-
-// What an instance knows about its calls: see DecodeArguments::may_be_plain.
-enum class Form { General, Plain, PlainWithFewRows };
-
-template <Family kFamily, typename Stored, int kDim, Form kForm>
-struct DecodeTiles {
-  static constexpr DecodeShape kShape = arch::decode_shape(kFamily, kDim);
-  static constexpr bool kIsTargeted = is_row_targeted(arch::decode_shape, kDim, kFamily);
-  static constexpr bool kIsPlain = kForm != Form::General, kHasFewRows = kForm == Form::PlainWithFewRows;
-  static constexpr bool kIsFp8 = std::is_same_v<Stored, Float8>, kHoldsQueries = kShape.holds_queries;
-  using Element = std::conditional_t<kIsFp8, Float16, Stored>;
-  using Entry = std::conditional_t<kIsFp8, uint8_t, uint16_t>;
-  static constexpr int kHeadDim = kDim, kSharedLimit = arch::shared_bytes(kFamily);
-  static constexpr int kWarps = kShape.warps, kThreads = kWarps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
-  static constexpr int kRows = 16 * kWarps, kWarpKeys = kIsFp8 ? kShape.fp8_warp_keys : kShape.warp_keys,
-                       kStepKeys = kWarps * kWarpKeys;
-  // That a warp multiplies in one go, where it has several. More would gain nothing.
-  static constexpr int kBuffersAtOnce = kForm == Form::Plain ? larger(32 / kWarpKeys, 1) : 1;
-  // Widening fp8 keeps a block too busy to use a deeper ring.
-  static constexpr int kStages = smaller(kShape.stages, kIsFp8 ? 2 : INT_MAX),
-                       kStepsAhead = smaller(kShape.steps_ahead, kIsFp8 ? 1 : INT_MAX);
-  static_assert(arch::kStreamsThroughRegisters ? kStepsAhead <= 1 : kStepsAhead == kStages - 1 && kStages > 1);
-};
 
 template <typename Tiles>
 struct DecodeStorage {
@@ -71,50 +46,6 @@ struct DecodeStorage {
     }
   }
 };
-
-// A thread takes eight columns of every few rows.
-template <typename Tiles>
-__device__ __forceinline__ Fetched fetch_query(const DecodeArguments& args, const CutTask& task, int kv_head, int row) {
-  if (row >= task.rows) return {};
-  const auto [query, head] = RowOwner::of(args, task, kv_head, row);
-  return Row::of(args.params.query, args.params.cache.key.width, task.sequence, task.first_token + query, head)
-      .plain_if(args.is_plain)
-      .fetch(arch::not_hoisted(threadIdx.x) % (Tiles::kHeadDim / 8) * 8);
-}
-
-// For an fp8 cache each row is scaled by a power of two that puts its largest element near the top of fp16's range.
-template <typename Tiles>
-__device__ __forceinline__ void store_queries(const DecodeArguments& args, const CutTask& task, int kv_head, int rows,
-                                              Fetched next, DecodeStorage<Tiles>& shared) {
-  constexpr int kRowLanes = Tiles::kHeadDim / 8, kRowsAtOnce = Tiles::kThreads / kRowLanes;
-  using Element = typename Tiles::Element;
-  const unsigned thread = arch::not_hoisted(threadIdx.x);
-  const int column = thread % kRowLanes * 8;
-#pragma unroll 1
-  for (int row = thread / kRowLanes; row < rows; row += kRowsAtOnce) {
-    const Eight values = Row{nullptr, 0, args.params.query.type}.plain_if(args.is_plain).decode(next);
-    if (!Tiles::kHasFewRows || kRowsAtOnce < kFewRows)
-      next = fetch_query<Tiles>(args, task, kv_head, row + kRowsAtOnce);
-    uint32_t* pairs = reinterpret_cast<uint32_t*>(shared.query().from(row).corner);
-    if constexpr (Tiles::kIsFp8) {
-      float largest = 0.f;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(values[i]));
-      const int exponent = larger(over_lanes<kRowLanes>(int(__float_as_uint(largest) >> 23), larger), 32);
-      const float factor = __uint_as_float((254 + 14 - exponent) << 23);
-      if (column == 0) shared.row_scales[row] = __uint_as_float((exponent - 14) << 23);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int parity = i / 2, first = i % 2 * 4 + parity;
-        pairs[(parity * Tiles::kHeadDim + column) / 4 + i % 2] =
-            arch::pack<Element>(values[first] * factor, values[first + 2] * factor);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[column / 2 + i] = arch::pack<Element>(values[2 * i], values[2 * i + 1]);
-    }
-  }
-}
 
 // Adds up the warps' results. Those for one row lie `rows_apart` apart.
 template <typename Tiles>
@@ -148,13 +79,13 @@ template <typename Tiles>
 __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const Piece& piece, int kv_head) {
   auto& shared = arch::block_storage<DecodeStorage<Tiles>>();
   const int warp = arch::warp_index();
-  const int row_warps = Tiles::kHasFewRows || piece.task.rows <= 16 ? 1 : piece.task.rows <= 32 ? 2 : Tiles::kWarps;
+  const int row_warps = Tiles::row_warps(piece.task.rows);
   const int first_row = (warp & (row_warps - 1)) * 16, first_buffer = warp & -row_warps;
   const Range steps = piece.slots.blocks(Tiles::kStepKeys);
   const auto first_slot = [](int step, int buffer) { return step * Tiles::kStepKeys + buffer * Tiles::kWarpKeys; };
 
   CacheLoader<Tiles> loader(args, piece, kv_head, first_slot(steps.begin, warp));
-  const Fetched first_query = fetch_query<Tiles>(args, piece.task, kv_head, threadIdx.x / (Tiles::kHeadDim / 8));
+  const FetchedQueries<Tiles> first_queries(args, piece.task, kv_head, 0);
   const auto start = [&](int step, int stage) {
     if (step < steps.end) loader.start(shared.ring[stage].buffers[warp], first_slot(step, warp));
     arch::end_stream_step();
@@ -164,7 +95,7 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
   for (int stage = 0; stage < ahead; ++stage) start(steps.begin + stage, stage);
   const Arrivals arrivals(args, piece, kv_head);
 
-  store_queries(args, piece.task, kv_head, 16 * row_warps, first_query, shared);
+  store_queries(args, piece.task, kv_head, 16 * row_warps, first_queries, shared);
   __syncthreads();
   const auto queries = [&] {
     if constexpr (Tiles::kHoldsQueries) {
@@ -210,10 +141,9 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
   __syncthreads();
   if (!arrivals.is_counted()) return;
   if (steps.size() == 0) arrivals.open();
-  arrivals.arrive(piece.task.pieces, shared.is_last);
-  __syncthreads();
   constexpr int kAtOnce = Tiles::kHeadDim <= 64 ? 4 : 8;  // pieces, in about the registers that the loop has left
-  if (arch::uniform(shared.is_last)) merge_task<Tiles::kThreads, kAtOnce>(args, piece.task, kv_head, 0, [] {});
+  merge_task<Tiles::kThreads, kAtOnce>(args, piece.task, kv_head, 0,
+                                       [&] { return arrivals.arrive(piece.task.pieces, shared.is_last); });
 }
 
 template <typename Tiles>
@@ -240,35 +170,36 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel
 }
 
 // In decode.cu.
-struct DecodeGrid {
-  int threads, rows, step_keys, steps_ahead, blocks, plain_rows;
-};
-DecodeArguments plan_decode(const DecodeParams& params, const DecodeGrid& grid, const Launch& launch);
 void merge_cut_tasks(const DecodeArguments& args, const Launch& launch);
 
 template <typename Tiles>
-void launch_decode_tiled(const DecodeArguments& args, const Launch& launch) {
+void launch_decode_tiled(DecodeArguments args, const Launch& launch) {
+  constexpr int kStepBytes = Tiles::kWarps * sizeof(KeysAndValues<Tiles>);
+  args.is_plain = Tiles::kIsPlain;
+  plan_decode(args, {Tiles::kThreads, Tiles::kRows, Tiles::kStepKeys, kStepBytes, Tiles::kStepsAhead, Tiles::kBlocks},
+              launch);
   launch_kernel<decode_kernel<Tiles>>(
       {args.teams * args.kv_heads, Tiles::kThreads, arch::kDynamicSharedBytes<DecodeStorage<Tiles>>}, launch, args);
+  if (args.piece_sums != nullptr && args.arrivals == nullptr) merge_cut_tasks(args, launch);
 }
 
 template <typename Stored, int kHeadDim>
 void launch_decode(const DecodeParams& params, const Launch& launch) {
   visit_family(device_facts(launch.device).family, [&](auto family) {
     constexpr auto kFamily = first_alike(arch::decode_shape, kHeadDim, decltype(family)::value);
-    using Tiles = DecodeTiles<kFamily, Stored, kHeadDim, Form::General>;
-    constexpr int kPlainRows = Tiles::kShape.has_plain_tiles && !Tiles::kIsFp8 ? Tiles::kRows : kFewRows;
-    const DecodeArguments args = plan_decode(
-        params, {Tiles::kThreads, Tiles::kRows, Tiles::kStepKeys, Tiles::kStepsAhead, Tiles::kBlocks, kPlainRows},
-        launch);
-    if (!args.is_plain) {
-      launch_decode_tiled<Tiles>(args, launch);
-    } else if (args.tile_rows <= kFewRows) {
-      launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, Form::PlainWithFewRows>>(args, launch);
-    } else if constexpr (kPlainRows > kFewRows) {
-      launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, Form::Plain>>(args, launch);
+    using General = DecodeTiles<kFamily, Stored, kHeadDim, 0>;
+    const DecodeArguments args = describe_decode(params);
+    const int64_t rows = args.may_be_plain() ? int64_t(params.batch.tokens) * args.group : INT_MAX;
+    if (rows <= kFewRows) return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kFewRows>>(args, launch);
+    if constexpr (General::kShape.has_taller_instances && !General::kIsFp8) {
+      // These sum in another order, and the caller's splits promise the same bits as in a packed batch.
+      if (params.splits > 0) return launch_decode_tiled<General>(args, launch);
+      if (rows <= kSomeRows)
+        return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kSomeRows>>(args, launch);
+      if (rows <= kManyRows)
+        return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kManyRows>>(args, launch);
     }
-    if (args.piece_sums != nullptr && args.arrivals == nullptr) merge_cut_tasks(args, launch);
+    launch_decode_tiled<General>(args, launch);
   });
 }
 

@@ -6,8 +6,6 @@
 
 namespace attnmux::portable {
 
-constexpr int kFewRows = 8;  // half a matrix tile
-
 // A task as its merge knows it. `team` has its first piece, and the next teams have the others.
 struct CutTask {
   int pieces;  // below 2 there is nothing to merge
@@ -54,7 +52,7 @@ struct DecodeArguments {
 
   // Most calls are a few queries over a cache of ordinary rows. They get instances of their own, in which the compiler
   // knows all this: code that runs once is fetched at the latency of memory, so its length is a short call's time.
-  bool may_be_plain(int most_rows) const {
+  bool may_be_plain() const {
     const CacheSide &key = params.cache.key, &value = params.cache.value;
     const auto has_aligned_rows = [](const Array<4>& array, int width) {
       const int64_t* strides = array.strides;
@@ -64,9 +62,8 @@ struct DecodeArguments {
     return key_layout == Layout::Rows && value_layout == Layout::Rows && key.width == value.width &&
            std::equal(key.entries.strides, key.entries.strides + 3, value.entries.strides) &&
            has_aligned_rows(params.query, key.width) && has_aligned_rows(params.out, value.width) &&
-           params.batch.offsets.data == nullptr && int64_t(params.batch.tokens) * group <= most_rows &&
-           params.cap == 0.f && params.slopes.data == nullptr && params.sparse.block_size == 0 &&
-           params.partitions.count == 0 && params.gathered == nullptr;
+           params.batch.offsets.data == nullptr && params.cap == 0.f && params.slopes.data == nullptr &&
+           params.sparse.block_size == 0 && params.partitions.count == 0 && params.gathered == nullptr;
   }
 
   // The same arguments, with constants for what `may_be_plain` has found.

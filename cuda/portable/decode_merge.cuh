@@ -7,19 +7,21 @@
 namespace attnmux::portable {
 
 // Each lane adds every few pieces, kAtOnce at a time, and then the lanes add up their results, all in a fixed order.
-// `block` is this one's number among those that share the task. `await_pieces` comes before the first is read.
+// `block` is this one's number among those that share the task. `await_pieces` comes before any is read, once
+// their places are known, and may call the merge off.
 template <int kThreads, int kAtOnce, typename Await>
 __device__ __forceinline__ void merge_task(const DecodeArguments& args, const CutTask& task, int kv_head, int block,
                                            Await await_pieces) {
   const int lanes = args.merge_lanes, together = kThreads / args.merge_lanes, thread = arch::not_hoisted(threadIdx.x);
   const int lane = thread % args.merge_lanes, own = thread / args.merge_lanes;
+  const int start = block * together;
 #pragma unroll 1
-  for (int first = block * together; first < task.rows * args.chunks; first += args.merge_blocks * together) {
+  for (int first = start; first < task.rows * args.chunks; first += args.merge_blocks * together) {
     const int row = (first + own) / args.chunks, column = (first + own) % args.chunks * 8;
     const int pieces = row < task.rows ? task.pieces : 0;
     const PiecePlaces places(args, task, kv_head, row, column);
     const RowEnd end = RowEnd::of(args, task, kv_head, smaller(row, task.rows - 1));
-    await_pieces();
+    if (first == start && !await_pieces()) return;
     Partial result;
 #pragma unroll 1
     for (int piece = lane; piece < pieces; piece += kAtOnce * lanes) {
@@ -64,11 +66,15 @@ class Arrivals {
     if (is_counted_ && threadIdx.x == 0 && (found_ & ~kCount) != kMark) arch::replace_word(word_, found_, kMark);
   }
 
-  // Between two barriers of the block, which then has published its piece, and if it is the last can read them all.
-  __device__ __forceinline__ void arrive(int pieces, bool& is_last) const {
-    if (threadIdx.x != 0) return;
-    is_last = arch::count_word_up(word_) == kMark + pieces - 1;
-    if (is_last) *word_ = 0;
+  // For the whole block, after a barrier: publishes its piece. Returns whether it is the last, and so can read them
+  // all.
+  __device__ __forceinline__ bool arrive(int pieces, bool& shared_answer) const {
+    if (threadIdx.x == 0) {
+      shared_answer = arch::count_word_up(word_) == kMark + pieces - 1;
+      if (shared_answer) *word_ = 0;
+    }
+    __syncthreads();
+    return arch::uniform(shared_answer);
   }
 
  private:

@@ -6,6 +6,7 @@
 
 #include "portable/decode_loader.cuh"
 #include "portable/decode_rows.cuh"
+#include "portable/decode_tiles.h"
 #include "portable/product.cuh"
 
 namespace attnmux::portable {

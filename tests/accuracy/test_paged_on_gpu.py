@@ -93,9 +93,17 @@ def test_equal_lengths_however_they_are_shared_out(server, batch, keys, head_dim
 
 @pytest.mark.parametrize("head_dim", [48, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=["bf16", "fp8"])
-@pytest.mark.parametrize(("tokens", "group"), [(1, 9), (1, 16), (3, 7), (1, 33), (8, 8), (1, 71)])
+@pytest.mark.parametrize(("tokens", "group"), [(1, 9), (1, 16), (3, 7), (1, 33), (8, 8), (1, 71), (16, 8), (13, 10)])
 def test_many_rows_for_each_kv_head(server, tokens, group, dtype, head_dim):
     cache = Paged("cuda", [tokens, 17, 700, 2049, 81], head_dim=head_dim, dtype=dtype)
     query = normal(5, tokens, 2 * group, head_dim, dtype=torch.bfloat16, device="cuda", std=4)
     for keywords in ({}, {"window": (100, 0), "sinks": query[0, 0, :, 0]}, {"num_splits": 3}):
         check_paged(server, query, cache, **keywords)
+
+
+def test_splits_give_many_rows_the_same_bits_in_a_packed_batch(server):
+    cache = Paged("cuda", [700, 2049], head_dim=128)
+    query = normal(2, 4, 16, 128, dtype=torch.bfloat16, device="cuda", std=4)
+    offsets = torch.tensor([0, 4, 8], device="cuda")
+    packed = server.attend(query.flatten(0, 1), *cache.arguments, cu_seqlens_q=offsets, num_splits=3)
+    assert torch.equal(packed, server.attend(query, *cache.arguments, num_splits=3).flatten(0, 1))

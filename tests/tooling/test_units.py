@@ -33,7 +33,7 @@ def test_only_narrows_the_units_that_it_reaches_and_leaves_the_rest():
     ("mangled", "unit", "instance"),
     [
         ("INS_8BFloat16ENS0_12ForwardTilesILi192ELi128ELNS_7FlavourE1E", "forward_masked", "bfloat16_192_128_masked"),
-        ("kernelINS0_11DecodeTilesILNS_4arch6FamilyE2ENS_6Float8ELi64EEE", "decode_plain", "float8_64_64"),
+        ("kernelINS0_11DecodeTilesILNS_4arch6FamilyE2ENS_6Float8ELi64ELi8EE", "decode_plain", "float8_64_64"),
         ("backward_prepare_kernelINS_7Float16ELi64ELi128ELi128EEE", "backward_full", "full"),
     ],
 )
