@@ -1,6 +1,6 @@
-"""Prints each kernel's resources, and fails on what would quietly slow it or keep it from launching.
+"""Prints each kernel's resources, and fails on what would quietly slow it, corrupt it or keep it from launching.
 
-Hopper's kernels are judged by the build's ptxas logs, and the portable ones by their machine code.
+Hopper's kernels are judged mostly by the build's ptxas logs, and the portable ones by their machine code.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tools import BuildError, units
-from tools.machine_code import checks
+from tools.machine_code import checks, nvidia, products
 from tools.native import build_folder, in_place_architectures, object_files
 from tools.settings import read_settings
 from tools.toolchain import find_toolchain
@@ -81,6 +81,16 @@ def audit(objects: list[Path]) -> list[str]:
     return faults if kernels or faults else ["the logs report no kernel"]
 
 
+def audit_products(objects: list[Path]) -> list[str]:
+    return [
+        f"{source_name(path)}: {_readable(symbol)} overwrites a running product's operand at {addresses[0]:#x}"
+        for path in objects
+        if path.exists() and units.is_unit(source_name(path))
+        for symbol, lines in nvidia.read_listings(path).items()
+        if (addresses := products.overwritten_operands(lines))
+    ]
+
+
 def audit_machine_code(objects: list[Path], only: Sequence[str]) -> list[str]:
     """Prints the table for instances of the portable kernels, from either vendor, and returns the faults."""
     faults = []
@@ -96,7 +106,9 @@ def audit_build(objects: list[Path], only: Sequence[str] = ("*",)) -> list[str]:
     portable = [path for path in objects if path not in hopper and checks.head_dim(units.members(path)[0])]
     if not hopper and not portable:
         return ["there is no kernel to audit"]
-    return (audit(hopper) if hopper else []) + (audit_machine_code(portable, only) if portable else [])
+    return (audit(hopper) + audit_products(hopper) if hopper else []) + (
+        audit_machine_code(portable, only) if portable else []
+    )
 
 
 def _readable(symbol: str) -> str:

@@ -81,7 +81,9 @@ def test_nothing_to_audit_is_a_fault(tmp_path):
 
 @pytest.mark.parametrize(("register", "faults"), [(16, []), (1, ["has an illegal instruction at 0x5790"])])
 def test_a_copy_with_an_odd_descriptor_is_a_fault(register, faults):
-    copy = nvidia._instruction("5790", "", "LDGSTS", ".E.BYPASS.128", f"[R57+UR0], desc[UR{register}][R36.64], P3")
+    copy = nvidia.describe(
+        nvidia.Line("5790", "", "LDGSTS", ".E.BYPASS.128", f"[R57+UR0], desc[UR{register}][R36.64], P3")
+    )
     assert checks._resource_faults(Kernel("decode", "sm_90", 200, 0, 0, 0, 2, [copy]), "decode_float8_64_64") == faults
 
 

@@ -20,6 +20,14 @@ class Limits(NamedTuple):
     warps: int
 
 
+class Line(NamedTuple):
+    address: str
+    guard: str
+    name: str
+    suffixes: str
+    operands: str
+
+
 LIMITS = {
     **dict.fromkeys((80,), Limits(164 << 10, 64)),
     **dict.fromkeys((87,), Limits(164 << 10, 48)),
@@ -41,6 +49,19 @@ def _cuobjdump(*arguments: str | Path, folder: str | None = None) -> str:
     return subprocess.check_output(["cuobjdump", *arguments], text=True, cwd=folder, env={**os.environ, "PATH": path})
 
 
+def read_listings(path: Path) -> dict[str, list[Line]]:
+    """The machine code of each kernel, by its symbol."""
+    return parse_listings(_cuobjdump("-sass", path))
+
+
+def parse_listings(text: str) -> dict[str, list[Line]]:
+    parts = re.split(r"Function : (\S+)", text)[1:]
+    return {
+        symbol: [Line(*row) for row in _INSTRUCTION.findall(listing)]
+        for symbol, listing in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
 def read_kernels(path: Path) -> Iterator[Kernel]:
     with tempfile.TemporaryDirectory() as folder:
         _cuobjdump("-xelf", "all", path.absolute(), folder=folder)
@@ -48,7 +69,8 @@ def read_kernels(path: Path) -> Iterator[Kernel]:
             yield from _read_cubin(cubin)
 
 
-def _instruction(address: str, guard: str, name: str, suffixes: str, operands: str) -> Instruction:
+def describe(line: Line) -> Instruction:
+    address, guard, name, suffixes, operands = line
     is_conditional = bool(guard) or "," in operands or ".DIV" in suffixes
     return Instruction(
         int(address, 16),
@@ -74,18 +96,17 @@ def _declared_value(cubin: Path, symbol: str) -> int | None:
 
 
 def _read_cubin(cubin: Path) -> Iterator[Kernel]:
-    header, *parts = re.split(r"Function : (\S+)", _cuobjdump("-sass", cubin))
-    if not parts:
+    text = _cuobjdump("-sass", cubin)
+    if not (listings := parse_listings(text)):
         return
-    listings = dict(zip(parts[::2], parts[1::2], strict=True))
-    architecture, capability = re.findall(r"code for (sm_(\d+)\w*)", header)[0]
+    architecture, capability = re.findall(r"code for (sm_(\d+)\w*)", text)[0]
     if int(capability) not in LIMITS:
         raise BuildError(f"the audit does not know the limits of {architecture}: add them to {__file__}")
     limits = LIMITS[int(capability)]
     attributes = _cuobjdump("-elf", cubin)
     for symbol, *numbers in _USAGE.findall(_cuobjdump("-res-usage", cubin)):
         registers, stack, static = map(int, numbers)
-        instructions = [_instruction(*row) for row in _INSTRUCTION.findall(listings[symbol])]
+        instructions = [describe(line) for line in listings[symbol]]
         if int(capability) >= 90:  # these count the reserved bytes as static
             static = max(0, static - _RESERVED_SHARED)
         shared = total_shared_bytes(static, _declared_value(cubin, dynamic_shared_symbol(symbol)), instructions)
