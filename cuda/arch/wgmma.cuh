@@ -53,6 +53,19 @@ __device__ __forceinline__ void start_product(float (&sum)[kValues], A&& a, cons
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+// Once a product has ended, replaces its register operand with one that was made while it ran. ptxas 13 folds a plain
+// copy away, and then overwrites the running product's registers. So this reads the old value too, times a zero that
+// the compiler cannot see. The two forms go to different units, which halves their time.
+template <int kPairs>
+__device__ __forceinline__ void replace_operand(uint32_t (&operand)[kPairs], const uint32_t (&next)[kPairs]) {
+  const uint32_t zero = blockIdx.y;
+#pragma unroll
+  for (int i = 0; i < kPairs; i += 2) {
+    asm volatile("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(operand[i]) : "r"(zero), "r"(next[i]));
+    asm volatile("mad.lo.u32 %0, %0, %1, %2;" : "+r"(operand[i + 1]) : "r"(zero), "r"(next[i + 1]));
+  }
+}
+
 // Waits until at most the kStillRunning latest products are unfinished. Name the sums that this makes readable.
 template <int kStillRunning, typename... Sums>
 __device__ __forceinline__ void finish_products(Sums&... sums) {

@@ -31,6 +31,7 @@ template <typename Element, typename Tiles>
 class ForwardWarpgroup {
   using ScoreMap = arch::QueriesAsRows<Tiles::kKeys, arch::kWarpgroupWarps>;
   using OutMap = arch::QueriesAsRows<Tiles::kValueDim, arch::kWarpgroupWarps>;
+  using Weights = uint32_t[ScoreMap::kValues / 2];
   static constexpr bool kLoadsBiasEarly =
       Tiles::kFlavour == Flavour::Masked && Tiles::kValueDim <= 64;  // registers allow
 
@@ -54,7 +55,7 @@ class ForwardWarpgroup {
       accept_scores(work, top);
       softmax_.exponentiate(scores_, args_.scale);
       arch::to_operand<Element>(scores_, weights_);
-      drop_weights(work);
+      drop_weights(work, weights_);
       release_output_rows();
 
 #pragma unroll 1
@@ -67,13 +68,11 @@ class ForwardWarpgroup {
         pass_turn();
         arch::finish_products<1>(scores_);
         accept_scores(work, top - summed);
-        arch::finish_products<0>(out_);
-        shared_.value_pipe.release(value_at_);
-        if (!try_to_weigh(work)) {
+        if (!finish_output_and_try_to_weigh(work)) {
           softmax_.exponentiate(scores_, args_.scale);
           softmax_.template rescale<OutMap>(out_);
           arch::to_operand<Element>(scores_, weights_);
-          drop_weights(work);
+          drop_weights(work, weights_);
         }
         if (summed % kLongestSumBlocks == 0) {
           if (summed > kLongestSumBlocks) parked_output().add_to(out_, softmax_, args_.scale);
@@ -177,15 +176,29 @@ class ForwardWarpgroup {
     return Tiles::kFlavour == Flavour::Full && built::kDropout && args_.dropout.state != nullptr;
   }
 
-  __device__ __forceinline__ void drop_weights(const ForwardWork& work) {
+  __device__ __forceinline__ void drop_weights(const ForwardWork& work, Weights& weights) {
     if (has_dropout())
-      drop_own_pairs<ScoreMap>(weights_, args_.dropout, dropout_stream_, score_block(work, note_.index()));
+      drop_own_pairs<ScoreMap>(weights, args_.dropout, dropout_stream_, score_block(work, note_.index()));
   }
 
   // With no branch between them, dropout's integer work runs under the exponentials.
-  __device__ __forceinline__ bool try_to_weigh(const ForwardWork& work) {
-    if (!has_dropout()) return softmax_.template try_to_weigh<Element>(scores_, weights_, args_.scale, [] {});
-    return softmax_.template try_to_weigh<Element>(scores_, weights_, args_.scale, [&] { drop_weights(work); });
+  __device__ __forceinline__ bool try_to_weigh(const ForwardWork& work, Weights& weights) {
+    if (!has_dropout()) return softmax_.template try_to_weigh<Element>(scores_, weights, args_.scale, [] {});
+    return softmax_.template try_to_weigh<Element>(scores_, weights, args_.scale, [&] { drop_weights(work, weights); });
+  }
+
+  // The running product reads the weights, so new ones can be made under it only in registers of their own.
+  __device__ __forceinline__ bool finish_output_and_try_to_weigh(const ForwardWork& work) {
+    Weights next;
+    const bool is_weighed = Tiles::kWeighsEarly && try_to_weigh(work, next);
+    arch::finish_products<0>(out_);
+    shared_.value_pipe.release(value_at_);
+    if constexpr (Tiles::kWeighsEarly) {
+      arch::replace_operand(weights_, next);
+      return is_weighed;
+    } else {
+      return try_to_weigh(work, weights_);
+    }
   }
 
   __device__ __forceinline__ void accept_scores(const ForwardWork& work, int block) {
@@ -278,7 +291,7 @@ class ForwardWarpgroup {
   DropoutStream dropout_stream_{};
   OnlineSoftmax<ScoreMap, Tiles::kSlack> softmax_;
   float scores_[ScoreMap::kValues];
-  uint32_t weights_[ScoreMap::kValues / 2];
+  Weights weights_;
   float out_[OutMap::kValues];
 };
 

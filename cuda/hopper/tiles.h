@@ -31,6 +31,8 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr int kKeyStages = kQK <= 64 && kWarpgroups > 1 ? 4 : 2;  // of K, and of V
   // Whether the warpgroups may take the same queries of two heads that share their keys.
   static constexpr bool kMayPairHeads = kWarpgroups == 2 && kBuilt == Flavour::Plain;
+  // Whether the exponentials start before P*V ends. That takes a copy of the weights, which elsewhere costs more.
+  static constexpr bool kWeighsEarly = kWarpgroups == 2 && kQK > 64 && kQK <= 128 && kBuilt != Flavour::Full;
   static constexpr int kSlack = 5;  // see OnlineSoftmax
 };
 
