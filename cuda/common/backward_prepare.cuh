@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) row_sum += arch::shuffle_xor(row_sum, distance);
 
-  const bool is_huge = stats.log_sum != -INFINITY && fabsf(stats.offset) * kLog2E > kLargestFoldedOffset;
+  const bool is_huge = fabsf(QueryTerms::offset_of(stats)) * kLog2E > kLargestFoldedOffset;
   const bool is_unfolded = __syncthreads_or(args.is_unfolded || is_huge);
   QueryBlock<kQueries>& block = workspace.blocks[place.index];
   if (lane == 0) {

@@ -39,10 +39,15 @@ __device__ __forceinline__ float add_products(float sum, const uint4& left, cons
 struct QueryTerms {
   float offset, exponent_bias, delta;
 
+  static __device__ __forceinline__ bool is_empty(const RowStats& stats) { return stats.log_sum == -INFINITY; }
+  static __device__ __forceinline__ float offset_of(const RowStats& stats) {
+    return is_empty(stats) ? 0.f : stats.offset;
+  }
+
   static __device__ __forceinline__ QueryTerms of(const RowStats& stats, float row_sum, float grad_lse,
                                                   bool is_unfolded) {
-    if (stats.log_sum == -INFINITY) return {0.f, -INFINITY, 0.f};
-    return {stats.offset, -((is_unfolded ? 0.f : stats.offset) + stats.log_sum) * kLog2E, row_sum - grad_lse};
+    const float offset = offset_of(stats), bias = -((is_unfolded ? 0.f : offset) + stats.log_sum) * kLog2E;
+    return {offset, is_empty(stats) ? -INFINITY : bias, is_empty(stats) ? 0.f : row_sum - grad_lse};
   }
 };
 
