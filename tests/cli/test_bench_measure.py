@@ -142,6 +142,15 @@ def test_flash_attention_3_joins_when_it_imports(monkeypatch):
     assert [row.peers["fa3"].status for row in rows] == ["ok", "refused", "ok"]
 
 
+def test_flash_attention_3_decodes_through_its_call_for_caches(monkeypatch):
+    def flash_attn_with_kvcache(*inputs, **_):
+        return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in inputs), enable_gqa=True).transpose(1, 2)
+
+    module = types.SimpleNamespace(flash_attn_with_kvcache=flash_attn_with_kvcache)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
+    assert measure(miniature("decode-1x4k"), "forward", [PEERS["fa3"]], 1).peers["fa3"].status == "ok"
+
+
 @pytest.mark.parametrize("name", [cell.name for cell in cells.select(["costs", "peak-*-8k"]) if not cell.page])
 def test_a_cost_is_measured_against_the_same_call_without_the_feature(name):
     given = []

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnmux
 from attnmux.cli._bench import paged
-from attnmux.cli._bench.cells import Cell
+from attnmux.cli._bench.cells import FORWARD, Cell
 from attnmux.cli._bench.workload import Workload, dense_mask, predicate
 
 Call = Callable[[], Tensor]
@@ -139,7 +139,10 @@ def _fa3(work: Workload) -> Call:
         return _as_batch(partial(module.flash_attn_varlen_func, *work.packed_arguments(), causal=True))
     window = (-1, -1) if cell.window is None else (cell.window, 0)
     inputs = [tensor.transpose(1, 2) for tensor in (work.query, work.key, work.value)]
-    call = partial(module.flash_attn_func, *inputs, causal=cell.causal, window_size=window, softcap=cell.softcap or 0.0)
+    # Only its call for caches splits the keys among blocks.
+    is_decoding = cell.queries < cell.keys and cell.passes == (FORWARD,)
+    function = module.flash_attn_with_kvcache if is_decoding else module.flash_attn_func
+    call = partial(function, *inputs, causal=cell.causal, window_size=window, softcap=cell.softcap or 0.0)
     return lambda: _first(call()).transpose(1, 2)
 
 
