@@ -16,6 +16,8 @@
 // Key blocks run from last to first, which puts a causal tile's skipped and masked blocks at its start.
 #pragma once
 
+#include <cmath>
+
 #include "arch/fragment_map.cuh"
 #include "arch/fragment_store.cuh"
 #include "common/dropout.cuh"
@@ -208,10 +210,12 @@ class ForwardWarpgroup {
       query_at_.advance();
     }
     if constexpr (Tiles::kIsVaried) {
-      scale_and_cap<Tiles::kFlavour>(scores_, args_.scale, args_.changes);
+      const bool scales_with_bias =
+          Tiles::kFlavour == Flavour::Masked && note_.adds_shared_bias() && args_.has_exact_scale;
+      if (!scales_with_bias) scale_and_cap<Tiles::kFlavour>(scores_, args_.scale, args_.changes);
       if (note_.adds_shared_bias()) {
         if constexpr (!kLoadsBiasEarly) load_bias(work);
-        bias_.add_to(scores_);
+        bias_.add_to(scores_, scales_with_bias ? args_.scale.early : 1.f);
       }
       if (!note_.needs_bias_or_mask()) return;
       bias_and_mask<Element, ScoreMap, Tiles::kKeys>(scores_, args_.changes, scored_head(sequence(work), work.head),
@@ -348,6 +352,8 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   args.out = params.out;
   args.stats = params.stats;
   args.scale = score_scale(params);
+  int exponent;
+  args.has_exact_scale = std::frexp(params.scale, &exponent) == 0.5f;
   args.dropout = variations.dropout;
   args.sinks = variations.sinks;
 

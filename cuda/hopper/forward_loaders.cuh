@@ -21,6 +21,7 @@ struct ForwardArguments {
   SharedBias bias;
   Dropout dropout;
   const float* sinks;
+  bool has_exact_scale;  // a power of two, with which one FMA rounds a biased score as backward's two steps do
 };
 
 template <typename Tiles>

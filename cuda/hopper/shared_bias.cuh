@@ -67,7 +67,7 @@ class BiasFragment {
     for (int i = 0; i < kVectors; ++i) vectors_[i] = __ldcg(first + i * Layout::kThreads);
   }
 
-  __device__ __forceinline__ void add_to(float (&scores)[kValues]) const {
+  __device__ __forceinline__ void add_to(float (&scores)[kValues], float factor = 1.f) const {
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) {
       const uint4& vector = vectors_[i / 4];
@@ -75,7 +75,7 @@ class BiasFragment {
                                                 : i % 4 == 1 ? vector.y
                                                 : i % 4 == 2 ? vector.z
                                                              : vector.w);
-      scores[2 * i] += pair.x, scores[2 * i + 1] += pair.y;
+      scores[2 * i] = fmaf(scores[2 * i], factor, pair.x), scores[2 * i + 1] = fmaf(scores[2 * i + 1], factor, pair.y);
     }
   }
 

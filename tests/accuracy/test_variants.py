@@ -86,6 +86,7 @@ def test_a_bias_that_many_heads_share(target, head_dim, value_dim):
         replace(shared, mask=Mask("tiles", "bias", "bqk", grad=True), heads=4, batch=2, dtype=torch.float16),
         replace(shared, mask=Mask("left padding", "min", "qk"), keys=300),
         replace(shared, softcap=15.0),
+        replace(shared, scale=2**-4, score_std=PEAKED),
         replace(shared, deterministic=True),
     )
 
