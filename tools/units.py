@@ -10,7 +10,7 @@ from tools.variants import FLAVOURS, Library, generated_files
 FOLDER = "units"  # beside a library's instances; CMakeLists.txt compiles what it holds
 _DTYPES = {"8BFloat16": "bfloat16", "7Float16": "float16", "6Float8": "float8"}
 _UNIT = re.compile(rf"(forward|backward|decode)_({'|'.join(FLAVOURS)})")
-_TILE_DIMS = re.compile(r"TilesI.*?Li(\d+)ELi(\d+)E")
+_TILE_DIMS = re.compile(r"TilesI.*?Li(\d+)E(?:Li(\d+)E)?")
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -56,5 +56,5 @@ def instance_of(symbol: str, source: str) -> str:
     dtype = next((name for mangled, name in _DTYPES.items() if mangled in symbol), None)
     if not (unit and dims and dtype):
         return source
-    value_dim = dims[1] if unit[1] == "decode" else dims[2]  # a decode instance's second number counts rows
+    value_dim = dims[1] if unit[1] == "decode" else dims[2] or dims[1]  # decode's second number counts rows
     return f"{unit[1]}_{dtype}_{dims[1]}_{value_dim}_{unit[2]}".removesuffix(f"_{FLAVOURS[0]}")
