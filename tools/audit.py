@@ -106,9 +106,8 @@ def audit_build(objects: list[Path], only: Sequence[str] = ("*",)) -> list[str]:
     portable = [path for path in objects if path not in hopper and checks.head_dim(units.members(path)[0])]
     if not hopper and not portable:
         return ["there is no kernel to audit"]
-    return (audit(hopper) + audit_products(hopper) if hopper else []) + (
-        audit_machine_code(portable, only) if portable else []
-    )
+    faults = audit(hopper) + audit_products(hopper) if hopper else []
+    return faults + (audit_machine_code(portable, only) if portable else [])
 
 
 def _readable(symbol: str) -> str:

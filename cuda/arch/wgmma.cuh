@@ -58,7 +58,7 @@ __device__ __forceinline__ void start_product(float (&sum)[kValues], A&& a, cons
 // the compiler cannot see. The two forms go to different units, which halves their time.
 template <int kPairs>
 __device__ __forceinline__ void replace_operand(uint32_t (&operand)[kPairs], const uint32_t (&next)[kPairs]) {
-  const uint32_t zero = blockIdx.y;
+  const uint32_t zero = blockIdx.y;  // a LaunchShape has one dimension
 #pragma unroll
   for (int i = 0; i < kPairs; i += 2) {
     asm volatile("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(operand[i]) : "r"(zero), "r"(next[i]));

@@ -112,21 +112,21 @@ _BLACKWELL_FLOAT32 = {
 }
 _RDNA_FLOAT32 = {512: _wide((32, 32, 4, 1), 64, 16)}
 
-# Architecture -> the table for 16-bit elements, the table for fp32, and whether fp32 is split.
+# Architecture -> the table for 16-bit elements, and that for fp32.
 _TABLES = {
-    "sm_80": (_AMPERE, _FLOAT32, True),
-    "sm_86": (_SMALL_NVIDIA, _FLOAT32, True),
-    "sm_89": (_SMALL_NVIDIA, _FLOAT32, True),
-    "sm_90": (_HOPPER, _HOPPER_FLOAT32, True),
-    "sm_100": (_BLACKWELL, _BLACKWELL_FLOAT32, True),
-    "sm_103": (_BLACKWELL, _BLACKWELL_FLOAT32, True),
-    "sm_120": (_SMALL_NVIDIA, _FLOAT32, True),
-    "sm_121": (_SMALL_NVIDIA, _FLOAT32, True),
-    "gfx90a": (_CDNA, _FLOAT32, False),
-    "gfx942": (_CDNA, _FLOAT32, False),
-    "gfx950": (_CDNA, _FLOAT32, False),
-    "gfx1100": (_RDNA, _RDNA_FLOAT32, False),
-    "gfx1201": (_RDNA, _RDNA_FLOAT32, False),
+    "sm_80": (_AMPERE, _FLOAT32),
+    "sm_86": (_SMALL_NVIDIA, _FLOAT32),
+    "sm_89": (_SMALL_NVIDIA, _FLOAT32),
+    "sm_90": (_HOPPER, _HOPPER_FLOAT32),
+    "sm_100": (_BLACKWELL, _BLACKWELL_FLOAT32),
+    "sm_103": (_BLACKWELL, _BLACKWELL_FLOAT32),
+    "sm_120": (_SMALL_NVIDIA, _FLOAT32),
+    "sm_121": (_SMALL_NVIDIA, _FLOAT32),
+    "gfx90a": (_CDNA, _FLOAT32),
+    "gfx942": (_CDNA, _FLOAT32),
+    "gfx950": (_CDNA, _FLOAT32),
+    "gfx1100": (_RDNA, _RDNA_FLOAT32),
+    "gfx1201": (_RDNA, _RDNA_FLOAT32),
 }
 
 
@@ -167,7 +167,8 @@ def _varied(plain: list[Tile]) -> list[Tile]:
 
 
 def variants(architecture: str) -> list[Variant]:
-    half, single, splits = _TABLES[architecture]
+    half, single = _TABLES[architecture]
+    splits = architecture.startswith("sm_")  # NVIDIA's matrix units take no exact fp32
     # Folding the LSE into one FMA, as backward's inner loop does, is too coarse for fp32.
     single = {dim: [replace(tile, inner_loop=False, splits_fp32=splits) for tile in single[dim]] for dim in single}
     return [
