@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import attnmux
-from attnmux.backends import _native, _order, _registry, _selftest
+from attnmux.backends import _index_errors, _native, _order, _registry, _selftest
 from attnmux.dispatch import timing
 
 settings.register_profile(
@@ -39,6 +39,22 @@ def pytest_runtest_teardown(item):
     # Parallel workers share one GPU, so none may sit on what a large case left in its cache.
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def no_index_error_left():
+    """Fails the test that met a bad index value, and not the one whose call would have raised it."""
+    yield
+    errors = []
+    for device in list(_index_errors.mailboxes):
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        try:
+            _index_errors.raise_pending(device)
+        except ValueError as error:
+            errors.append(str(error))
+    if errors:
+        pytest.fail(f"the test left an error pending: {'; '.join(errors)}", pytrace=False)
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,4 +1,4 @@
-"""What the kernels that read and write a KV cache are given, and what they must provide."""
+"""What the kernels that read and write a KV cache are given, and what they must provide and report."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from attnmux.problem import Problem
+from attnmux.backends._index_errors import Fault, Kind
+from attnmux.problem import OPEN, Problem
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 PARTITION_KEYS = 512  # in one part of `Partitions`
@@ -79,8 +80,61 @@ class Rotary(NamedTuple):
     interleaved: bool
 
 
+def _length_fault(cache: Cache, counts: Tensor) -> Fault:
+    lengths = cache.seq_lens.long()
+    return Fault(Kind.LENGTH, lengths, (counts > 0) & ((lengths < 0) | (lengths > cache.capacity)), cache.capacity)
+
+
+def _page_faults(cache: Cache, begin: Tensor, end: Tensor) -> list[Fault]:
+    """Among the entries for each sequence's slots from `begin` to `end`. The others may hold anything."""
+    table, (pages, page_size) = cache.block_table, cache.key.shape[:2]
+    if table is None:
+        return []
+    firsts = torch.arange(table.shape[1], device=table.device) * page_size
+    in_use = (firsts + page_size > begin[:, None]) & (firsts < end[:, None]) & (begin < end)[:, None]
+    return [Fault(Kind.PAGE, table, in_use & ((table < 0) | (table >= pages)), pages)]
+
+
+def read_faults(call: PagedCall, cache: Cache, starts: Tensor | None, queries: Tensor) -> list[Fault]:
+    """Those of attention by so many queries in each sequence. A sequence with none uses no entry."""
+    faults = [_length_fault(cache, queries)]
+    end, reads = faults[0].values, (queries > 0) & ~faults[0].is_bad
+    begin = torch.zeros_like(end)
+    if starts is not None:
+        begin = starts.long()
+        faults.append(Fault(Kind.START, begin, reads & ((begin < 0) | (begin > end)), 0))
+        reads = reads & ~faults[1].is_bad
+    if call.left != OPEN and call.bottom_right:  # a server frees the pages that have left the window
+        begin = begin.maximum(end - queries - call.left)
+    return faults + _page_faults(cache, begin, end * reads)
+
+
+def append_faults(cache: Cache, rotary: Rotary | None, tokens: Tensor) -> list[Fault]:
+    """Those of appending so many tokens to each sequence. A sequence with none uses no entry."""
+    length = _length_fault(cache, tokens)
+    begin = length.values
+    end = (begin + tokens) * ((tokens > 0) & ~length.is_bad)
+    faults = [length, Fault(Kind.NO_ROOM, begin, end > cache.capacity, cache.capacity)]
+    if rotary is not None:
+        faults.append(Fault(Kind.NO_ROTARY_ROOM, begin, end > len(rotary.cos), len(rotary.cos)))
+    return faults + _page_faults(cache, begin, end)
+
+
+def slot_fault(cache: Cache, slots: Tensor) -> Fault:
+    count = cache.key.shape[:2].numel()
+    return Fault(Kind.SLOT, slots, slots.long() >= count, count)
+
+
+def position_fault(positions: Tensor, offsets: Tensor | None, rotary: Rotary) -> Fault:
+    rows = positions.long() if offsets is None else positions.long() + offsets
+    return Fault(Kind.POSITION, rows, (rows < 0) | (rows >= len(rotary.cos)), len(rotary.cos))
+
+
 class CacheKernels(Protocol):
-    """Tokens are (sequences, tokens, heads, width), or with offsets (tokens, heads, width). Any strides."""
+    """Tokens are (sequences, tokens, heads, width), or with offsets (tokens, heads, width). Any strides.
+
+    No kernel follows a bad index value. It leaves the entry in the device's mailbox: see `_index_errors`.
+    """
 
     def refusals(self, problem: Problem) -> list[str]:
         """Every reason why a problem that has a `cache_dtype` cannot be served."""
@@ -95,15 +149,15 @@ class CacheKernels(Protocol):
         lse: Tensor | None,
         partitions: Partitions | None = None,
     ) -> None:
-        """Fills `out`, and `lse`: contiguous (sequences, heads, tokens) or (heads, tokens)."""
+        """Fills `out`, and `lse`: contiguous (sequences, heads, tokens) or (heads, tokens). A fault gives NaN."""
 
     def append(
         self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None
     ) -> None:
-        """Writes each sequence's tokens from its length on. A token with no place in its own pages is left out."""
+        """Writes each sequence's tokens from its length on, if they have a place. Past `rotary`, a key is NaN."""
 
     def write_slots(self, key: Tensor, value: Tensor, cache: Cache, slots: Tensor) -> None:
         """Writes each of (tokens, heads, width) at its slot, counted through the whole cache, if that exists."""
 
     def rotate(self, tensors: Sequence[Tensor], positions: Tensor, offsets: Tensor | None, rotary: Rotary) -> None:
-        """Rotates one or two (tokens, heads, width) in place, by each token's position plus its offset."""
+        """Rotates one or two (tokens, heads, width) in place, by each token's position plus its offset, or to NaN."""

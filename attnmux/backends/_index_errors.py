@@ -14,6 +14,7 @@ import enum
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +36,15 @@ class Kind(enum.IntEnum):
     NO_ROTARY_ROOM = 8
     SLOT = 9
     POSITION = 10
+
+
+class Fault(NamedTuple):
+    """The entries of an index tensor, (rows,) or (rows, columns), that break one rule. There may be none."""
+
+    kind: Kind
+    values: Tensor
+    is_bad: Tensor
+    limit: int
 
 
 _OFFSET_RULE = "be between 0 and the {limit} tokens, and not below an earlier entry"
@@ -105,16 +115,24 @@ def mailbox(device: torch.device) -> Tensor:
     return mailboxes[device]
 
 
-def report(kind: Kind, values: Tensor, is_bad: Tensor, limit: int) -> None:
-    """Records the first bad entry of `values`, (rows,) or (rows, columns), if any, in torch ops that do not wait."""
+def report(fault: Fault) -> None:
+    """Records the first bad entry, if any, in torch ops that do not wait."""
+    kind, values, is_bad, limit = fault
     if not (is_bad.numel() and (is_bad.is_cuda or is_bad.is_cpu)):  # on any other device the host has checked
         return
     words, columns = mailbox(is_bad.device), is_bad.shape[1:].numel()
-    found, first = is_bad.flatten().byte().max(0, keepdim=True)
+    found, first = is_bad.flatten().long().max(0, keepdim=True)
     entry = int(kind) + first // columns * 2**_ROW_SHIFT + first % columns * 2**_COLUMN_SHIFT
     value = values.flatten()[first].long()
     for word, content in ((1 + kind, torch.full_like(first, limit)), (1, value), (0, entry)):
-        words.scatter_(0, _SPARE_WORD + found.long() * (word - _SPARE_WORD), content)
+        words.scatter_(0, _SPARE_WORD + found * (word - _SPARE_WORD), content)
+
+
+def reject(fault: Fault, name: str | None = None) -> None:
+    """Raises for the first bad entry at once, which on a GPU means waiting for it."""
+    if fault.is_bad.any():
+        index = tuple(fault.is_bad.nonzero()[0].tolist())
+        raise ValueError(describe(fault.kind, index, int(fault.values[index]), fault.limit, name))
 
 
 def _finish_writers(device: torch.device) -> None:

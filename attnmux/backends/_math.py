@@ -6,7 +6,7 @@ from torch import Tensor
 from attnmux.backends._interface import Call, Gradients, Saved, new_stats
 from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.backends._packed_tiles import PackedTiles, sequence_spans
-from attnmux.backends._tiles import Rows, Tiles, broadcast_part
+from attnmux.backends._tiles import Rows, Tiles, WeightedSum, broadcast_part
 from attnmux.problem import Extras, Problem, stats_dtype
 
 # Rounding a row's statistics to one LSE scales all its gradients. Below these sizes, by less than the accuracy floor.
@@ -18,10 +18,12 @@ def _offset(peak: Tensor) -> Tensor:
     return torch.where(peak == -torch.inf, 0.0, peak)
 
 
-def _attend(tiles: Tiles, rows: Rows, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def _attend(
+    tiles: Tiles, rows: Rows, query: Tensor, key: Tensor, value: Tensor, can_read: bool
+) -> tuple[Tensor, Tensor]:
     """The output and statistics of a block of queries, by online softmax. Differentiable to any order."""
-    query = query[rows.query_index].to(tiles.dtype)
-    weighted = query.new_zeros(*query.shape[:3], value.shape[3])
+    out_dtype, query = query.dtype, query[rows.query_index].to(tiles.dtype)
+    weighted = WeightedSum(query.new_zeros(*query.shape[:3], value.shape[3]), tiles.times_shared, out_dtype, can_read)
     total = query.new_zeros(*query.shape[:3], 1)
     peak = total - torch.inf
     if (sinks := tiles.sinks(rows)) is not None:
@@ -35,10 +37,10 @@ def _attend(tiles: Tiles, rows: Rows, query: Tensor, key: Tensor, value: Tensor)
         total = total * decay + weights.sum(-1, keepdim=True)
         if (factors := tiles.dropout_factors(rows, keys)) is not None:
             weights = weights * factors
-        weighted = weighted * decay + tiles.times_shared(weights, value[rows.key_index(keys)])
+        weighted.add(weights, value[rows.key_index(keys)], decay)
     no_key = total == 0
     total = torch.where(no_key, 1.0, total)
-    return weighted / total, torch.cat((_offset(peak), torch.where(no_key, -torch.inf, total.log())), -1)
+    return weighted.average(total), torch.cat((_offset(peak), torch.where(no_key, -torch.inf, total.log())), -1)
 
 
 def differentiable_forward(
@@ -47,7 +49,7 @@ def differentiable_forward(
     """The forward pass in a form that autograd and torch.func can see through."""
 
     def attend(tiles: Tiles, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        return _attend(tiles, tiles.all_rows(), query, key.to(tiles.dtype), value.to(tiles.dtype))
+        return _attend(tiles, tiles.all_rows(), query, key.to(tiles.dtype), value.to(tiles.dtype), False)
 
     with torch._C._DisableAutocast():
         if extras.cu_seqlens_q is None:
@@ -58,9 +60,16 @@ def differentiable_forward(
     return out.to(query.dtype), stats
 
 
-def _may_have_lost_log_sum(stats: Tensor, dtype: torch.dtype) -> bool:
-    """Whether some row holds only a large LSE, as torch's CPU kernel leaves it. A GPU's values are never read."""
-    return stats.is_cpu and bool(((stats[..., 1] == 0) & (stats[..., 0].abs() >= LSE_LIMIT[dtype])).any())
+def _lost_log_sums(stats: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """The rows, if any, that hold only a large LSE, as torch's CPU kernel leaves it. A GPU's values are never read."""
+    if not stats.is_cpu:
+        return None
+    rows = (stats[..., 1:] == 0) & (stats[..., :1].abs() >= LSE_LIMIT[dtype])
+    return rows if rows.any() else None
+
+
+def _zero_at(hidden: Tensor | None, per_score: Tensor) -> Tensor:
+    return per_score if hidden is None else per_score.masked_fill_(hidden, 0.0)
 
 
 def _backward_rows(
@@ -83,20 +92,23 @@ def _backward_rows(
         index = rows.key_index(keys)
         key = saved.key[index].to(tiles.dtype)
         capped = tiles.capped_scores(query, key)
-        probs = (tiles.masked(capped, rows, keys) - offset).sub_(log_total).exp_()
-        grad_probs = tiles.isolated(tiles.times_shared(grad_out, saved.value[index].mT), rows, keys)
+        scores = tiles.masked(capped, rows, keys)
+        # Products with a hidden key's data may overflow, and a probability of 0 would not cancel that.
+        hidden = None if scores is capped else scores == -torch.inf
+        probs = (scores - offset).sub_(log_total).exp_()
+        grad_probs = tiles.times_shared(grad_out, saved.value[index].mT)
         kept = probs
         if (factors := tiles.dropout_factors(rows, keys)) is not None:
             kept, grad_probs = probs * factors, grad_probs.mul_(factors)
         grads.value[index].add_(tiles.sum_over_queries(rows, kept, grad_out))
         if grads.sinks is not None:
-            exact_delta += (probs * grad_probs).sum(-1, keepdim=True)
-        grad_scores = grad_probs.sub_(delta).mul_(probs)
+            exact_delta += _zero_at(hidden, probs * grad_probs).sum(-1, keepdim=True)
+        grad_scores = _zero_at(hidden, grad_probs.sub_(delta).mul_(probs))
         if grads.attn_mask is not None:
             part = broadcast_part(grads.attn_mask, (*rows.query_index, keys))
             part.add_(grad_scores.sum_to_size(part.shape))
         if call.softcap is not None:
-            grad_scores *= 1 - (tiles.isolated(capped, rows, keys) / call.softcap).square_()
+            grad_scores *= 1 - _zero_at(hidden, capped / call.softcap).square_()
         grad_query += tiles.times_shared(grad_scores, key)
         grads.key[index].add_(tiles.sum_over_queries(rows, grad_scores, query), alpha=call.scale)
     grads.query[rows.query_index].copy_(grad_query * call.scale)
@@ -106,7 +118,7 @@ def _backward_rows(
 
 def _forward(tiles: Tiles, query: Tensor, key: Tensor, value: Tensor, out: Tensor, stats: Tensor) -> None:
     for rows in tiles.row_blocks():
-        block_out, block_stats = _attend(tiles, rows, query, key, value)
+        block_out, block_stats = _attend(tiles, rows, query, key, value, query.is_cpu)
         out[rows.query_index].copy_(block_out)
         stats[rows.query_index].copy_(block_stats)
 
@@ -180,10 +192,10 @@ class Math:
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
         query, key, value, out, stats, extras = saved
-        if _may_have_lost_log_sum(stats, query.dtype):
+        if (lost := _lost_log_sums(stats, query.dtype)) is not None:
             _, fresh_stats = self.forward(call, query, key, value, extras, out.new_empty(out.shape), True)
             assert fresh_stats is not None
-            saved = saved._replace(stats=fresh_stats)
+            saved = saved._replace(stats=fresh_stats.where(lost, stats))
         mask, sinks = extras.attn_mask if mask_grad else None, extras.sinks if sinks_grad else None
 
         def zeros(like: Tensor) -> Tensor:

@@ -19,8 +19,14 @@ from attnmux.backends._cache import (
     PagedExtras,
     Partitions,
     Rotary,
+    append_faults,
+    position_fault,
+    read_faults,
+    slot_fault,
 )
-from attnmux.backends._tiles import _reduces_fp32_matmul
+from attnmux.backends._index_errors import Fault, Kind, report
+from attnmux.backends._packed_tiles import Packing
+from attnmux.backends._tiles import WeightedSum, _reduces_fp32_matmul
 from attnmux.problem import OPEN, Problem, stats_dtype
 
 _QUERY_STEP = 256
@@ -48,12 +54,12 @@ def _offset(peak: Tensor) -> Tensor:
     return torch.where(peak == -torch.inf, 0.0, peak)
 
 
-def rotate(tokens: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
-    """Rotary embedding of (tokens, heads, width), in fp32 or better."""
+def _rotated(tokens: Tensor, positions: Fault, rotary: Rotary) -> Tensor:
+    """Rotary embedding of (tokens, heads, width), in fp32 or better. A bad position turns a token to NaN."""
     tokens = tokens.to(stats_dtype(tokens.dtype), copy=True)
-    rows, pairs = rotary.cos.shape
-    positions = positions.clamp(0, rows - 1)
-    cos, sin = (table[positions, None].to(tokens.dtype) for table in (rotary.cos, rotary.sin))
+    rows, pairs = positions.values * ~positions.is_bad, rotary.cos.shape[1]
+    cos, sin = (table[rows, None].to(tokens.dtype) for table in (rotary.cos, rotary.sin))
+    cos = cos.masked_fill(positions.is_bad[:, None, None], torch.nan)
     turned = tokens[..., : 2 * pairs]
     x, y = (turned[..., ::2], turned[..., 1::2]) if rotary.interleaved else (turned[..., :pairs], turned[..., pairs:])
     new_x, new_y = x * cos - y * sin, y * cos + x * sin
@@ -66,24 +72,35 @@ class _Sequence(NamedTuple):
     number: int
     start: Tensor  # the slot of its first key
     end: Tensor
-    queries: Tensor | int
+    queries: Tensor
 
 
 class _Attention:
     """One call, a sequence at a time, so that no result depends on the rest of the batch."""
 
     def __init__(
-        self, call: PagedCall, query: Tensor, cache: Cache, extras: PagedExtras, partitions: Partitions | None
+        self,
+        call: PagedCall,
+        query: Tensor,
+        cache: Cache,
+        extras: PagedExtras,
+        partitions: Partitions | None,
+        counts: Tensor,
     ) -> None:
-        self.call, self.cache, self.extras, self.partitions = call, cache, extras, partitions
-        self.device, self.dtype = query.device, stats_dtype(query.dtype)
+        """`counts` has each sequence's number of queries. Reports the call's faults."""
+        self.call, self.cache, self.extras, self.partitions, self.counts = call, cache, extras, partitions, counts
+        self.device, self.out_dtype, self.dtype = query.device, query.dtype, stats_dtype(query.dtype)
         self.heads, self.kv_heads = query.shape[-2], cache.value.shape[2]
+        self.is_bad = torch.zeros_like(counts, dtype=torch.bool)
+        for fault in read_faults(call, cache, extras.seq_starts, counts):
+            report(fault)
+            self.is_bad |= fault.is_bad if fault.is_bad.dim() == 1 else fault.is_bad.any(1)
+        reads = (counts > 0) & ~self.is_bad  # the others are left with no keys
+        self.ends = cache.seq_lens.long() * reads
+        self.starts = torch.zeros_like(self.ends) if extras.seq_starts is None else extras.seq_starts.long() * reads
 
-    def sequence(self, index: int, queries: Tensor | int) -> _Sequence:
-        end = self.cache.seq_lens[index].long().clamp(0, self.cache.capacity)
-        starts = self.extras.seq_starts
-        start = torch.zeros_like(end) if starts is None else starts[index].clamp(min=0).minimum(end)
-        return _Sequence(index, start, end, queries)
+    def sequence(self, index: int) -> _Sequence:
+        return _Sequence(index, self.starts[index], self.ends[index], self.counts[index])
 
     def _key_blocks(self, sequence: _Sequence, diagonal: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """The index of each block, its slots, and which of them some query may see."""
@@ -98,19 +115,15 @@ class _Attention:
             yield slot // step, slots, (slots >= first) & (slots < sequence.end)
 
     def _gather(self, sequence: _Sequence, slots: Tensor, in_use: Tensor) -> Iterator[Tensor]:
-        """The keys, then the values, as (KV heads, slots, width), with zeros in place of unused memory."""
+        """The keys, then the values, as (KV heads, slots, width), unscaled, with zeros in place of unused memory."""
         cache = self.cache
-        page_count, page_size = cache.key.shape[:2]
+        page_size = cache.key.shape[1]
         if cache.block_table is None:
             pages = torch.full_like(slots, sequence.number)
         else:
-            pages = cache.block_table[sequence.number, slots // page_size].clamp(0, page_count - 1)
-        for tensor, scale, factor in (
-            (cache.key, cache.k_scale, cache.k_factor),
-            (cache.value, cache.v_scale, cache.v_factor),
-        ):
+            pages = cache.block_table[sequence.number, slots // page_size] * in_use
+        for tensor in (cache.key, cache.value):
             rows = _bits(tensor)[pages, slots % page_size].view(tensor.dtype).flatten(2).to(self.dtype)
-            rows = rows * _head_scales(scale, factor, rows)
             yield torch.where(in_use[:, None, None], rows, 0.0).transpose(0, 1)
 
     def _kept_blocks(self, sparse: BlockSparse, sequence: _Sequence, slots: Tensor) -> Tensor:
@@ -140,14 +153,30 @@ class _Attention:
         stacked = per_head.reshape(self.kv_heads, heads // self.kv_heads * queries, width)
         return _matmul(stacked, per_kv_head).view(heads, queries, per_kv_head.shape[2])
 
+    def _scaled(self, per_head: Tensor, scale: Tensor | None, factor: float) -> Tensor:
+        if scale is not None:
+            by_group = per_head.unflatten(0, (self.kv_heads, -1))
+            per_head = (by_group * scale.to(self.dtype).reshape(-1, 1, 1, 1)).flatten(0, 1)
+        return per_head if factor == 1 else per_head * factor
+
+    def _new_sum(self, per_head: Tensor) -> WeightedSum:
+        zeros = per_head.new_zeros(*per_head.shape[:2], self.cache.value.shape[3])
+        return WeightedSum(zeros, self._by_group, self.out_dtype, _can_read(zeros))
+
+    def _output(self, weighted: WeightedSum, total: Tensor) -> Tensor:
+        """The average is scaled, and not each value, since a hidden one that overflowed would spoil it."""
+        average = weighted.average(torch.where(total == 0, 1.0, total))
+        return self._scaled(average, self.cache.v_scale, self.cache.v_factor)
+
     def _write_partition(self, sequence: _Sequence, block: int, scores: Tensor, value: Tensor) -> None:
         if self.partitions is None or block >= self.partitions.max_logits.shape[2]:
             return
         peak = scores.amax(-1, keepdim=True)
         weights = (scores - _offset(peak)).exp()
         total = weights.sum(-1, keepdim=True)
-        output = self._by_group(weights, value) / torch.where(total == 0, 1.0, total)
-        for workspace, result in zip(self.partitions, (peak, total, output), strict=True):
+        weighted = self._new_sum(weights)
+        weighted.add(weights, value)
+        for workspace, result in zip(self.partitions, (peak, total, self._output(weighted, total)), strict=True):
             place = workspace[sequence.number, :, block]
             place.copy_(torch.where(sequence.end > block * PARTITION_KEYS, result.view(place.shape), place))
 
@@ -155,7 +184,7 @@ class _Attention:
         """The output (tokens, heads, Dv) and the LSE (heads, tokens) of the queries at these positions."""
         query = query.transpose(0, 1).to(self.dtype).contiguous()
         diagonal = positions + (sequence.end - sequence.queries if self.call.bottom_right else sequence.start)
-        weighted = query.new_zeros(*query.shape[:2], self.cache.value.shape[3])
+        weighted = self._new_sum(query)
         total = query.new_zeros(*query.shape[:2], 1)
         peak = total - torch.inf
         if self.extras.sinks is not None:
@@ -163,37 +192,41 @@ class _Attention:
             total = torch.exp(peak - _offset(peak))
         for block, slots, in_use in self._key_blocks(sequence, diagonal):
             key, value = self._gather(sequence, slots, in_use)
-            scores = self._changed(self._by_group(query, key.mT) * self.call.scale, sequence, slots, diagonal, in_use)
+            scores = self._by_group(query, self._scaled(key, self.cache.k_scale, self.cache.k_factor).mT)
+            scores = self._changed(scores * self.call.scale, sequence, slots, diagonal, in_use)
             self._write_partition(sequence, block, scores, value)
             old_peak, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
             weights, decay = (scores - _offset(peak)).exp_(), torch.exp(old_peak - _offset(peak))
             total = total * decay + weights.sum(-1, keepdim=True)
-            weighted = weighted * decay + self._by_group(weights, value)
-        out = weighted / torch.where(total == 0, 1.0, total)
-        return out.transpose(0, 1), (_offset(peak) + total.log()).squeeze(-1)
+            weighted.add(weights, value, decay)
+        return self._output(weighted, total).transpose(0, 1), (_offset(peak) + total.log()).squeeze(-1)
 
 
 def _attend_batched(attention: _Attention, query: Tensor, out: Tensor, lse: Tensor | None) -> None:
     positions = torch.arange(query.shape[1], device=query.device)
     for index in range(len(query)):
-        sequence = attention.sequence(index, len(positions))
+        sequence = attention.sequence(index)
         for first in range(0, len(positions), _QUERY_STEP):
             span = slice(first, first + _QUERY_STEP)
             out[index, span], row_lse = attention.rows(sequence, query[index, span], positions[span])
             if lse is not None:
                 lse[index, :, span] = row_lse
+    for result in (out, lse, *(attention.partitions or ())):
+        if result is not None:
+            result.movedim(0, -1).masked_fill_(attention.is_bad, torch.nan)
 
 
-def _attend_packed(attention: _Attention, query: Tensor, offsets: Tensor, out: Tensor, lse: Tensor | None) -> None:
+def _attend_packed(attention: _Attention, query: Tensor, packing: Packing, out: Tensor, lse: Tensor | None) -> None:
     tokens = torch.arange(len(query), device=query.device)
-    offsets = offsets.long().clamp(0, len(query))
-    out.zero_()
+    is_good = packing.is_good & ~attention.is_bad
+    lost = packing.locate(is_good).lost
+    out.zero_().masked_fill_(lost[:, None, None], torch.nan)
     if lse is not None:
-        lse.fill_(-torch.inf)
-    for index in range(len(offsets) - 1):
-        first_token, end_token = offsets[index], offsets[index + 1]
-        sequence = attention.sequence(index, end_token - first_token)
-        begin, end = (int(first_token), int(end_token)) if _can_read(offsets) else (0, len(query))
+        lse.fill_(-torch.inf).masked_fill_(lost, torch.nan)
+    end_tokens = packing.rising[:-1] + attention.counts * is_good
+    for index in range(len(end_tokens)):
+        sequence, first_token, end_token = attention.sequence(index), packing.rising[index], end_tokens[index]
+        begin, end = (int(first_token), int(end_token)) if _can_read(first_token) else (0, len(query))
         for first in range(begin, end, _QUERY_STEP):
             span = slice(first, min(first + _QUERY_STEP, end))
             is_own = (tokens[span] >= first_token) & (tokens[span] < end_token)
@@ -203,14 +236,12 @@ def _attend_packed(attention: _Attention, query: Tensor, offsets: Tensor, out: T
                 lse[:, span] = torch.where(is_own, row_lse, lse[:, span])
 
 
-def locate_tokens(count: int, sequences: int, offsets: Tensor | None, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each of `count` tokens: its sequence, its place in it, and whether it has one. No offsets: equal shares."""
-    tokens = torch.arange(count, device=like.device)
-    if offsets is None:
-        return tokens // (count // sequences), tokens % (count // sequences), tokens >= 0
-    offsets = offsets.long().contiguous()
-    owners = (torch.searchsorted(offsets, tokens, right=True) - 1).clamp(0, sequences - 1)
-    return owners, tokens - offsets[owners].clamp(min=0), (tokens >= offsets[owners]) & (tokens < offsets[owners + 1])
+def _packing(kind: Kind, tokens: Tensor, offsets: Tensor | None) -> Packing:
+    """A batch is packed in equal shares."""
+    if offsets is not None:
+        return Packing.of(kind, offsets, len(tokens))
+    rising = torch.arange(len(tokens) + 1, device=tokens.device) * tokens.shape[1]
+    return Packing(rising, torch.ones_like(rising, dtype=torch.bool), tokens.shape[:2].numel())
 
 
 def _encoded(tokens: Tensor, scale: Tensor | None, factor: float, dtype: torch.dtype) -> Tensor:
@@ -222,7 +253,7 @@ def _encoded(tokens: Tensor, scale: Tensor | None, factor: float, dtype: torch.d
     return _bits(tokens.to(dtype))
 
 
-def scatter(key: Tensor, value: Tensor, cache: Cache, pages: Tensor, slots: Tensor, is_placed: Tensor) -> None:
+def _scatter(key: Tensor, value: Tensor, cache: Cache, pages: Tensor, slots: Tensor, is_placed: Tensor) -> None:
     """Writes the tokens that have a place. The others repeat such a write, or, if there is none, change nothing."""
     is_placed = is_placed & (pages >= 0) & (pages < len(cache.key))
     sources = torch.where(is_placed, torch.arange(len(pages), device=pages.device), is_placed.int().argmax())
@@ -251,33 +282,42 @@ class MathCache:
     ) -> None:
         if query.is_meta or query.shape[-2] == 0:
             return
-        attention = _Attention(call, query, cache, extras, partitions)
         with torch.no_grad(), torch._C._DisableAutocast():
+            packing = _packing(Kind.QUERY_OFFSET, query, extras.cu_seqlens_q)
+            attention = _Attention(call, query, cache, extras, partitions, packing.rising.diff() * packing.is_good)
             if extras.cu_seqlens_q is None:
                 _attend_batched(attention, query, out, lse)
             else:
-                _attend_packed(attention, query, extras.cu_seqlens_q, out, lse)
+                _attend_packed(attention, query, packing, out, lse)
 
     def append(
         self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None
     ) -> None:
-        key, value = key.detach().flatten(0, -3), value.detach().flatten(0, -3)
-        if key.is_meta or 0 in (len(key), len(cache.seq_lens), cache.capacity):
+        if key.is_meta:
             return
-        owners, places, is_placed = locate_tokens(len(key), len(cache.seq_lens), cu_seqlens, key)
-        lengths = cache.seq_lens[owners].long().clamp(max=cache.capacity)
-        is_placed = is_placed & (lengths >= 0) & (lengths + places < cache.capacity)
-        positions, page_size = (lengths + places).clamp(0, cache.capacity - 1), cache.key.shape[1]
-        pages = owners if cache.block_table is None else cache.block_table[owners, positions // page_size]
+        packing = _packing(Kind.APPEND_OFFSET, key, cu_seqlens)
+        for fault in append_faults(cache, rotary, packing.rising.diff() * packing.is_good):
+            report(fault)
+        if 0 in (packing.tokens, len(cache.seq_lens), cache.capacity):
+            return
+        key, value = key.detach().flatten(0, -3), value.detach().flatten(0, -3)
+        tokens = packing.locate(packing.is_good)
+        lengths = cache.seq_lens[tokens.sequence].long()
+        is_placed = tokens.inside & (lengths >= 0) & (lengths < cache.capacity - tokens.position)
+        positions, page_size = (lengths + tokens.position) * is_placed, cache.key.shape[1]
+        table = cache.block_table
+        pages = tokens.sequence if table is None else table[tokens.sequence, positions // page_size]
         if rotary is not None:
-            key = rotate(key, positions, rotary)
-        scatter(key, value, cache, pages, positions % page_size, is_placed)
+            key = _rotated(key, position_fault(positions, None, rotary), rotary)
+        _scatter(key, value, cache, pages, positions % page_size, is_placed)
 
     def write_slots(self, key: Tensor, value: Tensor, cache: Cache, slots: Tensor) -> None:
+        report(slot_fault(cache, slots))
         if not key.is_meta and 0 not in (len(key), cache.capacity):
             page_size = cache.key.shape[1]
-            scatter(key.detach(), value.detach(), cache, slots // page_size, slots % page_size, slots >= 0)
+            _scatter(key.detach(), value.detach(), cache, slots // page_size, slots % page_size, slots >= 0)
 
     def rotate(self, tensors: Sequence[Tensor], positions: Tensor, offsets: Tensor | None, rotary: Rotary) -> None:
+        report(rows := position_fault(positions, offsets, rotary))
         for tensor in tensors:
-            tensor.copy_(rotate(tensor, positions if offsets is None else positions + offsets, rotary))
+            tensor.copy_(_rotated(tensor, rows, rotary))

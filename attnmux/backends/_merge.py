@@ -27,6 +27,11 @@ def differentiable_forward(outputs: Sequence[Tensor], lses: Sequence[Tensor]) ->
     out = torch.where(empty[0], 0.0, outputs[0]) * weights[0]
     for index in range(1, len(outputs)):
         out = out + torch.where(empty[index], 0.0, outputs[index]) * weights[index]
+    if outputs[0].dtype == out.dtype:  # the rounded weights may add up to more than 1, and there is no room for that
+        has_infinity = outputs[0].isinf() & ~empty[0]
+        for index in range(1, len(outputs)):
+            has_infinity = has_infinity | (outputs[index].isinf() & ~empty[index])
+        out = out.where(has_infinity, out.clamp(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max))
     return out, lse
 
 

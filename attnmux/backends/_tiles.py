@@ -1,7 +1,8 @@
-"""How the `math` backend cuts a call into tiles of bounded size, and the scores of one tile."""
+"""How the `math` backend cuts a call into tiles of bounded size, the scores of one tile, and the sum over tiles."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ class _Budget(NamedTuple):
 # A CPU wants tiles that stay in cache; a GPU wants few launches.
 _CPU_BUDGET = _Budget(256, 256 * 512, 2**20)
 _GPU_BUDGET = _Budget(1024, 1024 * 2048, 2**25)
+_LARGE_UNIT = 2.0**64  # more than any row's weights add up to
+_ROUNDING = 2.0**-8  # more than an average's relative error
 
 
 class Rows(NamedTuple):
@@ -52,6 +55,35 @@ def _reduces_fp32_matmul(device: torch.device) -> bool:
     """Whether the user lets torch multiply fp32 matrices in TF32 or bf16."""
     library = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device.type)
     return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")
+
+
+class WeightedSum:
+    """A running sum of weights times values, whose average is finite if the values are.
+
+    An element that overflows is kept in a large unit, and only that element: the unit would flush tiny values to zero.
+    """
+
+    def __init__(
+        self, zeros: Tensor, times: Callable[[Tensor, Tensor], Tensor], out_dtype: torch.dtype, can_read: bool
+    ) -> None:
+        """With `can_read`, the host looks for an overflow, and spares the second product if there is none."""
+        self._sum, self._times, self._out_dtype, self._can_read = zeros, times, out_dtype, can_read
+        self._unit: Tensor | float = 1.0
+
+    def add(self, weights: Tensor, value: Tensor, decay: Tensor | float = 1.0) -> None:
+        kept, unit = self._sum * decay, self._unit
+        self._sum, self._unit = kept * unit + self._times(weights, value), 1.0
+        if self._out_dtype == torch.float16 or (self._can_read and math.isfinite(self._sum.sum())):
+            return
+        fits = self._sum.isfinite()
+        self._sum = self._sum.where(fits, kept * (unit / _LARGE_UNIT) + self._times(weights, value / _LARGE_UNIT))
+        self._unit = torch.ones_like(kept).where(fits, _LARGE_UNIT)
+
+    def average(self, total: Tensor) -> Tensor:
+        mean, limit = self._sum / total, torch.finfo(self._out_dtype).max / self._unit
+        # Rounding may carry an average just past the largest number. An infinity, or dropout, goes further.
+        is_past = mean.abs() * (1 - _ROUNDING) > limit
+        return mean.where(is_past, mean.clamp(-limit, limit)) * self._unit  # type: ignore[arg-type]
 
 
 class Tiles:
@@ -135,24 +167,22 @@ class Tiles:
         return torch.arange(keys.start, keys.stop, device=self.device) - diagonal[:, None]
 
     def masked(self, scores: Tensor, rows: Rows, keys: slice) -> Tensor:
-        """Applies ALiBi, the mask and the band."""
+        """Applies ALiBi, the mask and the band. If none of them touches this tile, the result is `scores` itself."""
         mask, slopes = self.extras.attn_mask, self.extras.alibi_slopes
         if slopes is not None:
             slopes = broadcast_part(slopes, (self._call_batches(rows), rows.heads)).to(self.dtype)
             scores = scores - slopes[:, :, None, None] * self._distance(rows, keys).abs()
         if mask is not None:
             mask = broadcast_part(mask, (*rows.query_index, keys))
-            scores = torch.where(mask, scores, -torch.inf) if mask.dtype == torch.bool else scores + mask
+            if mask.dtype != torch.bool:  # adding -inf would not hide a score that has overflowed
+                scores, mask = scores + mask, mask != -torch.inf
+            scores = torch.where(mask, scores, -torch.inf)
         left, right = self.call.left, self.call.right
         if right != OPEN and keys.stop - 1 > rows.queries.start + self._diagonal + right:
             scores = torch.where(self._distance(rows, keys) <= right, scores, -torch.inf)
         if left != OPEN and keys.start < rows.queries.stop - 1 + self._diagonal - left:
             scores = torch.where(self._distance(rows, keys) >= -left, scores, -torch.inf)
         return scores
-
-    def isolated(self, per_score: Tensor, rows: Rows, keys: slice) -> Tensor:
-        """With zeros for the pairs of a query and a key that belong to different sequences."""
-        return per_score
 
     def sinks(self, rows: Rows) -> Tensor | None:
         sinks = self.extras.sinks

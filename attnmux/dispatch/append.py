@@ -1,12 +1,14 @@
 """Writing new keys and values into a KV cache, and its registered op, `attnmux::append_kv`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnmux.backends import _registry
-from attnmux.backends._cache import Cache, Rotary
+from attnmux.backends._cache import Cache, Rotary, append_faults
+from attnmux.backends._index_errors import mailboxes, raise_pending, reject
 from attnmux.dispatch import cache_arguments as checks
 from attnmux.dispatch import cache_plan
 from attnmux.dispatch.arguments import must_use_op
@@ -25,6 +27,10 @@ def _check_tensors(
     check_tensor("value", value, key.device, (key.dtype,))
     checks.check_shape("key", key, "(..., KV heads, head dim)", *key.shape[:-2], *cache.key.shape[2:])
     checks.check_shape("value", value, "(..., KV heads, value dim)", *key.shape[:-2], *cache.value.shape[2:])
+    check_rotary(key, cos, sin)
+
+
+def check_rotary(key: Tensor, cos: Tensor | None, sin: Tensor | None) -> None:
     if cos is None and sin is None:
         return
     if cos is None or sin is None:
@@ -37,18 +43,6 @@ def _check_tensors(
             f"{key.shape[-1] // 2} pairs, got {tuple(cos.shape)}"
         )
     checks.check_shape("rotary_sin", sin, "(positions, pairs)", *cos.shape)
-
-
-def _check_values(key: Tensor, cache: Cache, cu_seqlens: Tensor | None, cos: Tensor | None) -> None:
-    counts = checks.token_counts("cu_seqlens", cu_seqlens, key)
-    begin = checks.checked_lengths(cache)
-    end = begin + counts
-    room = f"leave room for its new tokens in the {cache.capacity} slots that a sequence's pages can hold"
-    checks.reject_first("seq_lens", begin, end > cache.capacity, room)
-    if cos is not None:
-        room = f"leave room for its new tokens in the {len(cos)} positions of rotary_cos"
-        checks.reject_first("seq_lens", begin, (end > len(cos)) & (counts > 0), room)
-    checks.check_pages(cache, begin, end)
 
 
 def claim_caches(cache: Cache, key: Tensor, value: Tensor) -> None:
@@ -75,11 +69,15 @@ def _run(key: Tensor, value: Tensor, *rest: Any) -> None:
         with _registry.preferences_lock:
             served = cache_plan.serve(cache_plan.describe(key, cache, writes_cache=True), allowed)
             _plans.add(kind, tokens, columns, cache_plan.length_limits(key, cache), served)
+    if mailboxes:
+        raise_pending(served.problem.device)
+    rotary = None if cos is None else Rotary(cos, sin, interleaved)
     if checks.checks_values(key):
-        _check_values(key, cache, cu_seqlens, cos)
+        for fault in append_faults(cache, rotary, checks.token_counts("cu_seqlens", cu_seqlens, key)):
+            reject(fault)
     claim_caches(cache, key, value)
     served.announce(counted=False)
-    served.kernels.append(key, value, cache, cu_seqlens, None if cos is None else Rotary(cos, sin, interleaved))
+    served.kernels.append(key, value, cache, cu_seqlens, rotary)
 
 
 def append_kv(
@@ -115,13 +113,15 @@ def append_kv(
 
     Raises:
         ValueError, TypeError: an argument is wrong. Lengths, offsets and page numbers are checked on the CPU or with
-            ATTNMUX_CHECK=1. Otherwise a token that has no place in its sequence's pages is left out.
+            ATTNMUX_CHECK=1. Otherwise the tokens that have a place are written, and the next call on that GPU raises.
     """
     cache = checks.make_cache(key_cache, value_cache, block_table, seq_lens, k_scale, v_scale)
     extras = cu_seqlens, rotary_cos, rotary_sin
     interleaved = check_flag("rotary_interleaved", rotary_interleaved)
     if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in cache[:2]):
         raise ValueError("append_kv is for inference only, but a cache requires a gradient; use torch.no_grad()")
+    if torch._C._is_any_autocast_enabled():
+        key, value = checks.autocast(key, key_cache), checks.autocast(value, key_cache)
     if must_use_op(key, value, *cache[:6], *extras):
         _check_tensors(key, value, cache, *extras)
         torch.ops.attnmux.append_kv.default(key.detach(), value.detach(), *cache, *extras, interleaved)
@@ -133,6 +133,10 @@ def _fake_op(key: Tensor, value: Tensor, *rest: Any) -> None:
     _check_tensors(key, value, Cache(*rest[:8]), *rest[8:11])
 
 
+def call_cast(op: Callable[..., None], key: Tensor, value: Tensor, key_cache: Tensor, *rest: Any) -> None:
+    op(checks.autocast(key, key_cache), checks.autocast(value, key_cache), key_cache, *rest)
+
+
 library.define(
     "append_kv(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor? block_table, "
     "Tensor seq_lens, Tensor? k_scale, Tensor? v_scale, float k_factor, float v_factor, Tensor? cu_seqlens, "
@@ -141,3 +145,4 @@ library.define(
 )
 library.impl("append_kv", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("attnmux::append_kv", _fake_op, lib=library)
+cache_plan.register_autocast("append_kv", call_cast)

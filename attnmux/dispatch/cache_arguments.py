@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from attnmux.backends._cache import FP8_DTYPES, Cache
+from attnmux.backends._index_errors import Kind, describe
 from attnmux.problem import DTYPES, INDEX_DTYPES, _check_number, check_length, check_tensor
+
+_AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def check_count(name: str, value: Any, lowest: int) -> int:
@@ -31,6 +34,19 @@ def make_cache(key: Any, value: Any, block_table: Any, seq_lens: Any, k_scale: A
     k_scale, k_factor = _split_scale("k_scale", k_scale, key)
     v_scale, v_factor = _split_scale("v_scale", v_scale, key)
     return Cache(key, value, block_table, seq_lens, k_scale, v_scale, k_factor, v_factor)
+
+
+def autocast(tokens: Any, key_cache: Any, out: Any = None) -> Any:
+    """Under autocast, a cache is too large to cast, so tokens take its dtype. With fp8, `out`'s or else autocast's."""
+    if not isinstance(tokens, Tensor) or not isinstance(key_cache, Tensor) or tokens.is_meta:
+        return tokens
+    device_type = tokens.device.type
+    if tokens.dtype not in _AUTOCAST_DTYPES or not torch.is_autocast_enabled(device_type):
+        return tokens
+    dtype = key_cache.dtype
+    if dtype.itemsize == 1:
+        dtype = out.dtype if isinstance(out, Tensor) else torch.get_autocast_dtype(device_type)
+    return tokens.to(dtype) if dtype != tokens.dtype and dtype in _AUTOCAST_DTYPES else tokens
 
 
 def check_shape(name: str, tensor: Tensor, meaning: str, *sizes: int | None) -> None:
@@ -87,42 +103,24 @@ def check_cache(cache: Cache, tokens: Tensor, sequences: int) -> None:
 
 
 def checks_values(tensor: Tensor) -> bool:
-    """Whether to read a call's index tensors, which on a GPU means waiting for it. A graph's capture cannot wait."""
-    if tensor.is_cpu:
-        return True
-    if os.environ.get("ATTNMUX_CHECK", "").lower() not in ("1", "true", "on", "yes") or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    """Whether to read a call's index tensors. A GPU has a mailbox, so we wait for one only on request."""
+    if not tensor.is_cuda:
+        return not tensor.is_meta
+    is_asked = os.environ.get("ATTNMUX_CHECK", "").lower() in ("1", "true", "on", "yes")
+    return is_asked and not torch.cuda.is_current_stream_capturing()
 
 
-def reject_first(name: str, tensor: Tensor, is_bad: Tensor, expectation: str) -> None:
-    if is_bad.any():
-        index = tuple(is_bad.nonzero()[0].tolist())
-        raise ValueError(f"{name}[{', '.join(map(str, index))}] is {int(tensor[index])}, but must {expectation}")
+def check_offsets(name: str, offsets: Tensor, tokens: int) -> None:
+    previous = 0
+    for index, offset in enumerate(offsets.tolist()):
+        if not previous <= offset <= tokens:
+            raise ValueError(describe(Kind.QUERY_OFFSET, (index,), offset, tokens, name))
+        previous = offset
 
 
 def token_counts(name: str, offsets: Tensor | None, tokens: Tensor) -> Tensor:
-    """How many tokens each sequence has, on the CPU, from checked offsets."""
+    """How many tokens each sequence has, from checked offsets."""
     if offsets is None:
-        return torch.full((len(tokens),), tokens.shape[1], device="cpu")
-    offsets = offsets.cpu().long()
-    reject_first(name, offsets, (offsets < 0) | (offsets > len(tokens)), f"be between 0 and {len(tokens)}")
-    reject_first(name, offsets, offsets.diff(prepend=offsets[:1]) < 0, "not be less than the entry before it")
-    return offsets.diff()
-
-
-def checked_lengths(cache: Cache) -> Tensor:
-    lengths, capacity = cache.seq_lens.cpu().long(), cache.capacity
-    expectation = f"be between 0 and {capacity}, the slots that a sequence's pages can hold"
-    reject_first("seq_lens", lengths, (lengths < 0) | (lengths > capacity), expectation)
-    return lengths
-
-
-def check_pages(cache: Cache, begin: Tensor, end: Tensor, name: str = "block_table") -> None:
-    """Checks the entries for each sequence's slots from `begin` to `end`. The others may hold anything."""
-    if cache.block_table is None:
-        return
-    table, (pages, page_size) = cache.block_table.cpu(), cache.key.shape[:2]
-    firsts = torch.arange(table.shape[1], device="cpu") * page_size
-    in_use = (firsts + page_size > begin[:, None]) & (firsts < end[:, None]) & (begin < end)[:, None]
-    reject_first(name, table, in_use & ((table < 0) | (table >= pages)), f"be a page from 0 to {pages - 1}")
+        return torch.full((len(tokens),), tokens.shape[1], device=tokens.device)
+    check_offsets(name, offsets, len(tokens))
+    return offsets.long().diff()

@@ -1,14 +1,17 @@
 """What the calls on a KV cache share: the way to their kernels, and the choice of those."""
 
+import functools
 import math
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from attnmux.backends import _order, _registry, _serving
-from attnmux.backends._cache import Cache, CacheKernels
+from attnmux.backends._cache import Cache, CacheKernels, Rotary
 from attnmux.dispatch import record, select
+from attnmux.dispatch.ops import library
 from attnmux.dispatch.plan_cache import Limits, signature, split_length
 from attnmux.problem import Problem
 
@@ -26,6 +29,18 @@ class Served(NamedTuple):
             select.report_fallback(self.fallback)
         if counted and record.recorders:
             record.count(self.backend, self.problem)
+
+
+def register_autocast(name: str, call_cast: Callable[..., Any]) -> None:
+    """For exported programs under autocast. `call_cast(op, *args)` calls the op with the arguments cast."""
+    op = getattr(torch.ops.attnmux, name).default
+
+    def below(key: torch.DispatchKey, *args: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(key)):
+            return op(*args)
+
+    for key in (torch.DispatchKey.AutocastCPU, torch.DispatchKey.AutocastCUDA):
+        library.impl(name, functools.partial(call_cast, functools.partial(below, key)), key.name)
 
 
 def allowed_names(backend: str | None) -> str | None:
@@ -66,3 +81,13 @@ def serve(problem: Problem, allowed: str | None) -> Served:
     kernels = _serving.cache_kernels(backend)
     assert kernels is not None
     return Served(kernels, backend.name, fallback, problem)
+
+
+def rotate(tensors: Sequence[Tensor], positions: Tensor, offsets: Tensor | None, rotary: Rotary) -> None:
+    """`CacheKernels.rotate`, by the kernels that would write these tokens to a cache."""
+    first, huge = tensors[0], max(len(positions), len(rotary.cos)) >= _HUGE
+    width = first.shape[-1]
+    problem = Problem(first.device, first.dtype, width, width, huge=huge, cache_dtype=first.dtype, writes_cache=True)
+    served = serve(problem, allowed_names(None))
+    served.announce(counted=False)
+    served.kernels.rotate(tensors, positions, offsets, rotary)

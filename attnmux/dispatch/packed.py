@@ -9,19 +9,9 @@ from torch import Tensor
 
 from attnmux.backends._interface import Call, Gradients, Kernels, Saved
 from attnmux.backends._layout import as_gradient, new_dense, repeat_heads, with_rank
+from attnmux.dispatch.cache_arguments import check_offsets as check_offsets
 from attnmux.dispatch.cache_arguments import checks_values
 from attnmux.problem import Extras, Outline
-
-
-def check_offsets(name: str, offsets: Tensor, tokens: int) -> None:
-    previous = 0
-    for index, offset in enumerate(offsets.tolist()):
-        if not previous <= offset <= tokens:
-            raise ValueError(
-                f"{name} must rise from 0 or more to at most the {tokens} tokens, but {name}[{index}] is {offset}"
-                + (f", after {previous}" if index else "")
-            )
-        previous = offset
 
 
 def _by_head(tensor: Tensor) -> Tensor:

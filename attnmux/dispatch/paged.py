@@ -1,14 +1,16 @@
 """Attention over a paged KV cache, and its registered op, `attnmux::paged_forward`."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnmux.backends import _registry
-from attnmux.backends._cache import Cache, PagedCall, PagedExtras
+from attnmux.backends._cache import Cache, PagedCall, PagedExtras, read_faults
+from attnmux.backends._index_errors import mailboxes, raise_pending, reject
 from attnmux.backends._layout import dense_strides, new_dense
 from attnmux.dispatch import arguments, cache_plan, select
 from attnmux.dispatch import cache_arguments as checks
@@ -112,20 +114,14 @@ def _check_values(query: Tensor, cache: Cache, extras: PagedExtras, options: Pag
         raise ValueError(
             f"max_seqlen_q is {options.max_seqlen_q}, but sequence {longest} has {queries[longest]} queries"
         )
-    end = checks.checked_lengths(cache)
-    begin = torch.zeros_like(end)
-    if extras.seq_starts is not None:
-        begin = extras.seq_starts.cpu().long()
-        checks.reject_first("seq_starts", begin, (begin < 0) | (begin > end), "be between 0 and its sequence's length")
-    if options.left != OPEN and options.bottom_right:  # a server frees the pages that have left the window
-        begin = begin.maximum(end - queries - options.left)
-    checks.check_pages(cache, begin, end.where(queries > 0, 0))
+    for fault in read_faults(_paged_call(query, options), cache, extras.seq_starts, queries):
+        reject(fault)
 
 
-def check_call(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions) -> None:
-    """The checks of `attend_cache`, for a caller that must make them before it writes to the cache."""
+def check_call(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, values: bool) -> None:
+    """The checks of `run`, for a caller that must make them before it writes to the cache."""
     _check_tensors(query, cache, extras, options.enable_gqa)
-    if not arguments.must_use_op(query, *cache[:6], *extras) and checks.checks_values(query):
+    if values:
         _check_values(query, cache, extras, options)
 
 
@@ -143,20 +139,25 @@ def _describe(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOp
     )
 
 
-def _make_plan(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, allowed: str | None) -> _Plan:
-    value_dim = _check_tensors(query, cache, extras, options.enable_gqa)[-1]
+def _paged_call(query: Tensor, options: PagedOptions) -> PagedCall:
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if options.scale is None else options.scale
     softcap = options.softcap
     if softcap is not None and query.dtype != torch.float64:
         softcap = min(max(softcap, _SOFTCAP_LIMITS[0]), _SOFTCAP_LIMITS[1])
-    call = PagedCall(scale, options.left, options.right, options.bottom_right, softcap, options.num_splits)
+    return PagedCall(scale, options.left, options.right, options.bottom_right, softcap, options.num_splits)
+
+
+def _make_plan(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, allowed: str | None) -> _Plan:
+    value_dim = _check_tensors(query, cache, extras, options.enable_gqa)[-1]
+    call = _paged_call(query, options)
     served = cache_plan.serve(_describe(query, cache, extras, options), allowed)
     return _Plan(served, call, value_dim, plan_prefill(served.kernels, call, query, cache, allowed))
 
 
-def _run(
-    query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, out: Tensor | None
+def run(
+    query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, out: Tensor | None, is_first: bool = True
 ) -> tuple[Tensor, Tensor | None]:
+    """An eager call on plain tensors. Only the first step of a public call raises an earlier call's error."""
     allowed = cache_plan.allowed_names(options.backend)
     try:
         (query_kind, tokens), (cache_kind, columns) = split_length(query, -3), cache_plan.split_columns(cache)
@@ -170,6 +171,8 @@ def _run(
         with _registry.preferences_lock:
             plan = _make_plan(query, cache, extras, options, allowed)
             _plans.add(kind, tokens, columns, cache_plan.length_limits(query, cache), plan)
+    if mailboxes and is_first:
+        raise_pending(plan.served.problem.device)
     if checks.checks_values(query):
         _check_values(query, cache, extras, options)
     *rows, _ = query.shape
@@ -189,19 +192,25 @@ def _run(
     return out, lse
 
 
+def needs_gradient(*inputs: Any) -> bool:
+    """Such a call goes through an op, whose backward says that there is none."""
+    return torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in inputs)
+
+
 def attend_cache(query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, out: Tensor | None) -> Any:
     """`paged_attention` from parsed arguments. Unlike it, this takes left padding."""
+    if torch._C._is_any_autocast_enabled():
+        query = checks.autocast(query, cache.key, out)
     inputs = (query, *cache[:6], *extras)
-    intercepted = arguments.must_use_op(*inputs, out)
-    needs_grad = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in inputs)
-    if intercepted or needs_grad:
+    needs_grad = needs_gradient(*inputs)
+    if needs_grad or arguments.must_use_op(*inputs, out):
         shape = _check_tensors(query, cache, extras, options.enable_gqa)
         if out is not None:
             arguments.check_out(out, query, shape, needs_grad)
         result, lse = torch.ops.attnmux.paged_forward.default(query, *cache, *extras, *options)
         result = result if out is None else out.copy_(result)
     else:
-        result, lse = _run(query, cache, extras, options, out)
+        result, lse = run(query, cache, extras, options, out)
     return (result, lse) if options.return_lse else result
 
 
@@ -252,7 +261,7 @@ def paged_attention(
 
     Raises:
         ValueError, TypeError: an argument is wrong. Lengths, offsets and page numbers are checked on the CPU or with
-            ATTNMUX_CHECK=1, and clamped otherwise.
+            ATTNMUX_CHECK=1. Otherwise a bad one gives its sequence NaN, and the next call on that GPU raises.
         NoBackendError: every allowed backend refuses the call.
     """
     options = parse_paged_options(
@@ -282,6 +291,7 @@ def explain_paged(
     options = parse_paged_options(**keywords)
     cache = checks.make_cache(key_cache, value_cache, block_table, seq_lens, k_scale, v_scale)
     extras = PagedExtras(cu_seqlens_q, alibi_slopes, sinks)
+    query = checks.autocast(query, key_cache, out)
     shape = _check_tensors(query, cache, extras, options.enable_gqa)
     if out is not None:
         arguments.check_out(out, query, shape, False)
@@ -292,12 +302,7 @@ def explain_paged(
 
 
 def _split(args: tuple[Any, ...]) -> tuple[Tensor, Cache, PagedExtras, PagedOptions]:
-    return args[0], Cache(*args[1:9]), PagedExtras(*args[9:13]), PagedOptions(*args[13:])
-
-
-def _run_op(*args: Any) -> tuple[Tensor, Tensor]:
-    out, lse = _run(*_split(args), None)
-    return out, out.new_empty(0, dtype=stats_dtype(out.dtype)) if lse is None else lse
+    return args[0], Cache(*args[1:9]), PagedExtras(*args[9:13]), PagedOptions(*args[13:23])
 
 
 def _fake_op(*args: Any) -> tuple[Tensor, Tensor]:
@@ -314,14 +319,29 @@ def _refuse_backward(ctx: Any, *grads: Tensor) -> None:
     )
 
 
-library.define(
-    "paged_forward(Tensor query, Tensor key_cache, Tensor value_cache, Tensor? block_table, Tensor seq_lens, "
-    "Tensor? k_scale, Tensor? v_scale, float k_factor, float v_factor, Tensor? cu_seqlens_q, Tensor? alibi_slopes, "
-    "Tensor? sinks, Tensor? seq_starts, float? scale, bool enable_gqa, SymInt left, SymInt right, bool bottom_right, "
-    "float? softcap, bool return_lse, SymInt? max_seqlen_q, SymInt num_splits, str? backend) "
-    "-> (Tensor out, Tensor lse)",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
-)
-library.impl("paged_forward", _run_op, "CompositeExplicitAutograd")
-torch.library.register_fake("attnmux::paged_forward", _fake_op, lib=library)
-torch.library.register_autograd("attnmux::paged_forward", _refuse_backward, lib=library)
+def _call_cast(op: Callable[..., Any], query: Tensor, key_cache: Tensor, *rest: Any) -> Any:
+    return op(checks.autocast(query, key_cache), key_cache, *rest)
+
+
+def define_op(name: str, attend: Callable[..., tuple[Tensor, Tensor | None]], more_arguments: str = "") -> None:
+    """Registers `attend(query, cache, extras, options, *more)` as `attnmux::<name>`, with those flattened."""
+
+    def kernel(*args: Any) -> tuple[Tensor, Tensor]:
+        out, lse = attend(*_split(args), *args[23:])
+        return out, out.new_empty(0, dtype=stats_dtype(out.dtype)) if lse is None else lse
+
+    library.define(
+        f"{name}(Tensor query, Tensor key_cache, Tensor value_cache, Tensor? block_table, Tensor seq_lens, "
+        "Tensor? k_scale, Tensor? v_scale, float k_factor, float v_factor, Tensor? cu_seqlens_q, Tensor? alibi_slopes, "
+        "Tensor? sinks, Tensor? seq_starts, float? scale, bool enable_gqa, SymInt left, SymInt right, "
+        "bool bottom_right, float? softcap, bool return_lse, SymInt? max_seqlen_q, SymInt num_splits, str? backend"
+        f"{more_arguments}) -> (Tensor out, Tensor lse)",
+        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+    )
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnmux::{name}", _fake_op, lib=library)
+    torch.library.register_autograd(f"attnmux::{name}", _refuse_backward, lib=library)
+    cache_plan.register_autocast(name, _call_cast)
+
+
+define_op("paged_forward", functools.partial(run, out=None))

@@ -10,7 +10,7 @@ import torch
 import attnmux
 from attnmux._accuracy import Formula, judge
 from attnmux.backends import _math_cache
-from attnmux.dispatch import cache_arguments
+from attnmux.dispatch import cache_arguments, packed, varlen
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 SERVERS = ["cpu", "cpu-unread", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-math"))]
@@ -43,7 +43,8 @@ class Server:
 
 
 def stop_checking_values(monkeypatch):
-    monkeypatch.setattr(cache_arguments, "checks_values", lambda tensor: False)
+    for module in (cache_arguments, packed, varlen):
+        monkeypatch.setattr(module, "checks_values", lambda tensor: False)
 
 
 def bits(tensor):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from caches import FP8, SERVERS, Paged, Server, bits, normal, stop_checking_values
+from caches import FP8, SERVERS, Paged, Server, bits, normal
 
 import attnmux
 
@@ -92,19 +92,3 @@ def test_fp8_is_scaled_rounded_to_even_and_saturated(server, cache_dtype):
     append(server, key, key, cache, k_scale=k_scale, v_scale=2.0)
     for actual, wanted in zip(cache.arguments, expected, strict=False):
         torch.testing.assert_close(actual.cpu().float(), wanted.float(), rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.memcheck
-def test_a_token_with_no_page_of_its_own_is_left_out(server, monkeypatch):
-    stop_checking_values(monkeypatch)
-    cache = Paged(server.device, [15, 15, 31, 0, 0], index_dtype=torch.int64, room=1)
-    cache.block_table = cache.block_table[:, :2]
-    cache.block_table[1, 1] = 2**32
-    key = normal(5, 3, 2, 64, dtype=torch.bfloat16, device=server.device)
-    expected = written(cache.key_cache, cache, [*key[:3, :1], [], []])
-    cache.seq_lens[3], cache.seq_lens[4] = -1, 2**32
-    append(server, key, key, cache)
-    assert_same_bits(cache.key_cache, expected)
-    cache.block_table.fill_(-1)
-    append(server, -key, key, cache)
-    assert_same_bits(cache.key_cache, expected)

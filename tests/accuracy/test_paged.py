@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from caches import FP8, SERVERS, Paged, Server, bits, check_paged, check_sequence, normal, stop_checking_values
+from caches import FP8, SERVERS, Paged, Server, bits, check_paged, check_sequence, normal
 
 from attnmux.backends import _native
 
@@ -141,20 +141,6 @@ def test_fixed_splits_make_a_sequence_independent_of_its_batch(server):
     table, lengths = cache.block_table[2:, :17], cache.seq_lens[2:]
     alone = server.attend(query[2:], *cache.arguments[:2], table, lengths, num_splits=3, return_lse=True)
     assert all(torch.equal(bits(whole[2:]), bits(part)) for whole, part in zip(together, alone, strict=True))
-
-
-@pytest.mark.memcheck
-def test_wrong_indices_are_clamped(server, monkeypatch):
-    stop_checking_values(monkeypatch)
-    cache = Paged(server.device, [40, 40, 40, 40], unused=0.0, index_dtype=torch.int64)
-    query, wrong_table, wrong_lengths = queries(server, 4, 1, 4, 64), cache.block_table.clone(), cache.seq_lens.clone()
-    wrong_table[0, 1], wrong_table[1, 0], wrong_lengths[2], wrong_lengths[3] = 2**40, -7, 2**33 + 5, -1
-    table, lengths = wrong_table.clamp(0, len(cache.key_cache) - 1), wrong_lengths.clamp(0, 64)
-    expected = server.attend(query, *cache.arguments[:2], table, lengths)
-    assert torch.equal(server.attend(query, *cache.arguments[:2], wrong_table, wrong_lengths), expected)
-    offsets = torch.tensor([-5, 1, 2, 3, 2**31 - 1], dtype=torch.int32).to(server.device)
-    packed = server.attend(query[:, 0], *cache.arguments[:2], table, lengths, cu_seqlens_q=offsets)
-    torch.testing.assert_close(packed, expected[:, 0], atol=2**-7, rtol=0)
 
 
 def test_more_sequences_than_a_warp_has_lanes(server):

@@ -145,16 +145,6 @@ def test_keys_that_no_query_uses_get_zero_gradients(target, packing):
 
 
 @on_own_gpu_targets
-def test_wrong_offsets_are_clamped_to_the_tensors(target):
-    tensors = dict(zip(("query", "key", "value"), make_qkv(target, (1, 2, 300, 64)), strict=True))
-    grad_out = make_grad_out(tensors["query"], tensors["value"])
-    wild = torch.tensor([-(2**33), -7, 140, 2**32 + 200, 2**40], device=target.device)
-    results = run(target, grad_out, **tensors, cu_seqlens_q=wild, cu_seqlens_k=wild)
-    tame = wild.clamp(0, 300)
-    assert_meets_rule(results, **tensors, grad_out=grad_out, cu_seqlens_q=tame, cu_seqlens_k=tame)
-
-
-@on_own_gpu_targets
 @pytest.mark.parametrize("changing", ["offsets", "mask"])
 def test_a_graph_follows_values_that_change_between_replays(target, changing):
     tensors = dict(zip(("query", "key", "value"), make_qkv(target, (1, 2, 400, 64)), strict=True))

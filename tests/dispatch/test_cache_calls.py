@@ -5,7 +5,7 @@ import torch
 from caches import Paged, bits, normal
 
 import attnmux
-from attnmux.compat import vllm
+from attnmux.compat import flash_attn, vllm
 
 
 def tokens(*shape, dtype=torch.float32):
@@ -109,6 +109,89 @@ def test_a_decoding_step_compiles_whole():
         results = torch.compile(step, fullgraph=True, backend="aot_eager", dynamic=True)(*inputs, compiled)
     assert calls == {"math": 1}
     torch.testing.assert_close((results, compiled), (step(*inputs, eager), eager), rtol=0, atol=0)
+
+
+class Step(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments):
+        return self.function(*arguments)
+
+
+def plain_step(query, key, key_cache, value_cache, table, lengths):
+    attnmux.append_kv(key, key, key_cache, value_cache, table, lengths)
+    return attnmux.paged_attention(query, key_cache, value_cache, table, lengths + 1)
+
+
+def flash_step(query, key, key_cache, value_cache, table, lengths):
+    angles = torch.linspace(0, 9, 32 * 4).view(32, 4)
+    return flash_attn.flash_attn_with_kvcache(
+        query, key_cache, value_cache, key, key, angles.cos(), angles.sin(), lengths, block_table=table
+    )
+
+
+@pytest.mark.parametrize("step", [plain_step, flash_step])
+@pytest.mark.parametrize(
+    ("given", "stored", "cast", "way"),
+    [
+        (torch.float32, torch.bfloat16, torch.bfloat16, "eager"),
+        (torch.float32, torch.bfloat16, torch.bfloat16, "compiled"),
+        (torch.float32, torch.bfloat16, torch.bfloat16, "exported"),
+        (torch.float32, torch.float8_e4m3fn, torch.bfloat16, "eager"),
+        (torch.float32, torch.float8_e4m3fn, torch.bfloat16, "exported"),
+        (torch.bfloat16, torch.float32, torch.float32, "eager"),
+        (torch.float32, torch.float32, torch.float32, "eager"),
+    ],
+    ids=str,
+)
+def test_autocast_casts_the_tokens_and_never_the_cache(step, given, stored, cast, way):
+    inputs = tokens(2, 1, 4, 8, dtype=given), tokens(2, 1, 2, 8, dtype=given)
+    by_hand, by_autocast = (Paged("cpu", [20, 5], head_dim=8, dtype=stored, room=2, unused=0.0) for _ in range(2))
+    expected = step(*[each.to(cast) for each in inputs], *by_hand.arguments)
+    if way == "compiled":
+        step = torch.compile(step, fullgraph=True, backend="aot_eager")
+    elif way == "exported":
+        examples = *[each.to(cast) for each in inputs], *by_autocast.arguments
+        step = torch.export.export(Step(step), examples).module()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = step(*inputs, *by_autocast.arguments)
+    assert out.dtype == cast and torch.equal(out, expected)
+    assert all(torch.equal(bits(a), bits(b)) for a, b in zip(by_autocast.arguments, by_hand.arguments, strict=True))
+
+
+def test_explain_paged_follows_autocast():
+    arguments = tokens(2, 1, 4, 8), *Paged("cpu", [20, 5], head_dim=8).arguments
+    with torch.autocast("cpu", torch.bfloat16):
+        assert attnmux.explain_paged(*arguments).backend == "math"
+    with pytest.raises(TypeError, match="key_cache must have dtype"):
+        attnmux.explain_paged(*arguments)
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "exported"])
+def test_vllm_under_autocast_fills_results_of_the_callers_dtype(way):
+    def step(query, key, key_cache, value_cache):
+        out, tmp_out, sums = torch.empty_like(query), query.new_zeros(2, 2, 1, 16), torch.zeros(2, 2, 1)
+        tables = torch.tensor([[1], [0]]), torch.tensor([3, 1])
+        vllm.reshape_and_cache(key, key, key_cache, value_cache, torch.tensor([10, 0]), "auto", 1.0, 1.0)
+        vllm.paged_attention_v2(
+            out, sums, sums.clone(), tmp_out, query, key_cache, value_cache, 1, 0.3, *tables, 8, 3, None, "auto", 1, 1
+        )
+        return out, tmp_out
+
+    def caches():
+        return tokens(2, 1, 2, 8, 8, dtype=torch.bfloat16), tokens(2, 1, 16, 8, dtype=torch.bfloat16)
+
+    inputs = tokens(2, 2, 16), tokens(2, 1, 16)
+    expected = step(*[each.bfloat16() for each in inputs], *caches())
+    if way == "compiled":
+        step = torch.compile(step, fullgraph=True, backend="aot_eager")
+    elif way == "exported":
+        step = torch.export.export(Step(step), (*inputs, *caches())).module()
+    with torch.autocast("cpu", torch.bfloat16):
+        results = step(*inputs, *caches())
+    torch.testing.assert_close(results, [each.float() for each in expected], rtol=0, atol=0)
 
 
 def vllm_step(query, key, key_cache, value_cache):

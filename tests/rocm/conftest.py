@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import attnmux
 from attnmux.backends import _native, _registry, _selftest
 from attnmux.backends._aotriton import Aotriton
 from attnmux.backends._ck import Ck
+from attnmux.backends._index_errors import mailbox
 from tests import emulator
 from tests.rocm.libraries import load_under_emulation
 from tools import native, rocm_toolchain
@@ -30,6 +32,18 @@ def toolchain():
 def no_self_test(monkeypatch):
     """It would add launches to those that tests count. test_preference.py overrides this, and runs it."""
     monkeypatch.setattr(_selftest, "_PROVEN", (*_selftest._PROVEN, *emulator.TARGETS))
+
+
+@pytest.fixture(autouse=True)
+def mapped_mailbox(monkeypatch):
+    """Every emulated GPU may write to the CPU's mailbox, which is older than its block."""
+    words, enter = mailbox(torch.device("cpu")), emulator.Device.__enter__
+
+    def enter_with_mailbox(device):
+        device.declare(words)
+        return enter(device)
+
+    monkeypatch.setattr(emulator.Device, "__enter__", enter_with_mailbox)
 
 
 @pytest.fixture(params=emulator.TARGETS)

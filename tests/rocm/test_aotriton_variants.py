@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from caches import stop_checking_values
 from checks import assert_meets_rule, check, run
 from inputs import PEAKED, make_grad_out, make_qkv
 from masks import Mask
 from targets import Target, wide_fused_call
+from test_bad_indices import OFFSETS, check_packed_offsets
 from variants import FEATURES, Packing, Variant, check_draw, check_variants
 
-from attnmux.dispatch import packed, varlen
 from tests import emulator
 from tools.aotriton import images, tiles
 
@@ -102,21 +103,10 @@ def test_any_softcap(gpu, softcap):
 
 
 @on_one_target
-@pytest.mark.parametrize(
-    ("wild", "tame"),
-    [
-        ([-(2**33), -7, 40, 2**32 + 70, 2**40], [0, 0, 40, 100, 100]),
-        ([5, 90, 20, 95, 0], [5, 90, 90, 95, 95]),
-    ],
-    ids=["outside", "decreasing"],
-)
-def test_wrong_offsets_stay_inside_the_tensors(gpu, monkeypatch, wild, tame):
-    for module in (packed, varlen):
-        monkeypatch.setattr(module, "checks_values", lambda *_: False)
-    tensors = dict(zip(("query", "key", "value"), make_qkv(AOTRITON, (1, 2, 100, 64)), strict=True))
-    grad_out, wild, tame = make_grad_out(tensors["query"], tensors["value"]), torch.tensor(wild), torch.tensor(tame)
-    results = run(AOTRITON, grad_out, **tensors, cu_seqlens_q=wild, cu_seqlens_k=wild)
-    assert_meets_rule(results, **tensors, grad_out=grad_out, cu_seqlens_q=tame, cu_seqlens_k=tame)
+@pytest.mark.parametrize(("case", "name"), list(zip(OFFSETS, ["cu_seqlens_q", "cu_seqlens_k"] * 3, strict=True)))
+def test_bad_offsets(gpu, monkeypatch, case, name):
+    stop_checking_values(monkeypatch)
+    check_packed_offsets(AOTRITON, case, name, scale=8)
 
 
 @on_one_target

@@ -3,7 +3,9 @@
 import pytest
 from caches import Server
 from test_append import *  # noqa: F403
+from test_bad_indices import *  # noqa: F403
 from test_decoding import *  # noqa: F403
+from test_extreme_values import test_merging_the_largest_values, test_the_largest_values_in_a_cache  # noqa: F401
 from test_paged import *  # noqa: F403
 from test_vllm import *  # noqa: F403
 

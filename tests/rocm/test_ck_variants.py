@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from caches import stop_checking_values
 from checks import assert_meets_rule, run
 from inputs import PEAKED, make_grad_out, make_qkv
 from masks import Mask
 from targets import HALF_DTYPES
+from test_bad_indices import OFFSETS, check_packed_offsets
 from test_ck import CK, launched
 from variants import FEATURES, Packing, Variant, check_draw, check_variants
-
-from attnmux.dispatch import packed, varlen
 
 exhaustive = pytest.mark.exhaustive
 on_one_target = pytest.mark.parametrize("architecture", ["gfx942"])
@@ -101,23 +101,10 @@ def test_packed_key_tiles_take_turns_inside_their_sequence(gpu):
 
 
 @on_one_target
-@pytest.mark.parametrize(
-    ("offsets", "clamped"),
-    [
-        ([-(2**33), -7, 40, 2**32 + 50, 2**40], [0, 0, 40, 90, 90]),
-        ([10, 70, 30, 80, 0], [10, 70, 70, 80, 80]),
-        ([90, 0, 90, 0, 90], [90] * 5),
-    ],
-    ids=["outside", "decreasing", "overlapping"],
-)
-def test_wrong_offsets_are_clamped(gpu, monkeypatch, offsets, clamped):
-    for module in (packed, varlen):
-        monkeypatch.setattr(module, "checks_values", lambda tensor: False)
-    tensors = dict(zip(("query", "key", "value"), make_qkv(CK, (1, 2, 90, 64)), strict=True))
-    tensors["grad_out"] = make_grad_out(tensors["query"], tensors["value"])
-    wild, tame = torch.tensor(offsets), torch.tensor(clamped)
-    results = run(CK, **tensors, cu_seqlens_q=wild, cu_seqlens_k=wild, deterministic=True)
-    assert_meets_rule(results, **tensors, cu_seqlens_q=tame, cu_seqlens_k=tame)
+@pytest.mark.parametrize(("case", "name"), list(zip(OFFSETS, ["cu_seqlens_q", "cu_seqlens_k"] * 3, strict=True)))
+def test_bad_offsets(gpu, monkeypatch, case, name):
+    stop_checking_values(monkeypatch)
+    check_packed_offsets(CK, case, name, scale=8)
 
 
 @exhaustive

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux.backends._cache import PagedExtras, Rotary
-from attnmux.backends._math_cache import rotate
+from attnmux.backends._cache import Cache, PagedExtras, Rotary
+from attnmux.backends._index_errors import Fault, Kind, reject
+from attnmux.backends._layout import new_dense
 from attnmux.compat.flash_attn._translate import check_rank, flash_lse, keywords
-from attnmux.dispatch import cache_arguments, paged
-from attnmux.dispatch.append import append_kv
+from attnmux.dispatch import cache_arguments, cache_plan, paged
+from attnmux.dispatch.append import append_kv, check_rotary
+from attnmux.dispatch.arguments import must_use_op
 from attnmux.problem import INDEX_DTYPES, OPEN, check_tensor
 
 
@@ -30,11 +32,51 @@ def _lengths(cache_seqlens: Any, q: Tensor, capacity: int) -> Tensor:
     return torch.full((q.shape[0],), length, dtype=torch.int32, device=q.device)
 
 
-def _rotated_query(q: Tensor, lengths: Tensor, rotary: Rotary, in_order: bool) -> Tensor:
+def _query_steps(q: Tensor, options: paged.PagedOptions) -> int:
     """Queries take the positions of the new keys if attention is causal or windowed, and otherwise all the first."""
-    steps = torch.arange(q.shape[1], device=q.device)
-    positions = lengths[:, None] + (steps if in_order else torch.zeros_like(steps))
-    return rotate(q.flatten(0, 1), positions.flatten(), rotary).to(q.dtype).unflatten(0, q.shape[:2])
+    return q.shape[1] if options.left != OPEN or options.right != OPEN else 1
+
+
+def _check_positions(lengths: Tensor, steps: int, cos: Tensor) -> None:
+    reject(Fault(Kind.NO_ROTARY_ROOM, lengths, lengths > len(cos) - steps, len(cos)), "cache_seqlens")
+
+
+def _rotated_query(q: Tensor, lengths: Tensor, steps: int, new_tokens: int, rotary: Rotary) -> Tensor:
+    if cache_arguments.checks_values(q):
+        _check_positions(lengths, steps, rotary.cos)
+    positions = lengths[:, None].expand(q.shape[:2])
+    if steps > 1:  # if any position of a sequence is past the table, all its queries take that one, and so NaN
+        last = lengths[:, None] + (max(steps, new_tokens) - 1)
+        positions = torch.where(last < len(rotary.cos), positions + torch.arange(steps, device=q.device), last)
+    rotated = new_dense(q, tuple(q.shape)).copy_(q)
+    by_token = rotated.flatten(0, 1)  # a copy, if the tokens have no single stride
+    if by_token.numel() and rotary.cos.numel():
+        cache_plan.rotate([by_token], positions.flatten(), None, rotary)
+    return rotated.copy_(by_token.view(q.shape)) if by_token.data_ptr() != rotated.data_ptr() else rotated
+
+
+def _attend_appended(
+    q: Tensor,
+    cache: Cache,
+    extras: PagedExtras,
+    options: paged.PagedOptions,
+    lengths: Tensor,
+    new_tokens: int,
+    cos: Any,
+    sin: Any,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The steps after the append. A fault that it has just found is for the next call to raise."""
+    if cos is not None:
+        q = _rotated_query(q, lengths, _query_steps(q, options), new_tokens, Rotary(cos, sin, interleaved))
+    return paged.run(q, cache, extras, options, None, is_first=False)
+
+
+paged.define_op(
+    "flash_attend_appended",
+    _attend_appended,
+    ", Tensor old_lens, SymInt new_tokens, Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved",
+)
 
 
 def flash_attn_with_kvcache(
@@ -92,7 +134,7 @@ def flash_attn_with_kvcache(
         block_table = _per_sequence("cache_batch_idx", cache_batch_idx, q)[:, None]
 
     lengths = _lengths(cache_seqlens, q, k_cache.shape[1] * (1 if block_table is None else block_table.shape[1]))
-    ends = lengths if k is None else lengths + k.shape[1]
+    ends = lengths if k is None else lengths.add(lengths >= 0, alpha=k.shape[1])  # a negative length must stay one
     cache = cache_arguments.make_cache(k_cache, v_cache, block_table, ends, None, None)
     starts = None if cache_leftpad is None else _per_sequence("cache_leftpad", cache_leftpad, q)
     extras = PagedExtras(alibi_slopes=alibi_slopes, seq_starts=starts)
@@ -101,14 +143,26 @@ def flash_attn_with_kvcache(
         return_lse=return_softmax_lse,
         **keywords(softmax_scale, causal, window_size, softcap),
     )
-    if k is not None and v is not None:
-        paged.check_call(q, cache, extras, options)  # before anything is written
+    if k is None or v is None:
+        result = paged.attend_cache(q, cache, extras, options, None)
+    else:
+        if torch._C._is_any_autocast_enabled():
+            q = cache_arguments.autocast(q, k_cache)
+        inputs = q, *cache[:4], *extras, rotary_cos, rotary_sin
+        intercepted = must_use_op(*inputs)
+        checks_values = not intercepted and cache_arguments.checks_values(q)
+        paged.check_call(q, cache, extras, options, checks_values)  # before anything is written
+        if checks_values and rotary_cos is not None:
+            check_rotary(k, rotary_cos, rotary_sin)
+            _check_positions(lengths, max(_query_steps(q, options), k.shape[1]), rotary_cos)
         append_kv(
             k, v, k_cache, v_cache, block_table, lengths,
             rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved,
         )  # fmt: skip
-        if rotary_cos is not None and rotary_sin is not None:
-            in_order = options.left != OPEN or options.right != OPEN
-            q = _rotated_query(q, lengths, Rotary(rotary_cos, rotary_sin, rotary_interleaved), in_order)
-    result = paged.attend_cache(q, cache, extras, options, None)
+        more = lengths, k.shape[1], rotary_cos, rotary_sin, bool(rotary_interleaved)
+        if intercepted or paged.needs_gradient(*inputs):
+            out, lse = torch.ops.attnmux.flash_attend_appended.default(q, *cache, *extras, *options, *more)
+        else:
+            out, lse = _attend_appended(q, cache, extras, options, *more)
+        result = (out, lse) if options.return_lse else out
     return (result[0], flash_lse(result[1])) if options.return_lse else result

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnmux.compat.flash_attn import _passes
 from attnmux.compat.flash_attn._kvcache import flash_attn_with_kvcache
-from attnmux.compat.flash_attn._translate import check_rank, flash_lse, keywords
+from attnmux.compat.flash_attn._translate import check_rank, flash_lse, key_lengths, keywords
 from attnmux.dispatch.paged import paged_attention
 from attnmux.dispatch.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.varlen import varlen_attention
@@ -141,9 +141,9 @@ def flash_attn_varlen_func(
     else:
         if dropout_p != 0:
             raise ValueError(f"block_table is for inference, so dropout_p must be 0, got {dropout_p}")
-        check_rank("cu_seqlens_k", cu_seqlens_k, "sequences + 1")
+        seq_lens = key_lengths(cu_seqlens_k)
         result = paged_attention(
-            q, k, v, block_table, cu_seqlens_k.diff(), cu_seqlens_q=cu_seqlens_q, max_seqlen_q=longest_q, **options
+            q, k, v, block_table, seq_lens, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=longest_q, **options
         )
     return _with_lse(*result) if return_attn_probs else result
 

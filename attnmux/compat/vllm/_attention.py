@@ -1,11 +1,13 @@
 """`paged_attention_v1` and `paged_attention_v2`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnmux.backends._cache import PARTITION_KEYS, BlockSparse, PagedCall, PagedExtras, Partitions
+from attnmux.backends._cache import PARTITION_KEYS, BlockSparse, PagedCall, PagedExtras, Partitions, read_faults
+from attnmux.backends._index_errors import Fault, Kind, reject, report
 from attnmux.compat.vllm._cache import SCALES, check_tokens, scale_arguments, view_cache
 from attnmux.compat.vllm._ops import registered
 from attnmux.dispatch import cache_arguments as checks
@@ -73,21 +75,42 @@ def _attend(
     if partitions is not None:
         _check_partitions(partitions, query, max_seq_len)
         written |= {"exp_sums": exp_sums, "max_logits": max_logits, "tmp_out": tmp_out}
+    call = PagedCall(scale, OPEN, OPEN, True, None, 0, _sparsity(heads, kv_heads, *sparsity))
     if checks.checks_values(seq_lens):
-        lengths = checks.checked_lengths(cache)
-        checks.reject_first("seq_lens", lengths, lengths > max_seq_len, f"not exceed max_seq_len, {max_seq_len}")
-        checks.check_pages(cache, torch.zeros_like(lengths), lengths, "block_tables")
+        for fault in read_faults(call, cache, None, torch.ones_like(seq_lens)):
+            reject(fault, "block_tables" if fault.kind is Kind.PAGE else None)
+        if (too_long := seq_lens.long() > max_seq_len).any():
+            row = int(too_long.nonzero()[0])
+            raise ValueError(f"seq_lens[{row}] is {int(seq_lens[row])}, but must not exceed max_seq_len, {max_seq_len}")
     for name, tensor in written.items():
         check_apart(name, tensor, [("query", query), ("key_cache", key_cache), ("value_cache", value_cache)])
     torch.autograd.graph.increment_version(written.values())
 
-    call = PagedCall(scale, OPEN, OPEN, True, None, 0, _sparsity(heads, kv_heads, *sparsity))
+    # Kernels hold each length to the table, so one that ends with the block of `max_seq_len` has them check that too.
+    if (columns := max(-(-max_seq_len // max(block_size, 1)), 1)) < block_tables.shape[1]:
+        cache = cache._replace(block_table=block_tables[:, :columns])
+    overflow = None
+    if partitions is not None and (room := max_logits.shape[2] * PARTITION_KEYS) < cache.capacity:
+        overflow = Fault(Kind.LENGTH, seq_lens, seq_lens > room, room)  # that block reaches past the last partition
+        cache = cache._replace(seq_lens=seq_lens.masked_fill(overflow.is_bad, -1))
     problem = cache_plan.describe(query, cache)._replace(alibi=slopes is not None)
     served = cache_plan.serve(problem, cache_plan.allowed_names(None))
     served.announce()
     if partitions is not None and not max_logits.numel():
         partitions = None
     served.kernels.attend(call, query[:, None], cache, PagedExtras(alibi_slopes=slopes), out[:, None], None, partitions)
+    if overflow is not None:  # last, to replace the kernel's report of -1
+        report(overflow)
+
+
+def _call_cast(attend: Callable[..., None], out: Any, exp_sums: Any, max_logits: Any, tmp_out: Any, *rest: Any) -> None:
+    """A result in another dtype than the cache's is filled through a copy."""
+    key_cache = rest[1]
+    cast_out, cast_tmp_out, query = [checks.autocast(each, key_cache, out) for each in (out, tmp_out, rest[0])]
+    attend(cast_out, exp_sums, max_logits, cast_tmp_out, query, *rest[1:])
+    for result, filled in ((out, cast_out), (tmp_out, cast_tmp_out)):
+        if filled is not result:
+            result.copy_(filled)
 
 
 _attend_op = registered(
@@ -96,6 +119,7 @@ _attend_op = registered(
     "Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens, Tensor? alibi_slopes, float scale, "
     f"SymInt[] sizes, {SCALES}",
     _attend,
+    _call_cast,
 )
 _SIZE_NAMES = (
     "num_kv_heads", "block_size", "max_seq_len", "tp_rank", "blocksparse_local_blocks", "blocksparse_vert_stride",

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from attnmux.backends import _native
-from attnmux.backends._cache import FP8_DTYPES, Cache
+from attnmux.backends._cache import FP8_DTYPES, Cache, slot_fault
+from attnmux.backends._index_errors import mailboxes, raise_pending, reject
 from attnmux.compat.vllm._ops import registered
 from attnmux.dispatch import cache_arguments as checks
 from attnmux.dispatch import cache_plan
-from attnmux.dispatch.append import claim_caches
+from attnmux.dispatch.append import call_cast, claim_caches
 from attnmux.problem import DTYPES, INDEX_DTYPES, check_tensor
 
 # For each name: the format, and its form on gfx942.
@@ -55,7 +56,10 @@ def view_cache(tokens: Tensor, key: Tensor, value: Tensor, table: Tensor | None,
 
 
 def check_tokens(name: str, tokens: Any) -> None:
+    """A call's first check, so it also raises an earlier call's error."""
     check_tensor(name, tokens, None, DTYPES)
+    if mailboxes:
+        raise_pending(tokens.device)
     checks.check_shape(name, tokens, "(tokens, heads, head dim)", None, None, None)
 
 
@@ -71,7 +75,7 @@ def _write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, s
         checks.check_shape(name, tokens, "(tokens, KV heads, head dim)", len(key), *cache.value.shape[2:])
     key, value, count = key[: len(slots)], value[: len(slots)], cache.value.shape[:2].numel()  # the rest is padding
     if checks.checks_values(slots):
-        checks.reject_first("slot_mapping", slots, slots >= count, f"be below the cache's {count} slots")
+        reject(slot_fault(cache, slots))
     claim_caches(cache, key, value)
     problem = cache_plan.describe(key, cache, writes_cache=True)
     served = cache_plan.serve(problem._replace(huge=problem.huge or count >= 2**31), cache_plan.allowed_names(None))
@@ -83,6 +87,7 @@ _write_op = registered(
     "vllm_reshape_and_cache",
     f"Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, {SCALES}",
     _write,
+    call_cast,
 )
 
 

@@ -6,19 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnmux.dispatch import cache_plan
 from attnmux.dispatch.arguments import must_use_op
 from attnmux.dispatch.ops import TAGS, library
 
 
-def registered(name: str, arguments: str, run: Callable[..., None]) -> Callable[..., None]:
-    """`run`, reached through the op `attnmux::<name>` whenever something traces or intercepts the call."""
+def registered(
+    name: str, arguments: str, run: Callable[..., None], call_cast: Callable[..., None] | None = None
+) -> Callable[..., None]:
+    """`run`, reached through the op `attnmux::<name>` whenever something traces or intercepts the call.
+
+    Under autocast, `call_cast(run, *args)` makes the call.
+    """
     library.define(f"{name}({arguments}) -> ()", tags=TAGS)
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnmux::{name}", lambda *args: None, lib=library)
     op = getattr(torch.ops.attnmux, name).default
+    if call_cast is not None:
+        cache_plan.register_autocast(name, call_cast)
 
     def call(*args: Any) -> None:
         with torch.no_grad():
-            (op if must_use_op(*[each for each in args if isinstance(each, Tensor)]) else run)(*args)
+            target = op if must_use_op(*[each for each in args if isinstance(each, Tensor)]) else run
+            if call_cast is not None and torch._C._is_any_autocast_enabled():
+                call_cast(target, *args)
+            else:
+                target(*args)
 
     return call

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from attnmux.backends._cache import Rotary
+from attnmux.backends._cache import Rotary, position_fault
+from attnmux.backends._index_errors import mailboxes, raise_pending, reject
 from attnmux.compat.vllm._ops import registered
 from attnmux.dispatch import cache_arguments as checks
 from attnmux.dispatch import cache_plan
 from attnmux.dispatch.overlap import check_apart
-from attnmux.problem import DTYPES, INDEX_DTYPES, Problem, check_flag, check_tensor
+from attnmux.problem import DTYPES, INDEX_DTYPES, check_flag, check_tensor
 
 
 def _by_head(name: str, tensor: Tensor, positions: Tensor, head_size: int) -> Tensor:
@@ -35,6 +36,8 @@ def _rotate(
     offsets: Tensor | None,
 ) -> None:
     check_tensor("query", query, None, DTYPES)
+    if mailboxes:
+        raise_pending(query.device)
     check_tensor("positions", positions, query.device, INDEX_DTYPES)
     check_tensor("cos_sin_cache", table, query.device, DTYPES)
     checks.check_shape("cos_sin_cache", table, "(positions, rot_dim)", None, rot_dim)
@@ -50,10 +53,9 @@ def _rotate(
         check_tensor("cos_sin_cache_offsets", offsets, query.device, INDEX_DTYPES)
         offsets = offsets.flatten()
         checks.check_shape("cos_sin_cache_offsets", offsets, "(tokens,)", len(positions))
+    rotary = Rotary(table[:, : width // 2], table[:, width // 2 :], not is_neox)
     if checks.checks_values(positions):
-        used = positions if offsets is None else positions + offsets
-        expectation = f"{'' if offsets is None else 'with its offset '}be a row of cos_sin_cache, from 0 to {rows - 1}"
-        checks.reject_first("positions", positions, (used < 0) | (used >= rows), expectation)
+        reject(position_fault(positions, offsets, rotary))
     check_apart("query", query, [("key", key), ("cos_sin_cache", table)])
     if key is not None:
         check_apart("key", key, [("cos_sin_cache", table)])
@@ -63,12 +65,7 @@ def _rotate(
     if not tensors:
         return
     by_token = [tensor.reshape(-1, *tensor.shape[-2:]) for tensor in tensors]
-    problem = Problem(query.device, query.dtype, head_size, head_size, cache_dtype=query.dtype, writes_cache=True)
-    served = cache_plan.serve(problem._replace(huge=max(len(positions), rows) >= 2**29), cache_plan.allowed_names(None))
-    served.announce(counted=False)
-    served.kernels.rotate(
-        by_token, positions, offsets, Rotary(table[:, : width // 2], table[:, width // 2 :], not is_neox)
-    )
+    cache_plan.rotate(by_token, positions, offsets, rotary)
     for tensor, rotated in zip(tensors, by_token, strict=True):
         if rotated.data_ptr() != tensor.data_ptr():  # its tokens have no single stride, so `reshape` copied it
             tensor.copy_(rotated.view(tensor.shape))
