@@ -95,7 +95,7 @@ def _backward_rows(
         scores = tiles.masked(capped, rows, keys)
         # Products with a hidden key's data may overflow, and a probability of 0 would not cancel that.
         hidden = None if scores is capped else scores == -torch.inf
-        probs = (scores - offset).sub_(log_total).exp_()
+        probs = _zero_at(hidden, (scores - offset).sub_(log_total).exp_())
         grad_probs = tiles.times_shared(grad_out, saved.value[index].mT)
         kept = probs
         if (factors := tiles.dropout_factors(rows, keys)) is not None:
