@@ -80,7 +80,7 @@ def _indexed(device: torch.device) -> torch.device:
 
 
 def _allow_pinning_during_capture() -> None:
-    """For this thread. Before 2.11, torch's allocator does not, and would spoil a capture that is under way."""
+    """For this thread. The allocator of an older torch does not, and would spoil a capture that is under way."""
     name = f"{'hip' if torch.version.hip else 'cuda'}ThreadExchangeStreamCaptureMode"
     if (exchange := getattr(ctypes.CDLL(torch._C.__file__), name, None)) is not None:
         exchange(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))

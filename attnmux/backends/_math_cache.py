@@ -37,6 +37,11 @@ def _can_read(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def _report(fault: Fault) -> None:
+    if not _can_read(fault.is_bad) or fault.is_bad.any():
+        report(fault)
+
+
 def _bits(cache: Tensor) -> Tensor:
     """Few ops take fp8, so it is moved as bytes."""
     return cache.view(torch.uint8) if cache.dtype in FP8_DTYPES else cache
@@ -93,7 +98,7 @@ class _Attention:
         self.heads, self.kv_heads = query.shape[-2], cache.value.shape[2]
         self.is_bad = torch.zeros_like(counts, dtype=torch.bool)
         for fault in read_faults(call, cache, extras.seq_starts, counts):
-            report(fault)
+            _report(fault)
             self.is_bad |= fault.is_bad if fault.is_bad.dim() == 1 else fault.is_bad.any(1)
         reads = (counts > 0) & ~self.is_bad  # the others are left with no keys
         self.ends = cache.seq_lens.long() * reads
@@ -297,7 +302,7 @@ class MathCache:
             return
         packing = _packing(Kind.APPEND_OFFSET, key, cu_seqlens)
         for fault in append_faults(cache, rotary, packing.rising.diff() * packing.is_good):
-            report(fault)
+            _report(fault)
         if 0 in (packing.tokens, len(cache.seq_lens), cache.capacity):
             return
         key, value = key.detach().flatten(0, -3), value.detach().flatten(0, -3)
@@ -312,12 +317,12 @@ class MathCache:
         _scatter(key, value, cache, pages, positions % page_size, is_placed)
 
     def write_slots(self, key: Tensor, value: Tensor, cache: Cache, slots: Tensor) -> None:
-        report(slot_fault(cache, slots))
+        _report(slot_fault(cache, slots))
         if not key.is_meta and 0 not in (len(key), cache.capacity):
             page_size = cache.key.shape[1]
             _scatter(key.detach(), value.detach(), cache, slots // page_size, slots % page_size, slots >= 0)
 
     def rotate(self, tensors: Sequence[Tensor], positions: Tensor, offsets: Tensor | None, rotary: Rotary) -> None:
-        report(rows := position_fault(positions, offsets, rotary))
+        _report(rows := position_fault(positions, offsets, rotary))
         for tensor in tensors:
             tensor.copy_(_rotated(tensor, rows, rotary))

@@ -1,10 +1,14 @@
 """The calls on a KV cache: their errors, their choice of backend, and their ops under the compiler."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from caches import Paged, bits, normal
+from torch._subclasses import FakeTensorMode
 
 import attnmux
+from attnmux.backends import _index_errors
 from attnmux.compat import flash_attn, vllm
 
 
@@ -71,6 +75,22 @@ def test_append_names_a_bad_argument_and_writes_nothing(change, error, message):
     with pytest.raises(error, match=message):
         attnmux.append_kv(**arguments)
     assert torch.equal(bits(arguments["key_cache"]), bits(before))
+
+
+def test_a_mailbox_is_made_once_and_outside_every_mode(monkeypatch):
+    for name, empty in (("mailboxes", {}), ("_host_words", {}), ("_watched", [])):
+        monkeypatch.setattr(_index_errors, name, empty)
+
+    def first_use(device):
+        with torch.inference_mode(), FakeTensorMode(), torch.device("meta"):
+            return _index_errors.mailbox(device)
+
+    with ThreadPoolExecutor(4) as threads:
+        words, *others = threads.map(first_use, [torch.device("cpu"), torch.device("cpu", 0)] * 2)
+    assert all(each is words for each in others)
+    words[:3] = torch.tensor([1 | (2**29 - 1) << 4 | (2**29 - 2) << 34, -(2**63), 512])
+    with pytest.raises(ValueError, match=rf"block_table\[{2**29 - 1}, {2**29 - 2}\] is {-(2**63)}, .* 0 to 511"):
+        _index_errors.raise_pending(torch.device("cpu"))
 
 
 def test_pages_behind_the_window_may_have_been_freed():
