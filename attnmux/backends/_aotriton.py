@@ -11,12 +11,16 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from attnmux.backends import _native, _variations
+import torch
+
+from attnmux.backends import _driver, _native, _variations
 from attnmux.backends._native import LIBRARY_DIR, NativeBackend
 from attnmux.problem import Problem
 
 _AMD = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 _NVIDIA = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120", "sm_121")
+# Triton brings its own ptxas, whatever toolkit builds the rest. That of Triton 3.6 is from CUDA 12.8 or 12.9.
+_CUBIN_TOOLKIT = "12"
 
 
 class _Record(ctypes.Structure):
@@ -71,6 +75,9 @@ class Aotriton(NativeBackend):
     def code_runs_on(self, code: str, arch: str) -> bool:
         # From sm_90 on, Triton uses instructions that no other architecture has.
         return code == arch or (code, arch) == ("sm_86", "sm_89")
+
+    def runtime_conflict(self) -> str | None:
+        return None if torch.version.hip else _driver.too_old_for(_CUBIN_TOOLKIT, can_rebuild=False)
 
     def refusals(self, problem: Problem) -> list[str]:
         if reasons := super().refusals(problem):

@@ -1,5 +1,6 @@
 """The `cuda` backend: our portable kernels, compiled by nvcc."""
 
+from attnmux.backends import _driver
 from attnmux.backends._native import NativeBackend
 
 
@@ -14,3 +15,6 @@ class Cuda(NativeBackend):
     def code_runs_on(self, code: str, arch: str) -> bool:
         # Machine code also runs on the later minor versions of its architecture.
         return code[:-1] == arch[:-1] and code[-1] <= arch[-1]
+
+    def runtime_conflict(self) -> str | None:
+        return _driver.too_old_for(self._build_info.get("cuda"))  # the library holds its own CUDA runtime

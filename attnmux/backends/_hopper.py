@@ -1,5 +1,6 @@
 """The `hopper` backend: our wgmma and TMA kernels."""
 
+from attnmux.backends import _driver
 from attnmux.backends._native import NativeBackend
 
 
@@ -10,3 +11,6 @@ class Hopper(NativeBackend):
 
     def runs_on(self, arch: str) -> bool:
         return arch == "sm_90"
+
+    def runtime_conflict(self) -> str | None:
+        return _driver.too_old_for(self._build_info.get("cuda"))  # the library holds its own CUDA runtime

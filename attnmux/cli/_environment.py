@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import attnmux
+from attnmux.backends import _driver
 from attnmux.backends._cudnn import version_name
 
 
@@ -18,6 +19,7 @@ def describe_environment() -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
+        "driver_cuda": "{}.{}".format(*driver) if (driver := _driver.cuda_version()) else None,
         "hip": torch.version.hip,
         "cudnn": _cudnn_version(),
         "platform": platform.platform(),
@@ -33,10 +35,11 @@ def version_line(environment: dict[str, Any]) -> str:
         "python": "Python",
         "torch": "torch",
         "cuda": "CUDA",
+        "driver_cuda": "driver for CUDA",
         "hip": "HIP",
         "cudnn": "cuDNN",
     }
-    line = ", ".join(f"{label} {environment[key]}" for key, label in labels.items() if environment[key])
+    line = ", ".join(f"{label} {environment[key]}" for key, label in labels.items() if environment.get(key))
     return f"{line}, DEBUG kernels" if environment["build"].get("debug") else line
 
 
