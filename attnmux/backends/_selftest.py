@@ -1,24 +1,41 @@
 """A small forward and backward against `math`, for architectures on which our tests have never run."""
 
+import functools
 import itertools
+import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from attnmux.backends import _native, _slim
+from attnmux.backends import _driver, _native, _slim
+from attnmux.backends._cache import FP8_DTYPES, Cache, CacheKernels, PagedCall, PagedExtras
 from attnmux.backends._interface import Backend, Call, Kernels, Saved
 from attnmux.backends._math import Math
+from attnmux.backends._math_cache import MathCache
 from attnmux.backends._native_cache import NativeCache, native_kernels
-from attnmux.problem import NO_EXTRAS, OPEN, Extras, Problem
+from attnmux.problem import NO_EXTRAS, OPEN, Extras, Problem, stats_dtype
 
 _PROVEN = ("cpu", "meta", "sm_90")
 _HEADS, _TOKENS = 2, 75  # two heads on one key head, and more than one tile, the last of them ragged
 _DECODING_LENGTHS = 3, 300  # enough keys to be cut and merged
+_PAGES, _PAGE_SIZE, _SHORT_LENGTH = 41, 16, 21
 # Of the largest value: several times a sound kernel's error, and far below that of a wrong layout or reduction.
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13, torch.float64: 2**-30}
 
 # Calls of each kind run different code, so each has a test of its own.
-PLAIN, FEATURES, PACKED = _KINDS = "plain", "with a mask and score changes", "on packed sequences"
+PLAIN, FEATURES, PACKED = _DENSE_KINDS = "plain", "with a mask and score changes", "on packed sequences"
+_PAGED = "through a block table"
+_FP8_KINDS = {dtype: f"{_PAGED} on a {str(dtype).removeprefix('torch.')} cache" for dtype in FP8_DTYPES}
+_KINDS = *_DENSE_KINDS, _PAGED, *_FP8_KINDS.values()
+
+# Only torch's allocator raises OutOfMemoryError. The driver, cuDNN, cuBLAS and the host's allocator say it in words.
+_OUT_OF_MEMORY = re.compile(
+    r"out[ _]?of[ _]?memory|alloc(ation)?_failed|can't allocate memory|bad_alloc", re.IGNORECASE
+)
+
+# Gives results by name, from inputs that it first passes through its argument.
+_Run = Callable[[Callable[[Tensor], Tensor]], dict[str, Tensor]]
 
 # By backend, device and kind: why it failed, or None if it passed.
 _verdicts: dict[tuple[str, torch.device, str], str | None] = {}
@@ -26,7 +43,7 @@ _verdicts: dict[tuple[str, torch.device, str], str | None] = {}
 
 def kind_of(problem: Problem) -> str:
     if problem.cache_dtype is not None:
-        return PLAIN
+        return PLAIN if problem.writes_cache else _FP8_KINDS.get(problem.cache_dtype, _PAGED)
     if problem.varlen:
         return PACKED
     changes = problem.dropout or problem.softcap or problem.alibi or problem.sinks
@@ -49,7 +66,7 @@ def failed(name: str, device: torch.device) -> list[str]:
 
 
 def _of_kind(backend: Backend, plain: Problem, kind: str) -> Problem:
-    if kind == PLAIN:
+    if kind not in (FEATURES, PACKED):
         return plain
     mask_dtype = plain.dtype if kind == FEATURES else None
     varied = plain._replace(
@@ -65,8 +82,11 @@ def run_once(backend: Backend, problem: Problem) -> None:
         built = backend.built if isinstance(backend, _native.NativeBackend) else {}
         plain = Problem(problem.device, torch.bfloat16, *built.get("head_dims", [(64, 64)])[0])
     small = _of_kind(backend, plain, kind)
-    fault = _find_fault(backend, plain if backend.refusals(small) else small)
-    _verdicts[_key(backend.name, problem.device, kind)] = fault or _find_decode_fault(backend, plain)
+    with _driver.outside_capture(problem.device):
+        fault = _find_fault(backend, plain if backend.refusals(small) else small) or _find_decode_fault(backend, plain)
+        if kind not in _DENSE_KINDS:
+            fault = fault or _find_paged_fault(backend, plain._replace(cache_dtype=problem.cache_dtype))
+    _verdicts[_key(backend.name, problem.device, kind)] = fault
 
 
 def _find_decode_fault(backend: Backend, plain: Problem) -> str | None:
@@ -82,9 +102,13 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
     problems = [Problem(device, dtype, dim, dim) for dtype, dim in itertools.product(dtypes, head_dims)]
 
     def first_fault(plain: Problem) -> str | None:
-        accepted = [each for each in (_of_kind(backend, plain, kind) for kind in _KINDS) if not backend.refusals(each)]
-        fault = next(filter(None, (_find_fault(backend, each) for each in accepted)), None)
-        return fault or _find_decode_fault(backend, plain)
+        dense = [_of_kind(backend, plain, kind) for kind in _DENSE_KINDS]
+        faults = itertools.chain(
+            (_find_fault(backend, each) for each in dense if not backend.refusals(each)),
+            [_find_decode_fault(backend, plain)],
+            (_find_paged_fault(backend, plain._replace(cache_dtype=each)) for each in (plain.dtype, *FP8_DTYPES)),
+        )
+        return next(filter(None, faults), None)
 
     return [fault for fault in map(first_fault, problems) if fault is not None]
 
@@ -143,19 +167,65 @@ def _find_fault(backend: Backend | NativeCache, problem: Problem) -> str | None:
         deterministic=False,
         value_dim=value_dim,
     )
-    case = f"{str(problem.dtype).removeprefix('torch.')} with head dim {head_dim}"
+
+    def on(kernels: Kernels, convert: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        return _results(kernels, call, [*map(convert, tensors)], problem, with_gradients)
+
+    return _compare(problem, functools.partial(on, Math()), functools.partial(on, backend))
+
+
+def _find_paged_fault(backend: Backend, problem: Problem) -> str | None:
+    """Two sequences in shuffled pages, with NaN in the slots that they do not use, and a scale for each of K and V."""
+    native, cache_dtype = native_kernels(backend), problem.cache_dtype
+    if native is None or cache_dtype is None or not native.is_built or native.refusals(problem):
+        return None
+    queries, keys = _DECODING_LENGTHS
+    generator = torch.Generator("cpu").manual_seed(0)
+    query, key, value = (
+        torch.randn(*shape, generator=generator, dtype=torch.float32, device="cpu")
+        for shape in (
+            (2, queries, _HEADS, problem.head_dim),
+            (_PAGES, _PAGE_SIZE, 1, problem.head_dim),
+            (_PAGES, _PAGE_SIZE, 1, problem.value_dim),
+        )
+    )
+    table = torch.randperm(_PAGES, generator=generator, dtype=torch.int32, device="cpu")[1:].view(2, -1)
+    lengths = torch.tensor([keys, _SHORT_LENGTH], dtype=torch.int32, device="cpu")
+    is_unused = torch.ones(_PAGES, _PAGE_SIZE, 1, 1, dtype=torch.bool, device="cpu")
+    slots = torch.arange(table.shape[1] * _PAGE_SIZE, device="cpu")
+    is_unused[table.flatten()] = (slots >= lengths[:, None]).view(-1, _PAGE_SIZE, 1, 1)
+    key, value = (each.masked_fill(is_unused, torch.nan).to(cache_dtype) for each in (key, value))
+    factors = (0.75, 1.5) if cache_dtype in FP8_DTYPES else (1.0, 1.0)
+    call = PagedCall(problem.head_dim**-0.5, OPEN, 0, bottom_right=True, softcap=None, num_splits=0)
+
+    def on(kernels: CacheKernels, convert: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        tokens = convert(query.to(problem.dtype))
+        device = tokens.device
+        cache = Cache(convert(key), convert(value), table.to(device), lengths.to(device), None, None, *factors)
+        out = tokens.new_empty(*tokens.shape[:3], problem.value_dim)
+        lse = tokens.new_empty(2, _HEADS, queries, dtype=stats_dtype(tokens.dtype))
+        kernels.attend(call, tokens, cache, PagedExtras(), out, lse)
+        return {"the output": out.cpu().double(), "the LSE": lse.cpu().double()}
+
+    return _compare(problem, functools.partial(on, MathCache()), functools.partial(on, native))
+
+
+def _compare(problem: Problem, reference: _Run, tested: _Run) -> str | None:
+    case = f"{str(problem.dtype).removeprefix('torch.')} with head dim {problem.head_dim}"
     if (kind := kind_of(problem)) != PLAIN:
         case += f", {kind}"
     if problem.decoding:
         case += ", decoding"
     with torch.no_grad(), torch._C._DisableAutocast():
         # On the CPU, so that the verdict does not rest on the device that is in doubt.
-        expected = _results(Math(), call, [tensor.double() for tensor in tensors], problem, with_gradients)
+        expected = reference(Tensor.double)
         try:
-            actual = _results(backend, call, [tensor.to(problem.device) for tensor in tensors], problem, with_gradients)
+            actual = tested(lambda tensor: tensor.to(problem.device))
         except torch.OutOfMemoryError:
             raise  # says nothing about the kernels
         except RuntimeError as error:
+            if _OUT_OF_MEMORY.search(str(error)):
+                raise torch.OutOfMemoryError(str(error)) from error
             return " ".join([case, "raised", *str(error).splitlines()[:1]])
     for name, exact in expected.items():
         difference = float((actual[name] - exact).abs().max())
