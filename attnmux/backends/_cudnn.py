@@ -39,6 +39,30 @@ def _backward_is_safe(call: Call, queries: int, keys: int) -> bool:
     return keys % _KEY_TILE == 0 or (call.right == 0 and queries == keys)
 
 
+def _kernel_forward(
+    call: Call, query: Tensor, key: Tensor, value: Tensor, mask: None, out: Tensor | None, stats: bool
+) -> tuple[Tensor, Tensor | None]:
+    result, lse, *_ = _aten._scaled_dot_product_cudnn_attention.default(
+        *map(addressable, (query, key, value)), mask, stats, _NO_DROPOUT, call.right == 0, scale=call.scale
+    )
+    return as_output(call, result, query, out), stats_from_lse(lse.view(query.shape[:3])) if stats else None
+
+
+def _kernel_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool) -> Gradients:
+    queries, keys = saved.query.shape[2], saved.key.shape[2]
+    if grad_lse is not None or _torch_gpu.is_deterministic(call) or not _backward_is_safe(call, queries, keys):
+        return _torch_gpu.kernel_backward(call, saved, grad_out, grad_lse, mask_grad)
+    query, key, value = map(addressable, saved[:3])
+    strides = real_dense_strides(query.shape, query.stride())
+    no_seed = query.new_empty((), dtype=torch.int64)
+    grads = _aten._scaled_dot_product_cudnn_attention_backward.default(
+        with_strides(grad_out, strides), query, key, value, with_strides(saved.out, strides),
+        saved.stats.sum(-1, keepdim=True).contiguous(), no_seed, no_seed, None, None, None, queries, keys,
+        _NO_DROPOUT, call.right == 0, scale=call.scale,
+    )  # fmt: skip
+    return Gradients(*map(as_gradient, grads, saved[:3]))
+
+
 class Cudnn:
     name = "cudnn"
 
@@ -67,24 +91,9 @@ class Cudnn:
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
     ) -> tuple[Tensor, Tensor | None]:
-        with torch.no_grad():
-            result, lse, *_ = _aten._scaled_dot_product_cudnn_attention.default(
-                *map(addressable, (query, key, value)), None, stats, _NO_DROPOUT, call.right == 0, scale=call.scale
-            )
-        return as_output(call, result, query, out), stats_from_lse(lse.view(query.shape[:3])) if stats else None
+        return _torch_gpu.forward(call, query, key, value, None, out, stats, _kernel_forward)
 
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
-        queries, keys = saved.query.shape[2], saved.key.shape[2]
-        if grad_lse is not None or _torch_gpu.is_deterministic(call) or not _backward_is_safe(call, queries, keys):
-            return _torch_gpu.backward(call, saved, grad_out, grad_lse, mask_grad)
-        query, key, value = map(addressable, saved[:3])
-        strides = real_dense_strides(query.shape, query.stride())
-        no_seed = query.new_empty((), dtype=torch.int64)
-        grads = _aten._scaled_dot_product_cudnn_attention_backward.default(
-            with_strides(grad_out, strides), query, key, value, with_strides(saved.out, strides),
-            saved.stats.sum(-1, keepdim=True).contiguous(), no_seed, no_seed, None, None, None, queries, keys,
-            _NO_DROPOUT, call.right == 0, scale=call.scale,
-        )  # fmt: skip
-        return Gradients(*map(as_gradient, grads, saved[:3]))
+        return _torch_gpu.backward(call, saved, grad_out, grad_lse, mask_grad, _kernel_backward)

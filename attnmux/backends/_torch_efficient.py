@@ -70,6 +70,15 @@ def _peak_where(peak: Tensor, low: float, high: float) -> Tensor:
     return torch.where((size >= low) & (size < high), peak, 0)
 
 
+def bias_shift(call: Call, query: Tensor, keys: int, mask: Tensor | None) -> Tensor | None:
+    """What forward takes off each row's bias, and adds to the row's offset."""
+    if mask is None or not mask.is_floating_point():
+        return None
+    bias = _additive_mask(call, query, keys, mask, mask.dtype)
+    assert bias is not None
+    return _peak_where(bias.amax(-1, keepdim=True), _FAR, torch.inf)
+
+
 def _operands(dtype: torch.dtype, heads: int, *tensors: Tensor) -> list[Tensor]:
     """As the kernel takes them: (batch, length, heads, head dim), with a key and value head for each query head."""
     whole = [each if each.shape[1] == heads else each.repeat_interleave(heads // each.shape[1], 1) for each in tensors]

@@ -29,6 +29,14 @@ def serves(call: Call, query: Tensor, value: Tensor, backward: bool) -> bool:
     )
 
 
+def may_split_keys(query: Tensor, key: Tensor) -> bool:
+    """Whether forward may cut the keys into parts, to fill the GPU. It weighs the parts by their rounded LSEs."""
+    batch, heads, queries, head_dim = query.shape
+    tiles = batch * (key.shape[1] if queries == 1 else heads) * -(-queries // 64)
+    key_tile = 256 if head_dim <= 64 else 128 if head_dim <= 128 else 64
+    return key.shape[2] > key_tile and tiles < 2 * torch.cuda.get_device_properties(query.device).multi_processor_count
+
+
 def _by_token(*tensors: Tensor) -> list[Tensor]:
     return [addressable(tensor).transpose(1, 2) for tensor in tensors]
 

@@ -3,13 +3,16 @@
 import math
 
 import pytest
+import simulated_kernels
 import torch
 from checks import assert_meets_rule, assert_same_bits, check, check_forward, run
-from inputs import PEAKED, in_layout, make_grad_out, make_qkv, normal
-from targets import on_every_target, on_gpu_targets, on_masked_targets
+from inputs import PEAKED, in_layout, make_grad_out, make_qkv, normal, small_integers
+from targets import Target, any_call, on_every_target, on_gpu_targets, on_masked_targets
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnmux
+from attnmux._accuracy import FLOORS
+from attnmux.backends import _registry
 
 BANDS = {
     "full": {},
@@ -109,3 +112,168 @@ def test_statistics_under_a_huge_bias_suit_another_backend(target, hidden, math_
     grads = attnmux.attention_backward(grad_out, query, key, value, out, state, bias, backend=second)
     results = dict(zip(("grad_query", "grad_key", "grad_value"), grads, strict=True))
     assert_meets_rule(results, query=query, key=key, value=value, attn_mask=bias, grad_out=grad_out)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["simulated", "cuda"])
+def borrowed(request, monkeypatch):
+    """Gives a borrowed backend's target, with our own kernels there for a second pass or turned off."""
+    if request.param == "cpu":
+        simulated_kernels.install(request.getfixturevalue("pretend"), monkeypatch)
+    monkeypatch.setattr(_registry, "_disabled", {})
+
+    def target(backend, with_own_kernels):
+        if backend not in attnmux.backends.available(request.param):
+            pytest.skip(f"{backend} does not run on this GPU")
+        attnmux.backends.enable_flash_sdp(with_own_kernels)
+        return Target(request.param, backend, any_call)
+
+    yield target
+    _registry.forget_choices()
+
+
+with_and_without_own_kernels = pytest.mark.parametrize("own", [True, False], ids=["second_pass", "alone"])
+on_borrowed_kernels = pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [(name, dtype) for name in ("cudnn", "torch") for dtype in (torch.bfloat16, torch.float16)]
+    + [("torch", torch.float32)],
+    ids=str,
+)
+
+
+def with_equal_scores(query, key, score, rows=slice(None)):
+    """Gives each of these rows one score for all its keys, near `score`, which makes the rule its tightest."""
+    product = score * math.sqrt(query.shape[3])
+    # A large key would leave only fp32's noise in dQ, which the rule cannot judge.
+    entry = 1.0 if key.dtype == torch.float32 else math.sqrt(abs(product))
+    query[..., 0], key[..., 0] = 0, entry
+    query[:, :, rows] = 0
+    query[:, :, rows, 0] = product / entry * torch.linspace(0.7, 1, query[:, :, rows].shape[2], device=query.device)
+
+
+@with_and_without_own_kernels
+@on_borrowed_kernels
+@pytest.mark.parametrize("score", [100.0, -3e4, 1e6, 1e8])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_huge_equal_scores(borrowed, own, backend, dtype, score, is_causal):
+    target = borrowed(backend, own)
+    query, key, value = make_qkv(target, (2, 4, 256, 64), kv_heads=2, dtype=dtype)
+    with_equal_scores(query, key, score)
+    check(target, query, key, value, is_causal=is_causal, enable_gqa=True)
+
+
+@pytest.mark.parametrize(("backend", "own"), [("cudnn", True), ("torch", True), ("torch", False)])
+@pytest.mark.parametrize("score", [1e13, -1e24])
+def test_scores_whose_last_place_is_huge(borrowed, backend, own, score):
+    target = borrowed(backend, own)
+    query, key, value = make_qkv(target, (1, 2, 128, 64))
+    with_equal_scores(query, key, score)
+    check(target, query, key, value)
+
+
+@with_and_without_own_kernels
+@pytest.mark.parametrize("score", [1e6, 1e8])
+def test_huge_scores_of_few_queries_on_many_keys(borrowed, own, score):
+    target = borrowed("torch", own)
+    query, key, value = make_qkv(target, (1, 2, 32, 64), keys=900)
+    with_equal_scores(query, key, score)
+    check_forward(target, query, key, value)
+
+
+@with_and_without_own_kernels
+@on_borrowed_kernels
+@pytest.mark.parametrize("score_std", [1e4, 1e7])
+def test_one_key_far_above_the_rest(borrowed, own, backend, dtype, score_std):
+    target = borrowed(backend, own)
+    query, key, _ = make_qkv(target, (1, 2, 128, 64), dtype=dtype, score_std=score_std)
+    # Each query is a key, whose weight is then exactly 1.
+    query, value = key.roll(5, 2), small_integers(make_qkv(target, query.shape, dtype=dtype)[2])
+    results = run(target, grad_out := small_integers(make_grad_out(query, value)), query=query, key=key, value=value)
+    del results["grad_query"], results["grad_key"]  # whose true value of zero leaves the rule no floor
+    assert_meets_rule(results, query=query, key=key, value=value, grad_out=grad_out)
+
+
+@with_and_without_own_kernels
+@pytest.mark.parametrize("backend", ["cudnn", "torch"])
+@pytest.mark.parametrize("layout", ["contiguous", "sequence_major", "sequence_first"])
+@pytest.mark.parametrize("options", [{}, {"return_lse": True}, {"deterministic": True}], ids=str)
+def test_a_few_huge_rows_among_ordinary_ones(borrowed, own, backend, layout, options):
+    target = borrowed(backend, own)
+    query, key, value = make_qkv(target, (3, 4, 150, 40), keys=256, kv_heads=2, dtype=torch.float16)
+    with_equal_scores(query[1:2, 2:], key[1:2, 1:], 3e5, rows=slice(70, 90))
+    check(target, *(in_layout(each, layout) for each in (query, key, value)), enable_gqa=True, **options)
+
+
+@in_each_dtype
+@in_each_band
+@pytest.mark.parametrize("hidden", [False, -math.inf, -1e4], ids=str)
+def test_huge_scores_under_a_mask(borrowed, dtype, band, hidden):
+    target = borrowed("torch", True)
+    query, key, value = make_qkv(target, (2, 2, 150, 64), keys=203, value_dim=20, dtype=dtype)
+    with_equal_scores(query, key, 2e5)
+    mask = normal(2, 1, 150, 203, device=target.device, seed=7) > -0.5
+    mask[0, :, :9] = False
+    if hidden:
+        mask = query.new_zeros(mask.shape).masked_fill_(~mask, hidden)
+    check(target, query, key, value, attn_mask=mask, **BANDS[band])
+
+
+@with_and_without_own_kernels
+@pytest.mark.parametrize("backend", ["cudnn", "torch"])
+def test_huge_scores_after_another_backends_forward(borrowed, own, backend):
+    target = borrowed(backend, own)
+    query, key, value = make_qkv(target, (1, 2, 128, 64))
+    with_equal_scores(query, key, 1e7)
+    grad_out = make_grad_out(query, value)
+    out, _, state = attnmux.attention_forward(query, key, value, backend="math")
+    grads = attnmux.attention_backward(grad_out, query, key, value, out, state, backend=backend)
+    results = dict(zip(("grad_query", "grad_key", "grad_value"), grads, strict=True))
+    assert_meets_rule(results, query=query, key=key, value=value, grad_out=grad_out)
+
+
+@with_and_without_own_kernels
+@on_borrowed_kernels
+def test_the_largest_values_beside_tiny_ones_and_an_infinity(borrowed, own, backend, dtype):
+    target, finfo = borrowed(backend, own), torch.finfo(dtype)
+    query, key, value = make_qkv(target, (2, 4, 256, 64), kv_heads=2, dtype=dtype, score_std=4)
+    value[0, 0], value[0, 1, :, :32] = finfo.max, -finfo.max
+    value[1] *= 2.0**-12 if dtype == torch.float16 else 2.0**-106
+    value[0, 0, 7, 3] = math.inf
+    out = target.attend(query, key, value, enable_gqa=True)
+    assert not out[0, :2, :, 3].isfinite().any()
+    out[0, :2, :, 3] = finfo.max
+    for part, expected in ((out[0, :2], finfo.max), (out[0, 2:, :, :32], -finfo.max)):
+        assert ((part.double() / expected - 1).abs() <= FLOORS[dtype]).all()
+    assert_meets_rule({"out": out[1:]}, query=query[1:], key=key[1:], value=value[1:])
+
+
+@with_and_without_own_kernels
+@on_borrowed_kernels
+def test_guards_leave_the_bits_of_earlier_rows(borrowed, own, backend, dtype):
+    target = borrowed(backend, own)
+    query, key, value = make_qkv(target, (2, 2, 256, 64), dtype=dtype)
+    grad_out, arguments = make_grad_out(query, value), {"query": query, "key": key, "value": value, "is_causal": True}
+    before = run(target, grad_out, **arguments, deterministic=True)
+    query[:, :, 203:] *= 200
+    key[:, :, 203:] *= 200
+    after = run(target, grad_out, **arguments, deterministic=True)
+    value[:, :, 203:] = torch.finfo(dtype).max
+    assert torch.equal(before["grad_query"][:, :, :203], after["grad_query"][:, :, :203])
+    assert torch.equal(before["out"][:, :, :203], run(target, grad_out, **arguments)["out"][:, :, :203])
+
+
+@pytest.mark.gpu
+@with_and_without_own_kernels
+@on_borrowed_kernels
+@pytest.mark.parametrize("borrowed", ["cuda"], indirect=True)
+def test_a_graph_captured_on_ordinary_scores_replays_on_huge_ones(borrowed, own, backend, dtype):
+    target = borrowed(backend, own)
+    query, key, value = make_qkv(target, (2, 2, 256, 64), dtype=dtype)
+    arguments = {"query": query, "key": key, "value": value, "grad_out": make_grad_out(query, value)}
+    run(target, **arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = run(target, **arguments)
+    graph.replay()
+    assert_meets_rule(results, **arguments)
+    with_equal_scores(query, key, 1e6)
+    graph.replay()
+    assert_meets_rule(results, **arguments)

@@ -1,0 +1,127 @@
+"""Our own kernels compute again the rows that a borrowed GPU kernel got wrong: those with huge scores or an overflow.
+
+The host cannot know whether there are any. So the call goes to our kernels as packed sequences, with offsets that the
+device sets to zero if every row is sound, which leaves them nothing to compute. Sound rows always keep their bits.
+"""
+
+import functools
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnmux.backends import _huge_scores, _selftest
+from attnmux.backends._interface import Backend, Call, Gradients, Saved
+from attnmux.problem import OPEN, Extras, Problem
+
+_OWN = "hopper", "cuda", "aotriton"
+
+
+@functools.cache
+def _registry_and_choices() -> tuple[Any, dict[Problem, Backend | None]]:
+    from attnmux.backends import _registry  # which imports this module
+
+    return _registry, _registry.new_cache()
+
+
+def _is_fit(backend: Backend, problem: Problem) -> bool:
+    registry, name, device = _registry_and_choices()[0], backend.name, problem.device
+    if registry.turned_off(name) or _selftest.failed(name, device) or backend.refusals(problem):
+        return False
+    if _selftest.is_due(name, device, _selftest.PACKED):
+        _selftest.run_once(backend, problem)
+        for reason in _selftest.failed(name, device):
+            registry.forget_choices()
+            warnings.warn(f"attnmux's {name} backend is {reason}", stacklevel=2)
+    return not _selftest.failed(name, device)
+
+
+def own_kernels(call: Call, query: Tensor, needs_grad: bool) -> Backend | None:
+    """The first of our backends that can take the second pass of a call with no mask."""
+    registry, choices = _registry_and_choices()
+    problem = Problem(
+        query.device,
+        query.dtype,
+        query.shape[3],
+        call.value_dim,
+        causal=call.right == 0,
+        window=call.left != OPEN or call.right > 0,
+        bottom_right=call.bottom_right,
+        needs_grad=needs_grad,
+        varlen=True,
+    )
+    try:
+        return choices[problem]
+    except KeyError:
+        with registry.preferences_lock:
+            found = next((each for each in map(registry.BACKENDS.get, _OWN) if _is_fit(each, problem)), None)
+            registry.remember(choices, problem, found)
+        return found
+
+
+class _Packing:
+    """A dense call as a batch of one. The batch joins the tokens or the heads, as the longer tensor's layout allows."""
+
+    def __init__(self, query: Tensor, key: Tensor, rows: Tensor) -> None:
+        self._batch, _, queries, _ = query.shape
+        longer = key if key.shape[2] > queries else query
+        self._by_token = longer.stride(0) == longer.shape[2] * longer.stride(2)
+        keys, ends, has_work = key.shape[2], 1 + (self._batch if self._by_token else 1), rows.any()
+
+        def offsets(length: int) -> Tensor:
+            return torch.arange(0, ends * length, length, dtype=torch.int32, device=query.device) * has_work
+
+        query_offsets = offsets(queries)
+        key_offsets = query_offsets if keys == queries else offsets(keys)
+        self.extras = Extras(cu_seqlens_q=query_offsets, cu_seqlens_k=key_offsets)
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        return (tensor.transpose(0, 1).flatten(1, 2) if self._by_token else tensor.flatten(0, 1)).unsqueeze(0)
+
+    def unpack(self, tensor: Tensor) -> Tensor:
+        if self._by_token:
+            return tensor[0].unflatten(1, (self._batch, -1)).transpose(0, 1)
+        return tensor[0].unflatten(0, (self._batch, -1))
+
+    def attend(self, own: Backend, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Saved:
+        query, key, value = map(self.pack, (query, key, value))
+        out, stats = own.forward(replace(call, out_like_query=False), query, key, value, self.extras, None, True)
+        assert stats is not None
+        return Saved(query, key, value, out, stats, self.extras)
+
+
+def _sound_rows(result: Tensor, stats: Tensor) -> Tensor:
+    """Those with no huge score and a finite result, as (B, H, Sq, 1)."""
+    nan_unless_finite = result.sum(-1, keepdim=True, dtype=torch.float32).mul_(0)
+    return nan_unless_finite.add_(stats[..., :1]).abs_() < _huge_scores.LIMITS[result.dtype]
+
+
+def mend_results(
+    own: Backend, call: Call, first: Saved, out: Tensor | None, stats: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Forward's results, from those of a borrowed kernel, which are overwritten."""
+    query, key, value, result, row_stats, _ = first
+    is_sound = _sound_rows(result, row_stats)
+    packing = _Packing(query, key, ~is_sound)
+    second = packing.attend(own, call, query, key, value)
+    out = torch.where(is_sound, result, packing.unpack(second.out), out=result if out is None else out)
+    return out, torch.where(is_sound, row_stats, packing.unpack(second.stats), out=row_stats) if stats else None
+
+
+def mend_gradients(
+    own: Backend, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, grads: Gradients
+) -> Gradients:
+    """Overwrites a borrowed kernel's dQ in each row that is not sound, and its dK and dV in the heads of those rows."""
+    query, key, value, _, stats, _ = saved
+    rows = ~_sound_rows(grads.query, stats) & _huge_scores.is_whole(stats)
+    packing = _Packing(query, key, rows)
+    # Huge scores agree only with the statistics of the kernels that round them, and any backend may have run forward.
+    fresh = packing.attend(own, call, query, key, value)
+    packed_grad_lse = None if grad_lse is None else packing.pack(grad_lse)
+    second = own.backward(call, fresh, packing.pack(grad_out), packed_grad_lse, False, False)
+    heads = rows.reshape(*key.shape[:2], -1, 1).any(2, keepdim=True)
+    for is_wrong, grad, redone in zip((rows, heads, heads), grads[:3], second[:3], strict=True):
+        torch.where(is_wrong, packing.unpack(redone), grad, out=grad)
+    return grads
