@@ -13,6 +13,7 @@ from torch import Tensor
 from attnmux.backends import _slim, _variations
 from attnmux.backends._interface import Call, Gradients, Saved, new_stats, refuse_extras
 from attnmux.backends._layout import as_gradient, new_gradient
+from attnmux.backends._workspace import WorkspaceOp
 from attnmux.problem import NO_EXTRAS, Extras, Problem
 
 LIBRARY_DIR = Path(__file__).resolve().parent.parent / "lib"
@@ -124,10 +125,9 @@ class NativeBackend:
             with self._load_lock:
                 torch.ops.load_library(str(path))
                 ops = getattr(torch.ops, f"_attnmux_{self.name}")
-                # The callables under the overloads: each Python wrapper above them costs host time on every call.
-                self._forward, self._backward = ops.forward.default._op, ops.backward.default._op
-                self._varied_forward = ops.varied_forward.default._op
-                self._varied_backward = ops.varied_backward.default._op
+                self._forward, self._backward = WorkspaceOp(ops.forward).run, WorkspaceOp(ops.backward).run
+                self._varied_forward = WorkspaceOp(ops.varied_forward).run
+                self._varied_backward = WorkspaceOp(ops.varied_backward).run
         except (OSError, RuntimeError, AttributeError) as error:
             return f"its library {path} does not load: {error.__cause__ or error}"
         return None

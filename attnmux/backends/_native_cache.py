@@ -1,5 +1,6 @@
 """The kernels for serving, which the `cuda` and `ck` libraries hold: decode, append, rotate and merge."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -7,8 +8,10 @@ from torch import Tensor
 
 from attnmux.backends import _slim
 from attnmux.backends._cache import Cache, PagedCall, PagedExtras, Partitions, Rotary
+from attnmux.backends._index_errors import mailbox
 from attnmux.backends._interface import Backend, Call, Gradients, Saved, new_stats
 from attnmux.backends._native import NativeBackend
+from attnmux.backends._workspace import WorkspaceOp
 from attnmux.problem import Extras, Problem
 
 PORTABLE = ("cuda", "ck")
@@ -34,6 +37,14 @@ class NativeCache:
     def __init__(self, backend: NativeBackend) -> None:
         self._backend = backend
         self.ops = getattr(torch.ops, f"_attnmux_{backend.name}")
+
+    @functools.cached_property
+    def _paged(self) -> WorkspaceOp:
+        return WorkspaceOp(self.ops.paged)
+
+    @functools.cached_property
+    def _decode(self) -> WorkspaceOp:
+        return WorkspaceOp(self.ops.decode)
 
     @property
     def is_built(self) -> bool:
@@ -61,44 +72,48 @@ class NativeCache:
         partitions: Partitions | None = None,
         gathered: Tensor | None = None,
     ) -> None:
-        """Leaves out the sequences that have keys under the offsets `gathered`."""
+        """Leaves out the sequences that `gather` has copied whole, according to its last result, `gathered`."""
         offsets, slopes, sinks, starts = extras
-        self.ops.paged.default._op(
+        self._paged.run(
             query, *_readable_cache(cache), offsets, _readable(slopes), _readable(sinks), starts,
             call.scale, call.left, call.right, call.bottom_right, call.softcap or 0.0, call.num_splits,
-            call.sparse or (), out, lse, partitions or (), gathered,
+            call.sparse or (), out, lse, partitions or (), gathered, mailbox(query.device),
         )  # fmt: skip
 
     def gather(
         self, call: PagedCall, query: Tensor, cache: Cache, extras: PagedExtras, least_queries: int, room: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The keys and values that the sequences with so many queries see, packed, and every sequence's offset.
+        """The keys and values that the sequences with so many queries see, packed, and a record of them.
 
+        The record begins with every sequence's offset, and the offset of their end.
         Any other sequence, and one that would not fit the `room` in tokens, is given no keys.
         """
         key, value = (query.new_empty((room, *each.shape[2:])) for each in cache[:2])
-        offsets = query.new_empty(len(cache.seq_lens) + 1, dtype=torch.int32)
+        gathered = query.new_empty(2 * len(cache.seq_lens) + 1, dtype=torch.int32)
         self.ops.gather.default._op(
             query, *cache[:4], extras.cu_seqlens_q, extras.seq_starts, call.left, call.bottom_right, least_queries,
-            key, value, offsets,
+            key, value, gathered,
         )  # fmt: skip
-        return key, value, offsets
+        return key, value, gathered
 
     def append(
         self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None
     ) -> None:
         cos, sin, interleaved = rotary if rotary is not None and rotary.cos.numel() else (None, None, False)
         self.ops.append.default._op(
-            key, value, *_readable_cache(cache), cu_seqlens, _readable(cos), _readable(sin), interleaved, False
-        )
+            key, value, *_readable_cache(cache), cu_seqlens, _readable(cos), _readable(sin), interleaved, False,
+            mailbox(key.device),
+        )  # fmt: skip
 
     def write_slots(self, key: Tensor, value: Tensor, cache: Cache, slots: Tensor) -> None:
         cache = _readable_cache(cache)._replace(seq_lens=slots)
-        self.ops.append.default._op(key.unsqueeze(1), value.unsqueeze(1), *cache, None, None, None, False, True)
+        tokens = key.unsqueeze(1), value.unsqueeze(1)
+        self.ops.append.default._op(*tokens, *cache, None, None, None, False, True, mailbox(key.device))
 
     def rotate(self, tensors: Sequence[Tensor], positions: Tensor, offsets: Tensor | None, rotary: Rotary) -> None:
         cos, sin, interleaved = rotary
-        self.ops.rotate.default._op(tensors, positions, offsets, _readable(cos), _readable(sin), interleaved)
+        tables = _readable(cos), _readable(sin)
+        self.ops.rotate.default._op(tensors, positions, offsets, *tables, interleaved, mailbox(positions.device))
 
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
@@ -106,7 +121,7 @@ class NativeCache:
         if out is None:
             out = call.new_output(query)
         row_stats = new_stats(query) if stats else None
-        self.ops.decode.default._op(
+        self._decode.run(
             query, key, value, out, row_stats, _readable(extras.alibi_slopes), _readable(extras.sinks),
             call.scale, call.left, call.right, call.bottom_right, call.softcap or 0.0,
         )  # fmt: skip

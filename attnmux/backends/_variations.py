@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnmux.backends._index_errors import mailbox
 from attnmux.backends._interface import Call
 from attnmux.backends._layout import new_gradient
 from attnmux.problem import Extras, Problem
@@ -50,7 +51,8 @@ def op_arguments(call: Call, extras: Extras) -> tuple[Any, ...]:
     mask, slopes, sinks, rng_state, query_offsets, key_offsets = extras
     state = None if rng_state is None else rng_state.contiguous()
     tensors = _readable(mask), _fp32(slopes), _fp32(sinks), state, query_offsets, key_offsets
-    return *tensors, call.dropout_p, call.softcap or 0.0
+    errors = None if query_offsets is None else mailbox(query_offsets.device)
+    return *tensors, errors, call.dropout_p, call.softcap or 0.0
 
 
 def sinks_gradient(sinks: Tensor, stats: Tensor, deltas: Tensor) -> Tensor:

@@ -57,13 +57,13 @@ class Prefill:
         packed = self._packed_plan(query, cache, extras, tokens, room) if _can_pack(out) else None
         if packed is None:
             return self.kernels.attend(call, query, cache, extras, out, lse)
-        key, value, key_offsets = self.kernels.gather(call, query, cache, extras, self.least_queries, room)
-        tensors = by_token, key, value, _packed_extras(query, extras, key_offsets)
+        key, value, gathered = self.kernels.gather(call, query, cache, extras, self.least_queries, room)
+        tensors = by_token, key, value, _packed_extras(query, extras, gathered[: self.sequences + 1])
         _, stats = packed.kernels.forward(packed.call, *tensors, out.flatten(0, -3), lse is not None)
         if lse is not None and stats is not None:
             by_head = lse.movedim(-2, 0)
             by_head.copy_(stats.sum(-1).view(by_head.shape))
-        self.kernels.attend(call, query, cache, extras, out, lse, gathered=key_offsets)
+        self.kernels.attend(call, query, cache, extras, out, lse, gathered=gathered)
 
     def _room(self, call: PagedCall, tokens: int, capacity: int) -> int:
         """The workspace's tokens."""

@@ -60,6 +60,7 @@ void* Image::function_on(int device) const {
 }
 
 void Image::launch(Arguments& arguments, int64_t programs, const Launch& launch) const {
+  if (launch.is_rehearsal()) return;
   void* pointers[kMostArguments];
   char* const first = reinterpret_cast<char*>(&arguments);
   for (size_t i = 0; i < offsets_.size(); ++i) pointers[i] = first + offsets_[i];

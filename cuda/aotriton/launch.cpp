@@ -98,7 +98,7 @@ void allocate_handover(const BackwardParams& params, Arguments& arguments, const
   handover.deltas = static_cast<float*>(launch.allocate(2 * per_query * sizeof(float) + flag_bytes));
   handover.biases = handover.deltas + per_query;
   handover.is_huge = reinterpret_cast<int*>(handover.biases + per_query);
-  driver::clear(handover.is_huge, flag_bytes, launch.stream);
+  if (!launch.is_rehearsal()) driver::clear(handover.is_huge, flag_bytes, launch.stream);
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ void build_table(const Variant& variant, const ForwardParams& params, Arguments&
   table.covers = static_cast<int*>(launch.allocate(cells * sizeof(int) + flags));
   if (flags > 0) {
     table.has_zero = reinterpret_cast<uint8_t*>(table.covers + cells);
-    driver::clear(table.has_zero, flags, launch.stream);
+    if (!launch.is_rehearsal()) driver::clear(table.has_zero, flags, launch.stream);
   }
   survey.launch(arguments, cells, launch);
   list_lines(variant.at("list_by_queries"), table.query_cells, table.key_cells, arguments, launch);

@@ -21,20 +21,10 @@ constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
 // Whether a launch may be chained to the one before it.
 constexpr bool chains_kernels(Family family) { return family == Family::Shared227K; }
 
-// Atomic across the GPU. Counting returns the old value, and both releases and acquires.
-__device__ __forceinline__ uint64_t read_word(const uint64_t* word) {
-  uint64_t value;
-  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
-  return value;
-}
-
-__device__ __forceinline__ void replace_word(uint64_t* word, uint64_t expected, uint64_t value) {
-  asm volatile("atom.relaxed.gpu.global.cas.b64 _, [%0], %1, %2;" ::"l"(word), "l"(expected), "l"(value) : "memory");
-}
-
-__device__ __forceinline__ uint64_t count_word_up(uint64_t* word) {
-  uint64_t old;
-  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(word) : "memory");
+// Atomic across the GPU. Returns the old count, and both releases and acquires.
+__device__ __forceinline__ unsigned count_arrival(unsigned* counter) {
+  unsigned old;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(old) : "l"(counter) : "memory");
   return old;
 }
 

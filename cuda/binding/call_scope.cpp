@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <stdexcept>
-#include <string>
 
 namespace attnmux::binding {
 namespace {
@@ -29,20 +28,33 @@ void* current_stream(int device) {
 
 }  // namespace
 
-CallScope::CallScope(const torch::stable::Tensor& tensor) : guard_(tensor.get_device_index()) {
-  launch_.device = tensor.get_device_index();
-  launch_.stream = current_stream(launch_.device);
-  launch_.allocate = [this](size_t bytes) { return allocate(bytes); };
+CallScope::CallScope(const Tensor& tensor, const OptionalTensor& workspace)
+    : guard_(tensor.get_device_index()), buffer_(workspace) {
+  const int device = tensor.get_device_index();
+  launch_ = {device, current_stream(device), &workspace_};
+  if (!buffer_) return;
+  workspace_ = {reinterpret_cast<uintptr_t>(buffer_->data_ptr()), size_t(buffer_->numel())};
+  STD_TORCH_CHECK(buffer_->is_cuda() && buffer_->get_device_index() == device && buffer_->is_contiguous() &&
+                      workspace_.size > 0 && workspace_.address % Workspace::kAlignment == 0,
+                  "attnmux: the workspace must be contiguous, aligned, not empty and on the call's device");
 }
 
-void* CallScope::allocate(size_t bytes) {
-  const int64_t size = bytes, stride = 1;
+Tensor CallScope::as_tensor(const TensorView& view, const Tensor& like, int64_t width) const {
+  const int64_t sizes[] = {view.batch, view.heads, view.length, width};
+  const int64_t strides[] = {view.batch_stride, view.head_stride, view.row_stride, 1};
+  const int64_t offset = reinterpret_cast<uintptr_t>(view.data) - workspace_.address;
+  int32_t dtype;
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(), aoti_torch_device_type_cuda(),
-                               launch_.device, &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("attnmux: CUDA out of memory for " + std::to_string(bytes) + " bytes of workspace");
-  }
-  return scratch_.emplace_back(handle).data_ptr();
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
+  TORCH_ERROR_CODE_CHECK(aoti_torch__alloc_from_pool(buffer_->get(), offset, dtype, 4, sizes, strides, &handle));
+  return Tensor(handle);
+}
+
+int64_t* read_mailbox(const Tensor& mailbox) {
+  STD_TORCH_CHECK(mailbox.scalar_type() == torch::headeronly::ScalarType::Long && mailbox.is_cuda() &&
+                      mailbox.is_contiguous() && mailbox.numel() >= 16,
+                  "attnmux: the mailbox must be 16 contiguous int64 words that the device can write");
+  return static_cast<int64_t*>(mailbox.data_ptr());
 }
 
 }  // namespace attnmux::binding

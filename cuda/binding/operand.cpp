@@ -18,38 +18,39 @@ std::optional<TensorView> addressable_view(const Tensor& tensor) {
   return TensorView{data, stride(0), stride(1), stride(2), int(sizes[0]), int(sizes[1]), int(sizes[2]), int(sizes[3])};
 }
 
-}  // namespace
-
-Operand::Operand(const Tensor& tensor) : tensor_(tensor) {
-  std::optional<TensorView> view = addressable_view(tensor);
-  if (!view) {
-    const auto sizes = tensor.sizes();
-    const int64_t padded[] = {sizes[0], sizes[1], sizes[2], ceil_div(sizes[3], kAlignedElements) * kAlignedElements};
-    stand_in_ = torch::stable::new_empty(tensor, padded);
-    view = addressable_view(*stand_in_);
-  }
-  view_ = view.value();
+TensorView new_stand_in(const Tensor& tensor, const Launch& launch) {
+  const auto sizes = tensor.sizes();
+  const int64_t width = ceil_div(sizes[3], kAlignedElements) * kAlignedElements;
+  const int64_t head_stride = sizes[2] * width, batch_stride = sizes[1] * head_stride;
+  const auto data = static_cast<uint16_t*>(launch.allocate(sizes[0] * batch_stride * tensor.element_size()));
+  return {data, batch_stride, head_stride, width, int(sizes[0]), int(sizes[1]), int(sizes[2]), int(width)};
 }
 
-Operand Operand::input(const Tensor& tensor) {
-  Operand operand(tensor);
-  if (operand.stand_in_) {
-    if (operand.view_.width != tensor.size(3)) torch::stable::zero_(*operand.stand_in_);
-    Tensor target = operand.unpadded_stand_in();
-    torch::stable::copy_(target, tensor);
+}  // namespace
+
+Operand::Operand(const Tensor& tensor, const CallScope& scope) : tensor_(tensor), scope_(scope) {
+  const std::optional<TensorView> view = addressable_view(tensor);
+  is_stand_in_ = !view;
+  view_ = view ? *view : new_stand_in(tensor, scope.launch());
+}
+
+Operand Operand::input(const Tensor& tensor, const CallScope& scope) {
+  const Operand operand(tensor, scope);
+  if (!operand.needs_copy()) return operand;
+  const TensorView& view = operand.view_;
+  if (view.width != tensor.size(3)) {
+    Tensor padded = scope.as_tensor(view, tensor, view.width);
+    torch::stable::zero_(padded);
   }
+  Tensor target = scope.as_tensor(view, tensor, tensor.size(3));
+  torch::stable::copy_(target, tensor);
   return operand;
 }
 
 void Operand::write_back() const {
-  if (!stand_in_) return;
+  if (!needs_copy()) return;
   Tensor target = tensor_;
-  torch::stable::copy_(target, unpadded_stand_in());
-}
-
-Tensor Operand::unpadded_stand_in() const {
-  Tensor padded = *stand_in_;
-  return torch::stable::narrow(padded, 3, 0, tensor_.size(3));
+  torch::stable::copy_(target, scope_.as_tensor(view_, tensor_, tensor_.size(3)));
 }
 
 }  // namespace attnmux::binding

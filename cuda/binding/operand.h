@@ -1,21 +1,15 @@
 // Turns torch tensors into views that a kernel can address, copying only those that it cannot.
 #pragma once
 
-#include <torch/csrc/stable/tensor.h>
-
-#include <optional>
-
-#include "common/params.h"
+#include "binding/call_scope.h"
 
 namespace attnmux::binding {
-
-using torch::stable::Tensor;
 
 // A 4-D tensor, or a contiguous stand-in for it whose rows are padded with zeros to a multiple of 8.
 class Operand {
  public:
-  static Operand input(const Tensor& tensor);
-  static Operand output(const Tensor& tensor) { return Operand(tensor); }
+  static Operand input(const Tensor& tensor, const CallScope& scope);
+  static Operand output(const Tensor& tensor, const CallScope& scope) { return Operand(tensor, scope); }
 
   const TensorView& view() const { return view_; }
 
@@ -23,11 +17,12 @@ class Operand {
   void write_back() const;
 
  private:
-  explicit Operand(const Tensor& tensor);
-  Tensor unpadded_stand_in() const;
+  Operand(const Tensor& tensor, const CallScope& scope);
+  bool needs_copy() const { return is_stand_in_ && !scope_.launch().is_rehearsal(); }
 
   const Tensor& tensor_;
-  std::optional<Tensor> stand_in_;
+  const CallScope& scope_;
+  bool is_stand_in_;
   TensorView view_;
 };
 

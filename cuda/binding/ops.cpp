@@ -32,18 +32,20 @@ struct ForwardCall {
   const OptionalTensor& stats;
   double scale;
   Window window;
+  const OptionalTensor& workspace;
 };
 
-void launch(const ForwardCall& call, const VariedArguments* varied) {
+int64_t launch(const ForwardCall& call, const VariedArguments* varied) {
   const Dimensions dims = Dimensions::of(call.query, call.value);
   dims.expect_forward(call.query, call.key, call.value, call.out);
   ForwardParams params{};
   params.stats = call.stats ? dims.row_stats(*call.stats) : nullptr;
   if (varied != nullptr) params.variations = read_variations(dims, call.window, *varied);
 
-  CallScope scope(call.query);
-  const Operand q = Operand::input(call.query), k = Operand::input(call.key), v = Operand::input(call.value);
-  const Operand o = Operand::output(call.out);
+  const CallScope scope(call.query, call.workspace);
+  const Operand q = Operand::input(call.query, scope), k = Operand::input(call.key, scope),
+                v = Operand::input(call.value, scope);
+  const Operand o = Operand::output(call.out, scope);
   params.element = dims.element();
   params.query = q.view(), params.key = k.view(), params.value = v.view(), params.out = o.view();
   params.band = Band::of(dims.queries, dims.keys, call.window);
@@ -51,19 +53,21 @@ void launch(const ForwardCall& call, const VariedArguments* varied) {
   if (varied == nullptr) pack_heads_as_queries(params);
   run_forward(params, scope.launch());
   o.write_back();
+  return scope.workspace_bytes();
 }
 
-void forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale, int64_t left,
-             int64_t right, bool bottom_right) {
-  launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right)}, nullptr);
+int64_t forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale, int64_t left,
+                int64_t right, bool bottom_right, OptionalTensor workspace) {
+  return launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right), workspace}, nullptr);
 }
 
-void varied_forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
-                    int64_t left, int64_t right, bool bottom_right, OptionalTensor mask, OptionalTensor slopes,
-                    OptionalTensor sinks, OptionalTensor rng_state, OptionalTensor query_offsets,
-                    OptionalTensor key_offsets, double dropout_p, double softcap) {
-  const VariedArguments varied{mask, slopes, sinks, rng_state, query_offsets, key_offsets, dropout_p, softcap};
-  launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right)}, &varied);
+int64_t varied_forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
+                       int64_t left, int64_t right, bool bottom_right, OptionalTensor mask, OptionalTensor slopes,
+                       OptionalTensor sinks, OptionalTensor rng_state, OptionalTensor query_offsets,
+                       OptionalTensor key_offsets, OptionalTensor mailbox, double dropout_p, double softcap,
+                       OptionalTensor workspace) {
+  const VariedArguments varied{mask, slopes, sinks, rng_state, query_offsets, key_offsets, mailbox, dropout_p, softcap};
+  return launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right), workspace}, &varied);
 }
 
 struct BackwardCall {
@@ -73,10 +77,11 @@ struct BackwardCall {
   double scale;
   Window window;
   bool deterministic;
+  const OptionalTensor& workspace;
 };
 
-void launch(const BackwardCall& call, const VariedArguments* varied, const OptionalTensor& deltas,
-            const OptionalTensor& grad_mask) {
+int64_t launch(const BackwardCall& call, const VariedArguments* varied, const OptionalTensor& deltas,
+               const OptionalTensor& grad_mask) {
   expect_built(built::kBackward, true, "backward");
   const Dimensions dims = Dimensions::of(call.query, call.value);
   dims.expect_forward(call.query, call.key, call.value, call.out);
@@ -96,11 +101,12 @@ void launch(const BackwardCall& call, const VariedArguments* varied, const Optio
                     "attnmux: grad_mask needs deltas, and a float mask of its own dtype");
   }
 
-  CallScope scope(call.query);
-  const Operand q = Operand::input(call.query), k = Operand::input(call.key), v = Operand::input(call.value);
-  const Operand o = Operand::input(call.out), d_o = Operand::input(call.grad_out);
-  const Operand dq = Operand::output(call.grad_query), dk = Operand::output(call.grad_key);
-  const Operand dv = Operand::output(call.grad_value);
+  const CallScope scope(call.query, call.workspace);
+  const Operand q = Operand::input(call.query, scope), k = Operand::input(call.key, scope),
+                v = Operand::input(call.value, scope);
+  const Operand o = Operand::input(call.out, scope), d_o = Operand::input(call.grad_out, scope);
+  const Operand dq = Operand::output(call.grad_query, scope), dk = Operand::output(call.grad_key, scope);
+  const Operand dv = Operand::output(call.grad_value, scope);
   forward.element = dims.element();
   forward.query = q.view(), forward.key = k.view(), forward.value = v.view(), forward.out = o.view();
   forward.band = Band::of(dims.queries, dims.keys, call.window);
@@ -110,26 +116,28 @@ void launch(const BackwardCall& call, const VariedArguments* varied, const Optio
   params.deterministic = call.deterministic;
   run_backward(params, scope.launch());
   for (const Operand* gradient : {&dq, &dk, &dv}) gradient->write_back();
+  return scope.workspace_bytes();
 }
 
-void backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats,
-              OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value, double scale,
-              int64_t left, int64_t right, bool bottom_right, bool deterministic) {
-  launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
-          read_window(left, right, bottom_right), deterministic},
-         nullptr, std::nullopt, std::nullopt);
+int64_t backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats,
+                 OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value, double scale,
+                 int64_t left, int64_t right, bool bottom_right, bool deterministic, OptionalTensor workspace) {
+  return launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
+                 read_window(left, right, bottom_right), deterministic, workspace},
+                nullptr, std::nullopt, std::nullopt);
 }
 
-void varied_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats,
-                     OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value, double scale,
-                     int64_t left, int64_t right, bool bottom_right, bool deterministic, OptionalTensor mask,
-                     OptionalTensor slopes, OptionalTensor sinks, OptionalTensor rng_state,
-                     OptionalTensor query_offsets, OptionalTensor key_offsets, double dropout_p, double softcap,
-                     OptionalTensor deltas, OptionalTensor grad_mask) {
-  const VariedArguments varied{mask, slopes, sinks, rng_state, query_offsets, key_offsets, dropout_p, softcap};
-  launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
-          read_window(left, right, bottom_right), deterministic},
-         &varied, deltas, grad_mask);
+int64_t varied_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats,
+                        OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value, double scale,
+                        int64_t left, int64_t right, bool bottom_right, bool deterministic, OptionalTensor mask,
+                        OptionalTensor slopes, OptionalTensor sinks, OptionalTensor rng_state,
+                        OptionalTensor query_offsets, OptionalTensor key_offsets, OptionalTensor mailbox,
+                        double dropout_p, double softcap, OptionalTensor deltas, OptionalTensor grad_mask,
+                        OptionalTensor workspace) {
+  const VariedArguments varied{mask, slopes, sinks, rng_state, query_offsets, key_offsets, mailbox, dropout_p, softcap};
+  return launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
+                 read_window(left, right, bottom_right), deterministic, workspace},
+                &varied, deltas, grad_mask);
 }
 
 }  // namespace
@@ -143,14 +151,14 @@ void varied_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Te
   "bool bottom_right, bool deterministic"
 #define ATTNMUX_VARIED_ARGUMENTS                                                                                   \
   ", Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, Tensor? key_offsets, " \
-  "float dropout_p, float softcap"
+  "Tensor? mailbox, float dropout_p, float softcap"
 
 ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
-  library.def("forward(" ATTNMUX_FORWARD_ARGUMENTS ") -> ()");
-  library.def("varied_forward(" ATTNMUX_FORWARD_ARGUMENTS ATTNMUX_VARIED_ARGUMENTS ") -> ()");
-  library.def("backward(" ATTNMUX_BACKWARD_ARGUMENTS ") -> ()");
+  library.def("forward(" ATTNMUX_FORWARD_ARGUMENTS ATTNMUX_WORKSPACE);
+  library.def("varied_forward(" ATTNMUX_FORWARD_ARGUMENTS ATTNMUX_VARIED_ARGUMENTS ATTNMUX_WORKSPACE);
+  library.def("backward(" ATTNMUX_BACKWARD_ARGUMENTS ATTNMUX_WORKSPACE);
   library.def("varied_backward(" ATTNMUX_BACKWARD_ARGUMENTS ATTNMUX_VARIED_ARGUMENTS
-              ", Tensor(d!)? deltas, Tensor(e!)? grad_mask) -> ()");
+              ", Tensor(d!)? deltas, Tensor(e!)? grad_mask" ATTNMUX_WORKSPACE);
 }
 
 ATTNMUX_FRAGMENT_IMPL(ATTNMUX_OPS, CUDA, library) {

@@ -18,7 +18,8 @@ const Value* read_vector(const char* name, const Tensor& tensor, int64_t size, S
   return static_cast<const Value*>(tensor.data_ptr());
 }
 
-Packing read_packing(const Dimensions& dims, const Window& window, const Tensor& queries, const Tensor& keys) {
+Packing read_packing(const Dimensions& dims, const Window& window, const VariedArguments& arguments) {
+  const Tensor &queries = *arguments.query_offsets, &keys = *arguments.key_offsets;
   const int64_t count = queries.numel();
   STD_TORCH_CHECK(dims.batch == 1 && count > 0, "attnmux: packed sequences need a batch of one, and offsets");
   const int64_t most_tiles = ceil_div<int64_t>(std::max(dims.queries, dims.keys), 16) + count + 4;
@@ -26,7 +27,11 @@ Packing read_packing(const Dimensions& dims, const Window& window, const Tensor&
   const bool is_int64 = queries.scalar_type() == ScalarType::Long;
   const ScalarType dtype = is_int64 ? ScalarType::Long : ScalarType::Int;
   return {read_vector<void>("cu_seqlens_q", queries, count, dtype, dims.device),
-          read_vector<void>("cu_seqlens_k", keys, count, dtype, dims.device), is_int64, int(count - 1), window};
+          read_vector<void>("cu_seqlens_k", keys, count, dtype, dims.device),
+          is_int64,
+          int(count - 1),
+          window,
+          read_mailbox(*arguments.mailbox)};
 }
 
 AlibiSlopes read_slopes(const Dimensions& dims, const Tensor& slopes, int64_t batch) {
@@ -68,8 +73,9 @@ Variations read_variations(const Dimensions& dims, const Window& window, const V
   Variations variations{};
   int64_t batch = dims.batch;
   if (arguments.query_offsets) {
-    STD_TORCH_CHECK(arguments.key_offsets && !arguments.mask, "attnmux: packed sequences need two offsets and no mask");
-    variations.packing = read_packing(dims, window, *arguments.query_offsets, *arguments.key_offsets);
+    STD_TORCH_CHECK(arguments.key_offsets && arguments.mailbox && !arguments.mask,
+                    "attnmux: packed sequences need two offsets, a mailbox and no mask");
+    variations.packing = read_packing(dims, window, arguments);
     batch = variations.packing.sequences;
   }
   if (arguments.mask) variations.mask = read_mask(dims, *arguments.mask);

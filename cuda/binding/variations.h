@@ -5,10 +5,8 @@
 
 namespace attnmux::binding {
 
-using OptionalTensor = std::optional<Tensor>;
-
 struct VariedArguments {
-  const OptionalTensor &mask, &slopes, &sinks, &rng_state, &query_offsets, &key_offsets;
+  const OptionalTensor &mask, &slopes, &sinks, &rng_state, &query_offsets, &key_offsets, &mailbox;
   double dropout_p, softcap;
 };
 

@@ -12,33 +12,37 @@ template <int kQueries, int kHeadDim>
 struct BackwardWorkspace {
   static constexpr int kSumsPerBlock = kQueries * kHeadDim;
 
-  float* grad_query_sums;  // kSumsPerBlock for each block, in whatever order the main kernel likes
+  float* grad_query_sums;  // kSumsPerBlock for each summed block, in whatever order the main kernel likes
   QueryBlock<kQueries>* blocks;
   float* offsets;      // kQueries for each block
   unsigned* counters;  // zero when the main kernel starts
   int64_t counter_count;
   int blocks_per_head, block_count;
+  int summed_blocks;  // the first ones; the others, of short packed sequences, meet one tile of keys at most
 
-  // A block's index is `Sequence::first_block + head * blocks_per_head + block`.
-  static BackwardWorkspace sized_for(const ForwardParams& params) {
+  // For a block's index, see `Sequence::block_index`.
+  static BackwardWorkspace sized_for(const ForwardParams& params, int tile_keys) {
     const TensorView& query = params.query;
-    const bool is_packed = params.variations.is_packed();
     BackwardWorkspace self{};
-    self.blocks_per_head = is_packed ? most_packed_tiles(params.variations.packing, query.length, kQueries)
-                                     : ceil_div(query.length, kQueries);
-    self.block_count = (is_packed ? 1 : query.batch) * query.heads * self.blocks_per_head;
+    if (const Packing& packing = params.variations.packing; params.variations.is_packed()) {
+      self.blocks_per_head = most_packed_tiles(packing, query.length, kQueries);
+      self.block_count = query.heads * self.blocks_per_head;
+      self.summed_blocks =
+          query.heads * leading_packed_tiles(packing, query.length, kQueries, params.key.length, tile_keys);
+    } else {
+      self.blocks_per_head = ceil_div(query.length, kQueries);
+      self.block_count = self.summed_blocks = query.batch * query.heads * self.blocks_per_head;
+    }
     return self;
   }
 
   BackwardWorkspace allocated(int64_t counter_count, const Launch& launch) const {
     BackwardWorkspace self = *this;
     self.counter_count = counter_count;
-    const size_t count = self.block_count;
-    const size_t block_bytes = (kSumsPerBlock + kQueries) * sizeof(float) + sizeof(QueryBlock<kQueries>);
-    self.grad_query_sums = static_cast<float*>(launch.allocate(count * block_bytes + counter_count * sizeof(unsigned)));
-    self.blocks = reinterpret_cast<QueryBlock<kQueries>*>(self.grad_query_sums + count * kSumsPerBlock);
-    self.offsets = reinterpret_cast<float*>(self.blocks + count);
-    self.counters = reinterpret_cast<unsigned*>(self.offsets + count * kQueries);
+    self.grad_query_sums = static_cast<float*>(launch.allocate(sizeof(float) * summed_blocks * kSumsPerBlock));
+    self.blocks = static_cast<QueryBlock<kQueries>*>(launch.allocate(sizeof(QueryBlock<kQueries>) * block_count));
+    self.offsets = static_cast<float*>(launch.allocate(sizeof(float) * block_count * kQueries));
+    self.counters = static_cast<unsigned*>(launch.allocate(sizeof(unsigned) * counter_count));
     return self;
   }
 
@@ -91,8 +95,7 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
     const PackedTiles::Slot& slot = args.packed_blocks.slot(blockIdx.x);
     const auto [head, block] = args.packed_blocks.position(slot, blockIdx.x);
     sequence = slot.sequence;
-    place = {sequence.query_batch, head, block * kQueries,
-             sequence.first_block + head * workspace.blocks_per_head + block};
+    place = {sequence.query_batch, head, block * kQueries, sequence.block_index(head, block, kQueries)};
   }
   const int row = threadIdx.x / kLanes, lane = threadIdx.x % kLanes, query = place.first_query + row;
   const bool is_real = query < sequence.band.queries;
@@ -118,7 +121,7 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
       args.table.lists == nullptr
           ? key_tiles.size()
           : *args.table.count_at_queries(place.batch, unsigned(place.head) / args.group, place.first_query / kQueries);
-  if (args.clears_sums) {
+  if (args.clears_sums && place.index < workspace.summed_blocks) {
     float4* sums = reinterpret_cast<float4*>(workspace.grad_query_sums + int64_t(place.index) * kQueries * kHeadDim);
 #pragma unroll
     for (int i = 0; i < kHeadDim / 4 / kLanes; ++i) sums[i * kThreads + threadIdx.x] = make_float4(0.f, 0.f, 0.f, 0.f);
@@ -138,7 +141,7 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
   const bool is_unfolded = __syncthreads_or(args.is_unfolded || is_huge);
   QueryBlock<kQueries>& block = workspace.blocks[place.index];
   if (lane == 0) {
-    const QueryTerms terms = QueryTerms::of(stats, row_sum, grad_lse, is_unfolded);
+    const QueryTerms terms = QueryTerms::of(stats, row_sum, grad_lse, is_huge);
     block.exponent_bias[row] = terms.exponent_bias;
     block.delta[row] = terms.delta;
     if (args.deltas != nullptr && is_real) args.deltas[flat_query] = terms.delta;

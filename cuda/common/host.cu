@@ -19,4 +19,16 @@ const DeviceFacts& device_facts(int device) {
   return facts[device];
 }
 
+void* allocate_zeros(size_t bytes, const Launch& launch) {
+  void* memory = launch.allocate(bytes);
+  if (!launch.is_rehearsal())
+    check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(launch.stream)), "clearing scratch memory");
+  return memory;
+}
+
+unsigned* zeroed_counters(size_t count, const Launch& launch) {
+  unsigned* counters = arch::lasting_counters(count, launch);
+  return counters != nullptr ? counters : static_cast<unsigned*>(allocate_zeros(count * sizeof(unsigned), launch));
+}
+
 }  // namespace attnmux

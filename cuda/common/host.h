@@ -24,6 +24,11 @@ struct DeviceFacts {
 };
 const DeviceFacts& device_facts(int device);
 
+void* allocate_zeros(size_t bytes, const Launch& launch);
+
+// Counters that are zero when the next kernel on the stream starts. That kernel must leave them at zero.
+unsigned* zeroed_counters(size_t count, const Launch& launch);
+
 struct LaunchShape {
   int blocks, threads;
   size_t shared_bytes = 0;
@@ -33,11 +38,14 @@ struct LaunchShape {
 
 namespace arch {
 DeviceFacts describe_device(int device);
+// `zeroed_counters` that outlive the call, and so need no clearing. Null if there are none to be had.
+unsigned* lasting_counters(size_t count, const Launch& launch);
 void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments);
 }  // namespace arch
 
 template <auto kKernel, typename... Arguments>
 void launch_kernel(const LaunchShape& shape, const Launch& launch, const Arguments&... arguments) {
+  if (launch.is_rehearsal()) return;
   const void* kernel = reinterpret_cast<const void*>(kKernel);
   static std::atomic<bool> is_configured[kMostDevices];
   if (shape.shared_bytes > 0 && !is_configured[launch.device]) {

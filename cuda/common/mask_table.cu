@@ -2,19 +2,24 @@
 // For backward a second kernel lists them by tile of keys instead.
 //
 // A float mask's lowest finite value usually means "hidden", and is taken so in a row that also holds a visible zero.
-// Any other such row keeps its meaning, the mean of the values, because its whole strip counts as biased.
+// Any other such row keeps its meaning, the mean of the values, because its whole strip counts as biased. So does every
+// such row in fp16, unless the scores are known to be too small to make up for -65504.
+//
+// A mask that is broadcast along the queries or keys can have far more tiles than entries. Then it gets no lists.
 #include "common/mask_table.h"
 
 #include <bit>
 
 #include "common/host.h"
 #include "common/mask_values.cuh"
+#include "common/score_bound.cuh"
 
 namespace attnmux {
 namespace {
 
 constexpr int kMostThreads = 1024, kListThreads = 64;  // the second is at least one warp
 constexpr int kRowsTogether = 8;  // neighbouring threads take these, so that their words fill a 32-byte sector
+constexpr int64_t kAffordableBytes = 16 << 20;  // of lists, however small the inputs
 
 // Threads only ever store 1 in the flags, so they need no atomics.
 struct alignas(8) Cell {
@@ -29,11 +34,12 @@ struct alignas(8) Cell {
 struct Survey {
   MaskView mask;
   MaskTable table;
-  Cell* cells;  // (planes, query tiles, key tiles)
+  Cell* cells;  // (planes, query tiles, key tiles); null with no lists
   Band band;
   int tile_queries, tile_keys;
   int members;  // heads that share a plane of the table, and each have bits of their own
   bool is_backward;
+  ScoreBound bound;  // for an fp16 mask
 };
 
 // 32 entries of a row, as bits.
@@ -118,13 +124,16 @@ __global__ void __launch_bounds__(kMostThreads) survey_mask_kernel(const Survey 
   const Range keys{tiles.begin * survey.tile_keys, smaller(tiles.end * survey.tile_keys, band.keys)};
   const Range words = keys.blocks(32);
   Cell* cells = survey.cells + int64_t(blockIdx.x) * table.key_tiles;
-  for (int tile = tiles.begin + thread; tile < tiles.end; tile += threads) cells[tile] = {};
+  const bool has_lists = table.lists != nullptr;
+  for (int tile = tiles.begin + thread; has_lists && tile < tiles.end; tile += threads) cells[tile] = {};
 
   int columns = 1;  // of threads, side by side along the words
   while (columns < words.size() && columns * kRowsTogether < threads) columns *= 2;
   const int column = thread / kRowsTogether % columns, row_step = threads / columns;
   const int first_row = thread / kRowsTogether / columns * kRowsTogether + thread % kRowsTogether;
-  bool is_biased = false;
+  bool is_biased = false, is_lowest_hidden = true;
+  // A margin of 2^-1000 below the zero's weight, and for the rounding of the bound.
+  if constexpr (std::is_same_v<Type, Float16>) is_lowest_hidden = 2.f * survey.bound.value() < 64000.f;
   for (int head = table_head * survey.members; head < (table_head + 1) * survey.members; ++head) {
     for (int row = thread; row < rows; row += threads) row_has_lowest[row] = row_has_zero[row] = 0;
     __syncthreads();
@@ -147,7 +156,7 @@ __global__ void __launch_bounds__(kMostThreads) survey_mask_kernel(const Survey 
           if (word.lowest) row_has_lowest[row] = 1;
         }
       }
-      for (int key = first_key; key < first_key + 32; key += 16) {
+      for (int key = first_key; has_lists && key < first_key + 32; key += 16) {
         const uint32_t half = bits_within({larger(key, keys.begin), smaller(key + 16, keys.end)}, first_key);
         Cell& cell = cells[key / survey.tile_keys];
         if (kept & half) cell.keeps = 1;
@@ -156,10 +165,11 @@ __global__ void __launch_bounds__(kMostThreads) survey_mask_kernel(const Survey 
       }
     }
     __syncthreads();
-    for (int row = thread; row < rows; row += threads) is_biased |= row_has_lowest[row] && !row_has_zero[row];
+    for (int row = thread; row < rows; row += threads)
+      is_biased |= row_has_lowest[row] && !(row_has_zero[row] && is_lowest_hidden);
   }
   is_biased = __syncthreads_or(is_biased);
-  if (thread >= arch::kWarpSize) return;
+  if (!has_lists || thread >= arch::kWarpSize) return;
 
   MaskTile* list = table.list_at_queries(batch, table_head, query_tile);
   const int count = number_tiles(
@@ -212,16 +222,18 @@ Survey allocate_survey(const ForwardParams& params, int tile_queries, int tile_k
                 mask.key_stride ? rows : 0, mask.query_stride ? 1 : 0};
   const size_t planes = size_t(table.batches) * table.heads, cells = planes * table.query_tiles * table.key_tiles;
   const size_t words = head_words * table.batches * heads, counts = planes * (table.query_tiles + table.key_tiles);
-  table.lists = static_cast<MaskTile*>(
-      launch.allocate(cells * (sizeof(MaskTile) + sizeof(Cell)) + (words + counts) * sizeof(uint32_t)));
-  survey.cells = reinterpret_cast<Cell*>(table.lists + cells);
-  table.bits.words = reinterpret_cast<uint32_t*>(survey.cells + cells);
-  table.counts = reinterpret_cast<int*>(table.bits.words + words);
-  // Padding rows share their warp's decision to rescale, so stray bits there would change how real rows round.
-  if (!is_backward && mask.query_stride && params.band.queries % tile_queries != 0) {
-    check(cudaMemsetAsync(table.bits.words, 0xff, words * sizeof(uint32_t), static_cast<cudaStream_t>(launch.stream)),
-          "clearing a mask's bits");
+  const TensorView& query = params.query;
+  const int64_t query_bytes = int64_t(query.batch) * query.heads * query.length * query.width * sizeof(uint16_t);
+  const int64_t list_bytes = cells * (sizeof(MaskTile) + sizeof(Cell));
+  if ((mask.query_stride && mask.key_stride) || list_bytes <= std::max(query_bytes, kAffordableBytes)) {
+    table.lists = static_cast<MaskTile*>(launch.allocate(cells * sizeof(MaskTile)));
+    survey.cells = static_cast<Cell*>(launch.allocate(cells * sizeof(Cell)));
+    table.counts = static_cast<int*>(launch.allocate(counts * sizeof(int)));
+  } else {
+    table.unlisted = mask.is_float() ? Cover::Biased : Cover::Bits;
   }
+  if (table.unlisted != Cover::Biased)
+    table.bits.words = static_cast<uint32_t*>(launch.allocate(words * sizeof(uint32_t)));
   return survey;
 }
 
@@ -234,7 +246,8 @@ MaskTable build_table(const ForwardParams& params, int tile_queries, int tile_ke
                       const Launch& launch) {
   const MaskView& mask = params.variations.mask;
   if (mask.data == nullptr) return {};
-  const Survey survey = allocate_survey(params, tile_queries, tile_keys, is_backward, launch);
+  Survey survey = allocate_survey(params, tile_queries, tile_keys, is_backward, launch);
+  if (survey.table.unlisted == Cover::Biased) return survey.table;
   const int planes = survey.table.batches * survey.table.heads;
   const int64_t rows = mask.query_stride ? smaller(tile_queries, params.band.queries) : 1;
   const uint64_t strip_words = std::max<int64_t>(rows, kRowsTogether) * ceil_div(params.band.keys, 32);
@@ -247,9 +260,11 @@ MaskTable build_table(const ForwardParams& params, int tile_queries, int tile_ke
   } else if (params.element == ElementType::BFloat16) {
     launch_survey<BFloat16, built::kBias>(shape, launch, survey);
   } else {
+    survey.bound = bound_scores<Float16>(params, launch);
     launch_survey<Float16, built::kBias && built::kFp16>(shape, launch, survey);
   }
-  if (is_backward) launch_kernel<list_by_keys_kernel>({planes * survey.table.key_tiles, kListThreads}, launch, survey);
+  if (is_backward && survey.table.lists != nullptr)
+    launch_kernel<list_by_keys_kernel>({planes * survey.table.key_tiles, kListThreads}, launch, survey);
   return survey.table;
 }
 

@@ -34,8 +34,9 @@ struct alignas(16) MaskTile {
 // queries. Backward's are tiles of keys, and count KV heads: there a cover holds for every head of the GQA group.
 struct MaskTable {
   MaskBits bits;
-  MaskTile* lists;  // null when there is no mask
-  int* counts;      // of each tile of queries, then for backward of each tile of keys
+  MaskTile* lists;                // null when there is no mask, or they would outgrow the inputs
+  Cover unlisted = Cover::Whole;  // with no lists, the cover of every tile in the band
+  int* counts;                    // of each tile of queries, then for backward of each tile of keys
   int query_tiles, key_tiles;
   int batches, heads;  // 1 where the mask is broadcast
 

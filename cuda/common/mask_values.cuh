@@ -1,7 +1,7 @@
 // The types that an attn_mask may hold: bool, float, BFloat16 and Float16.
 #pragma once
 
-#include "arch/intrinsics.cuh"
+#include "common/output_range.cuh"
 
 namespace attnmux {
 
@@ -11,7 +11,7 @@ using Stored = std::conditional_t<std::is_same_v<Type, bool>, uint8_t,
 
 // `finfo.min`. bf16's serves fp32 too, since a mask is often made in one and widened to the other.
 template <typename Type>
-constexpr float kLowestMaskValue = std::is_same_v<Type, Float16> ? -65504.f : -0x1.fep127f;
+constexpr float kLowestMaskValue = -kLargestFinite<Type>;
 
 template <typename Type>
 __device__ __forceinline__ float widen(Stored<Type> value) {

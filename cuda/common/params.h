@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 
 #include "common/variations.h"
 
@@ -49,11 +48,28 @@ struct BackwardParams {
   bool deterministic;
 };
 
+// The scratch memory of one call: a buffer from Python, where running out of memory is torch's own error. If it is too
+// short, the rest of the call is a rehearsal, which launches nothing and only adds up what it would take.
+struct Workspace {
+  static constexpr size_t kAlignment = 256;
+
+  uintptr_t address = kAlignment;  // never null, since kernel arguments use null for what is absent
+  size_t size = 0, taken = 0;
+};
+
 struct Launch {
   int device;
   void* stream;
-  // Uninitialised device memory, aligned to 256 bytes, for the work that this call puts on the stream.
-  std::function<void*(size_t bytes)> allocate;
+  Workspace* workspace;
+
+  // Uninitialised device memory for the work that this call puts on the stream.
+  void* allocate(size_t bytes) const {
+    const size_t offset = ceil_div(workspace->taken, Workspace::kAlignment) * Workspace::kAlignment;
+    workspace->taken = offset + bytes;
+    return reinterpret_cast<void*>(workspace->address + offset);
+  }
+
+  bool is_rehearsal() const { return workspace->taken > workspace->size; }
 };
 
 // Each native library defines these two. They throw on failure.

@@ -30,6 +30,11 @@ struct Sequence {
     return {batch, batch, batch, batch * blocks_per_batch, band};
   }
 
+  // One of its blocks of queries, in backward's workspace.
+  ATTNMUX_INLINE int block_index(int head, int block, unsigned block_queries) const {
+    return first_block + head * int(ceil_div<unsigned>(band.queries, block_queries)) + block;
+  }
+
   // The row of its first query, or key, in a view.
   ATTNMUX_INLINE int query_row(const TensorView& view) const { return view.length - band.queries; }
   ATTNMUX_INLINE int key_row(const TensorView& view) const { return view.length - band.keys; }
@@ -47,7 +52,14 @@ constexpr int kOutsideSequences = 4;
 
 // An upper bound on the tiles of `size` positions in all the sequences.
 inline int most_packed_tiles(const Packing& packing, int tokens, int size) {
-  return tokens / size + packing.sequences + kOutsideSequences;
+  return tokens / size + smaller(packing.sequences + kOutsideSequences, tokens);
+}
+
+// Sequences are sorted by their length along the other axis, to within a quarter. So this many tiles, counted from the
+// first, include those of every sequence that has more than `threshold` of the `other_tokens`. What only such
+// sequences need then takes memory by the token, however many short ones there are.
+inline int leading_packed_tiles(const Packing& packing, int tokens, int size, int other_tokens, int threshold) {
+  return smaller(most_packed_tiles(packing, tokens, size), tokens / size + other_tokens / larger(threshold / 4 * 3, 1));
 }
 
 // Hands out the tiles of packed sequences: sequence after sequence from the longest down, each in a TileOrder.
@@ -72,20 +84,20 @@ struct PackedTiles {
 };
 
 struct Tiling {
-  bool is_of_keys;
   int size, heads;
   int workers;
   int group_size = 1;  // see TileOrder
   int parts = 1;       // ranks for each tile
 };
 
-// Each puts one small kernel on the stream. Offsets are clamped to the tensors, and to those before them.
+// Each puts one small kernel on the stream, and takes `params` from `by_sequence`. A sequence gets tiles if its offsets
+// are within the tensors and not below earlier ones. If not, that is reported, and its rows are filled with NaN.
 PackedTiles plan_packed_tiles(const ForwardParams& params, const Tiling& tiling, const Launch& launch);
 
 struct PackedBackward {
   PackedTiles key_tiles, query_blocks;
 };
-PackedBackward plan_packed_backward(const ForwardParams& params, const Tiling& key_tiling, int block_queries,
+PackedBackward plan_packed_backward(const BackwardParams& params, const Tiling& key_tiling, int block_queries,
                                     const Launch& launch);
 
 // The band of a typical sequence, for the host's heuristics.

@@ -5,7 +5,7 @@
 
 #include "arch/intrinsics.cuh"
 #include "common/mask.cuh"
-#include "common/params.h"
+#include "common/output_range.cuh"
 
 namespace attnmux {
 
@@ -20,13 +20,13 @@ constexpr float kLargestFoldedOffset = 1024.f;
 // infinite, so one that is negative, zero or extreme is applied early, before the mask.
 struct ScoreScale {
   bool is_early;
-  float early, folded, folded_log2;
+  float early, folded, folded_log2, inverse_folded;
 
   static ScoreScale of(float scale) {
-    if (scale > 0x1p-60f && scale < 0x1p60f) return {false, 1.f, scale, scale * kLog2E};
+    if (scale > 0x1p-60f && scale < 0x1p60f) return {false, 1.f, scale, scale * kLog2E, 1.f / scale};
     return applied_early(scale);
   }
-  static ScoreScale applied_early(float scale) { return {true, scale, 1.f, kLog2E}; }
+  static ScoreScale applied_early(float scale) { return {true, scale, 1.f, kLog2E, 1.f}; }
 };
 
 // Leaves scores that `ScoreScale::folded` turns into the final ones.
@@ -42,10 +42,19 @@ __device__ __forceinline__ void prepare_scores(float (&scores)[Map::kValues], co
 }
 
 // Weights are taken relative to a reference score for each query. The reference follows the running maximum only when
-// some query of the warp outgrows it by more than 2^kSlack, which spares most blocks the rescaling of the output.
-template <typename Map, int kSlack>
+// that outgrows it by 2^kSlack, which spares most blocks the rescaling of the output (FlashAttention-4's lazy rescale).
+//
+// A warp votes on which code to run, but whether a query's reference moves depends on that query alone, and every path
+// gives the same bits for one that stays. So no row's result depends on another's.
+template <typename Element, typename Map>
 class OnlineSoftmax {
   static constexpr int kQueries = Map::kQueries;
+  static constexpr int kSlack = 13, kShift = kHeadroom<Element>;
+  static constexpr float kUnshift = 1 << kShift;
+  // Of a lane's weights: those of one block in fp16, which no weight then overflows, and with a shift those of all
+  // blocks. A row's sum, over four lanes and a last block of 128 keys, then stays below 1.
+  static constexpr float kLargestSum = (1 << kSlack) / kUnshift;
+  static_assert(kShift == 0 || (4 + 128) << kSlack < 0.8f * kUnshift);
 
  public:
   __device__ __forceinline__ void reset() {
@@ -71,8 +80,9 @@ class OnlineSoftmax {
     bool is_unusual = false;
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
-      offset[q] = reference_[q] * scale.folded_log2;
-      is_unusual |= largest[q] * scale.folded_log2 > offset[q] + kSlack || fabsf(offset[q]) > kLargestFoldedOffset;
+      offset[q] = offset_of(q, scale);
+      is_unusual |= (fmaf(largest[q], scale.folded_log2, -offset[q]) > kSlack - kShift) | is_huge(offset[q]) |
+                    (kShift > 0 && sum_[q] > kLargestSum);
     }
     has_moved_ = arch::any_lane(is_unusual);
     is_calm_ = !has_moved_ || is_fresh_;
@@ -95,18 +105,14 @@ class OnlineSoftmax {
   // A short cut for any block but the first: it bets that the references hold, looks for no maximum, and checks the
   // sums afterwards. If it returns false, nothing has changed and the block must go through `exponentiate`.
   // `when_rounded` may change the pairs.
-  template <typename Element, typename Action>
+  template <typename Action>
   __device__ __forceinline__ bool try_to_weigh(const float (&scores)[Map::kValues], uint32_t (&pairs)[Map::kValues / 2],
                                                const ScoreScale& scale, Action when_rounded) {
-    // Only a weight above 2^kSlack can push a sum past this, and none below it overflows fp16.
-    constexpr float kLargestSum = Map::kValues / kQueries << kSlack;
-    static_assert(kLargestSum <= 32768.f);
     if (!is_calm_) return false;
     float weights[Map::kValues], block_sum[kQueries];
 #pragma unroll
     for (int i = 0; i < Map::kValues; ++i) {
-      const float offset = reference_[Map::query_slot(i)] * scale.folded_log2;
-      weights[i] = arch::exp2(fmaf(scores[i], scale.folded_log2, -offset));
+      weights[i] = arch::exp2(fmaf(scores[i], scale.folded_log2, -offset_of(Map::query_slot(i), scale)));
     }
     reduce(weights, block_sum, [](float a, float b) { return a + b; });
 #pragma unroll
@@ -115,7 +121,8 @@ class OnlineSoftmax {
     arch::pin(pairs);
     bool has_outgrown = false;
 #pragma unroll
-    for (int q = 0; q < kQueries; ++q) has_outgrown |= block_sum[q] > kLargestSum;
+    for (int q = 0; q < kQueries; ++q)
+      has_outgrown |= (kShift > 0 ? sum_[q] + block_sum[q] : block_sum[q]) > kLargestSum;
     if (arch::any_lane(has_outgrown)) return false;
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) sum_[q] += block_sum[q];
@@ -132,13 +139,15 @@ class OnlineSoftmax {
     for (int i = 0; i < OutMap::kValues; ++i) out[i] *= factor_[OutMap::query_slot(i)];
   }
 
-  // Gives each query's normaliser, and writes its statistics if `head_stats` (the head's first query's) is not null.
-  // `sink` points at one more logit, if there is one.
-  __device__ __forceinline__ void finish(float (&normaliser)[kQueries], const ScoreScale& scale, RowStats* head_stats,
-                                         int first_query, int queries, const float* sink = nullptr) const {
+  // Readies the output for its product with `normaliser`, which counts `keep_scale`. Writes each query's statistics if
+  // `head_stats` (the head's first query's) is not null. `sink` points at one more logit, if there is one.
+  template <typename OutMap>
+  __device__ __forceinline__ void finish(float (&out)[OutMap::kValues], float (&normaliser)[kQueries],
+                                         const ScoreScale& scale, float keep_scale, RowStats* head_stats,
+                                         int first_query, int queries, const float* sink) const {
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
-      float sum = Map::sum_over_keys(sum_[q]), offset = __fmul_rn(reference_[q], scale.folded), share = 1.f;
+      float sum = Map::sum_over_keys(sum_[q]) * kUnshift, offset = __fmul_rn(reference_[q], scale.folded), share = 1.f;
       if (sink != nullptr && *sink != -INFINITY) {
         const float peak = sum == 0.f ? *sink : fmaxf(offset, *sink);
         share = sum == 0.f ? 0.f : arch::exp2((offset - peak) * kLog2E);
@@ -146,15 +155,47 @@ class OnlineSoftmax {
         offset = peak;
       }
       const bool is_empty = sum == 0.f;
-      normaliser[q] = is_empty ? 0.f : share * arch::reciprocal(sum);
+      normaliser[q] = is_empty ? 0.f : share * arch::reciprocal(sum) * (kUnshift * keep_scale);
       const int query = first_query + Map::lane_query() + Map::query_offset(q);
       if (head_stats != nullptr && Map::lane_key() == 0 && query < queries) {
         head_stats[query] = {is_empty ? 0.f : offset, arch::log2(sum) * kLn2};
       }
     }
+    remove_overshoot<OutMap>(out, normaliser);
   }
 
  private:
+  static __device__ __forceinline__ bool is_huge(float offset) { return fabsf(offset) > kLargestFoldedOffset; }
+
+  __device__ __forceinline__ float offset_of(int q, const ScoreScale& scale) const {
+    return __fmul_rn(reference_[q], scale.folded_log2) + kShift;  // an FMA would cost a register
+  }
+
+  // The reference that this lane asks for. The margin makes sure that the cheaper checks have noticed a new one.
+  __device__ __forceinline__ float wanted_reference(int q, float largest, const ScoreScale& scale) const {
+    const bool is_sum_full = kShift > 0 && sum_[q] > kLargestSum;
+    const float raised = fmaf(is_sum_full ? kSlack * kLn2 : 0.f, scale.inverse_folded, reference_[q]);
+    return (largest - reference_[q]) * scale.folded_log2 > kSlack + 0.125f ? largest : raised;
+  }
+
+  template <typename OutMap>
+  static __device__ __forceinline__ void remove_overshoot(float (&out)[OutMap::kValues],
+                                                          const float (&normaliser)[kQueries]) {
+    float magnitude[kQueries][2] = {};  // a sum is cheaper than a maximum, and errs only toward the slow path
+#pragma unroll
+    for (int i = 0; i < OutMap::kValues; ++i) magnitude[OutMap::query_slot(i)][i % 2] += fabsf(out[i]);
+    bool is_near = false;
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q)
+      is_near |= (magnitude[q][0] + magnitude[q][1]) * normaliser[q] > kLargestFinite<Element>;
+    if (!arch::any_lane(is_near)) return;
+#pragma unroll
+    for (int i = 0; i < OutMap::kValues; ++i) {
+      const float limit = kLargestFinite<Element> * arch::reciprocal(normaliser[OutMap::query_slot(i)]);
+      out[i] = without_overshoot(out[i], limit);
+    }
+  }
+
   // Combines this lane's values for each query, in two chains so that neither waits on the other's latency.
   template <typename Combine>
   static __device__ __forceinline__ void reduce(const float (&values)[Map::kValues], float (&result)[kQueries],
@@ -172,22 +213,25 @@ class OnlineSoftmax {
 
   __device__ __forceinline__ void move_reference(float (&scores)[Map::kValues], const float (&largest)[kQueries],
                                                  float (&offset)[kQueries], const ScoreScale& scale) {
-    bool is_huge = false;
+    bool is_any_huge = false;
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
-      const float reference = fmaxf(reference_[q], Map::max_over_keys(largest[q]));
+      const float reference = Map::max_over_keys(wanted_reference(q, largest[q], scale));
       factor_[q] = arch::exp2((reference_[q] - reference) * scale.folded_log2);
-      sum_[q] *= factor_[q];
+      sum_[q] = __fmul_rn(sum_[q], factor_[q]);
       reference_[q] = reference;
-      offset[q] = reference * scale.folded_log2;
-      is_huge |= fabsf(offset[q]) > kLargestFoldedOffset;
+      offset[q] = offset_of(q, scale);
+      is_any_huge |= is_huge(offset[q]);
     }
-    if (!arch::any_lane(is_huge)) return;
+    if (!arch::any_lane(is_any_huge)) return;
     is_calm_ = false;
 #pragma unroll
-    for (int i = 0; i < Map::kValues; ++i) scores[i] -= reference_[Map::query_slot(i)];
+    for (int i = 0; i < Map::kValues; ++i) {
+      const int q = Map::query_slot(i);
+      scores[i] -= is_huge(offset[q]) ? reference_[q] : 0.f;
+    }
 #pragma unroll
-    for (int q = 0; q < kQueries; ++q) offset[q] = 0.f;
+    for (int q = 0; q < kQueries; ++q) offset[q] = is_huge(offset[q]) ? kShift : offset[q];
   }
 
   float reference_[kQueries];  // in the units of prepared scores

@@ -1,6 +1,7 @@
 // Backward's softmax: the weights again from saved statistics, then the scores' gradient. Written over a fragment map.
 #pragma once
 
+#include "common/dot_product.cuh"
 #include "common/dropout.cuh"
 #include "common/score_changes.cuh"
 
@@ -9,7 +10,7 @@ namespace attnmux {
 struct alignas(16) QueryBlockHeader {
   int index;  // among all blocks, which are ordered by batch, head and position
   int first_query;
-  int is_unfolded;  // the offsets are too large to fold, or a plain kernel's scale is early: subtract them first
+  int is_unfolded;  // some query's offset is too large to fold, or a plain kernel's scale is early
   int first_key_tile;
 };
 
@@ -17,25 +18,11 @@ struct alignas(16) QueryBlockHeader {
 template <int kQueries>
 struct QueryBlock {
   QueryBlockHeader header;
-  float exponent_bias[kQueries];  // minus the LSE in base 2 (only its log-sum part if unfolded); -inf for padding
+  float exponent_bias[kQueries];  // minus the LSE in base 2 (less an offset that is not folded); -inf for padding
   float delta[kQueries];          // rowsum(dO * O), less the gradient of the LSE
 };
 
-// For rowsum(dO * O): adds the products of eight pairs of elements.
-template <typename Element>
-__device__ __forceinline__ float add_products(float sum, const uint4& left, const uint4& right) {
-  const auto add_pair = [&](uint32_t left_pair, uint32_t right_pair) {
-    const float2 a = arch::unpack<Element>(left_pair), b = arch::unpack<Element>(right_pair);
-    sum = fmaf(a.x, b.x, fmaf(a.y, b.y, sum));
-  };
-  add_pair(left.x, right.x);
-  add_pair(left.y, right.y);
-  add_pair(left.z, right.z);
-  add_pair(left.w, right.w);
-  return sum;
-}
-
-// One query's entries in a QueryBlock, and the offset that an unfolded block subtracts from its scores.
+// One query's entries in a QueryBlock, and the offset to subtract from its scores first: 0 if it is folded.
 struct QueryTerms {
   float offset, exponent_bias, delta;
 
@@ -47,7 +34,7 @@ struct QueryTerms {
   static __device__ __forceinline__ QueryTerms of(const RowStats& stats, float row_sum, float grad_lse,
                                                   bool is_unfolded) {
     const float offset = offset_of(stats), bias = -((is_unfolded ? 0.f : offset) + stats.log_sum) * kLog2E;
-    return {offset, is_empty(stats) ? -INFINITY : bias, is_empty(stats) ? 0.f : row_sum - grad_lse};
+    return {is_unfolded ? offset : 0.f, is_empty(stats) ? -INFINITY : bias, is_empty(stats) ? 0.f : row_sum - grad_lse};
   }
 };
 
@@ -67,35 +54,40 @@ struct LaneValues {
 };
 
 // For an unfolded block. `offsets` has kQueries entries for every block. The product is rounded as forward rounded
-// the offset, so a query's largest score comes out as exactly 0.
+// the offset, so a query's largest score comes out as exactly 0. A query with no offset keeps the bits that it has in
+// any other block.
 template <typename Map, int kQueries>
 __device__ __forceinline__ void subtract_offsets(float (&scores)[Map::kValues], const QueryBlockHeader& header,
-                                                 const float* offsets, float factor, int first_query) {
+                                                 const float* offsets, const ScoreScale& scale, int first_query) {
   const LaneValues<Map> offset(offsets + int64_t(header.index) * kQueries, first_query - header.first_query);
 #pragma unroll
-  for (int i = 0; i < Map::kValues; ++i) scores[i] = __fmul_rn(scores[i], factor) - offset.of_slot[Map::query_slot(i)];
+  for (int i = 0; i < Map::kValues; ++i) {
+    const float own = offset.of_slot[Map::query_slot(i)];
+    if (own != 0.f) scores[i] = (__fmul_rn(scores[i], scale.folded) - own) * scale.inverse_folded;
+  }
 }
 
 // Readies a plain kernel's raw scores for `recompute_weights`. The other flavours run the passes of score_changes.cuh,
-// and then `subtract_offsets` with the folded scale.
+// and then `subtract_offsets`.
 template <typename Map, int kQueries>
 __device__ __forceinline__ void prepare_recomputed_scores(float (&scores)[Map::kValues], const QueryBlockHeader& header,
                                                           const float* offsets, const ScoreScale& scale,
                                                           const Band& band, const ScoreBlock& position) {
   if (!arch::any_lane(header.is_unfolded | position.needs_mask(band))) return;
   if (header.is_unfolded) {
-    subtract_offsets<Map, kQueries>(scores, header, offsets, scale.early * scale.folded, position.first_query);
+#pragma unroll
+    for (int i = 0; i < Map::kValues; ++i) scores[i] = __fmul_rn(scores[i], scale.early);
+    subtract_offsets<Map, kQueries>(scores, header, offsets, scale, position.first_query);
   }
   mask_scores<Map>(scores, band, position);
 }
 
 template <typename Map>
-__device__ __forceinline__ void recompute_weights(float (&scores)[Map::kValues], const QueryBlockHeader& header,
-                                                  const LaneValues<Map>& exponent_bias, const ScoreScale& scale) {
-  const float to_base_2 = header.is_unfolded ? kLog2E : scale.folded_log2;
+__device__ __forceinline__ void recompute_weights(float (&scores)[Map::kValues], const LaneValues<Map>& exponent_bias,
+                                                  const ScoreScale& scale) {
 #pragma unroll
   for (int i = 0; i < Map::kValues; ++i) {
-    scores[i] = arch::exp2(fmaf(scores[i], to_base_2, exponent_bias.of_slot[Map::query_slot(i)]));
+    scores[i] = arch::exp2(fmaf(scores[i], scale.folded_log2, exponent_bias.of_slot[Map::query_slot(i)]));
   }
 }
 

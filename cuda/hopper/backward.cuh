@@ -101,7 +101,8 @@ int plan_traffic(BackwardArguments<Tiles>& args, const Band& band, int kv_heads,
 
 // Cuts the keys into tiles and orders them. For packed sequences, returns the plan of their query blocks.
 template <typename Tiles>
-PackedTiles plan_tiles(BackwardArguments<Tiles>& args, const ForwardParams& params, const Launch& launch) {
+PackedTiles plan_tiles(BackwardArguments<Tiles>& args, const BackwardParams& backward, const Launch& launch) {
+  const ForwardParams& params = backward.forward;
   const Variations& variations = params.variations;
   const TensorView& key = params.key;
   const int workers = backward_workers<Tiles>(launch), key_tiles = ceil_div(key.length, Tiles::kKeys);
@@ -117,8 +118,8 @@ PackedTiles plan_tiles(BackwardArguments<Tiles>& args, const ForwardParams& para
     args.tiles.order = TileOrder::plan(band, kv_heads, key_tiles * args.parts, tail, group_size, has_mask);
     return {};
   }
-  const Tiling tiling{true, Tiles::kKeys, key.heads, workers, group_size, args.parts};
-  const PackedBackward plans = plan_packed_backward(params, tiling, Tiles::kQueries, launch);
+  const Tiling tiling{Tiles::kKeys, key.heads, workers, group_size, args.parts};
+  const PackedBackward plans = plan_packed_backward(backward, tiling, Tiles::kQueries, launch);
   args.tiles.packed = plans.key_tiles;
   return plans.query_blocks;
 }
@@ -150,8 +151,8 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   if constexpr (kSharesBias<Tiles>) {
     args.bias = copy_shared_bias<Element, BackwardBiasLayout<Tiles>>(forward, can_sum_bias_gradient(params), launch);
   }
-  args.workspace = decltype(args.workspace)::sized_for(forward);
-  const PackedTiles packed_blocks = plan_tiles(args, forward, launch);
+  args.workspace = decltype(args.workspace)::sized_for(forward, Tiles::kKeys);
+  const PackedTiles packed_blocks = plan_tiles(args, params, launch);
   const int tickets = args.tiles.most_tickets(), workers = smaller(tickets, backward_workers<Tiles>(launch));
 
   const auto key_sums = [&](size_t count) {

@@ -67,6 +67,7 @@ class FewKeysSoftmax {
       grad_lse_[q] = query >= 0 && args.grad_lse != nullptr ? args.grad_lse[query] : 0.f;
     }
     const MaskTable& table = args.changes.table;
+    if (kIsVaried) cover_ = table.unlisted;
     if (kIsVaried && table.lists != nullptr && step.exists(args)) {
       const int batch = step.batch(args), head = step.head(args), tile = step.first_query / kShareQueries;
       listed_ = *table.count_at_queries(batch, head, tile);

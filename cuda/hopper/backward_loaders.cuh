@@ -76,10 +76,10 @@ class QueryBlocks {
     return band.is_full() && (list_ == nullptr || places_.size() * Tiles::kQueries >= band.queries);
   }
 
-  __device__ __forceinline__ MaskTile at(int place, const Band& band, int key_tile) const {
+  __device__ __forceinline__ MaskTile at(const MaskTable& table, int place, const Band& band, int key_tile) const {
     if (list_ != nullptr) return list_[place];
     const Range key_tiles = band.keys_seen_by(place * Tiles::kQueries, Tiles::kQueries).blocks(Tiles::kKeys);
-    return {place, Cover::Whole, key_tile - key_tiles.begin, key_tiles.size()};
+    return {place, table.unlisted, key_tile - key_tiles.begin, key_tiles.size()};
   }
 
  private:
@@ -118,9 +118,9 @@ __device__ __forceinline__ void load_query_blocks(const BackwardArguments<Tiles>
     QueryWalk walk(args, blocks.places(), key_tile, first_step, blocks.are_all(sequence.band));
 #pragma unroll 1
     for (int left = steps; left > 0; --left, walk.advance(args)) {
-      const MaskTile block = blocks.at(walk.block(args), sequence.band, key_tile);
+      const MaskTile block = blocks.at(args.changes.table, walk.block(args), sequence.band, key_tile);
       const int batch = sequence.query_batch, head = kv_head * args.group + walk.head_in_group(args);
-      const int index = sequence.first_block + head * args.workspace.blocks_per_head + block.index;
+      const int index = sequence.block_index(head, block.index, Tiles::kQueries);
       const int first_query = block.index * Tiles::kQueries, row = args.tiles.query_row(sequence) + first_query;
       const StepNote note(args.changes, args.bias, sequence.band,
                           {first_query, Tiles::kQueries, key_tile * Tiles::kKeys, Tiles::kKeys}, block.cover,

@@ -43,7 +43,7 @@ class StepSoftmax {
   }
 
   __device__ __forceinline__ void weigh(float (&scores)[Map::kValues], const LaneValues<Map>& bias) const {
-    recompute_weights<Map>(scores, header_, bias, args_.scale);
+    recompute_weights<Map>(scores, bias, args_.scale);
   }
 
   // The whole of it for the Full flavour. Call it while both products run.
@@ -143,7 +143,7 @@ class StepSoftmax {
                                          note_.cover());
     }
     if (arch::any_lane(header_.is_unfolded)) {
-      subtract_offsets<Map, Tiles::kQueries>(scores, header_, args_.workspace.offsets, args_.scale.folded,
+      subtract_offsets<Map, Tiles::kQueries>(scores, header_, args_.workspace.offsets, args_.scale,
                                              header_.first_query);
     }
   }

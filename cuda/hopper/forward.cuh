@@ -185,8 +185,8 @@ class ForwardWarpgroup {
 
   // With no branch between them, dropout's integer work runs under the exponentials.
   __device__ __forceinline__ bool try_to_weigh(const ForwardWork& work, Weights& weights) {
-    if (!has_dropout()) return softmax_.template try_to_weigh<Element>(scores_, weights, args_.scale, [] {});
-    return softmax_.template try_to_weigh<Element>(scores_, weights, args_.scale, [&] { drop_weights(work, weights); });
+    if (!has_dropout()) return softmax_.try_to_weigh(scores_, weights, args_.scale, [] {});
+    return softmax_.try_to_weigh(scores_, weights, args_.scale, [&] { drop_weights(work, weights); });
   }
 
   // The running product reads the weights, so new ones can be made under it only in registers of their own.
@@ -251,12 +251,10 @@ class ForwardWarpgroup {
     const int64_t head_start = own.flat_query(out, head, args_.tiles.is_packed<Tiles::kIsVaried>());
     const bool has_sink = Tiles::kIsVaried && built::kSinks && args_.sinks != nullptr && arch::uniform(own.index) >= 0;
     float normaliser[ScoreMap::kQueries];
-    softmax_.finish(normaliser, args_.scale, args_.stats ? args_.stats + head_start : nullptr, first_query(work),
-                    own.band.queries, has_sink ? args_.sinks + head : nullptr);
-    if constexpr (Tiles::kFlavour == Flavour::Full) {
-#pragma unroll
-      for (int q = 0; q < ScoreMap::kQueries; ++q) normaliser[q] *= args_.dropout.keep_scale;
-    }
+    softmax_.template finish<OutMap>(out_, normaliser, args_.scale,
+                                     Tiles::kFlavour == Flavour::Full ? args_.dropout.keep_scale : 1.f,
+                                     args_.stats ? args_.stats + head_start : nullptr, first_query(work),
+                                     own.band.queries, has_sink ? args_.sinks + head : nullptr);
     uint32_t pairs[OutMap::kValues / 2];
 #pragma unroll
     for (int i = 0; i < OutMap::kValues; i += 2) {
@@ -293,7 +291,7 @@ class ForwardWarpgroup {
   int batch_;  // Sequence::index
   BiasFragment<Element, ForwardBiasLayout<Tiles>> bias_;
   DropoutStream dropout_stream_{};
-  OnlineSoftmax<ScoreMap, Tiles::kSlack> softmax_;
+  OnlineSoftmax<Element, ScoreMap> softmax_;
   float scores_[ScoreMap::kValues];
   Weights weights_;
   float out_[OutMap::kValues];
@@ -315,7 +313,11 @@ __global__ void __launch_bounds__((Tiles::kWarpgroups + 1) * arch::kWarpgroupSiz
     arch::fence_for_async_reads();
   }
   __syncthreads();
-  if constexpr (Tiles::kIsVaried) arch::wait_for_previous_kernel();
+  if constexpr (Tiles::kIsVaried) {
+    arch::wait_for_previous_kernel();
+    // The roles count on a first tile, and sequences with bad offsets have none.
+    if (arch::any_lane(blockIdx.x >= args.tiles.template tickets<true>())) return;
+  }
 
   const int warp = arch::warp_index();
   if (warp < arch::kWarpgroupWarps) {
@@ -359,14 +361,14 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
 
   // The counter may need clearing, which must not come between a pass and the kernel chained to it.
   const bool has_mask = variations.mask.data != nullptr, has_pass = has_mask || is_packed;
-  args.tickets = has_pass ? ticket_counter(launch) : nullptr;
+  args.tickets = has_pass ? zeroed_counters(1, launch) : nullptr;
   args.changes = ScoreChanges::of(params, forward_mask_table(params, Storage::kQueries, Tiles::kKeys, launch));
   args.bias = {};
   if constexpr (Tiles::kIsVaried)
     args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>>(params, false, launch);
   args.tiles = {params.band, {}, query.heads >> args.pairs_heads};
   if (is_packed) {
-    args.tiles.packed = plan_packed_tiles(params, {false, Storage::kQueries, query.heads, workers}, launch);
+    args.tiles.packed = plan_packed_tiles(params, {Storage::kQueries, query.heads, workers}, launch);
   } else {
     const int ranks = ceil_div(query.length, tile_queries<Tiles>(args));
     // As many tiles as have their keys in L2 together go strictly longest first.
@@ -374,10 +376,10 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
     const auto tail = params.band.is_lopsided() && !has_mask ? sorted : TileOrder::Tail::modest(workers);
     args.tiles.order = TileOrder::plan(params.band, query.batch * args.tiles.heads, ranks, tail, 1, has_mask);
   }
-  // Every block must find a first tile, and packed sequences have at least the tiles of one long one.
+  // Packed sequences have at least the tiles of one long one.
   const int sure_tiles = is_packed ? query.heads * ceil_div(query.length, Storage::kQueries) : args.tiles.order.tiles();
   const int blocks = smaller(sure_tiles, workers);
-  if (!has_pass && sure_tiles > blocks) args.tickets = ticket_counter(launch);
+  if (!has_pass && sure_tiles > blocks) args.tickets = zeroed_counters(1, launch);
 
   using Warpgroup = ForwardWarpgroup<Element, Tiles>;
   const size_t parked_bytes = blocks * Tiles::kWarpgroups * arch::kWarpgroupWarps * Warpgroup::Parked::kBytes;

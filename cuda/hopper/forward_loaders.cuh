@@ -88,9 +88,9 @@ class KeyBlocks {
 
   __device__ __forceinline__ Range places() const { return places_.size() == 0 ? Range{0, 1} : places_; }
 
-  __device__ __forceinline__ MaskTile at(int place) const {
+  __device__ __forceinline__ MaskTile at(const ForwardArguments& args, int place) const {
     if (Tiles::kIsVaried && places_.size() == 0) return {0, Cover::Empty};
-    return list_ == nullptr ? MaskTile{place, Cover::Whole} : list_[place];
+    return list_ == nullptr ? MaskTile{place, args.changes.table.unlisted} : list_[place];
   }
 
  private:
@@ -117,7 +117,7 @@ __device__ __forceinline__ void load_queries_and_keys(const ForwardArguments& ar
 
     const auto& sequence = shared.sequences.get(handle, args.tiles);
     const auto load_key = [&, kv_head = unsigned(head) / args.group](int place) {
-      const MaskTile block = blocks.at(place);
+      const MaskTile block = blocks.at(args, place);
       const int first_key = block.index * Tiles::kKeys;
       if constexpr (Tiles::kIsVaried) {
         const StepNote note(args.changes, args.bias, sequence.band,
@@ -160,7 +160,7 @@ __device__ __forceinline__ void load_values(const ForwardArguments& args, Forwar
     const int first_row = args.tiles.key_row(sequence);
 #pragma unroll 1
     for (int place = work.key_blocks.end - 1; place >= work.key_blocks.begin; --place) {
-      const int row = first_row + blocks.at(place).index * Tiles::kKeys;
+      const int row = first_row + blocks.at(args, place).index * Tiles::kKeys;
       arch::Barrier& full = shared.value_pipe.claim(value_at, ForwardStorage<Tiles>::ValueTile::kBytes);
       shared.value[value_at.stage()].load(args.value_map, batch, kv_head, row, full);
       value_at.advance();

@@ -2,16 +2,11 @@
 
 #include <cudaTypedefs.h>
 
-#include <mutex>
 #include <stdexcept>
 #include <string>
-#include <unordered_map>
 
 namespace attnmux::hopper {
 namespace {
-
-constexpr size_t kStreamCounters = 1024;
-__device__ unsigned stream_counters[kStreamCounters];
 
 // Found through the runtime, so that the library loads on a machine with no driver.
 PFN_cuTensorMapEncodeTiled_v12000 find_map_encoder() {
@@ -21,23 +16,6 @@ PFN_cuTensorMapEncodeTiled_v12000 find_map_encoder() {
         "finding the tensor-map encoder");
   if (result != cudaDriverEntryPointSuccess) throw std::runtime_error("attnmux: this driver has no tensor maps");
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encoder);
-}
-
-// Kernels on one stream never overlap, so they can share a counter. Null once the counters run out.
-unsigned* counter_of_stream(int device, cudaStream_t stream) {
-  static std::mutex mutex;
-  static std::unordered_map<unsigned long long, unsigned*> counters_by_device[kMostDevices];
-  unsigned long long stream_id;
-  check(cudaStreamGetId(stream, &stream_id), "identifying the stream");
-  const std::lock_guard lock(mutex);
-  auto& counters = counters_by_device[device];
-  if (const auto found = counters.find(stream_id); found != counters.end()) return found->second;
-  if (counters.size() == kStreamCounters) return nullptr;
-  void* first;
-  check(cudaGetSymbolAddress(&first, stream_counters), "finding the ticket counters");
-  unsigned* counter = static_cast<unsigned*>(first) + counters.size();
-  counters.emplace(stream_id, counter);
-  return counter;
 }
 
 }  // namespace
@@ -64,19 +42,6 @@ arch::TensorMap tensor_map(const TensorView& tensor, int box_rows, bool is_packe
     throw std::runtime_error("attnmux: the driver refused a tensor map, with error " + std::to_string(status));
   }
   return map;
-}
-
-unsigned* ticket_counter(const Launch& launch) {
-  const auto stream = static_cast<cudaStream_t>(launch.stream);
-  cudaStreamCaptureStatus capture;
-  check(cudaStreamIsCapturing(stream, &capture), "asking whether the stream is being captured");
-  // A graph may replay on any stream, beside other work, so it clears a counter of its own.
-  if (capture == cudaStreamCaptureStatusNone) {
-    if (unsigned* counter = counter_of_stream(launch.device, stream)) return counter;
-  }
-  void* counter = launch.allocate(sizeof(unsigned));
-  check(cudaMemsetAsync(counter, 0, sizeof(unsigned), stream), "clearing the ticket counter");
-  return static_cast<unsigned*>(counter);
 }
 
 }  // namespace attnmux::hopper

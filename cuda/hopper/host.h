@@ -10,7 +10,4 @@ namespace attnmux::hopper {
 // A packed view comes from `ending_at_offsets`.
 arch::TensorMap tensor_map(const TensorView& tensor, int box_rows, bool is_packed, int box_heads = 1);
 
-// A device counter that is zero when the next kernel on the stream starts. That kernel must leave it at zero.
-unsigned* ticket_counter(const Launch& launch);
-
 }  // namespace attnmux::hopper

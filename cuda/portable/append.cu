@@ -1,19 +1,23 @@
 // Writes new keys and values into a cache, and rotates tokens in place. A block takes one token, and a thread eight
-// columns or eight rotary pairs of one head at a time. There is no shared memory and no barrier.
+// columns or eight rotary pairs of one head at a time. One warp finds a packed token's sequence, and tells the others
+// through shared memory.
+//
+// A token with no place is reported and left out. One with no row in the rotary table is reported and rotated to NaN.
 #include "common/host.h"
-#include "portable/arrays.cuh"
+#include "portable/indices.cuh"
 
 namespace attnmux::portable {
 namespace {
 
 constexpr int kThreads = 256;
 
-// Writes eight pairs from `first_pair` on, rotated and divided. Both rows may be the same.
+// Writes eight pairs from `first_pair` on, rotated and divided. Both rows may be the same. A position of -1 gives NaN.
 template <bool kTakesFp8>
 __device__ __forceinline__ void rotate_pairs(const Row& source, const Row& target, const Rotary& rotary, int position,
                                              int first_pair, float divisor) {
   const bool is_interleaved = rotary.is_interleaved;
-  const int pairs = rotary.pairs, row = clamped(position, 0, rotary.positions - 1);
+  const int pairs = rotary.pairs, row = larger(position, 0);
+  if (position < 0) divisor = NAN;
   const int columns[2] = {is_interleaved ? 2 * first_pair : first_pair,
                           is_interleaved ? 2 * first_pair + 8 : pairs + first_pair};
   const int ends[2] = {is_interleaved ? 2 * pairs : pairs, 2 * pairs};
@@ -41,34 +45,58 @@ __device__ __forceinline__ void rotate_pairs(const Row& source, const Row& targe
 
 struct Destination {
   int sequence, token;
-  int position, page, slot;  // the page is -1 for a token that has no place
+  int position;    // in the rotary table, or -1
+  int page, slot;  // the page is -1 for a token that has no place
 };
 
 __device__ __forceinline__ Destination destination_of(const AppendParams& params, int block) {
+  constexpr Destination kNowhere{0, 0, 0, -1, 0};
+  __shared__ int packed_sequence;
   const Batch& batch = params.batch;
   const Cache& cache = params.cache;
+  const bool reports = threadIdx.x == 0;
   if (params.slots.data != nullptr) {
-    const int slot = index_at(params.slots, block);
-    return {block, 0, 0, slot < 0 || slot == INT_MAX ? -1 : slot / cache.page_size, slot % cache.page_size};
+    const int64_t slot = wide_index_at(params.slots, block), slots = int64_t(cache.pages) * cache.page_size;
+    if (reports && slot >= slots) report(params.mailbox, BadIndex::Slot, block, 0, slot, slots);
+    if (slot < 0 || slot >= slots) return kNowhere;
+    return {block, 0, 0, int(uint64_t(slot) / cache.page_size), int(uint64_t(slot) % cache.page_size)};
   }
   int sequence = block / batch.tokens;
   const int token = block % batch.tokens;
   if (batch.offsets.data != nullptr) {
-    sequence = sequence_holding(token, batch.sequences, [&](int index) { return index_at(batch.offsets, index); });
+    report_bad_offsets(batch, BadIndex::AppendOffset, params.mailbox, kThreads);
+    if (arch::warp_index() == 0) {
+      const int found = sequence_with(batch, token);
+      if (threadIdx.x == 0) packed_sequence = found;
+    }
+    __syncthreads();
+    sequence = packed_sequence;
+    if (sequence < 0) return kNowhere;
   }
-  const Range tokens = tokens_of(batch, sequence);
-  const int length = smaller(index_at(cache.lengths, sequence), cache.capacity);
-  if (length < 0 || token < tokens.begin || token >= tokens.end) return {0, 0, 0, -1, 0};
-  const int position = length + token - tokens.begin, column = position / cache.page_size;
-  if (position >= cache.capacity) return {0, 0, 0, -1, 0};
+  const auto report_length = [&](BadIndex kind, int limit) {
+    if (reports) report(params.mailbox, kind, sequence, 0, wide_index_at(cache.lengths, sequence), limit);
+  };
+  const unsigned length = index_at(cache.lengths, sequence),
+                 position = length + token - tokens_of(batch, sequence).begin;
+  if (length > unsigned(cache.capacity) || position >= unsigned(cache.capacity)) {
+    report_length(length > unsigned(cache.capacity) ? BadIndex::Length : BadIndex::NoRoom, cache.capacity);
+    return kNowhere;
+  }
+  const int column = position / cache.page_size;
   const int page = cache.table.data == nullptr ? sequence : index_at(cache.table, sequence, column);
-  return {sequence, token, position, page, position - column * cache.page_size};
+  if (!is_page(cache, page)) {
+    if (reports) report_page(cache, sequence, column, params.mailbox);
+    return kNowhere;
+  }
+  const bool lacks_angle = params.rotary.pairs > 0 && position >= unsigned(params.rotary.positions);
+  if (lacks_angle) report_length(BadIndex::NoRotaryRoom, params.rotary.positions);
+  return {sequence, token, lacks_angle ? -1 : int(position), page, int(position - column * cache.page_size)};
 }
 
 __global__ void __launch_bounds__(kThreads) append_kernel(const AppendParams params) {
   const Cache& cache = params.cache;
   const auto [sequence, token, position, page, slot] = destination_of(params, blockIdx.x);
-  if (page < 0 || page >= cache.pages) return;
+  if (page < 0) return;
   const int pairs = params.rotary.pairs, rotated_units = ceil_div(pairs, 8);
   const int key_units = rotated_units + ceil_div(cache.key.width - 2 * pairs, 8);
   const int units = key_units + ceil_div(cache.value.width, 8);
@@ -95,8 +123,11 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const AppendParams par
 
 __global__ void __launch_bounds__(kThreads) rotate_kernel(const RotateParams params) {
   const int token = blockIdx.x, pairs = params.rotary.pairs, units = ceil_div(pairs, 8);
-  int position = clamped(index_at(params.positions, token), -kCountLimit, kCountLimit);
-  if (params.offsets.data != nullptr) position += clamped(index_at(params.offsets, token), -kCountLimit, kCountLimit);
+  uint64_t sum = wide_index_at(params.positions, token);
+  if (params.offsets.data != nullptr) sum += wide_index_at(params.offsets, token);
+  const int position = sum < uint64_t(params.rotary.positions) ? int(sum) : -1;
+  if (position < 0 && threadIdx.x == 0)
+    report(params.mailbox, BadIndex::Position, token, 0, sum, params.rotary.positions);
   for (int work = threadIdx.x; work < (params.heads[0] + params.heads[1]) * units; work += kThreads) {
     const int head = work / units;
     const Row row = head < params.heads[0] ? Row::of(params.tensors[0], 2 * pairs, token, head)

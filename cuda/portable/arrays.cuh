@@ -204,37 +204,12 @@ struct Row {
   }
 };
 
-// The tokens of one sequence.
-__device__ __forceinline__ Range tokens_of(const Batch& batch, int sequence) {
-  if (batch.offsets.data == nullptr) return {0, batch.tokens};
-  const int begin = clamped(index_at(batch.offsets, sequence), 0, batch.tokens);
-  return {begin, clamped(index_at(batch.offsets, sequence + 1), begin, batch.tokens)};
-}
-
-// The slots of one sequence's keys.
-__device__ __forceinline__ Range slots_of(const DecodeParams& params, int sequence) {
-  const Cache& cache = params.cache;
-  const int end = cache.lengths.data ? clamped(index_at(cache.lengths, sequence), 0, cache.capacity) : cache.capacity;
-  return {params.starts.data ? clamped(index_at(params.starts, sequence), 0, end) : 0, end};
-}
-
 __device__ __forceinline__ float from_lane(float value, int lane) {
   return __uint_as_float(arch::shuffle(__float_as_uint(value), lane));
 }
 
 __device__ __forceinline__ int64_t from_lane(int64_t value, int lane) {
   return uint64_t(arch::shuffle(uint32_t(value >> 32), lane)) << 32 | arch::shuffle(uint32_t(value), lane);
-}
-
-// The last sequence whose offset is not past this token.
-template <typename OffsetOf>
-__device__ __forceinline__ int sequence_holding(int token, int sequences, OffsetOf offset_of) {
-  int first = 0;
-  for (int end = sequences; end - first > 1;) {
-    const int middle = (first + end) / 2;
-    (offset_of(middle) <= token ? first : end) = middle;
-  }
-  return first;
 }
 
 // Combines a value over each aligned group of kLanes lanes.

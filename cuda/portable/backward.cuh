@@ -49,8 +49,9 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
   const int row = first_row<Tiles>(args.key, sequence.band.keys) + key_tile * Tiles::kKeys;
   if (threadIdx.x == 0) {
     const int flat_head = (args.schedule.template is_packed<Tiles>() ? 0 : sequence.index * args.key.heads) + kv_head;
-    shared.home = {sequence.key_batch, kv_head, row,
-                   args.grad_key.first_row(flat_head, part) + (first_slot + key_tile) * Tiles::kKeys, key_tile};
+    const bool has_place = first_slot + key_tile < args.grad_key.rows / Tiles::kKeys;
+    const int64_t sums_row = args.grad_key.first_row(flat_head, part) + int64_t(first_slot + key_tile) * Tiles::kKeys;
+    shared.home = {sequence.key_batch, kv_head, row, has_place ? sums_row : -1, key_tile};
   }
 
   RowCopy<typename Storage::Key, Tiles::kThreads> key_copy(args.key, sequence.key_batch, kv_head, row);
@@ -64,6 +65,9 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
   loader.finish(shared.stages[0]);
   arch::wait_for_copies();
 
+  const auto is_parked = [&] {
+    return args.grad_key.sums != nullptr && (!Tiles::kIsVaried || shared.home.sums_row >= 0);
+  };
   BackwardWarp<Element, Tiles> warp(args, shared, sequence, key_tile);
 #pragma unroll 1
   for (int at = 0; loader.has_step(); at ^= Tiles::kStages - 1) {
@@ -78,9 +82,9 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
     warp.add_grad_query(header, step);
     loader.finish(next);
     arch::wait_for_copies();
-    if (args.grad_key.sums != nullptr && loader.steps_left() % kLongestSumSteps<Element, Tiles> == 0) warp.park();
+    if (is_parked() && loader.steps_left() % kLongestSumSteps<Element, Tiles> == 0) warp.park();
   }
-  if (args.grad_key.sums == nullptr) warp.store();
+  if (!is_parked()) warp.store();
 }
 
 template <typename Element, typename Tiles>
@@ -111,12 +115,12 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.dropout = variations.dropout;
 
   PackedTiles query_blocks{};
-  int parts = 1, key_tiles = ceil_div(key.length, Tiles::kKeys);
+  int parts = 1, key_tiles = ceil_div(key.length, Tiles::kKeys);  // the second counts those that may be parked
   if (variations.is_packed()) {
-    const PackedBackward plan =
-        plan_packed_backward(forward, {true, Tiles::kKeys, key.heads, 0}, Tiles::kQueries, launch);
+    const PackedBackward plan = plan_packed_backward(params, {Tiles::kKeys, key.heads, 0}, Tiles::kQueries, launch);
     args.schedule.packed = plan.key_tiles, query_blocks = plan.query_blocks;
-    key_tiles = most_packed_tiles(variations.packing, key.length, Tiles::kKeys);
+    const int longest = kLongestSumSteps<Element, Tiles> / args.group * Tiles::kQueries;
+    key_tiles = leading_packed_tiles(variations.packing, key.length, Tiles::kKeys, query.length, longest);
   } else {
     const int kv_heads = key.batch * key.heads, workers = device.multiprocessors * Tiles::kBlocks;
     parts = choose_parts(args.band, kv_heads, args.group, Tiles::kQueries, Tiles::kKeys, workers);
@@ -126,24 +130,27 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   const int blocks = args.schedule.blocks();
   const int64_t most_steps =
       ceil_div<int64_t>(widest_reach(args.band, Tiles::kKeys, query.length), Tiles::kQueries) * args.group;
-  const bool is_parked = parts > 1 || most_steps > kLongestSumSteps<Element, Tiles>;
+  const bool is_parked = key_tiles > 0 && (parts > 1 || most_steps > kLongestSumSteps<Element, Tiles>);
+  const size_t parked_tiles = variations.is_packed() ? size_t(key.heads) * key_tiles : blocks;
   const auto gradient_sums = [&](const TensorView& gradient, size_t columns, float scale) {
-    float* sums = is_parked ? allocate_zeros(blocks * columns * Tiles::kKeys, launch) : nullptr;
-    return GradientSums{sums, gradient, key_tiles * Tiles::kKeys, parts, scale};
+    void* sums = is_parked ? allocate_zeros(parked_tiles * columns * Tiles::kKeys * sizeof(float), launch) : nullptr;
+    return GradientSums{static_cast<float*>(sums), gradient, key_tiles * Tiles::kKeys, parts, scale};
   };
   args.grad_key = gradient_sums(params.grad_key, kHeadDim, forward.scale);
   args.grad_value = gradient_sums(params.grad_value, kValueDim, Tiles::kIsVaried ? variations.dropout.keep_scale : 1.f);
-  const auto workspace = decltype(args.workspace)::sized_for(forward);
+  const auto workspace = decltype(args.workspace)::sized_for(forward, Tiles::kKeys);
   const int64_t counters = params.deterministic ? 1 + int64_t(workspace.block_count) * Tiles::kWarps : 0;
   args.workspace = workspace.allocated(counters, launch);
+  const int summed_per_head =
+      variations.is_packed() ? workspace.summed_blocks / query.heads : workspace.blocks_per_head;
+  args.grad_query = {args.workspace.grad_query_sums, params.grad_query, summed_per_head * Tiles::kQueries, 1,
+                     forward.scale};
 
   launch_prepare<Element, kValueDim>(params, args.workspace, {Tiles::kKeys, !Tiles::kIsVaried, true, query_blocks, {}},
                                      launch);
   launch_kernel<backward_kernel<Element, Tiles>>(
       {blocks, Tiles::kThreads, arch::kDynamicSharedBytes<BackwardStorage<Tiles>>}, launch, args);
-  launch_finish<Element, kHeadDim>({args.workspace.grad_query_sums, params.grad_query,
-                                    workspace.blocks_per_head * Tiles::kQueries, 1, forward.scale},
-                                   {query_blocks, Tiles::kQueries, false}, kWarpSize, launch);
+  launch_finish<Element, kHeadDim>(args.grad_query, {query_blocks, Tiles::kQueries, false}, kWarpSize, launch);
   if (is_parked) {
     const PackedSums packed{args.schedule.packed, Tiles::kKeys, true};
     launch_finish<Element, kHeadDim>(args.grad_key, packed, kWarpSize, launch);

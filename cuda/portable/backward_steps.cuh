@@ -10,6 +10,7 @@ namespace attnmux::portable {
 template <typename Tiles>
 struct BackwardArguments {
   TensorView query, key, value, grad_out;
+  GradientSums grad_query;
   GradientSums grad_key, grad_value;  // `sums` is null if one block's accumulators can hold the whole sum
   BackwardWorkspace<Tiles::kQueries, Tiles::kHeadDim> workspace;
   Band band;
@@ -25,7 +26,7 @@ struct BackwardArguments {
 // Where a key tile's dK and dV go, and which tile it is.
 struct KeyTileHome {
   int batch, kv_head, row;  // in the gradients
-  int64_t sums_row;
+  int64_t sums_row;         // negative if it has no place in the sums
   int key_tile;
 };
 
@@ -74,8 +75,8 @@ struct Steps {
             smaller(part_steps, tile_steps - first), list};
   }
 
-  __device__ __forceinline__ MaskTile first_tile() const {
-    return list != nullptr && count > 0 ? list[block] : MaskTile{block, Cover::Whole, -1, 0};
+  __device__ __forceinline__ MaskTile first_tile(const MaskTable& table) const {
+    return list != nullptr && count > 0 ? list[block] : MaskTile{block, table.unlisted, -1, 0};
   }
 };
 
@@ -100,8 +101,8 @@ class StepLoader {
       : args_(args),
         steps_(steps),
         queries_(sequence.band.queries),
-        index_(sequence.first_block + steps.head * args.workspace.blocks_per_head + steps.block),
-        coming_(steps.first_tile()),
+        index_(sequence.block_index(steps.head, steps.block, Tiles::kQueries)),
+        coming_(steps.first_tile(args.changes.table)),
         query_copy_(args.query, sequence.query_batch, steps.head,
                     first_row<Tiles>(args.query, queries_) + steps.block * Tiles::kQueries),
         grad_out_copy_(args.grad_out, sequence.query_batch, steps.head,
@@ -134,10 +135,10 @@ class StepLoader {
     };
     query_copy_.advance(distance(args_.query));
     grad_out_copy_.advance(distance(args_.grad_out));
-    index_ += (is_head_done ? args_.workspace.blocks_per_head : 0) + blocks;
+    index_ += (is_head_done ? ceil_div<unsigned>(queries_, Tiles::kQueries) : 0) + blocks;
     steps_.block += blocks;
     steps_.head += is_head_done;
-    coming_ = steps_.first_tile();  // a step ahead, so that nothing waits for it
+    coming_ = steps_.first_tile(args_.changes.table);  // a step ahead, so that nothing waits for it
   }
 
   __device__ __forceinline__ void finish(Stage& stage) {

@@ -36,7 +36,7 @@ class BackwardWarp {
       } else {
         prepare_recomputed_scores<Map, Tiles::kQueries>(weights.values, header, args_.workspace.offsets, args_.scale,
                                                         args_.band, position);
-        recompute_weights<Map>(weights.values, header, {stage.block.exponent_bias, query}, args_.scale);
+        recompute_weights<Map>(weights.values, {stage.block.exponent_bias, query}, args_.scale);
       }
       const auto rounded_weights = rounded<Element>(weights);
       add_product<Element, Tiles::kSlice>(grad_value_, rounded_weights, grad_out_columns(stage, query));
@@ -82,6 +82,14 @@ class BackwardWarp {
       Sums<kPieceQueries, kSpanColumns> sums;
       add_product<Element, Tiles::kKeys>(sums, columns_of(shared_.grad_scores.from(0, query)),
                                          shared_.key.from(0, column));
+      if (Tiles::kIsVaried && header.index >= args_.workspace.summed_blocks) {
+        const TensorView& gradient = args_.grad_query.gradient;
+#pragma unroll
+        for (float& value : sums.values) value *= args_.grad_query.scale;
+        store_sums<Element>(sums, gradient, sequence_.query_batch, step.head,
+                            sequence_.query_row(gradient) + header.first_query + query, column);
+        continue;
+      }
       if (first == 0 && args_.deterministic) {
         const bool is_listed = Tiles::kIsVaried && step.turn >= 0;
         arch::wait_for_count(tiles_done(), is_listed ? step.turn : shared_.home.key_tile - header.first_key_tile);
@@ -133,10 +141,10 @@ class BackwardWarp {
     bias_and_mask<Element, Map, Tiles::kTeamKeys>(weights.values, args_.changes,
                                                   {sequence_.index, step.head, sequence_.band}, position, step.cover);
     if (header.is_unfolded) {
-      subtract_offsets<Map, Tiles::kQueries>(weights.values, header, args_.workspace.offsets, args_.scale.folded,
+      subtract_offsets<Map, Tiles::kQueries>(weights.values, header, args_.workspace.offsets, args_.scale,
                                              position.first_query);
     }
-    recompute_weights<Map>(weights.values, header, {stage.block.exponent_bias, query}, args_.scale);
+    recompute_weights<Map>(weights.values, {stage.block.exponent_bias, query}, args_.scale);
     weigh_gradient(gradient.values, weights.values, kept);
   }
 

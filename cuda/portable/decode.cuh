@@ -36,7 +36,8 @@ struct DecodeStorage {
   std::conditional_t<Tiles::kHoldsQueries, Unused, Query> lasting_query;
   Softmax softmax[Tiles::kRows];
   float row_scales[Tiles::kRows];
-  bool is_last;  // of its task's blocks to finish
+  bool is_last;    // of its task's blocks to finish
+  bool is_spoilt;  // by a bad index value
 
   __device__ __forceinline__ Query& query() {
     if constexpr (Tiles::kHoldsQueries) {
@@ -64,11 +65,12 @@ __device__ __forceinline__ void finish_piece(const DecodeArguments& args, const 
       if (warp * rows_apart < Tiles::kRows)
         parts[warp] = Partial::load(shared.softmax[from], shared.sums[from] + column);
     }
-    const Partial result = Partial::sum_of(parts);
+    Partial result = Partial::sum_of(parts);
+    if (shared.is_spoilt) result.softmax.total = NAN;
     if (args.params.partitions.count > 0 && piece.length > 0)
       write_partition(args, piece, kv_head, row, column, result);
     if (piece.task.pieces == 1) {
-      RowEnd::of(args, piece.task, kv_head, row).write(args.params, column, result);
+      RowEnd::of(args, piece.task, kv_head, row).write(args, column, result);
     } else {
       PiecePlaces(args, piece.task, kv_head, row, column).store(piece.number, result, column == 0);
     }
@@ -93,7 +95,7 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
   const int ahead = args.reads_far_ahead ? Tiles::kStepsAhead : smaller(Tiles::kStepsAhead, 1);
 #pragma unroll 1
   for (int stage = 0; stage < ahead; ++stage) start(steps.begin + stage, stage);
-  const Arrivals arrivals(args, piece, kv_head);
+  if (threadIdx.x == 0) shared.is_spoilt = false;
 
   store_queries(args, piece.task, kv_head, 16 * row_warps, first_queries, shared);
   __syncthreads();
@@ -117,7 +119,6 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
     loader.finish(buffers[warp], first_slot(step, warp));
     __syncthreads();
     if (ahead > 0) start(step + ahead, stage + ahead - (stage + ahead >= Tiles::kStages ? Tiles::kStages : 0));
-    if (step == steps.begin) arrivals.open();
     stage = stage + 1 == Tiles::kStages ? 0 : stage + 1;
     if (row_warps > 1 && first_row >= piece.task.rows) continue;
     const auto take = [&](auto at_once) {
@@ -136,14 +137,21 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
 
   __syncthreads();
   attention.write(shared.softmax + warp * 16, shared.sums + warp * 16);
+  // A bad page spoils its whole sequence, so one piece of each of its tiles looks at them all.
+  const bool has_seen_fault = piece.slots.end < 0 || loader.has_met_bad_page();
+  const bool may_miss_fault =
+      !Tiles::kIsPlain && piece.number == 0 && piece.task.first_row + piece.task.rows >= Tiles::kRows;
+  if (has_seen_fault || may_miss_fault) {
+    const int skip = has_seen_fault ? 0 : threadIdx.x, step = has_seen_fault ? 1 : Tiles::kThreads;
+    if (find_bad_index(args.params, piece.task.sequence, skip, step)) shared.is_spoilt = true;
+  }
   __syncthreads();
   finish_piece(args, piece, kv_head, 16 * row_warps, shared);
   __syncthreads();
-  if (!arrivals.is_counted()) return;
-  if (steps.size() == 0) arrivals.open();
+  if (args.arrivals == nullptr || piece.task.pieces == 1) return;
   constexpr int kAtOnce = Tiles::kHeadDim <= 64 ? 4 : 8;  // pieces, in about the registers that the loop has left
   merge_task<Tiles::kThreads, kAtOnce>(args, piece.task, kv_head, 0,
-                                       [&] { return arrivals.arrive(piece.task.pieces, shared.is_last); });
+                                       [&] { return arrive(args, piece.task, kv_head, shared.is_last); });
 }
 
 template <typename Tiles>
@@ -158,12 +166,12 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel
     if (reports && !args.lists_by_sequence) args.cut_tasks[team].pieces = 0;
     DecodeSchedule<Tiles::kRows, Tiles::kStepKeys> schedule(args, team);
     for (Piece piece; schedule.next(piece);) {
-      attend_piece<Tiles>(args, piece, kv_head);
       if (reports && piece.number == 0)
         args.cut_tasks[args.lists_by_sequence ? piece.task.sequence : team] = piece.task;
       arch::sync_lanes();  // or ptxas takes the whole loop for divergent
+      attend_piece<Tiles>(args, piece, kv_head);
     }
-    clear_unowned_tokens(args.params, Tiles::kThreads);
+    fill_unowned_tokens(args, schedule.has_bad_offsets(), Tiles::kThreads);
   } else {
     arch::trap();
   }

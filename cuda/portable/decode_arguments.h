@@ -1,6 +1,7 @@
 // What the host works out for the decode kernel and its merge. decode_schedule.cuh explains tasks, teams and pieces.
 #pragma once
 
+#include "common/output_range.cuh"
 #include "portable/divisor.h"
 #include "portable/serving.h"
 
@@ -39,10 +40,13 @@ struct DecodeArguments {
   int tile_rows;           // the most that a task has
   CutTask* cut_tasks;      // for each team; null unless the merge kernel must be told
   bool lists_by_sequence;  // `cut_tasks` is for each sequence instead, since those are fewer and each is one task
+  // See kHeadroom. The sums of values stay `unshift` = 2^headroom times too small until a row is written.
+  float headroom, unshift;
+  float largest_output;  // that is finite
   Softmax* piece_softmax;
   float* piece_sums;
   Divisor chunks;        // of eight columns, in a row of the result
-  uint64_t* arrivals;    // for each team and KV head, if a task's last block merges it; see Arrivals
+  unsigned* arrivals;    // finished pieces, for each team and KV head, if a task's last block merges it
   Divisor merge_lanes;   // that take one chunk of one row, a power of two
   Divisor merge_blocks;  // for each task and KV head
 
@@ -63,7 +67,7 @@ struct DecodeArguments {
            std::equal(key.entries.strides, key.entries.strides + 3, value.entries.strides) &&
            has_aligned_rows(params.query, key.width) && has_aligned_rows(params.out, value.width) &&
            params.batch.offsets.data == nullptr && params.cap == 0.f && params.slopes.data == nullptr &&
-           params.sparse.block_size == 0 && params.partitions.count == 0 && params.gathered == nullptr;
+           params.sparse.block_size == 0 && params.partitions.count == 0 && params.gathered.offsets == nullptr;
   }
 
   // The same arguments, with constants for what `may_be_plain` has found.
@@ -79,7 +83,7 @@ struct DecodeArguments {
       for (int axis = 0; axis < 3; ++axis)
         plain.cache.value.entries.strides[axis] = plain.cache.key.entries.strides[axis];
       plain.batch.offsets.data = plain.slopes.data = nullptr;
-      plain.cap = 0.f, plain.sparse.block_size = plain.partitions.count = 0, plain.gathered = nullptr;
+      plain.cap = 0.f, plain.sparse.block_size = plain.partitions.count = 0, plain.gathered = {};
     } else {
       known.arrivals = nullptr;
     }

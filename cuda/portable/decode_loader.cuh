@@ -51,6 +51,7 @@ class CacheLoader {
   __device__ __forceinline__ void start(Buffer& buffer, int first) {
     const Cache& cache = args_.params.cache;
     const int page = page_of(next_), slot = next_.slot;
+    has_met_bad_page_ |= !is_page(cache, next_.page.value(cache.table.type));
     next_ = look_up(first + Tiles::kStepKeys);  // ahead of the copies, or it would queue behind them
     keys_ = values_ = {};                       // or the compiler keeps the last step's for the layouts that start none
     if (args_.key_layout == Layout::Rows) {
@@ -64,6 +65,9 @@ class CacheLoader {
       start_columns(buffer, cache.value, page, slot, first);
     }
   }
+
+  // For this lane. It has read the last page instead, so the piece must be spoilt.
+  __device__ __forceinline__ bool has_met_bad_page() const { return has_met_bad_page_; }
 
   // Once the step's chunks have arrived.
   __device__ __forceinline__ void finish(Buffer& buffer, int first) {
@@ -102,7 +106,8 @@ class CacheLoader {
   }
 
   __device__ __forceinline__ int page_of(const Whereabouts& found) const {
-    return clamped(found.page.value(args_.params.cache.table.type), 0, args_.params.cache.pages - 1);
+    const Cache& cache = args_.params.cache;
+    return min(unsigned(found.page.value(cache.table.type)), unsigned(cache.pages - 1));
   }
 
   __device__ __forceinline__ bool is_in_piece(int slot) const {
@@ -241,6 +246,7 @@ class CacheLoader {
   const int sequence_, kv_head_;
   const arch::StreamPolicy policy_;
   Whereabouts next_ = {};
+  bool has_met_bad_page_ = false;
   Chunks keys_, values_;
 };
 

@@ -42,45 +42,21 @@ __device__ __forceinline__ void merge_task(const DecodeArguments& args, const Cu
 #pragma unroll
       for (int i = 0; i < 8; ++i) result.sums[i] += arch::shuffle_xor(result.sums[i], bit);
     }
-    if (lane == 0 && pieces > 0) end.write(args.params, column, result);
+    if (lane == 0 && pieces > 0) end.write(args, column, result);
   }
 }
 
-// Counts the finished pieces of a cut task, in a word that nobody has cleared, since clearing takes a launch. The word
-// counts only while its upper 48 bits hold a mark, which no computation leaves: it reads as NaNs with odd payloads. The
-// first piece to find anything else there sets the mark, and the last to finish removes it. One thread of a block acts.
-class Arrivals {
-  static constexpr uint64_t kMark = 0xfff5'ffa9'ffd3'0000, kCount = 0xffff;
-
- public:
-  __device__ __forceinline__ Arrivals(const DecodeArguments& args, const Piece& piece, int kv_head)
-      : word_(args.arrivals + (piece.task.team * args.kv_heads + kv_head)),
-        is_counted_(args.arrivals != nullptr && piece.task.pieces > 1) {
-    if (is_counted_ && threadIdx.x == 0) found_ = arch::read_word(word_);
+// For the whole block, after a barrier: publishes its piece. Returns whether it is the task's last, and so can read
+// them all. The last leaves the counter at zero for the next launch.
+__device__ __forceinline__ bool arrive(const DecodeArguments& args, const CutTask& task, int kv_head,
+                                       bool& shared_answer) {
+  if (threadIdx.x == 0) {
+    unsigned* counter = args.arrivals + (task.team * args.kv_heads + kv_head);
+    shared_answer = arch::count_arrival(counter) == unsigned(task.pieces - 1);
+    if (shared_answer) *counter = 0;
   }
-
-  __device__ __forceinline__ bool is_counted() const { return is_counted_; }
-
-  // Any time before `arrive`; a while after the constructor, its read costs nothing.
-  __device__ __forceinline__ void open() const {
-    if (is_counted_ && threadIdx.x == 0 && (found_ & ~kCount) != kMark) arch::replace_word(word_, found_, kMark);
-  }
-
-  // For the whole block, after a barrier: publishes its piece. Returns whether it is the last, and so can read them
-  // all.
-  __device__ __forceinline__ bool arrive(int pieces, bool& shared_answer) const {
-    if (threadIdx.x == 0) {
-      shared_answer = arch::count_word_up(word_) == kMark + pieces - 1;
-      if (shared_answer) *word_ = 0;
-    }
-    __syncthreads();
-    return arch::uniform(shared_answer);
-  }
-
- private:
-  uint64_t* const word_;
-  const bool is_counted_;
-  uint64_t found_ = 0;
-};
+  __syncthreads();
+  return arch::uniform(shared_answer);
+}
 
 }  // namespace attnmux::portable

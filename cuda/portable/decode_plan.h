@@ -1,6 +1,8 @@
 // The host's plan for a decode call: how the keys are shared out, and who merges the pieces.
 #pragma once
 
+#include <bit>
+#include <cmath>
 #include <stdexcept>
 
 #include "common/host.h"
@@ -95,6 +97,10 @@ inline DecodeArguments describe_decode(const DecodeParams& params) {
   args.key_layout = layout_of(cache.key, cache.page_size, true);
   args.value_layout = layout_of(cache.value, cache.page_size, false);
   args.kv_heads = cache.heads, args.page_size = cache.page_size, args.group = params.heads / cache.heads;
+  const bool has_headroom = cache.value.entries.type == Scalar::BFloat16;
+  args.headroom = has_headroom ? larger(kHeadroom<BFloat16>, std::bit_width(unsigned(cache.capacity))) : 0;
+  args.unshift = std::exp2(args.headroom);
+  args.largest_output = params.out.type == Scalar::Float16 ? kLargestFinite<Float16> : kLargestFinite<BFloat16>;
   return args;
 }
 
@@ -123,22 +129,20 @@ inline void plan_decode(DecodeArguments& args, const DecodeGrid& grid, const Lau
   const bool has_task_a_sequence = !is_packed && rows <= grid.rows;
   args.lists_by_sequence = args.splits == 0 && has_task_a_sequence && batch.sequences <= teams;
   args.is_regular =
-      args.splits > 0 && has_task_a_sequence && params.gathered == nullptr && params.partitions.count == 0;
+      args.splits > 0 && has_task_a_sequence && params.gathered.offsets == nullptr && params.partitions.count == 0;
   args.tile_rows = std::min<int64_t>(rows, grid.rows);
   args.chunks = ceil_div(cache.value.width, 8);
   if (args.splits == 1 || teams == 1) return;
 
   const int64_t all_rows = is_packed ? rows : rows * batch.sequences;
   const size_t places = cache.heads * (args.splits == 0 ? 2 * teams * args.tile_rows : all_rows * args.splits);
-  const size_t sum_bytes = places * args.chunks * 8 * sizeof(float), softmax_bytes = places * sizeof(Softmax);
-  const bool is_by_last = plan_merge(args, grid, multiprocessors);
-  const size_t note_bytes = teams * (is_by_last ? cache.heads * sizeof(uint64_t) : sizeof(CutTask));
-  char* memory = static_cast<char*>(launch.allocate(sum_bytes + softmax_bytes + note_bytes));
-  args.piece_sums = reinterpret_cast<float*>(memory);
-  args.piece_softmax = reinterpret_cast<Softmax*>(memory + sum_bytes);
-  char* notes = memory + sum_bytes + softmax_bytes;
-  if (is_by_last) args.arrivals = reinterpret_cast<uint64_t*>(notes);
-  if (!is_by_last && !args.is_regular) args.cut_tasks = reinterpret_cast<CutTask*>(notes);
+  args.piece_sums = static_cast<float*>(launch.allocate(places * args.chunks * 8 * sizeof(float)));
+  args.piece_softmax = static_cast<Softmax*>(launch.allocate(places * sizeof(Softmax)));
+  if (plan_merge(args, grid, multiprocessors)) {
+    args.arrivals = zeroed_counters(teams * cache.heads, launch);
+  } else if (!args.is_regular) {
+    args.cut_tasks = static_cast<CutTask*>(launch.allocate(teams * sizeof(CutTask)));
+  }
 }
 
 }  // namespace attnmux::portable

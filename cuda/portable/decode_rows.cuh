@@ -49,11 +49,12 @@ struct Partial {
     return sum;
   }
 
-  __device__ __forceinline__ Eight normalised(float scale) const {
+  __device__ __forceinline__ Eight normalised(float scale, float largest) const {
     const float factor = softmax.total == 0.f ? 0.f : scale * arch::reciprocal(softmax.total);
+    const float limit = largest * arch::reciprocal(fabsf(factor));
     Eight result;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) result[i] = sums[i] * factor;
+    for (int i = 0; i < 8; ++i) result[i] = without_overshoot(sums[i], limit) * factor;
     return result;
   }
 };
@@ -110,15 +111,16 @@ struct RowEnd {
     const auto [query, head] = RowOwner::of(args, task, kv_head, row);
     RowEnd end = at(params, task.sequence, task.first_token + query, head);
     end.out = end.out.plain_if(args.is_plain);
-    end.value_scale = scale_of(params.cache.value, kv_head);
+    end.value_scale = scale_of(params.cache.value, kv_head) * args.unshift;
     if (built::kSinks && params.sinks.data != nullptr) end.sink = float_at(params.sinks, head);
     return end;
   }
 
   // For a row that has met all its keys.
-  __device__ __forceinline__ void write(const DecodeParams& params, int column, Partial result) const {
+  __device__ __forceinline__ void write(const DecodeArguments& args, int column, Partial result) const {
+    const DecodeParams& params = args.params;
     if (sink != -INFINITY) result = Partial::sum_of({result, {{sink, 1.f}}});
-    out.store(column, result.normalised(value_scale));
+    out.store(column, result.normalised(value_scale, args.largest_output));
     if (column > 0 || lse == nullptr) return;
     const auto [largest, total] = result.softmax;
     const RowStats stats{total == 0.f ? 0.f : largest, arch::log2(total) * (1.f / kLog2OfE)};
@@ -133,26 +135,36 @@ __device__ __forceinline__ void write_partition(const DecodeArguments& args, con
   const CacheSide& value = args.params.cache.value;
   const int sequence = piece.task.sequence, head = RowOwner::of(args, piece.task, kv_head, row).head;
   Row::of(partitions.outputs, value.width, sequence, head, piece.number)
-      .store(column, result.normalised(scale_of(value, kv_head)));
+      .store(column, result.normalised(scale_of(value, kv_head) * args.unshift, args.largest_output));
   if (column > 0) return;
   const auto [largest, total] = result.softmax;
   fp32_at(partitions.maxima, sequence, head, piece.number) = total == 0.f ? -INFINITY : largest;
   fp32_at(partitions.totals, sequence, head, piece.number) = total;
 }
 
-// Packed tokens that belong to no sequence get 0 and -inf.
-__device__ __forceinline__ void clear_unowned_tokens(const DecodeParams& params, int threads) {
+// For a whole grid. Packed tokens that belong to no sequence get NaN, or 0 and -inf if they lie before a sound first
+// offset or after a sound last one. While all offsets are sound, only those two matter.
+__device__ __forceinline__ void fill_unowned_tokens(const DecodeArguments& args, bool has_bad_offsets, int threads) {
+  const DecodeParams& params = args.params;
   const Batch& batch = params.batch;
   if (batch.offsets.data == nullptr) return;
-  const int begin = tokens_of(batch, 0).begin, end = larger(tokens_of(batch, batch.sequences - 1).end, begin);
-  const int chunks = ceil_div(params.cache.value.width, 8);
-  for (int64_t index = blockIdx.x; index < batch.tokens - (end - begin); index += gridDim.x) {
-    const int token = index < begin ? index : index + (end - begin);
+  if (has_bad_offsets) report_bad_offsets(batch, BadIndex::QueryOffset, params.mailbox, threads);
+  const int chunks = ceil_div(params.cache.value.width, 8), step = has_bad_offsets ? 1 : batch.sequences;
+  int farthest = 0;
+  bool starts_well = true;
 #pragma unroll 1
-    for (int head = threadIdx.x; head < params.heads; head += threads) {
+  for (int entry = 0; entry <= batch.sequences + step; entry += step) {
+    const bool is_outside = entry == 0 || entry > batch.sequences;
+    const int offset = entry > batch.sequences ? batch.tokens : offset_at(batch, entry);
+    const bool is_good = starts_well && offset >= farthest;
+    const Partial nothing{{-FLT_MAX, is_good ? 0.f : NAN}};
 #pragma unroll 1
-      for (int chunk = 0; chunk < chunks; ++chunk) RowEnd::at(params, 0, token, head).write(params, chunk * 8, {});
+    for (int token = farthest + blockIdx.x; (is_outside || !is_good) && token < offset; token += gridDim.x) {
+#pragma unroll 1
+      for (int work = threadIdx.x; work < params.heads * chunks; work += threads)
+        RowEnd::at(params, 0, token, work / chunks).write(args, work % chunks * 8, nothing);
     }
+    starts_well = offset >= farthest, farthest = larger(farthest, offset);
   }
 }
 

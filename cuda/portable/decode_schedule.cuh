@@ -8,8 +8,8 @@
 // it costs that number and a share is 1, so how a task is cut depends on nothing but its own sequence.
 #pragma once
 
-#include "portable/arrays.cuh"
 #include "portable/decode_arguments.h"
+#include "portable/indices.cuh"
 
 namespace attnmux::portable {
 
@@ -20,7 +20,7 @@ struct Piece {
   CutTask task;
   int number;          // among the task's pieces
   bool is_brief;       // the call's whole stream, judged by this block's part
-  Range slots;         // of its keys
+  Range slots;         // of its keys; the end is negative if the sequence's length is bad
   int first_diagonal;  // the slot on the diagonal of the sequence's first query
   int length;
 };
@@ -30,20 +30,19 @@ class DecodeSchedule {
  public:
   // Every warp works out the same.
   __device__ __forceinline__ DecodeSchedule(const DecodeArguments& args, int team) : args_(args), team_(team) {
-    const DecodeParams& params = args.params;
-    const bool are_alike = params.batch.offsets.data == nullptr && params.gathered == nullptr &&
-                           (args.splits || params.cache.lengths.data == nullptr);
     if (args.is_regular) {
       sequence_ = team / args.splits;
-    } else if (are_alike || params.batch.sequences == 1) {
-      const int64_t cost = read(0).cost();
-      take_share(cost * params.batch.sequences);
-      sequence_ = params.batch.sequences == 1 ? 0 : uint64_t(position_) / uint64_t(cost);
-      sequence_start_ = sequence_ * cost;
-    } else {
-      search();
+      return;
+    }
+    // The offsets are checked afterwards, when they are in the cache.
+#pragma unroll 1
+    for (bool is_sure = false; !is_sure;) {
+      find_share();
+      is_sure = has_bad_offsets_ || !(has_bad_offsets_ = portable::has_bad_offsets(args.params.batch));
     }
   }
+
+  __device__ __forceinline__ bool has_bad_offsets() const { return has_bad_offsets_; }
 
   __device__ __forceinline__ bool next(Piece& piece) {
     if (args_.is_regular) return sequence_ >= 0 && take_regular(piece);
@@ -86,8 +85,8 @@ class DecodeSchedule {
 
   __device__ __forceinline__ Sequence read(int index) const {
     const DecodeParams& params = args_.params;
-    Sequence sequence{tokens_of(params.batch, index), slots_of(params, index)};
-    if (params.gathered != nullptr && params.gathered[index + 1] > params.gathered[index]) sequence.tokens = {0, 0};
+    Sequence sequence{tokens_of(params.batch, index, has_bad_offsets_), slots_of(params, index)};
+    if (params.gathered.has_served(index)) sequence.tokens = {0, 0};
     sequence.rows = sequence.tokens.size() * args_.group;
     sequence.first_diagonal = first_diagonal_of(sequence);
     sequence.tiles = args_.is_plain ? 1 : ceil_div<unsigned>(sequence.rows, kRows);
@@ -114,6 +113,17 @@ class DecodeSchedule {
     share_ = narrowed(share);
     position_ = team_ * share;
     end_ = position_ + share < total ? position_ + share : total;
+  }
+
+  __device__ __forceinline__ void find_share() {
+    const DecodeParams& params = args_.params;
+    const bool are_alike = params.batch.offsets.data == nullptr && params.gathered.offsets == nullptr &&
+                           (args_.splits || params.cache.lengths.data == nullptr);
+    if (!are_alike && params.batch.sequences > 1) return search();
+    const int64_t cost = read(0).cost();
+    take_share(cost * params.batch.sequences);
+    sequence_ = params.batch.sequences == 1 ? 0 : uint64_t(position_) / uint64_t(cost);
+    sequence_start_ = sequence_ * cost;
   }
 
   // Finds the sequence where the share begins. Each lane sums a run of sequences, and the search goes on in one run.
@@ -196,6 +206,7 @@ class DecodeSchedule {
   const int team_;
   int64_t position_ = 0, end_ = 0, sequence_start_ = 0;
   int sequence_, share_ = 1;
+  bool has_bad_offsets_ = false;
 };
 
 }  // namespace attnmux::portable

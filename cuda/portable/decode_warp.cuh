@@ -74,7 +74,7 @@ class WarpAttention {
   __device__ __forceinline__ void write(Softmax* softmax, float (*sums)[kPitch]) const {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      const float total = Map::sum_over_keys(softmax_[slot].total);
+      const float total = Map::sum_over_keys(softmax_[slot].total) * args_.unshift;
       const int row = row_of(slot), inner = Map::lane_key();
       if (first_row_ + row >= piece_.task.rows) continue;
       if (inner == 0) softmax[row] = {softmax_[slot].largest, total};
@@ -213,10 +213,11 @@ class WarpAttention {
           if (Map::query_slot(i % Map::kValues) == slot) visit(scores[i / Map::kValues].values[i % Map::kValues]);
         }
       };
+      const float shift = kHeadroom<Element> > 0 ? -args_.headroom : 0.f;
       float largest = softmax_[slot].largest, total = 0.f;
       for_each_score([&](float score) { largest = fmaxf(largest, score); });
       largest = Map::max_over_keys(largest);
-      for_each_score([&](float& score) { total += score = exp_of(score - largest); });
+      for_each_score([&](float& score) { total += score = arch::exp2(fmaf(score - largest, kLog2OfE, shift)); });
       decay[slot] = exp_of(softmax_[slot].largest - largest);
       softmax_[slot] = {largest, softmax_[slot].total * decay[slot] + total};
     }
@@ -256,7 +257,7 @@ class WarpAttention {
   const int kv_head_, first_row_;
   int diagonal_[kSlots];
   float scale_[kSlots], slope_[kSlots];
-  Softmax softmax_[kSlots];  // the total is this lane's share only
+  Softmax softmax_[kSlots];  // the total is this lane's share only, and shifted as the sums are
   float sums_[kSpans * kParities * 2][Tile::kValues] = {};
 };
 

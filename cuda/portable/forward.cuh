@@ -17,14 +17,12 @@
 
 namespace attnmux::portable {
 
-constexpr int kSoftmaxSlack = 8;
-
 struct ForwardArguments {
   ForwardParams params;
   ScoreScale scale;
   Schedule schedule;
   int group;         // query heads for each KV head
-  float* long_sums;  // a place for each warp of each block; null unless the sums are long
+  float* long_sums;  // a place for each warp of each block that may need one; null unless the sums are long
   ScoreChanges changes;
 };
 
@@ -63,9 +61,10 @@ class KeyWalk {
  public:
   __device__ __forceinline__ KeyWalk(const MaskTable& table, const Sequence& sequence, int head, int query_tile)
       : positions_(sequence.band.keys_seen_by(query_tile * Tiles::kQueries, Tiles::kQueries)),
-        keys_(sequence.band.keys) {
+        keys_(sequence.band.keys),
+        table_(table) {
     if constexpr (Tiles::kIsVaried) {
-      positions_.begin -= positions_.begin % 16;  // for dropout
+      positions_.begin -= positions_.begin % (table.unlisted == Cover::Bits ? Tiles::kKeys : 16);  // 16 for dropout
       if (table.lists == nullptr) return;
       list_ = table.list_at_queries(sequence.index, head, query_tile);
       positions_ = {0, *table.count_at_queries(sequence.index, head, query_tile) * Tiles::kKeys};
@@ -75,7 +74,7 @@ class KeyWalk {
   __device__ __forceinline__ Range positions() const { return positions_; }
 
   __device__ __forceinline__ KeyStep at(int position, int end) const {
-    if (list_ == nullptr || position >= end) return {position, end - position, Cover::Whole};
+    if (list_ == nullptr || position >= end) return {position, end - position, table_.unlisted};
     const MaskTile& tile = list_[unsigned(position) / Tiles::kKeys];
     return {tile.index * Tiles::kKeys, keys_ - tile.index * Tiles::kKeys, tile.cover};
   }
@@ -83,6 +82,7 @@ class KeyWalk {
  private:
   Range positions_;
   int keys_;
+  const MaskTable& table_;
   const MaskTile* list_ = nullptr;
 };
 
@@ -128,7 +128,7 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   }();
 
   Output out;
-  OnlineSoftmax<ScoreMap, kSoftmaxSlack> softmax;
+  OnlineSoftmax<Element, ScoreMap> softmax;
   softmax.reset();
   // One turn, unless there are more keys than an accumulator may sum (common/long_sum.cuh).
   const bool may_park = Tiles::kIsLong && (!kIsVaried || args.long_sums != nullptr);
@@ -191,11 +191,11 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   const int64_t head_start = kIsVaried ? sequence.flat_query(params.out, work.head, args.schedule.is_packed<Tiles>())
                                        : int64_t(work.batch * params.out.heads + work.head) * band.queries;
   const float* sinks = kIsVaried && built::kSinks && sequence.index >= 0 ? params.variations.sinks : nullptr;
-  softmax.finish(normaliser, args.scale, params.stats ? params.stats + head_start : nullptr, warp_query, band.queries,
-                 sinks ? sinks + work.head : nullptr);
-  const float keep_scale = kIsVaried ? dropout.keep_scale : 1.f;
+  softmax.template finish<OutMap>(out.values, normaliser, args.scale, kIsVaried ? dropout.keep_scale : 1.f,
+                                  params.stats ? params.stats + head_start : nullptr, warp_query, band.queries,
+                                  sinks ? sinks + work.head : nullptr);
 #pragma unroll
-  for (int i = 0; i < Output::kValues; ++i) out.values[i] *= normaliser[OutMap::query_slot(i)] * keep_scale;
+  for (int i = 0; i < Output::kValues; ++i) out.values[i] *= normaliser[OutMap::query_slot(i)];
   store_sums<Element>(out, params.out, work.batch, work.head, first_row<Tiles>(params.out, band.queries) + warp_query,
                       0);
 }
@@ -224,10 +224,18 @@ void launch_forward_tiled(const ForwardParams& params, bool is_long, const Launc
     args.scale = score_scale(params);
     args.changes = ScoreChanges::of(params, forward_mask_table(params, Tiles::kQueries, Tiles::kKeys, launch));
     if (params.variations.is_packed())
-      args.schedule.packed = plan_packed_tiles(params, {false, Tiles::kQueries, query.heads, 0}, launch);
+      args.schedule.packed = plan_packed_tiles(args.params, {Tiles::kQueries, query.heads, 0}, launch);
   }
   const int blocks = args.schedule.blocks();
-  if (is_long) args.long_sums = static_cast<float*>(launch.allocate(blocks * kParkedBytes<Tiles>));
+  if (is_long) {
+    constexpr int kLongestKeys = kLongestSum<Element> - Tiles::kKeys;
+    const Variations& variations = params.variations;
+    const int parking = !variations.is_packed()
+                            ? blocks
+                            : query.heads * leading_packed_tiles(variations.packing, query.length, Tiles::kQueries,
+                                                                 params.key.length, kLongestKeys);
+    args.long_sums = static_cast<float*>(launch.allocate(parking * kParkedBytes<Tiles>));
+  }
   launch_kernel<forward_kernel<Element, Tiles>>(
       {blocks, Tiles::kThreads, arch::kDynamicSharedBytes<ForwardStorage<Tiles>>}, launch, args);
 }

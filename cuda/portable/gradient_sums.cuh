@@ -38,7 +38,7 @@ struct GradientSums {
 };
 
 // In the sums of packed sequences, each sequence starts on a tile: at its first slot for keys, and at its first block
-// for queries.
+// for queries. Only as many tiles as fit `rows` have sums; the main kernel writes the others' gradients itself.
 struct PackedSums {
   PackedTiles tiles;  // has no slots if the call is not packed
   int tile_rows;
@@ -66,18 +66,16 @@ struct Strip {
     const Sequence& sequence = slot.sequence;
     const auto [head, tile] = packed.tiles.position(slot, ticket);
     const int row = tile * packed.tile_rows + index % tile_strips * 16;
-    const int64_t first_tile = packed.is_of_keys ? slot.first_slot : sequence.first_block;
-    const int64_t sums_row = args.first_row(head, 0) + first_tile * packed.tile_rows + row;
-    if (packed.is_of_keys) return {sequence.key_batch, head, sequence.key_row(gradient) + row, sums_row};
+    if (packed.is_of_keys) {
+      if (slot.first_slot + tile >= args.rows / packed.tile_rows) return spare;
+      const int64_t sums_row = args.first_row(head, 0) + slot.first_slot * packed.tile_rows + row;
+      return {sequence.key_batch, head, sequence.key_row(gradient) + row, sums_row};
+    }
+    const int64_t sums_row = int64_t(sequence.block_index(head, 0, packed.tile_rows)) * packed.tile_rows + row;
+    if (sums_row >= int64_t(args.rows) * gradient.heads) return spare;
     return {sequence.query_batch, head, sequence.query_row(gradient) + row, sums_row};
   }
 };
-
-inline float* allocate_zeros(size_t count, const Launch& launch) {
-  void* sums = launch.allocate(count * sizeof(float));
-  check(cudaMemsetAsync(sums, 0, count * sizeof(float), static_cast<cudaStream_t>(launch.stream)), "clearing sums");
-  return static_cast<float*>(sums);
-}
 
 constexpr int kFinishThreads = 256, kFinishColumns = 64;
 

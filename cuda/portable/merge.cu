@@ -40,14 +40,15 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const MergeParams param
   const int first = threadIdx.x % kForwardLanes * 8;
   for (int column = first; column < params.width; column += 2 * kApart) {
     Eight sums[2] = {};
-    float largest = -FLT_MAX, total = 0.f;
+    float largest = -FLT_MAX, total = 0.f;  // kept below 1, so that no sum overflows
 #pragma unroll 1
     for (int part = 0; part < params.count; ++part) {
       const Row row = place.row(params.parts[part], params.width);
       const float lse = place.lse(params.parts[part]);
       const Fetched fetched[2] = {row.fetch(column), row.fetch(column + kApart)};
       if (is_empty(lse)) continue;
-      const float next = fmaxf(largest, lse), decay = exp_of(largest - next), weight = exp_of(lse - next);
+      const float next = fmaxf(largest, lse), decay = exp_of(largest - next),
+                  weight = exp_of(lse - next) / kMostMergedParts;
       largest = next, total = total * decay + weight;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -60,10 +61,13 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const MergeParams param
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[half][i] *= normaliser;
+      for (int i = 0; i < 8; ++i) {
+        const float sum = sums[half][i], mean = sum * normaliser;
+        sums[half][i] = fabsf(mean) == INFINITY && fabsf(sum) < INFINITY ? copysignf(FLT_MAX, sum) : mean;
+      }
       place.row(params.whole, params.width).store(column + half * kApart, sums[half]);
     }
-    if (column == 0) place.lse(params.whole) = largest + logf(total);
+    if (column == 0) place.lse(params.whole) = largest + logf(total * kMostMergedParts);
   }
 }
 

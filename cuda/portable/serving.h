@@ -73,6 +73,16 @@ struct Partitions {
   Array<4> outputs;
 };
 
+// What `run_gather` leaves.
+struct Gathered {
+  int* offsets;       // of each sequence's copied keys, and of their end
+  int* has_bad_page;  // for each sequence
+
+  ATTNMUX_INLINE bool has_served(int sequence) const {
+    return offsets != nullptr && offsets[sequence + 1] > offsets[sequence] && !has_bad_page[sequence];
+  }
+};
+
 struct DecodeParams {
   Batch batch;
   Cache cache;
@@ -89,7 +99,8 @@ struct DecodeParams {
   int splits;  // 0 shares the keys out evenly
   BlockSparse sparse;
   Partitions partitions;
-  int* gathered;  // if given, the offsets from `run_gather`; a sequence that has keys there is left out
+  Gathered gathered;  // if given, the sequences that it has served are left out
+  int64_t* mailbox;   // see common/index_errors.cuh; null if there is no index to be bad
 };
 
 // Copies the keys and values of the sequences with many queries out of their pages, end to end, while there is room.
@@ -111,6 +122,7 @@ struct AppendParams {
   Array<4> key, value;
   Array<1> slots;  // if given, the place of each sequence's one token, counted through the whole cache
   Rotary rotary;
+  int64_t* mailbox;
 };
 
 struct RotateParams {
@@ -118,6 +130,7 @@ struct RotateParams {
   Array<3> tensors[2];  // (token, head, column), changed in place
   Array<1> positions, offsets;
   Rotary rotary;
+  int64_t* mailbox;
 };
 
 constexpr int kMostMergedParts = 16;

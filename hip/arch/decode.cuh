@@ -19,17 +19,8 @@ constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
 
 constexpr bool chains_kernels(Family) { return false; }
 
-__device__ __forceinline__ uint64_t read_word(const uint64_t* word) {
-  return __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
-}
-
-__device__ __forceinline__ void replace_word(uint64_t* word, uint64_t expected, uint64_t value) {
-  __hip_atomic_compare_exchange_strong(word, &expected, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED,
-                                       __HIP_MEMORY_SCOPE_AGENT);
-}
-
-__device__ __forceinline__ uint64_t count_word_up(uint64_t* word) {
-  return __hip_atomic_fetch_add(word, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
+__device__ __forceinline__ unsigned count_arrival(unsigned* counter) {
+  return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 __device__ __forceinline__ void sync_lanes() { __builtin_amdgcn_wave_barrier(); }

@@ -23,6 +23,9 @@ DeviceFacts describe_device(int device) {
   throw std::runtime_error("attnmux: there are no ck kernels for " + name);
 }
 
+// A stream's handle may be reused while its kernels still run, and HIP has an id for it only from ROCm 7.1 on.
+unsigned* lasting_counters(size_t, const Launch&) { return nullptr; }
+
 void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments) {
   check(hipLaunchKernel(kernel, dim3(shape.blocks), dim3(shape.threads), arguments, shape.shared_bytes,
                         static_cast<hipStream_t>(launch.stream)),

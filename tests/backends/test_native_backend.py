@@ -98,7 +98,7 @@ def launches(tmp_path, on_hopper, monkeypatch):
         )
         varied = (
             "Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, "
-            "Tensor? key_offsets, float dropout_p, float softcap"
+            "Tensor? key_offsets, Tensor? mailbox, float dropout_p, float softcap"
         )
         schemas = {
             "forward": forward,
@@ -107,8 +107,8 @@ def launches(tmp_path, on_hopper, monkeypatch):
             "varied_backward": f"{backward}, {varied}, Tensor(d!)? deltas, Tensor(e!)? grad_mask",
         }
         for op, schema in schemas.items():
-            library.define(f"{op}({schema}) -> ()")
-            library.impl(op, lambda *args: seen.append(args), "CPU")
+            library.define(f"{op}({schema}, Tensor(z!)? workspace) -> int")
+            library.impl(op, lambda *args: seen.append(args[:-1]) or 0, "CPU")
 
     monkeypatch.setattr(torch.ops, "load_library", load)
     monkeypatch.setattr(_registry, "BACKENDS", {"stand_in": install(tmp_path)})

@@ -116,17 +116,18 @@ portable::Partitions partitions_of(const Arrays& arrays, const DecodeParams& par
           arrays.of("tmp_out", tensors[2], Holds::Floats, {sequences, params.heads, count, params.cache.value.width})};
 }
 
-int* gathered_offsets(const Arrays& arrays, const Tensor& tensor, const Batch& batch) {
-  const auto [data, strides, type] = arrays.of("the gathered offsets", tensor, Holds::Indices, {batch.sequences + 1});
-  STD_TORCH_CHECK(type == Scalar::Int32 && strides[0] == sizeof(int), "attnmux: gathered offsets must be dense int32");
-  return reinterpret_cast<int*>(data);
+portable::Gathered gathered_of(const Arrays& arrays, const Tensor& tensor, const Batch& batch) {
+  const auto [data, strides, type] = arrays.of("gathered", tensor, Holds::Indices, {2 * batch.sequences + 1});
+  STD_TORCH_CHECK(type == Scalar::Int32 && strides[0] == sizeof(int), "attnmux: gathered must be dense int32");
+  return {reinterpret_cast<int*>(data), reinterpret_cast<int*>(data) + batch.sequences + 1};
 }
 
-void paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
-           MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens_q,
-           MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor seq_starts, double scale, int64_t left,
-           int64_t right, bool bottom_right, double softcap, int64_t num_splits, std::vector<int64_t> sparse,
-           Tensor out, MaybeTensor lse, std::vector<Tensor> partitions, MaybeTensor gathered) {
+int64_t paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
+              MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens_q,
+              MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor seq_starts, double scale, int64_t left,
+              int64_t right, bool bottom_right, double softcap, int64_t num_splits, std::vector<int64_t> sparse,
+              Tensor out, MaybeTensor lse, std::vector<Tensor> partitions, MaybeTensor gathered, Tensor mailbox,
+              MaybeTensor workspace) {
   const Arrays arrays(query);
   DecodeParams params{};
   const Batch& batch = params.batch = batch_of(arrays, query, cu_seqlens_q);
@@ -142,13 +143,16 @@ void paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block
   params.splits = std::clamp<int64_t>(num_splits, 0, kCountLimit);
   params.sparse = sparse_of(sparse);
   params.partitions = partitions_of(arrays, params, partitions);
-  if (gathered) params.gathered = gathered_offsets(arrays, *gathered, batch);
-  portable::run_decode(params, CallScope(query).launch());
+  if (gathered) params.gathered = gathered_of(arrays, *gathered, batch);
+  params.mailbox = read_mailbox(mailbox);
+  const CallScope scope(query, workspace);
+  portable::run_decode(params, scope.launch());
+  return scope.workspace_bytes();
 }
 
 void gather(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
             MaybeTensor cu_seqlens_q, MaybeTensor seq_starts, int64_t left, bool bottom_right, int64_t least_queries,
-            Tensor key, Tensor value, Tensor offsets) {
+            Tensor key, Tensor value, Tensor gathered) {
   const Arrays arrays(query);
   portable::GatherParams params{};
   DecodeParams& attention = params.attention;
@@ -158,7 +162,7 @@ void gather(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor bloc
   add_sequences(arrays, cache, batch.sequences, block_table, seq_lens);
   attention.starts = arrays.of("seq_starts", seq_starts, Holds::Indices, {batch.sequences});
   set_scores(attention, arrays, {}, {}, 1, left, -1, bottom_right, 0);
-  attention.gathered = gathered_offsets(arrays, offsets, batch);
+  attention.gathered = gathered_of(arrays, gathered, batch);
   params.least_queries = count_of(least_queries), params.room = count_of(key.size(0));
   params.key = arrays.of("key", key, Holds::Floats, {params.room, cache.heads, cache.key.width});
   params.value = arrays.of("value", value, Holds::Floats, {params.room, cache.heads, cache.value.width});
@@ -172,8 +176,9 @@ Array<4> tokens_of(const TensorView& view, Scalar type) {
 }
 
 // The dense call, on (batch, heads, length, width) tensors.
-void decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stats, MaybeTensor alibi_slopes,
-            MaybeTensor sinks, double scale, int64_t left, int64_t right, bool bottom_right, double softcap) {
+int64_t decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stats, MaybeTensor alibi_slopes,
+               MaybeTensor sinks, double scale, int64_t left, int64_t right, bool bottom_right, double softcap,
+               MaybeTensor workspace) {
   STD_TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "attnmux: the tensors must be 4-D");
   const Arrays arrays(query);
   const auto q = query.sizes(), k = key.sizes(), v = value.sizes();
@@ -182,8 +187,8 @@ void decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stat
                       k[3] == q[3] && std::equal(k.begin(), k.end() - 1, v.begin()),
                   "attnmux: the shape or dtype of key or value does not fit the other tensors");
   count_of(query.numel() / count_of(q[3]));
-  CallScope scope(query);
-  const Operand keys = Operand::input(key), values = Operand::input(value);
+  const CallScope scope(query, workspace);
+  const Operand keys = Operand::input(key, scope), values = Operand::input(value, scope);
 
   DecodeParams params{};
   params.batch = {int(q[0]), int(q[2]), {}};
@@ -203,11 +208,12 @@ void decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stat
   }
   set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
   portable::run_decode(params, scope.launch());
+  return scope.workspace_bytes();
 }
 
 void append(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
             MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens,
-            MaybeTensor rotary_cos, MaybeTensor rotary_sin, bool rotary_interleaved, bool by_slot) {
+            MaybeTensor rotary_cos, MaybeTensor rotary_sin, bool rotary_interleaved, bool by_slot, Tensor mailbox) {
   const Arrays arrays(key);
   portable::AppendParams params{};
   const Batch& batch = params.batch = batch_of(arrays, key, cu_seqlens);
@@ -223,12 +229,13 @@ void append(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Mayb
   params.value = tokens_of(arrays, "value", value, batch, cache.heads, cache.value.width);
   if (rotary_cos)
     params.rotary = rotary_of(arrays, *rotary_cos, rotary_sin.value(), rotary_interleaved, cache.key.width);
+  params.mailbox = read_mailbox(mailbox);
   portable::run_append(params, CallScope(key).launch());
 }
 
 // One or two tensors of (tokens, heads, width).
 void rotate(std::vector<Tensor> tensors, Tensor positions, MaybeTensor offsets, Tensor cos, Tensor sin,
-            bool interleaved) {
+            bool interleaved, Tensor mailbox) {
   STD_TORCH_CHECK(tensors.size() - 1 < 2 && tensors[0].dim() == 3 && tensors.back().dim() == 3,
                   "attnmux: rotate takes one or two 3-D tensors");
   const Arrays arrays(positions);
@@ -241,6 +248,7 @@ void rotate(std::vector<Tensor> tensors, Tensor positions, MaybeTensor offsets, 
   params.positions = arrays.of("positions", positions, Holds::Indices, {tokens});
   params.offsets = arrays.of("the offsets", offsets, Holds::Indices, {tokens});
   params.rotary = rotary_of(arrays, cos, sin, interleaved, width);
+  params.mailbox = read_mailbox(mailbox);
   portable::run_rotate(params, CallScope(positions).launch());
 }
 
@@ -252,22 +260,23 @@ ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
       "k_scale, "
       "Tensor? v_scale, float k_factor, float v_factor, Tensor? cu_seqlens_q, Tensor? alibi_slopes, Tensor? sinks, "
       "Tensor? seq_starts, float scale, int left, int right, bool bottom_right, float softcap, int num_splits, "
-      "int[] sparse, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!)[] partitions, Tensor? gathered) -> ()");
+      "int[] sparse, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!)[] partitions, Tensor? gathered, Tensor "
+      "mailbox" ATTNMUX_WORKSPACE);
   library.def(
       "gather(Tensor query, Tensor key_cache, Tensor value_cache, Tensor? block_table, Tensor seq_lens, "
       "Tensor? cu_seqlens_q, Tensor? seq_starts, int left, bool bottom_right, int least_queries, Tensor(a!) key, "
-      "Tensor(b!) value, Tensor(c!) offsets) -> ()");
+      "Tensor(b!) value, Tensor(c!) gathered) -> ()");
   library.def(
       "decode(Tensor query, Tensor key, Tensor value, Tensor(a!) out, Tensor(b!)? stats, Tensor? alibi_slopes, "
-      "Tensor? sinks, float scale, int left, int right, bool bottom_right, float softcap) -> ()");
+      "Tensor? sinks, float scale, int left, int right, bool bottom_right, float softcap" ATTNMUX_WORKSPACE);
   // With `by_slot`, seq_lens holds each sequence's one slot, counted through the whole cache.
   library.def(
       "append(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor? block_table, "
       "Tensor seq_lens, Tensor? k_scale, Tensor? v_scale, float k_factor, float v_factor, Tensor? cu_seqlens, "
-      "Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved, bool by_slot) -> ()");
+      "Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved, bool by_slot, Tensor mailbox) -> ()");
   library.def(
-      "rotate(Tensor(a!)[] tensors, Tensor positions, Tensor? offsets, Tensor cos, Tensor sin, bool interleaved) -> "
-      "()");
+      "rotate(Tensor(a!)[] tensors, Tensor positions, Tensor? offsets, Tensor cos, Tensor sin, bool interleaved, "
+      "Tensor mailbox) -> ()");
 }
 
 ATTNMUX_FRAGMENT_IMPL(ATTNMUX_OPS, CUDA, library) {
