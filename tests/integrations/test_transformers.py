@@ -1,45 +1,17 @@
 """`attn_implementation="attnmux"` against transformers' eager attention, on tiny random models."""
 
-import inspect
 from types import SimpleNamespace
 
 import pytest
 import torch
-from model_checks import check_model, model_dtype, served
+from model_checks import model_dtype, served
 from tiny_models import LAYERS, LENGTH, WINDOW, build, hidden_states, tokens, use
-
-import attnmux
+from transformers_checks import check, watch_calls
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("attnmux.integrations.transformers")
 CPU = torch.device("cpu")
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The arguments of each call that reaches attnmux, by name."""
-    seen = []
-
-    def watch(name):
-        function = getattr(attnmux, name)
-
-        def watched(*args, **kwargs):
-            seen.append({"function": name, **inspect.signature(function).bind(*args, **kwargs).arguments})
-            return function(*args, **kwargs)
-
-        monkeypatch.setattr(attnmux, name, watched)
-
-    watch("scaled_dot_product_attention")
-    watch("varlen_attention")
-    return seen
-
-
-def check(model, run, device, count=LAYERS, ours=None):
-    def under_attnmux(model):
-        with served(count, device):
-            return (ours or run)(use(model, "attnmux"))
-
-    check_model(model, lambda model: run(use(model, "eager")), under_attnmux, device)
+calls = pytest.fixture(watch_calls)
 
 
 @pytest.mark.parametrize("padding", [None, "left", "right"])
@@ -66,30 +38,6 @@ def test_padding_and_windows_arrive_as_a_band_and_keys_are_not_repeated(calls):
     for call in calls:
         assert call["attn_mask"].shape == (3, 1, 1, LENGTH)
         assert (call["query"].shape[1], call["key"].shape[1], call["softcap"]) == (4, 2, 1.0)
-
-
-@pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens", "both", "cu_seq_lens beside a 4-D mask"])
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_packed_sequences_equal_separate_ones(name, told_by, device, calls):
-    lengths = [17, 1, 22]
-    ids = tokens(device)["input_ids"][:1]
-    offsets = torch.tensor([0, 17, 18, 40], dtype=torch.int32, device=device)
-    packing = {"position_ids": torch.cat([torch.arange(n, device=device) for n in lengths])[None]}
-    # With a cache, transformers does not look for packing in the position ids.
-    packing["use_cache"] = told_by == "cu_seq_lens"
-    if told_by != "position_ids":
-        packing |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 22, "max_length_k": 22}
-    if "4-D" in told_by:
-        packing["attention_mask"] = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=device).tril()
-
-    def separately(model):
-        return torch.cat([model(part).last_hidden_state for part in ids.split(lengths, 1)], 1)
-
-    model = build(name, sliding_window=LENGTH) if "4-D" in told_by else build(name)
-    check(model, separately, device, ours=lambda model: model(ids, **packing).last_hidden_state)
-    assert {call["function"] for call in calls} == {
-        "scaled_dot_product_attention" if "4-D" in told_by else "varlen_attention"
-    }
 
 
 @pytest.mark.parametrize("padding", [None, "left"])
@@ -136,13 +84,13 @@ def test_a_custom_mask_is_the_whole_truth(device):
 def test_a_mask_that_was_changed_in_place_is_read_again(mode):
     model, inputs = build("llama"), tokens(CPU)
     results = []
-    for implementation in ("sdpa", "attnmux"):
+    for implementation in ("eager", "attnmux"):
         with mode(), served(LAYERS * (implementation == "attnmux")):
             config = use(model, implementation).config
             mask = transformers.masking_utils.create_causal_mask(
                 config, torch.empty(3, LENGTH, 1), inputs["attention_mask"], None
             )
-            mask[..., 30] = True
+            mask[..., 30] = 0
             results.append(model(inputs["input_ids"], attention_mask=mask).last_hidden_state)
     torch.testing.assert_close(*results, rtol=0, atol=1e-4)
 
@@ -185,11 +133,14 @@ def test_compiles_whole():
     check(build("gemma2"), lambda model: hidden_states(model, tokens(CPU)), CPU, ours=compiled)
 
 
-def test_a_model_with_its_own_attention_warns_and_stays_right():
-    model, inputs = build("bloom"), tokens(CPU)
-    expected = hidden_states(model, inputs)
-    with pytest.warns(UserWarning, match="modeling_bloom does not use transformers' attention interface"), served(0):
-        assert torch.equal(hidden_states(use(model, "attnmux"), inputs), expected)
+@pytest.mark.parametrize("name", ["bloom", "gpt_neo"])
+def test_a_model_with_its_own_attention_warns_and_stays_right(name):
+    """GPT-Neo looks its attention up in a table of its own."""
+    expected = hidden_states(build(name), tokens(CPU))
+    with pytest.warns(UserWarning, match=f"modeling_{name} does not use transformers' attention interface.*activate"):
+        model = build(name, implementation="attnmux")
+    with served(0):
+        assert torch.equal(hidden_states(model, tokens(CPU)), expected)
 
 
 def test_the_name_is_accepted_at_load(tmp_path):
@@ -214,8 +165,8 @@ def test_direct_calls_without_a_mask():
         out, weights = function(module, query[:, :, rows], key, value, None, sinks=sinks[:, :, rows], **options)
         assert weights is None
         torch.testing.assert_close(out, expected[:, :, rows].transpose(1, 2))
-    with pytest.raises(NotImplementedError, match="sparse `indices`"):
-        function(module, query, key, value, None, indices=distance)
+    with pytest.raises(NotImplementedError, match=r"sparse `block_indices`.*'sdpa'"):
+        function(module, query, key, value, None, block_indices=distance)
 
 
 def test_every_mask_of_the_configurations_has_a_known_structure(calls):

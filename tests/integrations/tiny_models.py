@@ -22,6 +22,13 @@ _DECODER = {
 _ENCODER = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
 _ENCODER |= {"initializer_range": 0.1}
 _TOKENS = {"vocab_size": 96, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_GEMMA4 = {"num_kv_shared_layers": 1, "layer_types": ["full_attention"] * LAYERS, "global_head_dim": 64}
+_GEMMA4 |= {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 16}
+_BART = {"d_model": 128, "init_std": 0.1} | {
+    f"{side}_{name}": value
+    for side in ("encoder", "decoder")
+    for name, value in {"layers": LAYERS, "attention_heads": 2, "ffn_dim": 64}.items()
+}
 CONFIGS = {
     "llama": _DECODER,
     "mistral": _DECODER | {"sliding_window": WINDOW},
@@ -30,6 +37,14 @@ CONFIGS = {
     "gpt_oss": _DECODER | {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
     "gpt2": _TOKENS | {"n_embd": 128, "n_layer": LAYERS, "n_head": 2, "initializer_range": 0.1},
     "bloom": _TOKENS | {"hidden_size": 128, "n_layer": LAYERS, "n_head": 2, "initializer_range": 0.1},
+    "gpt_neo": _TOKENS | {"hidden_size": 128, "num_layers": LAYERS, "attention_types": [[["global", "local"], 1]]},
+    "doge": _DECODER,
+    "gemma4_text": _DECODER | _GEMMA4,
+    "llama4_text": _DECODER | {"attention_chunk_size": WINDOW, "moe_layers": [], "intermediate_size_mlp": 64},
+    "qwen2_vl_text": _DECODER
+    | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}, "head_dim": 32},
+    "distilbert": _TOKENS | {"dim": 128, "hidden_dim": 64, "n_layers": LAYERS, "n_heads": 2, "initializer_range": 0.1},
+    "bart": _TOKENS | _BART,
     "bert": _ENCODER | _TOKENS,
     "modernbert": _ENCODER | _TOKENS | {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},
     "vit": _ENCODER | {"image_size": 48, "patch_size": 8},
@@ -37,14 +52,14 @@ CONFIGS = {
 }
 
 
-def build(name, generates=False, **changes):
+def build(name, generates=False, implementation="eager", **changes):
     import transformers
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | changes)
     kind = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
     experts = {"experts_implementation": "eager"} if name == "gpt_oss" else {}
-    return kind.from_config(config, attn_implementation="eager", **experts).eval()
+    return kind.from_config(config, attn_implementation=implementation, **experts).eval()
 
 
 def use(model, implementation):

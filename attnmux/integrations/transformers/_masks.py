@@ -1,92 +1,50 @@
-"""The mask function.
+"""The mask function: what "eager" would get, as a structure."""
 
-Models slice, join and move their masks, so each mask is the whole, ordinary tensor. Where it is only a band with
-padding or packing, a note on the tensor says so, and attention reads the note instead. Any op on the mask drops it.
-"""
-
-import functools
-import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, masking_utils
+from transformers import masking_utils
 
-_NOTE = "_attnmux_structure"
-
-
-class Structure(NamedTuple):
-    """A mask as attnmux's arguments. The band is aligned to the bottom right."""
-
-    window: tuple[int | None, int | None]
-    key_padding: Tensor | None = None  # (B, 1, 1, S)
-    cu_seqlens: Tensor | None = None  # over the flattened batch
+from attnmux.integrations.transformers._band import Band, find_band
+from attnmux.integrations.transformers._lazy import lazy_mask
+from attnmux.integrations.transformers._models import trusts_flags
+from attnmux.integrations.transformers._packing import Positions, offsets_at, packed_by_positions
+from attnmux.integrations.transformers._structure import Structure, host_may_read, with_keyless
 
 
-def _descendants(cls: Any) -> Iterator[Any]:
-    for child in cls.__subclasses__():
-        yield child
-        yield from _descendants(child)
-
-
-@functools.cache
-def _needs_eager_masks(config_module: str) -> bool:
-    models = [
-        model
-        for model in _descendants(PreTrainedModel)
-        if getattr(model.config_class, "__module__", None) == config_module
-    ]
-    if not models:
-        return False
-    if not any(model._can_set_attn_implementation() for model in models):
-        warnings.warn(
-            f"{models[0].__module__} does not use transformers' attention interface, so attn_implementation='attnmux' "
-            "leaves its attention as it is; try attnmux.activate() or torch.compile(backend='attnmux')",
-            stacklevel=2,
-        )
-        return True
-    return not any(model._supports_sdpa or model._supports_flash_attn for model in models)
-
-
-@torch.compiler.assume_constant_result
-def needs_eager_masks(config_module: str) -> bool:
-    """Whether the models of this configuration were written for eager attention only.
-
-    They add the mask to their scores, and their `is_causal` flags mean nothing: a bool mask or None would go wrong.
-    """
-    return _needs_eager_masks(config_module)
-
-
-def _made_by(function: Any, factory: str) -> dict[str, Any] | None:
-    """What `function` captured, if the named factory of `masking_utils` made it."""
-    code = getattr(function, "__code__", None)
-    if code is None or not hasattr(masking_utils, factory):
+def _padding(attention_mask: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
+    """(B, 1, 1, S): a copy, as the caller may refill its mask before a checkpoint recomputes."""
+    if attention_mask is None:
         return None
-    if not any(code is constant for constant in getattr(masking_utils, factory).__code__.co_consts):
-        return None
-    return {name: cell.cell_contents for name, cell in zip(code.co_freevars, function.__closure__, strict=True)}
+    padding: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    return padding[:, None, None, kv_offset : kv_offset + kv_length].to(torch.bool, copy=True)
 
 
-def _conjuncts(function: Any, packed: bool = False) -> list[Any]:
-    """The functions that must all hold for `function` to hold."""
-    if captured := _made_by(function, "and_masks"):
-        parts = captured["mask_functions"]
-        packed = packed or any(_made_by(part, "packed_sequence_mask_function") for part in parts)
-        return [each for part in parts for each in _conjuncts(part, packed)]
-    # Inside one packed sequence, position ids differ as indices do, and a band depends on nothing else.
-    if packed and (captured := _made_by(function, "remap_positions_for_packed_sequence")):
-        return _conjuncts(captured["mask_function"])
-    return [function]
+def _banded(band: Band, q_length: int, kv_length: int, end: Any, keep: Tensor | None) -> Structure | None:
+    """None if the band leaves the keys."""
+    window = band.left, band.right
+    if window == (None, None):
+        return Structure(keep=keep)
+    if isinstance(end, Tensor):
+        return Structure(window, end, keep) if band.right == 0 else None
+    if end == kv_length and end >= q_length:
+        return Structure(window, keep=keep)
+    return Structure(window, end, keep) if band.right == 0 and q_length <= end < kv_length else None
 
 
-def _offsets(sequence_ids: Tensor) -> Tensor:
-    starts = torch.ones_like(sequence_ids, dtype=torch.bool)
-    starts[:, 1:] = sequence_ids[:, 1:] != sequence_ids[:, :-1]
-    return torch.cat((starts.flatten(), starts.new_ones(1))).nonzero().flatten().int()
+def _from_each_start(mask_function: Any, offsets: Tensor, batch: int, length: int) -> Any:
+    """The function with indices counted from the start of the query's document, and not from any padding."""
+    tokens = torch.arange(batch * length, device=offsets.device).view(batch, length)
+    starts = offsets[torch.searchsorted(offsets.long(), tokens, right=True) - 1] - tokens[:, :1]
+
+    def shifted(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return mask_function(row, head, query - starts[row, query], key - starts[row, query])
+
+    return shifted
 
 
-def _find_structure(
+def make_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
@@ -94,56 +52,51 @@ def _find_structure(
     kv_offset: Any = 0,
     mask_function: Any = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
-    **_: Any,
-) -> Structure | None:
-    lefts, rights, packings = [], [], []
-    for part in _conjuncts(mask_function):
-        if part is masking_utils.causal_mask_function:
-            rights.append(0)
-        elif captured := _made_by(part, "sliding_window_overlay"):
-            lefts.append(captured["sliding_window"] - 1)
-        elif captured := _made_by(part, "sliding_window_bidirectional_overlay"):
-            lefts.append(captured["sliding_window"])
-            rights.append(captured["sliding_window"])
-        elif captured := _made_by(part, "packed_sequence_mask_function"):
-            packings.append(captured["packed_sequence_mask"])
-        elif part is not masking_utils.bidirectional_mask_function:
-            return None
-    if not all(type(number) is int and number >= 0 for number in (q_offset, kv_offset, *lefts, *rights)):
-        return None  # a static cache keeps its position on the device
-    if (lefts or rights) and q_offset + q_length != kv_offset + kv_length:
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **options: Any,
+) -> Tensor | None:
+    """Waits for the device a few times at most, and the layers then need not."""
+    positions = None
+    if isinstance(q_offset, Positions):
+        positions, q_offset = q_offset, q_offset.q_offset
+    device, skip = torch.device(device), options.get("allow_is_bidirectional_skip")
+    band = None if options.get("use_vmap") else find_band(mask_function)
+    if attention_mask is not None and attention_mask.dim() != 2:
+        band = None
+    keep = None if band is None else _padding(attention_mask, kv_length, kv_offset)
+
+    # A static cache counts its tokens on the device, and its steps must look alike to a compiled model.
+    fixed_step = q_length == 1 and band is not None and band.right is not None
+    fixed_step = fixed_step and not options.get("allow_is_causal_skip", True)
+    if isinstance(q_offset, Tensor) and not fixed_step and host_may_read(q_offset):
+        q_offset = int(q_offset)
+    end = q_offset + q_length - kv_offset
+
+    structure = None
+    if band is not None and not band.chunked and not fixed_step:
+        structure = _banded(band, q_length, kv_length, end, keep)
+    if structure is not None and keep is not None and host_may_read(keep) and keep[..., : structure.end].all():
+        structure, attention_mask = structure._replace(keep=None), None
+
+    offsets = None
+    if positions is not None and positions.documents is not None:
+        offsets = offsets_at(positions.documents != positions.documents.roll(1, 1))
+    elif positions is not None:
+        offsets = packed_by_positions(positions.position_ids, batch_size, q_length, attention_mask, q_offset)
+
+    if structure is None:
+        if offsets is not None and band is not None and band.chunked:
+            mask_function = _from_each_start(mask_function, offsets, batch_size, q_length)
+        options = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        whole: Any = masking_utils.sdpa_mask(
+            batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset,
+            mask_function=mask_function, attention_mask=attention_mask, device=device, **options,
+        )  # fmt: skip
+        structure = Structure(keep=whole.bool())
+    structure = structure._replace(offsets=offsets)
+    # As under "eager", unless a layer could take the lack of a mask for a call to be causal.
+    if structure.hides_nothing() and skip and not trusts_flags(options.get("config")):
         return None
-    window = (min(lefts, default=None), min(rights, default=None))
-    if packings:
-        ids = packings[0]
-        if len(packings) > 1 or attention_mask is not None or ids.shape != (batch_size, q_length):
-            return None
-        in_runs = q_length == kv_length and bool((ids.diff() >= 0).all())
-        return Structure(window, cu_seqlens=_offsets(ids)) if in_runs else None
-    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    if padding is None:
-        return Structure(window)
-    if padding.dim() != 2:
-        return None
-    return Structure(window, padding[:, None, None, kv_offset : kv_offset + kv_length].to(torch.bool, copy=True))
-
-
-def make_mask(**arguments: Any) -> Tensor | None:
-    """What transformers' own `sdpa` would get, with a note of its structure."""
-    if needs_eager_masks(type(arguments.get("config")).__module__):
-        return masking_utils.eager_mask(**arguments)
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return masking_utils.sdpa_mask(**arguments)
-    # Outside inference mode a tensor counts the writes to it, and a write must void the note.
-    with torch.inference_mode(False):
-        mask = masking_utils.sdpa_mask(**arguments)
-        if mask is not None and type(mask) is Tensor and not (mask.is_meta or mask.is_inference()):
-            setattr(mask, _NOTE, (mask._version, _find_structure(**arguments)))
-    return mask
-
-
-def structure_of(mask: Tensor) -> Structure | None:
-    if torch.compiler.is_compiling() or not hasattr(mask, _NOTE):
-        return None
-    version, structure = getattr(mask, _NOTE)
-    return structure if version == mask._version else None
+    structure = with_keyless(structure, batch_size, q_length, kv_length)
+    return lazy_mask(structure, (batch_size, 1, q_length, kv_length), dtype, device, positions is not None)

@@ -1,0 +1,64 @@
+"""Turns a structure into a call of attnmux."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import attnmux
+from attnmux.integrations.transformers._keyless import fill_keyless
+from attnmux.integrations.transformers._structure import Structure, additive, both, document_mask
+
+
+def packed(query: Tensor, key: Tensor, value: Tensor, offsets: tuple[Tensor, Tensor], **options: Any) -> Tensor:
+    q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    cu_seqlens_q, cu_seqlens_k = (each.to(query.device) for each in offsets)
+    out = attnmux.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, q.shape[0], k.shape[0], **options)
+    return out.unflatten(0, (query.shape[0], query.shape[2])).transpose(1, 2)
+
+
+def dense(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, row_sinks: Tensor | None, **options: Any
+) -> Tensor:
+    if mask is not None and mask.is_floating_point() and mask.dtype not in (query.dtype, torch.float32):
+        mask = mask.float()
+    if row_sinks is None:
+        return attnmux.scaled_dot_product_attention(query, key, value, mask, **options)
+    out, lse = attnmux.scaled_dot_product_attention(query, key, value, mask, return_lse=True, **options)
+    return (out * torch.sigmoid(lse.unsqueeze(-1) - row_sinks)).to(out.dtype)
+
+
+def _filled(key: Tensor, value: Tensor, keep: Tensor | None, end: int | Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The keys of a static cache, such that the last one filled comes last."""
+    if not isinstance(end, Tensor):
+        return key[:, :, :end], value[:, :, :end], None if keep is None else keep[..., :end]
+    index = torch.arange(-key.shape[2], 0, device=key.device) + end.to(key.device)
+    inside, index = index >= 0, index.clamp_min(0)
+    return (
+        key[:, :, index],
+        value[:, :, index],
+        both(None if keep is None else keep[..., index], inside[None, None, None]),
+    )
+
+
+def structured(
+    query: Tensor, key: Tensor, value: Tensor, structure: Structure, row_sinks: Tensor | None, **options: Any
+) -> Tensor:
+    """Builds an (L, S) mask only for packed documents beside padding or row sinks."""
+    window, end, keep, offsets, keyless = structure
+    keep = None if keep is None else keep.to(query.device)
+    if row_sinks is not None or options["sinks"] is not None:
+        keyless = None  # a sink takes all of such a row's weight, which leaves 0
+    no_band = end is None and window[0] is None and (window[1] is None or query.shape[2] == 1)
+    if keyless is not None and keep is not None and keep.shape[2] == 1 and offsets is None and no_band:
+        keep, keyless = additive(keep, query.dtype), None  # this one row is the whole of "eager"'s mask
+    k, v, keep = (key, value, keep) if end is None else _filled(key, value, keep, end)
+
+    if offsets is not None and keep is None and row_sinks is None:
+        return packed(query, k, v, (offsets, offsets), window=window, **options)
+    if offsets is not None:
+        keep = both(keep, document_mask(offsets, query.shape[0], query.shape[2], k.shape[2], query.device))
+    out = dense(query, k, v, keep, row_sinks, window=window, causal_align="bottom_right", **options)
+    if keyless is None:
+        return out
+    return fill_keyless(out, query, key, value, keyless.to(query.device), options["scale"], options["softcap"])

@@ -1,0 +1,93 @@
+"""Who sees whom, in the terms that attnmux's calls take."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.utils.import_utils import is_tracing
+
+from attnmux.integrations.transformers._band import Window
+
+
+class Structure(NamedTuple):
+    """A query sees the keys that all of the fields allow."""
+
+    window: Window = (None, None)
+    # The last query's diagonal meets key `end - 1`, and later keys are hidden: a static cache has not filled them.
+    # None stands for the number of keys. A tensor is a number that the host may not read.
+    end: int | Tensor | None = None
+    keep: Tensor | None = None  # bool, (B, 1, 1, S) for padding, and (B, 1, L, S) for what is not a band
+    offsets: Tensor | None = None  # where packed documents begin in the flattened batch, and where the last one ends
+    keyless: Tensor | None = None  # bool, (B, 1, L, 1): the queries that see no key. None if there are none.
+
+    def hides_nothing(self) -> bool:
+        return self.window == (None, None) and self.keep is None and self.offsets is None
+
+
+def host_may_read(tensor: Tensor) -> bool:
+    return not (is_tracing(tensor) or tensor.is_meta)
+
+
+def both(first: Tensor | None, second: Tensor) -> Tensor:
+    return second if first is None else first & second
+
+
+def band_mask(window: Window, end: int | Tensor | None, queries: int, keys: int, device: torch.device) -> Tensor:
+    """(L, S)."""
+    end = keys if end is None else end.to(device) if isinstance(end, Tensor) else end
+    key = torch.arange(keys, device=device)
+    diagonal = torch.arange(-queries, 0, device=device)[:, None] + end
+    visible = (key < end).expand(queries, keys)
+    if window[0] is not None:
+        visible = visible & (key >= diagonal - window[0])
+    if window[1] is not None:
+        visible = visible & (key <= diagonal + window[1])
+    return visible
+
+
+def document_ids(offsets: Tensor, batch: int, length: int | Tensor, tokens: Tensor) -> Tensor:
+    """(B, n): the document of each of these n tokens of a row, where a row has `length` of them."""
+    flat = torch.arange(batch, device=tokens.device)[:, None] * length + tokens
+    return torch.searchsorted(offsets.to(flat).contiguous(), flat, right=True)
+
+
+def document_mask(offsets: Tensor, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
+    """(B, 1, L, S), where the queries are the first keys."""
+    query_ids, key_ids = (
+        document_ids(offsets, batch, queries, torch.arange(n, device=device)) for n in (queries, keys)
+    )
+    return query_ids[:, None, :, None] == key_ids[:, None, None, :]
+
+
+def visible(structure: Structure, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
+    """The whole mask, as bool (B, 1, L, S)."""
+    mask = band_mask(structure.window, structure.end, queries, keys, device)
+    if structure.keep is not None:
+        mask = mask & structure.keep.to(device)
+    if structure.offsets is not None:
+        mask = mask & document_mask(structure.offsets, batch, queries, keys, device)
+    return mask.expand(batch, 1, queries, keys)
+
+
+def additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
+    """The form that "eager" gives a mask."""
+    return torch.where(keep, torch.zeros((), dtype=dtype, device=keep.device), torch.finfo(dtype).min)
+
+
+def with_keyless(structure: Structure, batch: int, queries: int, keys: int) -> Structure:
+    """Fills in `keyless`, in memory linear in the size of `keep`."""
+    keep, (left, right) = structure.keep, structure.window
+    if keep is None:
+        return structure  # every query sees its own token
+    if keep.shape[2] > 1 or structure.offsets is not None:
+        keyless = ~visible(structure, batch, queries, keys, keep.device).any(-1, keepdim=True)
+    elif left is None and (right is None or queries == 1):
+        keyless = ~keep.any(-1, keepdim=True)
+    else:
+        end = keys if structure.end is None else structure.end
+        diagonal = torch.arange(-queries, 0, device=keep.device) + end
+        first = (diagonal - (keys if left is None else left)).clamp(0, keys)
+        past = (diagonal + (keys if right is None else right) + 1).clamp(0, keys)
+        kept_before = torch.nn.functional.pad(keep.cumsum(-1), (1, 0))
+        keyless = (kept_before[..., past] == kept_before[..., first]).mT
+    return structure._replace(keyless=keyless if not host_may_read(keyless) or keyless.any() else None)

@@ -1,0 +1,182 @@
+"""Packed documents come out as if each ran alone, and no other call is cut at their offsets."""
+
+import pytest
+import torch
+from tiny_models import CONFIGS, LAYERS, LENGTH, build, tokens, use
+from transformers_checks import check, watch_calls
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("attnmux.integrations.transformers")
+CPU = torch.device("cpu")
+LENGTHS = [17, 1, 22]
+IDS = tokens(CPU)["input_ids"][:1]
+POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])[None]
+calls = pytest.fixture(watch_calls)
+
+
+def cu_seq_lens(*offsets, device=CPU):
+    offsets = torch.tensor(offsets, dtype=torch.int32, device=device)
+    return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": LENGTH, "max_length_k": LENGTH}
+
+
+def separately(model, **options):
+    return torch.cat([model(part, **options)[0] for part in IDS.to(model.device).split(LENGTHS, 1)], 1)
+
+
+def assert_close(ours, expected):
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("use_cache", [None, False])
+@pytest.mark.parametrize("told_by", ["position_ids", "ids beside ones", "cu_seq_lens", "cu_seq_lens beside a 4-D mask"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_packed_sequences_equal_separate_ones(name, told_by, use_cache, device, calls):
+    packing = {"position_ids": POSITIONS.to(device), "use_cache": use_cache}
+    if "cu_seq_lens" in told_by:  # rotary scores depend on distances alone, so the ids need not tell
+        packing = {"use_cache": use_cache, **cu_seq_lens(0, 17, 18, 40, device=device)}
+    if "ones" in told_by:
+        packing["attention_mask"] = torch.ones_like(IDS, device=device)
+    if "4-D" in told_by:
+        packing["attention_mask"] = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=device).tril()
+    if "cu_seq_lens" in told_by and (use_cache is None or "4-D" in told_by):
+        packing["position_ids"] = POSITIONS.to(device)
+    model = build(name, sliding_window=LENGTH) if "4-D" in told_by else build(name)
+    check(model, separately, device, ours=lambda model: model(IDS.to(device), **packing).last_hidden_state)
+    assert {call["function"] for call in calls} == {
+        "scaled_dot_product_attention" if "4-D" in told_by else "varlen_attention"
+    }
+
+
+@pytest.mark.parametrize("name", ["doge", "gemma4_text", "llama4_text", "qwen2_vl_text", "modernbert", "distilbert"])
+def test_position_ids_pack_whatever_the_model_does_with_them_or_its_mask(name):
+    model = build(name, implementation="attnmux")
+    ours = model(IDS, position_ids=POSITIONS).last_hidden_state
+    assert_close(ours, separately(use(model, "eager")))
+
+
+@pytest.mark.parametrize("told", [{}, cu_seq_lens(0, 17, 18, 40)], ids=["position_ids", "cu_seq_lens"])
+def test_packing_holds_in_layers_that_keep_only_the_last_queries(told):
+    model = build("gemma4_text", generates=True, implementation="attnmux")
+    expected = separately(use(model, "eager"))[:, -30:]
+    ids = torch.arange(LENGTH)[None] if told else POSITIONS
+    assert_close(use(model, "attnmux")(IDS, position_ids=ids, logits_to_keep=30, **told).logits, expected)
+
+
+def test_packing_into_a_static_cache():
+    model = build("llama").requires_grad_(False)
+    expected, cache = separately(model), transformers.StaticCache(config=model.config, max_cache_len=64)
+    for _ in range(2):  # the second time, the cache's length is a tensor
+        assert_close(use(model, "attnmux")(IDS, position_ids=POSITIONS, past_key_values=cache)[0], expected)
+        cache.reset()
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_packed_rows_with_padding(side):
+    model, pads = build("llama"), (5, 0) if side == "left" else (0, 5)
+    expected = separately(model)
+    ids, mask, positions = (torch.nn.functional.pad(each, pads) for each in (IDS, torch.ones_like(IDS), POSITIONS))
+    assert_close(use(model, "attnmux")(ids, mask, positions)[0][mask.bool()], expected[0])
+
+
+def test_each_row_has_its_own_documents():
+    model, positions = build("llama"), torch.stack([torch.arange(LENGTH) % size for size in (7, 40, 25)])
+    inputs = {"input_ids": tokens(CPU)["input_ids"], "position_ids": positions}
+    expected = model(**inputs, use_cache=False)[0]
+    assert_close(use(model, "attnmux")(**inputs)[0], expected)
+
+
+def with_holes():
+    mask = tokens(CPU)["attention_mask"]
+    mask[:, 28:31] = 0
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("name", "mask", "positions"),
+    [
+        ("llama", tokens(CPU)["attention_mask"], lambda mask: (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)),
+        ("llama", with_holes(), lambda mask: (mask.cumsum(1) - 1).masked_fill(mask == 0, 0)),
+        ("llama", None, lambda _: torch.arange(LENGTH)[None] * 3),
+        ("llama", torch.zeros(3, 1, LENGTH, LENGTH), lambda _: POSITIONS),
+        ("qwen2_vl_text", None, lambda _: torch.stack([POSITIONS // 4, POSITIONS, POSITIONS % 4]).expand(3, 3, -1)),
+    ],
+    ids=["left padding", "holes", "gaps", "the caller's mask", "M-RoPE"],
+)
+def test_position_ids_that_are_not_packing(name, mask, positions):
+    inputs = {"input_ids": tokens(CPU)["input_ids"], "attention_mask": mask, "position_ids": positions(mask)}
+    model = build(name, implementation="attnmux")
+    assert_close(model(**inputs)[0], use(model, "eager")(**inputs)[0])
+
+
+def test_position_ids_after_cached_tokens_are_not_packing():
+    def two_steps(model):
+        cache = transformers.DynamicCache(config=model.config)
+        model(IDS[:, :10], past_key_values=cache)
+        return model(IDS[:, 10:], position_ids=POSITIONS[:, 10:], past_key_values=cache)[0]
+
+    model = build("llama", implementation="attnmux")
+    assert_close(two_steps(model), two_steps(use(model, "eager")))
+
+
+def test_a_compiled_model_refuses_packing_that_it_cannot_serve():
+    torch.compiler.reset()
+    model = torch.compile(build("llama", implementation="attnmux"), backend="aot_eager", fullgraph=True)
+    model(IDS, torch.ones_like(IDS), torch.arange(LENGTH)[None])
+    with pytest.raises(RuntimeError, match="beside an attention_mask"):
+        model(IDS, torch.ones_like(IDS), POSITIONS)
+
+
+@pytest.mark.parametrize("lengths", [(4, 5), (4, 6)], ids=["fewer tokens than patches", "as many"])
+def test_the_offsets_of_the_text_leave_a_vision_tower_whole(lengths):
+    vision = CONFIGS["vit"] | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4}
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=CONFIGS["llama"] | {"model_type": "llama"}, image_token_index=2
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
+    pixels, ids = torch.randn(2, 3, 8, 8), torch.tensor([[2] * 8 + [7, 9]])[:, : sum(lengths)]
+    expected = torch.cat(
+        [model(part, image[None])[0] for part, image in zip(ids.split(lengths, 1), pixels, strict=True)], 1
+    )
+    model.set_attn_implementation("attnmux")
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    assert_close(model(ids, pixels, position_ids=positions, **cu_seq_lens(0, 4, sum(lengths)))[0], expected)
+
+
+@pytest.mark.parametrize("told", [{}, cu_seq_lens(0, 17, 18, 40)], ids=["position_ids", "cu_seq_lens"])
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_cross_attention_over_as_many_keys_stays_whole(name, told):
+    model = build(name, implementation="attnmux", add_cross_attention=True, is_decoder=True)
+    encoded = {"encoder_hidden_states": torch.randn(1, LENGTH, 128, generator=torch.Generator().manual_seed(0))}
+    ours = model(IDS, position_ids=POSITIONS, **told, **encoded)[0]
+    assert_close(ours, separately(use(model, "eager"), **encoded))
+
+
+def test_offsets_pack_the_decoder_of_an_encoder_decoder():
+    model, told = build("t5"), cu_seq_lens(0, 17, 18, 40)
+    encoded = model.encoder(IDS.flip(1))
+    expected = torch.cat(
+        [model(encoder_outputs=encoded, decoder_input_ids=part)[0] for part in IDS.split(LENGTHS, 1)], 1
+    )
+    assert_close(use(model, "attnmux")(encoder_outputs=encoded, decoder_input_ids=IDS, **told)[0], expected)
+    with pytest.raises(ValueError, match=r"encoder or of its decoder.*encoder_outputs"):
+        model(IDS.flip(1), decoder_input_ids=IDS, **told)
+
+
+def test_offsets_pack_an_encoder_that_is_a_model_of_its_own():
+    torch.manual_seed(0)
+    model = transformers.T5EncoderModel(transformers.T5Config(**CONFIGS["t5"], attn_implementation="attnmux")).eval()
+    assert_close(model(IDS, **cu_seq_lens(0, 17, 18, 40))[0], separately(use(model, "eager")))
+
+
+def test_tokens_after_the_last_offset_are_one_more_document(calls):
+    model = build("llama")
+    expected = separately(model)
+    assert_close(use(model, "attnmux")(IDS, **cu_seq_lens(0, 17, 18))[0], expected)
+    assert len(calls) == LAYERS
+
+
+@pytest.mark.parametrize("offsets", [(0, 17, 41), (0, 18, 17, 40), (1, 17, 40)])
+def test_bad_offsets_are_named(offsets):
+    with pytest.raises(ValueError, match="cu_seq_lens_q must rise from 0 to at most the 40 queries"):
+        build("llama", implementation="attnmux")(IDS, **cu_seq_lens(*offsets))
