@@ -333,7 +333,7 @@ def test_hand_written_gpt(device):
     model = nn.Sequential(nn.Embedding(96, 128), *[Block() for _ in range(LAYERS)]).eval()
     ids = tokens(device)["input_ids"][:, :24]
     backend = "attnmux" if device.type == "cpu" else rewriter.Backend("aot_eager")  # Triton would take far longer
-    check_compiled(model, lambda model: model(ids), device, backend, "causal")
+    check_compiled(model, lambda model: model(ids), device, backend, "causal" if device.type == "cpu" else "bool mask")
 
 
 @torch.no_grad()
@@ -354,6 +354,12 @@ def test_a_buffer_that_stops_being_a_triangle():
     check_block(block, "math")
     block.visible.tril_()
     check_block(block, "torch")
+    block.visible.data.fill_(1)
+    check_block(block, "math")
+    block.visible.data.tril_()
+    check_block(block, "torch")
+    block.visible.numpy()[..., 0, 5] = 1
+    check_block(block, "math")
 
 
 @pytest.mark.parametrize(

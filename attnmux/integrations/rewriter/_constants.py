@@ -1,6 +1,5 @@
 """Masks that depend only on sizes and buffers, whose values can therefore be found before the graph runs."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,9 +30,9 @@ class _Varies(Exception):
 
 
 def _is_buffer(value: Any) -> bool:
-    """Whether torch takes this input for part of a module. An inference tensor does not count the writes to it."""
+    """Whether torch takes this input for part of a module, and the host can read it at every call without a wait."""
     is_static = type(value) is Tensor and getattr(value, "_dynamo_static_input_type", None) is not None
-    return is_static and not (value.is_inference() or value.requires_grad or value.is_meta)
+    return is_static and value.is_cpu and not value.requires_grad
 
 
 class Constant:
@@ -120,21 +119,22 @@ def find(node: Node, inputs: Sequence[Any] = (), extra_sizes: Sequence[Any] = ()
 
 
 class Premise:
-    """A fact about a constant that compiled code relies on. It is tested again for each new size or buffer content."""
+    """A fact about a constant that compiled code relies on. It is tested again for each new size.
+
+    With a buffer it is tested at every call, since nothing counts the writes through `.data` or NumPy.
+    """
 
     def __init__(self, constant: Constant, is_true: Callable[..., bool]) -> None:
         self._constant, self._is_true = constant, is_true
-        self._verdicts: dict[tuple[Any, ...], tuple[bool, list[weakref.ref[Tensor]]]] = {}
+        self._verdicts: dict[tuple[int, ...], bool] = {}
 
     def holds(self, inputs: Sequence[Any]) -> bool:
-        used = [inputs[position] for position in self._constant.uses]
-        buffers = [each for each in used if isinstance(each, Tensor)]
-        if any(buffer.is_inference() for buffer in buffers):
-            return False
-        key = tuple([(id(each), each.data_ptr(), each._version) if isinstance(each, Tensor) else each for each in used])
-        known = self._verdicts.get(key)
-        if known is None or any(reference() is None for reference in known[1]):  # a dead tensor's id may be reused
+        used = tuple([inputs[position] for position in self._constant.uses])
+        if any(isinstance(each, Tensor) for each in used):
+            return bool(self._constant.test(inputs, self._is_true))
+        verdict = self._verdicts.get(used)
+        if verdict is None:
             if len(self._verdicts) >= _MOST_VERDICTS:
                 self._verdicts.clear()
-            known = self._verdicts[key] = self._constant.test(inputs, self._is_true), [*map(weakref.ref, buffers)]
-        return known[0]
+            verdict = self._verdicts[used] = self._constant.test(inputs, self._is_true)
+        return verdict
