@@ -10,6 +10,7 @@ if tuple(int(part) for part in _torch.__version__.split(".")[:2]) < (2, 10):
     )
 
 from attnmux import backends, distributed
+from attnmux.dispatch import flops as _flops
 from attnmux.dispatch.append import append_kv
 from attnmux.dispatch.explain import explain
 from attnmux.dispatch.explicit import attention_backward, attention_forward
@@ -20,6 +21,8 @@ from attnmux.dispatch.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.select import NoBackendError
 from attnmux.dispatch.varlen import varlen_attention
 from attnmux.integrations._activation import activate, deactivate
+
+_flops.register()
 
 __all__ = [
     "NoBackendError",

@@ -2,7 +2,7 @@
 
 `Options` holds the scalar arguments, `Geometry` the sizes, and `Problem` the part of both that decides which
 backends can serve the call. The checks run under `torch.compile` too, so they only ever compare lengths for equality:
-anything more would recompile for each length.
+anything more would recompile for each length. A size may also come from data, and then be known only at run time.
 """
 
 import math
@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, _check
+from torch.compiler import is_dynamo_compiling
 
 OPEN = -1  # a side of the band that has no limit
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -111,6 +112,30 @@ class Problem(NamedTuple):
     varlen: bool = False  # packed sequences
 
 
+def is_known(condition: Any) -> bool:
+    """Whether a condition on sizes holds. One that depends on data, while it is being traced, counts as false."""
+    if not is_dynamo_compiling() and type(condition) is bool:
+        return condition
+    # Imported here because it is slow to import, and only a compiler has symbolic sizes.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def differ(first: Any, second: Any) -> bool:
+    """Whether two sizes differ. If that depends on data, the traced program checks that they do not."""
+    if is_known(first == second):
+        return False
+    if is_known(first != second):
+        return True
+    _check(first == second)
+    return False
+
+
+def shapes_differ(first: Sequence[int], second: Sequence[int]) -> bool:
+    return len(first) != len(second) or any(map(differ, first, second))
+
+
 def length_axis(extras: Extras) -> int:
     return -2 if extras.cu_seqlens_q is None else -3
 
@@ -163,7 +188,7 @@ def _check_window_side(side: Any) -> int:
     side = _python_scalar("window", side)
     if isinstance(side, bool) or not isinstance(side, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"each side of window must be an int or None, got {type(side).__name__}")
-    if side < OPEN:
+    if is_known(side < OPEN):
         raise ValueError(f"each side of window must be at least 0, or -1 or None for no limit, got {side}")
     return side if isinstance(side, torch.SymInt) else min(int(side), _WIDEST_WINDOW)  # type: ignore[return-value]
 
@@ -225,32 +250,38 @@ def check_tensor(name: str, tensor: Any, device: torch.device | None, dtypes: Se
 
 def check_exactly(name: str, tensor: Any, device: torch.device, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
     check_tensor(name, tensor, device, (dtype,))
-    if tuple(tensor.shape) != shape:
+    if shapes_differ(tensor.shape, shape):
         raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
 
 
 def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
-    if len(first) == len(second) and first == second:
-        return first
     rank = max(len(first), len(second))
     result = []
     for a, b in zip((1,) * (rank - len(first)) + first, (1,) * (rank - len(second)) + second, strict=True):
-        if a != 1 and b != 1 and a != b:
+        if is_known(a == b) or is_known(b == 1):
+            result.append(a)
+        elif is_known(a == 1) or not differ(a, b):
+            result.append(b)
+        else:
             return None
-        result.append(b if a == 1 else a)
     return tuple(result)
 
 
 def _check_broadcasts_to(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
-    if _broadcast(shape, tuple(tensor.shape)) != shape:
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(not is_known(own == 1) and differ(own, size) for own, size in sizes):
         raise ValueError(f"{name} must broadcast to {meaning} = {shape}, got shape {tuple(tensor.shape)}")
 
 
+def _divides(divisor: int, size: int) -> bool:
+    return not (is_known(divisor == 0) or differ(size % divisor, 0))
+
+
 def _count_heads(query_heads: int, key_heads: int, value_heads: int, enable_gqa: bool) -> int:
-    if query_heads == key_heads and query_heads == value_heads:
+    if is_known(query_heads == key_heads) and is_known(query_heads == value_heads):
         return query_heads
     if enable_gqa:
-        if key_heads == 0 or value_heads == 0 or query_heads % key_heads != 0 or query_heads % value_heads != 0:
+        if not (_divides(key_heads, query_heads) and _divides(value_heads, query_heads)):
             raise ValueError(
                 f"with enable_gqa, the heads of key ({key_heads}) and value ({value_heads}) "
                 f"must divide the heads of query ({query_heads})"
@@ -272,13 +303,13 @@ def _check_per_head(extras: Extras, device: torch.device, shape: tuple[int, ...]
         _check_broadcasts_to("alibi_slopes", extras.alibi_slopes, shape, meaning)
     if extras.sinks is not None:
         check_tensor("sinks", extras.sinks, device, DTYPES)
-        if tuple(extras.sinks.shape) != shape[-1:]:
+        if shapes_differ(extras.sinks.shape, shape[-1:]):
             raise ValueError(f"sinks must have shape (heads,) = ({shape[-1]},), got {tuple(extras.sinks.shape)}")
 
 
 def _count_sequences(name: str, offsets: Any, device: torch.device) -> int:
     check_tensor(name, offsets, device, INDEX_DTYPES)
-    if offsets.dim() != 1 or offsets.shape[0] == 0:
+    if offsets.dim() != 1 or is_known(offsets.shape[0] == 0):
         raise ValueError(f"{name} must have shape (sequences + 1,), got {tuple(offsets.shape)}")
     return offsets.shape[0] - 1
 
@@ -288,16 +319,16 @@ def _check_packed(
 ) -> Geometry:
     if len(q) != 3 or len(k) != 3 or len(v) != 3:
         raise ValueError(f"packed query, key and value must be (tokens, heads, head dim), got {q}, {k} and {v}")
-    if k[2] != q[2]:
+    if differ(k[2], q[2]):
         raise ValueError(f"key must have query's head dim, {q[2]}, got {k[2]}")
-    if v[0] != k[0]:
+    if differ(v[0], k[0]):
         raise ValueError(f"value must have key's number of tokens, {k[0]}, got {v[0]}")
     if extras.attn_mask is not None:
         raise ValueError("packed sequences take no attn_mask")
     heads = _count_heads(q[1], k[1], v[1], enable_gqa)
     sequences = _count_sequences("cu_seqlens_q", extras.cu_seqlens_q, device)
     key_sequences = _count_sequences("cu_seqlens_k", extras.cu_seqlens_k, device)
-    if key_sequences != sequences:
+    if differ(key_sequences, sequences):
         raise ValueError(f"cu_seqlens_k must have cu_seqlens_q's {sequences + 1} entries, got {key_sequences + 1}")
     _check_per_head(extras, device, (sequences, heads), "(sequences, heads)")
     return Geometry((), heads, k[1], v[1], q[0], k[0], q[2], v[2], (q[0], heads, v[2]))
@@ -321,9 +352,9 @@ def check_tensors(query: Tensor, key: Tensor, value: Tensor, extras: Extras, ena
         return _check_packed(q, k, v, device, extras, enable_gqa)
     if len(q) < 2 or len(k) < 2 or len(v) < 2:
         raise ValueError(f"query, key and value need at least 2 dimensions (length, head dim), got {q}, {k} and {v}")
-    if k[-1] != q[-1]:
+    if differ(k[-1], q[-1]):
         raise ValueError(f"key must have query's head dim, {q[-1]}, got {k[-1]}")
-    if v[-2] != k[-2]:
+    if differ(v[-2], k[-2]):
         raise ValueError(f"value must have key's length, {k[-2]}, got {v[-2]}")
     batch = _broadcast(q[:-3], k[:-3])
     batch = None if batch is None else _broadcast(batch, v[:-3])

@@ -25,7 +25,7 @@ from attnmux.problem import (
 # The tensor types whose memory a kernel may use directly. Any other must see the registered op.
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 PLAIN_OR_NONE = PLAIN | {type(None)}
-_AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def must_use_op(*tensors: Tensor | None) -> bool:
@@ -40,17 +40,21 @@ def must_use_op(*tensors: Tensor | None) -> bool:
     )
 
 
+def is_autocast(tensor: Any) -> bool:
+    """Whether autocast is on for this tensor's device."""
+    if not isinstance(tensor, Tensor) or tensor.is_meta:
+        return False
+    return torch.is_autocast_enabled("cuda" if tensor.is_cuda else tensor.device.type)
+
+
 def autocast(query: Any, key: Any, value: Any, attn_mask: Any) -> tuple[Any, Any, Any, Any]:
     """Casts as torch's own attention does, but leaves an fp32 mask alone: 16 bits would turn its minimum into -inf."""
-    if not isinstance(query, Tensor) or query.is_meta:
+    if not is_autocast(query):
         return query, key, value, attn_mask
-    device_type = "cuda" if query.is_cuda else query.device.type
-    if not torch.is_autocast_enabled(device_type):
-        return query, key, value, attn_mask
-    dtype = torch.get_autocast_dtype(device_type)
+    dtype = torch.get_autocast_dtype("cuda" if query.is_cuda else query.device.type)
 
     def cast(tensor: Any, to: torch.dtype) -> Any:
-        eligible = isinstance(tensor, Tensor) and tensor.dtype != dtype and tensor.dtype in _AUTOCAST_DTYPES
+        eligible = isinstance(tensor, Tensor) and tensor.dtype != dtype and tensor.dtype in AUTOCAST_DTYPES
         return tensor.to(to) if eligible else tensor
 
     return cast(query, dtype), cast(key, dtype), cast(value, dtype), cast(attn_mask, torch.float32)

@@ -1,5 +1,6 @@
 """Derivatives: the autograd node of an attention call, and the registered ops' rules for autograd and vmap."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
-from attnmux.backends._interface import Gradients, Saved
-from attnmux.dispatch import ops
+from attnmux.backends._index_errors import mailboxes, raise_pending
+from attnmux.backends._interface import Saved
+from attnmux.dispatch import context_parallel, ops, save_lists
+from attnmux.dispatch.isolation import isolated
 from attnmux.dispatch.plan import transformable_forward
+from attnmux.dispatch.snapshot import snapshot
 from attnmux.problem import NO_EXTRAS, Extras, Options
 
 
@@ -49,7 +54,8 @@ def _recomputed_gradients(
         inputs: list[Any] = [
             None if tensor is None else tensor.view_as(tensor) for tensor in (*saved[:3], *saved.extras)
         ]
-        out, stats = transformable_forward(inputs[0], inputs[1], inputs[2], Extras(*inputs[3:]), options, counted=False)
+        attend = functools.partial(transformable_forward, options=options, counted=False)
+        out, stats = isolated(attend, inputs[0], inputs[1], inputs[2], Extras(*inputs[3:]))
     pairs = [(y, grad) for y, grad in ((out, grad_out), (stats, grad_stats)) if grad is not None and y.requires_grad]
     wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need]
     if pairs:
@@ -70,9 +76,12 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: Any, with_stats: bool, query: Tensor, key: Tensor, value: Tensor, *extras: Any) -> Any:
-        out, stats = plan.kernels.forward(
-            plan.call, query, key, value, Extras(*extras) if extras else NO_EXTRAS, None, True
-        )
+        given = Extras(*extras) if extras else NO_EXTRAS
+        if type(plan) is _OpPlan:
+            with torch._C._AutoDispatchBelowAutograd():
+                *_, out, stats, extras = ops.call_forward_for_backward(query, key, value, given, plan.options)
+        else:
+            out, stats = plan.kernels.forward(plan.call, query, key, value, given, None, True)
         ctx.save_for_backward(query, key, value, out, stats, *extras)
         ctx.plan = plan
         if with_stats:
@@ -94,9 +103,11 @@ class Attention(torch.autograd.Function):
 
         grad_lse = None if grad_stats is None else grad_stats[..., 1]
         mask_grad, sinks_grad = (ctx.needs_input_grad[5], ctx.needs_input_grad[7]) if extras else (False, False)
-        if compiling or type(grad_out) is not Tensor or torch._C._len_torch_dispatch_stack():
+        if compiling or type(plan) is _OpPlan or type(grad_out) is not Tensor or torch._C._len_torch_dispatch_stack():
             grads = ops.call_backward(saved, plan.options, grad_out, grad_lse, mask_grad, sinks_grad)
         else:
+            if mailboxes:
+                raise_pending(query.device)
             grads = plan.kernels.backward(plan.call, saved, grad_out, grad_lse, mask_grad, sinks_grad)
         if extras:
             return None, None, grads.query, grads.key, grads.value, grads.attn_mask, None, grads.sinks, None, None, None
@@ -109,25 +120,20 @@ apply_attention: Callable[..., Any] = super(torch.autograd.Function, Attention).
 
 @dataclass(slots=True)
 class _OpPlan:
-    """Stands in for a plan and its kernels, and leaves the planning to the registered ops."""
+    """Stands in for a plan, and leaves the planning to the registered ops."""
 
     options: Options
-    call = None
-
-    @property
-    def kernels(self) -> "_OpPlan":
-        return self
-
-    def forward(self, call: None, query: Tensor, key: Tensor, value: Tensor, extras: Extras, *unused: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return ops.call_forward(query, key, value, extras, self.options, True)
-
-    def backward(self, call: None, saved: Saved, *gradients: Any) -> Gradients:
-        return ops.call_backward(saved, self.options, *gradients)
 
 
 def _transformed_op(*args: Any) -> tuple[Tensor, Tensor]:
-    return transformable_forward(*ops.split_forward_args(args))
+    query, key, value, extras, options = ops.split_forward_args(args)
+    if mailboxes and not is_fake(query):
+        raise_pending(query.device)
+    context_parallel.refuse("attnmux::forward")
+    if torch.is_grad_enabled():
+        extras = snapshot(query, extras)
+    out, stats = isolated(functools.partial(transformable_forward, options=options), query, key, value, extras)
+    return out, ops.with_state_if_asked(stats, args)
 
 
 def _forward_op_autograd(*args: Any) -> Any:
@@ -135,8 +141,10 @@ def _forward_op_autograd(*args: Any) -> Any:
     query, key, value, extras, options = ops.split_forward_args(args)
     if is_transformed(query, key, value, *extras):
         return _transformed_op(*args)
+    save_lists.extend_policies()
     if wants_gradient(query, key, value, extras):
-        return apply_attention(_OpPlan(options), True, query, key, value, *extras)
+        out, stats = apply_attention(_OpPlan(options), True, query, key, value, *snapshot(query, extras))
+        return out, ops.with_state_if_asked(stats, args)
     with torch._C._AutoDispatchBelowAutograd():
         return ops.forward(*args)
 

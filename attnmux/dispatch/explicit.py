@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnmux.backends._dropout import draw_state
 from attnmux.backends._interface import Saved
-from attnmux.dispatch import arguments, ops
+from attnmux.dispatch import arguments, context_parallel, ops
 from attnmux.problem import Extras, check_exactly, check_flag
 
 
@@ -51,16 +51,16 @@ def attention_forward(
     Returns:
         (out, lse, state), where state is the named tuple (stats, seed, offset) for `attention_backward`.
     """
+    context_parallel.refuse("attention_forward")
     query, key, value, extras, options, _ = arguments.parse(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
         causal_align, window, softcap, alibi_slopes, sinks, True, deterministic, backend, cu_seqlens_q, cu_seqlens_k,
     )  # fmt: skip
-    seed = offset = None
     if options.dropout_p > 0:
-        rng_state = draw_state(query.device)
-        extras, seed, offset = arguments.with_rng_state(extras, rng_state), rng_state[0], rng_state[1]
+        extras = arguments.with_rng_state(extras, draw_state(query.device))
     query, key, value, *rest = _detached(query, key, value, *extras)
-    out, stats = ops.call_forward(query, key, value, Extras(*rest), options, True)
+    *_, out, stats, extras = ops.call_forward_for_backward(query, key, value, Extras(*rest), options)
+    seed, offset = (None, None) if extras.rng_state is None else extras.rng_state.unbind()
     return out, stats.sum(-1), State(stats, seed, offset)
 
 
@@ -107,6 +107,8 @@ def attention_backward(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
         causal_align, window, softcap, alibi_slopes, sinks, True, deterministic, backend, cu_seqlens_q, cu_seqlens_k,
     )  # fmt: skip
+    if torch._C._is_any_autocast_enabled():
+        _, grad_out, out, _ = arguments.autocast(query, grad_out, out, None)
     if not isinstance(state, (tuple, list)) or len(state) != 3:
         raise TypeError(f"state must be the (stats, seed, offset) from attention_forward, got {type(state).__name__}")
     stats, seed, offset = state

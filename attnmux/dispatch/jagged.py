@@ -1,12 +1,13 @@
 """Jagged nested tensors as the plain tensors that they hold, and results as nested tensors again. No value is read."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
 from torch.nn.functional import pad
+
+from attnmux.dispatch.cache_arguments import checks_values
 
 
 def is_jagged(tensor: Any) -> bool:
@@ -62,23 +63,27 @@ def _packed(tensor: Any) -> Tensor:
     return values[_used_rows(tensor, values.shape[0]).clamp(max=values.shape[0] - 1)]
 
 
-def _check_same_lengths(names: str, tensors: Sequence[Any]) -> None:
-    """Tensors that were built apart have their own offsets, which can be compared only on the CPU, and eagerly."""
-    first, second = tensors
-    if torch.compiler.is_compiling() or not first.is_cpu or first.offsets() is second.offsets():
-        return
-    if _gapless_offsets(first).tolist() != _gapless_offsets(second).tolist():
-        lengths = [_gapless_offsets(tensor).diff().tolist() for tensor in tensors]
-        raise ValueError(f"{names} must have the same lengths, got {lengths[0]} and {lengths[1]}")
+def _shared_offsets(names: str, first: Any, second: Any) -> Tensor:
+    """Tensors that were built apart have their own offsets. Where the host cannot compare them, a difference is -1."""
+    offsets, others = _gapless_offsets(first), _gapless_offsets(second)
+    if offsets is others:
+        return offsets
+    if torch.compiler.is_compiling() or not checks_values(offsets):
+        return torch.where(offsets == others, offsets, -1)
+    if offsets.tolist() != others.tolist():
+        raise ValueError(
+            f"{names} must have the same lengths, got {offsets.diff().tolist()} and {others.diff().tolist()}"
+        )
+    return offsets
 
 
 def unpack(query: Any, key: Any, value: Any, **unsupported: Any) -> Unpacked:
     _check(query, key, value, unsupported)
-    _check_same_lengths("key and value", (key, value))
+    key_offsets = _shared_offsets("key and value", key, value)
     if _is_ragged_batch(query):
-        _check_same_lengths("query and key", (query, key))
+        _shared_offsets("query and key", query, key)
         return Unpacked(query.values(), key.values(), value.values(), None, None)
-    return Unpacked(_packed(query), _packed(key), _packed(value), _gapless_offsets(query), _gapless_offsets(key))
+    return Unpacked(_packed(query), _packed(key), _packed(value), _gapless_offsets(query), key_offsets)
 
 
 def _nested_like(query: Any, values: Tensor) -> Tensor:

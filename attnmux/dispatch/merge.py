@@ -1,5 +1,6 @@
 """`merge_attn_states`, with its registered ops `attnmux::merge` and `attnmux::merge_backward`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor
 
 from attnmux.backends import _merge, _serving
+from attnmux.backends._index_errors import mailboxes, raise_pending
 from attnmux.backends._layout import dense_strides
 from attnmux.backends._native_cache import ELEMENTWISE_DTYPES, MOST_MERGED_PARTS
-from attnmux.dispatch.arguments import must_use_op
+from attnmux.dispatch.arguments import AUTOCAST_DTYPES, is_autocast, must_use_op
 from attnmux.dispatch.autograd import is_transformed
 from attnmux.dispatch.ops import TAGS, library
 from attnmux.problem import DTYPES, check_exactly, check_tensor, stats_dtype
@@ -28,19 +30,32 @@ def merge_attn_states(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tupl
     """Combines attention over disjoint sets of keys into attention over all of them. Differentiable.
 
     Args:
-        outputs: each part's output, (..., S, D), all of one shape and dtype, with any strides.
+        outputs: each part's output, (..., S, D), all of one shape and dtype, with any strides. Under autocast,
+            parts of several dtypes are cast to the widest.
         lses: each part's LSE, (..., S), in fp32 (fp64 for fp64 outputs). Where it is either infinity the part is
             empty, and its output there is ignored.
 
     Returns:
         (out, lse). The output follows the first part's memory order. Where every part is empty they are 0 and -inf.
     """
+    if torch._C._is_any_autocast_enabled():
+        outputs = _promoted(outputs)
     _check_parts(outputs, lses)
     if must_use_op(*outputs, *lses):
         return _forward_op(list(outputs), list(lses))
     if _wants_gradient(*outputs, *lses):
         return _Merge.apply(_run_forward, *outputs, *lses)
     return _run_forward(outputs, lses)
+
+
+def _promoted(outputs: Any) -> Any:
+    """Autocast narrows only what it computes, so one part may be wider than another. As for `cat`, the widest wins."""
+    if not isinstance(outputs, (list, tuple)) or not all(isinstance(part, Tensor) for part in outputs):
+        return outputs
+    dtypes = {part.dtype for part in outputs}
+    if len(dtypes) < 2 or not dtypes <= set(AUTOCAST_DTYPES) or not is_autocast(outputs[0]):
+        return outputs
+    return [part.float() for part in outputs]
 
 
 def _check_parts(outputs: Any, lses: Any) -> None:
@@ -88,6 +103,8 @@ def _fused_ops(outputs: Sequence[Tensor]) -> Any:
 
 def merge_into(outputs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
     """Every forward pass on real tensors ends here. `out` may be one of the outputs."""
+    if mailboxes:
+        raise_pending(out.device)
     fused = _fused_ops(outputs)
     (_merge.forward if fused is None else fused.merge.default._op)(outputs, lses, out, lse)
 
@@ -102,6 +119,8 @@ def _run_backward(
     grad_out: Tensor, grad_lse: Tensor | None, outputs: Sequence[Tensor], lses: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Every first-order backward pass on real tensors ends here."""
+    if mailboxes:
+        raise_pending(grad_out.device)
     grad_outputs, grad_lses = _new_gradients(outputs, lses)
     fused = _fused_ops(outputs)
     run = _merge.backward if fused is None else fused.merge_backward.default._op
@@ -178,6 +197,13 @@ def _forward_op_autograd(outputs: list[Tensor], lses: list[Tensor]) -> tuple[Ten
     return _below_autograd(outputs, lses)
 
 
+def _autocast_forward(key: torch.DispatchKey, outputs: list[Tensor], lses: list[Tensor]) -> Any:
+    """For exported programs that run under autocast."""
+    outputs = _promoted(outputs)
+    with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(key)):
+        return _forward_op(outputs, lses)
+
+
 def _refuse_double_backward(ctx: Any, *grads: Any) -> None:
     raise NotImplementedError(
         "attnmux::merge_backward is not differentiable; for second derivatives, call attnmux.merge_attn_states "
@@ -188,6 +214,8 @@ def _refuse_double_backward(ctx: Any, *grads: Any) -> None:
 library.impl("merge", _checked(_run_forward), "CompositeExplicitAutograd")
 library.impl("merge", _checked(_forward_op_autograd), "Autograd")
 library.impl("merge", _checked(_transformed), "FuncTorchBatchedDecomposition")
+for _key in (torch.DispatchKey.AutocastCPU, torch.DispatchKey.AutocastCUDA):
+    library.impl("merge", functools.partial(_autocast_forward, _key), _key.name)
 library.impl("merge_backward", _backward_kernel, "CompositeExplicitAutograd")
 torch.library.register_fake("attnmux::merge", _checked(_new_results), lib=library)
 torch.library.register_fake("attnmux::merge_backward", _fake_backward, lib=library)

@@ -2,18 +2,23 @@
 
 They take tensors as the user gave them and choose the backend when they run. Exported programs name them, so their
 schemas may grow only by trailing arguments with defaults.
+
+A selective checkpoint may save forward's results and yet draw its `rng_state` again. Backward must then have the state
+that made those results, so with `return_state` the second result is flat: the statistics, and then the state.
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnmux.backends._index_errors import mailboxes, raise_pending
 from attnmux.backends._interface import Gradients, Saved
 from attnmux.backends._layout import dense_strides
-from attnmux.dispatch import select
-from attnmux.dispatch.arguments import autocast, check_backward_tensors, check_rng_state
+from attnmux.dispatch import context_parallel, select
+from attnmux.dispatch.arguments import autocast, check_backward_tensors, check_rng_state, with_rng_state
 from attnmux.dispatch.plan import cached_plan, wants_mask_gradient
 from attnmux.problem import Extras, Options, check_tensors, lse_shape, stats_dtype
 
@@ -26,11 +31,12 @@ _SHARED_ARGUMENTS = (
 _OFFSETS = "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None"
 # Results follow the inputs' memory order, so a compiler must not change it.
 TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+_STATE_WORDS = 8  # of 16 bits, which a float holds exactly
 
 library = torch.library.Library("attnmux", "DEF")
 library.define(
-    f"forward(Tensor query, Tensor key, Tensor value, {_SHARED_ARGUMENTS}, bool needs_grad, {_OFFSETS})"
-    " -> (Tensor out, Tensor stats)",
+    f"forward(Tensor query, Tensor key, Tensor value, {_SHARED_ARGUMENTS}, bool needs_grad, {_OFFSETS}, "
+    "bool return_state=False) -> (Tensor out, Tensor stats)",
     tags=TAGS,
 )
 library.define(
@@ -44,9 +50,17 @@ backward = torch.ops.attnmux.backward.default
 
 
 def split_forward_args(args: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor, Extras, Options]:
-    extras, options = Extras(*args[3:7], *args[18:]), Options(*args[7:17])
+    extras, options = Extras(*args[3:7], *args[18:20]), Options(*args[7:17])
     check_rng_state(extras.rng_state, options.dropout_p, args[0].device)
     return args[0], args[1], args[2], extras, options
+
+
+def with_state_if_asked(stats: Any, args: tuple[Any, ...]) -> Tensor:
+    """Forward's second result, for these arguments."""
+    rng_state = args[6]
+    if len(args) <= 20 or not args[20] or rng_state is None:
+        return stats
+    return torch.cat((stats.flatten(), rng_state.contiguous().view(torch.int16)))
 
 
 def _split_backward_args(args: tuple[Any, ...]) -> tuple[Saved, Options, Tensor, Tensor | None, bool, bool]:
@@ -61,6 +75,17 @@ def call_forward(
     return forward(query, key, value, *extras[:4], *options, needs_grad, *extras[4:])
 
 
+def call_forward_for_backward(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options) -> Saved:
+    """Outside autograd. The dropout state in the result is the one that came out of the op."""
+    if extras.rng_state is None:
+        return Saved(query, key, value, *call_forward(query, key, value, extras, options, True), extras)
+    out, flat = forward(query, key, value, *extras[:4], *options, True, *extras[4:], True)
+    shape = (*lse_shape(out.shape, extras), 2)
+    stats, words = flat.split_with_sizes([math.prod(shape), _STATE_WORDS])
+    rng_state = words.to(torch.int16).view(torch.int64)
+    return Saved(query, key, value, out, stats.view(shape), with_rng_state(extras, rng_state))
+
+
 def call_backward(
     saved: Saved, options: Options, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
 ) -> Gradients:
@@ -71,15 +96,21 @@ def call_backward(
     return Gradients(grads[0], grads[1], grads[2], grads[3] if mask_grad else None, grads[4] if sinks_grad else None)
 
 
-def _run_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
+def _run_forward(*args: Any) -> tuple[Tensor, Tensor]:
     query, key, value, extras, options = split_forward_args(args)
+    if mailboxes:
+        raise_pending(query.device)
+    context_parallel.refuse("attnmux::forward")
     plan = cached_plan(query, key, value, extras, options, args[17], wants_mask_gradient(extras, args[17]))
     plan.announce()
-    return plan.kernels.forward(plan.call, query, key, value, extras, None, True)
+    out, stats = plan.kernels.forward(plan.call, query, key, value, extras, None, True)
+    return out, with_state_if_asked(stats, args)
 
 
 def _run_backward(*args: Any) -> tuple[Tensor, ...]:
     saved, options, grad_out, grad_lse, mask_grad, sinks_grad = _split_backward_args(args)
+    if mailboxes:
+        raise_pending(saved.query.device)
     plan = cached_plan(saved.query, saved.key, saved.value, saved.extras, options, True, mask_grad)
     check_backward_tensors(saved, plan.outline.out_shape(saved.query), grad_out, grad_lse, mask_grad, sinks_grad)
     if plan.fallback is not None:
@@ -92,7 +123,8 @@ def _fake_forward(*args: Any) -> tuple[Tensor, Tensor]:
     query, key, value, extras, options = split_forward_args(args)
     shape = check_tensors(query, key, value, extras, options.enable_gqa).out_shape
     out = query.new_empty_strided(shape, dense_strides(shape, query.stride()))
-    return out, query.new_empty((*lse_shape(shape, extras), 2), dtype=stats_dtype(query.dtype))
+    stats = query.new_empty((*lse_shape(shape, extras), 2), dtype=stats_dtype(query.dtype))
+    return out, with_state_if_asked(stats, args)
 
 
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:

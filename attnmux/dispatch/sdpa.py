@@ -17,17 +17,21 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
 
 from attnmux.backends import _registry
 from attnmux.backends._dropout import draw_state
+from attnmux.backends._index_errors import mailboxes, raise_pending
 from attnmux.backends._registry import open_scopes, scoped_names, watches
-from attnmux.dispatch import arguments, jagged, ops, sharded
+from attnmux.dispatch import arguments, context_parallel, jagged, ops, sharded
 from attnmux.dispatch.arguments import PLAIN, PLAIN_OR_NONE
 from attnmux.dispatch.autograd import apply_attention, wants_gradient
+from attnmux.dispatch.context_parallel import TORCH_SDPA
 from attnmux.dispatch.overlap import check_writable
 from attnmux.dispatch.plan import Plan, add_plan, cached_plan, wants_mask_gradient
 from attnmux.dispatch.plan_cache import PlanCache, mask_kind, signature, split_lengths
 from attnmux.dispatch.record import recorders
+from attnmux.dispatch.snapshot import snapshot
 from attnmux.problem import NO_EXTRAS, Extras, Geometry, Options, check_tensors, parse_options
 
 _NO_TENSORS = frozenset({type(None), bool, int, float, str})
@@ -86,6 +90,11 @@ def scaled_dot_product_attention(
         ValueError, TypeError: an argument is wrong.
         NoBackendError: every allowed backend refuses the call.
     """
+    if functional.scaled_dot_product_attention is not TORCH_SDPA and context_parallel.is_active():
+        return context_parallel.attend(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+            causal_align, window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend, out=out,
+        )  # fmt: skip
     bare = attn_mask is None and alibi_slopes is None and sinks is None and out is None
     if (
         is_dynamo_compiling()
@@ -112,6 +121,8 @@ def scaled_dot_product_attention(
         result = through_op(*parsed, out)
         return result if nested is None else jagged.repack(nested, result)
 
+    if mailboxes:
+        raise_pending(query.device)
     if _is_any_autocast_enabled():
         query, key, value, attn_mask = arguments.autocast(query, key, value, attn_mask)
     if bare:
@@ -165,6 +176,8 @@ def run_plan(
         torch.autograd.graph.increment_version(out)
     if recorders or plan.fallback is not None:
         plan.announce()
+    if needs_grad and extras is not NO_EXTRAS:
+        extras = snapshot(query, extras)
     if plan.options.dropout_p:
         extras = arguments.with_rng_state(extras, draw_state(query.device))
     stats: Any

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnmux.backends._dropout import draw_state
-from attnmux.dispatch import arguments, ops
+from attnmux.dispatch import ops
 from attnmux.problem import Extras, Options
 
 _HEADS = -3
@@ -18,17 +18,19 @@ def is_dtensor(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
-def with_dropout_state(extras: Extras, options: Options, device: torch.device, shard: int) -> Extras:
+def draw_shard_state(options: Options, device: torch.device, shard: int) -> Tensor | None:
     """Ranks are often seeded alike, so the shard's number goes into the state, or all would drop the same scores."""
-    return arguments.with_rng_state(extras, draw_state(device) + shard) if options.dropout_p > 0 else extras
+    return draw_state(device) + shard if options.dropout_p > 0 else None
 
 
-def attend_shard(
-    query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, shard: int
-) -> tuple[Tensor, Tensor]:
-    """The output and the row statistics."""
-    extras = with_dropout_state(extras, options, query.device, shard)
-    return ops.call_forward(query, key, value, extras, options, False)
+def _shared_by_replicas(state: Tensor | None, mesh: Any, axes: list[int | None]) -> Tensor | None:
+    """Ranks may also be seeded apart, and yet those that hold the same shard must drop the same scores."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    if state is None or None not in axes:
+        return state
+    placements = [Partial("max") if axis is None else Replicate() for axis in axes]
+    return DTensor.from_local(state, mesh, placements, run_check=False).full_tensor()
 
 
 def sharding_refusal(query: Any, key: Any, value: Any) -> str | None:
@@ -113,8 +115,9 @@ def attend(query: Any, key: Any, value: Any, extras: Extras, options: Options, o
         _local(extras.attn_mask, mesh, axes),
         _local(extras.alibi_slopes, mesh, head_axes),
         _local(extras.sinks, mesh, head_axes),
+        _shared_by_replicas(draw_shard_state(options, query.device, shard), mesh, axes),
     )
-    result, stats = attend_shard(_local(query, mesh, axes), shared[0], shared[1], extras, options, shard)
+    result, stats = ops.call_forward(_local(query, mesh, axes), shared[0], shared[1], extras, options, False)
     placements = [Replicate() if axis is None else each for axis, each in zip(axes, query.placements, strict=True)]
 
     rows = tuple(query.shape[:-1])

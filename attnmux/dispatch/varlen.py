@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux.dispatch import arguments, packed
+from attnmux.backends._index_errors import mailboxes, raise_pending
+from attnmux.dispatch import arguments, context_parallel, packed
 from attnmux.dispatch.autograd import wants_gradient
 from attnmux.dispatch.cache_arguments import checks_values
 from attnmux.dispatch.plan import cached_plan
@@ -61,9 +62,11 @@ def varlen_attention(
 
     Raises:
         ValueError, TypeError: an argument is wrong. The offsets' values are checked only on the CPU, or with
-            ATTNMUX_CHECK=1; elsewhere they are clamped to the tensors.
+            ATTNMUX_CHECK=1. Elsewhere a bad one gives its sequence NaN, and the next call on that device raises
+            ValueError; see "Bad index values" in docs/serving.md.
         NoBackendError: every allowed backend refuses the call.
     """
+    context_parallel.refuse("varlen_attention")
     check_tensor("cu_seqlens_q", cu_seqlens_q, None, INDEX_DTYPES)
     longest_q, longest_k = check_length("max_seqlen_q", max_seqlen_q), check_length("max_seqlen_k", max_seqlen_k)
     query, key, value, extras, options, geometry = arguments.parse(
@@ -72,6 +75,8 @@ def varlen_attention(
     )  # fmt: skip
     if arguments.must_use_op(query, key, value, out, *extras):
         return through_op(query, key, value, extras, options, geometry, out)
+    if mailboxes:
+        raise_pending(query.device)
     if checks_values(cu_seqlens_q):
         packed.check_offsets("cu_seqlens_q", cu_seqlens_q, geometry.queries)
         packed.check_offsets("cu_seqlens_k", cu_seqlens_k, geometry.keys)

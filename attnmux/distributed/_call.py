@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from attnmux.backends._index_errors import mailboxes, raise_pending
 from attnmux.dispatch import arguments
 from attnmux.dispatch.autograd import wants_gradient
 from attnmux.dispatch.sharded import is_dtensor
@@ -23,6 +24,8 @@ def parse(function: str, layout: str, *dense_arguments: Any) -> tuple[Shards, di
     """Checks one rank's arguments, given as to `arguments.parse`, and lists what all ranks must agree on."""
     check_layout(layout)
     query, key, value, extras, options, _ = arguments.parse(*dense_arguments)
+    if mailboxes:
+        raise_pending(query.device)
     wants_gradient(query, key, value, extras)
     if any(map(is_dtensor, (query, key, value, *extras))):
         raise TypeError(f"{function} takes each rank's own tensors, got a DTensor; pass its to_local()")

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from attnmux.backends._interface import Saved
-from attnmux.dispatch import ops
+from attnmux.dispatch import context_parallel, ops
 from attnmux.dispatch.merge import merge_attn_states
-from attnmux.dispatch.sharded import with_dropout_state
+from attnmux.dispatch.sharded import draw_shard_state
 from attnmux.distributed import _call
 from attnmux.distributed._group import Group, agree, find_group, uncompiled
 from attnmux.distributed._layouts import Relayout, piece_length
-from attnmux.problem import NO_EXTRAS, OPEN, Options, stats_dtype
+from attnmux.problem import OPEN, Extras, Options, stats_dtype
 
 _ALL = slice(None)
 
@@ -69,18 +69,22 @@ def _steps(group: Group, options: Options, key: Tensor, value: Tensor) -> Iterat
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, group: Group, options: Options) -> Any:
-        wide, trains, ctx.extras = stats_dtype(query.dtype), any(ctx.needs_input_grad), []
+        wide, trains, rng_states = stats_dtype(query.dtype), any(ctx.needs_input_grad), []
         for step, (block, block_options, held) in enumerate(_steps(group, options, key, value)):
-            extras = with_dropout_state(NO_EXTRAS, options, query.device, group.rank)
-            ctx.extras.append(extras)
+            extras = Extras(rng_state=draw_shard_state(options, query.device, group.rank))
             rows = _ALL, _ALL, block.queries
-            part, stats = ops.call_forward(query[rows], held[0], held[1], extras, block_options, trains)
-            if step == 0:
-                out, lse = part.to(wide), stats.sum(-1)
+            inputs = query[rows], held[0], held[1], extras, block_options
+            if trains:
+                *_, part, stats, extras = ops.call_forward_for_backward(*inputs)
+            else:
+                part, stats = ops.call_forward(*inputs, False)
+            rng_states.append(extras.rng_state)
+            if step == 0:  # a copy, since a checkpoint may have saved the part
+                out, lse = part.to(wide, copy=True), stats.sum(-1)
             else:
                 out[rows], lse[rows] = merge_attn_states((out[rows], part.to(wide)), (lse[rows], stats.sum(-1)))
         out = out.to(query.dtype)
-        ctx.save_for_backward(query, key, value, out, lse)
+        ctx.save_for_backward(query, key, value, out, lse, *rng_states)
         ctx.group, ctx.options = group, options
         ctx.set_materialize_grads(False)
         return out, lse
@@ -88,7 +92,7 @@ class _Ring(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:  # type: ignore[override]
-        query, key, value, out, lse = ctx.saved_tensors
+        query, key, value, out, lse, *rng_states = ctx.saved_tensors
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         # The whole row's statistics serve every block. A log-sum of exactly 0 would mark them as rounded away, and
         # have them computed again from the block alone.
@@ -99,7 +103,8 @@ class _Ring(torch.autograd.Function):
         transfer = None
         for step, (block, options, held) in enumerate(_steps(ctx.group, ctx.options, key, value)):
             rows = _ALL, _ALL, block.queries
-            saved = Saved(query[rows], held[0], held[1], out[rows], stats[rows].contiguous(), ctx.extras[step])
+            extras = Extras(rng_state=rng_states[step])
+            saved = Saved(query[rows], held[0], held[1], out[rows], stats[rows].contiguous(), extras)
             row_grad_lse = None if grad_lse is None else grad_lse[rows]
             grads = ops.call_backward(saved, options, grad_out[rows], row_grad_lse, False, False)
             grad_query[rows].add_(grads.query)
@@ -109,6 +114,17 @@ class _Ring(torch.autograd.Function):
             transfer = _Transfer(ctx.group, sums) if ctx.group.size > 1 else None
         sums = sums if transfer is None else transfer.wait()
         return *(grad.to(query.dtype) for grad in (grad_query, *sums)), None, None
+
+
+def attend(shards: _call.Shards, group: Group, layout: str) -> tuple[Tensor, ...]:
+    """The output, and the LSE if it was asked for."""
+    tensors, options = shards[:3], shards.options
+    moves = options.right == 0 and layout == "contiguous" and group.size > 1
+    if moves:
+        tensors = tuple(Relayout.apply(tensor, 2, group, "contiguous", "zigzag") for tensor in tensors)
+    with context_parallel.suspended():
+        results = _Ring.apply(*tensors, group, options)[: 2 if options.return_lse else 1]
+    return tuple(Relayout.apply(result, 2, group, "zigzag", "contiguous") if moves else result for result in results)
 
 
 @uncompiled
@@ -151,11 +167,5 @@ def ring_attention(
     shards = agree(
         ranks, check_ranks, lambda: _call.parse("ring_attention", layout, *dense, return_lse, deterministic, backend)
     )
-    tensors, options = shards[:3], shards.options
-    moves = options.right == 0 and layout == "contiguous" and ranks.size > 1
-    if moves:
-        tensors = tuple(Relayout.apply(tensor, 2, ranks, "contiguous", "zigzag") for tensor in tensors)
-    results = _Ring.apply(*tensors, ranks, options)[: 2 if options.return_lse else 1]
-    if moves:
-        results = tuple(Relayout.apply(result, 2, ranks, "zigzag", "contiguous") for result in results)
-    return results if options.return_lse else results[0]
+    results = attend(shards, ranks, layout)
+    return results if shards.options.return_lse else results[0]

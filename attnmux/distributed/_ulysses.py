@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attnmux.dispatch.sharded import attend_shard
+from attnmux.dispatch import context_parallel, ops
+from attnmux.dispatch.sharded import draw_shard_state
 from attnmux.distributed import _call
 from attnmux.distributed._group import Group, agree, find_group, uncompiled
 from attnmux.distributed._layouts import to_natural_order, to_stacked_order
@@ -48,6 +49,23 @@ def _own_heads(tensor: Tensor | None, group: Group) -> Tensor | None:
     if tensor is None or tensor.shape[-1:] in ((), (1,)):
         return tensor
     return tensor.chunk(group.size, -1)[group.rank]
+
+
+def attend(shards: _call.Shards, group: Group, layout: str) -> tuple[Tensor, ...]:
+    """The output, and the LSE if it was asked for."""
+    tensors = list(shards[:3])
+    kv_heads = shards.key.shape[1]
+    if kv_heads % group.size:  # every rank needs whole KV heads
+        tensors[1:] = [each.repeat_interleave(math.lcm(kv_heads, group.size) // kv_heads, 1) for each in tensors[1:]]
+    query, key, value = (_gather_tokens(tensor, group, layout) for tensor in tensors)
+    slopes, sinks = _own_heads(shards.extras.alibi_slopes, group), _own_heads(shards.extras.sinks, group)
+    extras = Extras(None, slopes, sinks, draw_shard_state(shards.options, query.device, group.rank))
+    with context_parallel.suspended():
+        out, stats = ops.call_forward(query, key, value, extras, shards.options, False)
+    out = _gather_heads(out, group, layout)
+    if not shards.options.return_lse:
+        return (out,)
+    return out, _gather_heads(stats.sum(-1, keepdim=True), group, layout).squeeze(-1)
 
 
 @uncompiled
@@ -91,14 +109,5 @@ def ulysses_attention(
         return parsed
 
     shards = agree(ranks, check_ranks, parse)
-    tensors = list(shards[:3])
-    kv_heads = shards.key.shape[1]
-    if kv_heads % ranks.size:  # every rank needs whole KV heads
-        tensors[1:] = [each.repeat_interleave(math.lcm(kv_heads, ranks.size) // kv_heads, 1) for each in tensors[1:]]
-    query, key, value = (_gather_tokens(tensor, ranks, layout) for tensor in tensors)
-    extras = Extras(None, _own_heads(shards.extras.alibi_slopes, ranks), _own_heads(shards.extras.sinks, ranks))
-    out, stats = attend_shard(query, key, value, extras, shards.options, ranks.rank)
-    out = _gather_heads(out, ranks, layout)
-    if not shards.options.return_lse:
-        return out
-    return out, _gather_heads(stats.sum(-1, keepdim=True), ranks, layout).squeeze(-1)
+    results = attend(shards, ranks, layout)
+    return results if shards.options.return_lse else results[0]

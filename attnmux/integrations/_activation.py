@@ -21,6 +21,7 @@ from torch._C import (
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.nn import attention as torch_attention
 
+from attnmux.dispatch import context_parallel
 from attnmux.dispatch.arguments import PLAIN_OR_NONE
 from attnmux.dispatch.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.sharded import is_dtensor, sharding_refusal
@@ -42,6 +43,9 @@ _undo: contextlib.ExitStack | None = None  # None while inactive
 
 def _why_torch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None) -> str | None:
     """The reason to leave a call to torch, if there is one."""
+    if context_parallel.is_active() and (query.is_cuda or query.is_cpu):
+        is_traced_ring = query.is_cuda and is_dtensor(query) and is_fake(query)
+        return "only torch's own ring attention can be compiled into a graph" if is_traced_ring else None
     if not (_get_flash_sdp_enabled() or _get_mem_efficient_sdp_enabled() or _get_cudnn_sdp_enabled()):
         return "torch's fused kernels are turned off, as by sdpa_kernel(SDPBackend.MATH)"
     if _are_functorch_transforms_active():

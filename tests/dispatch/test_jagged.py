@@ -101,3 +101,15 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=message):
             sdpa(**{"query": nested, "key": nested, "value": nested} | changes)
+
+
+def test_lengths_that_differ_are_found_where_the_host_cannot_compare_them(device):
+    (tokens,) = randn(device, (12, 2, 16))
+    key, value = (
+        torch.nested.nested_tensor_from_jagged(tokens, torch.tensor([0, cut, 12], device=device)).transpose(1, 2)
+        for cut in (5, 6)
+    )
+    compiled = torch.compile(attnmux.scaled_dot_product_attention, backend="aot_eager", fullgraph=True)
+    with pytest.raises(ValueError, match=r"cu_seqlens_k\[1\] is -1"):
+        assert compiled(key, key, value).values().isnan().all()  # on a GPU, where the next call raises
+        attnmux.scaled_dot_product_attention(key, key, key)

@@ -167,7 +167,7 @@ def test_offsets_are_checked_against_the_tokens_of_this_call():
 
     attend(30, 30)
     attend(40, 40)
-    with pytest.raises(ValueError, match="at most the 20 tokens"):
+    with pytest.raises(ValueError, match="between 0 and the 20 tokens"):
         attend(20, 30)
 
 

@@ -1,6 +1,8 @@
 """What each rank checks, when test_distributed.py starts it with torchrun. It prints the name of each passed check."""
 
+import contextlib
 import datetime
+import functools
 import os
 import sys
 
@@ -9,10 +11,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental._attention import _cp_options, context_parallel_unshard
+from torch.nn.functional import scaled_dot_product_attention as imported_earlier
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import attnmux
 from attnmux._accuracy import Formula, judge
+from attnmux.compat.flash_attn import flash_attn_func
 from attnmux.distributed import gather_sequence, ring_attention, shard_sequence, ulysses_attention
+from attnmux.integrations import rewriter
 
 DEVICE = sys.argv[1]
 DTYPE = torch.float32 if DEVICE == "cpu" else torch.bfloat16
@@ -196,6 +204,140 @@ def check_compiled_caller(rank, ranks):
             return function(query * 2, query, query, is_causal=True) + 1
 
         assert torch.equal(torch.compile(layer, backend="eager")(query), layer(query))
+
+
+def check_replicas_drop_alike(rank, ranks):
+    torch.manual_seed(rank)
+    replica = distribute_tensor(*randn((1, 4, 8, 32)), init_device_mesh(DEVICE, (ranks,)), [Replicate()])
+    attend = functools.partial(attnmux.scaled_dot_product_attention, dropout_p=0.5)
+    for function in (attend, torch.compile(attend, backend="aot_eager", fullgraph=True)):
+        first, *others = gather_sequence(function(replica, replica, replica).to_local(), 0)
+        assert all(torch.equal(first, other) for other in others)
+
+
+def check_autocast_and_save_lists(rank, ranks):
+    flash = torch.ops.aten._scaled_dot_product_flash_attention.default
+    contexts = functools.partial(create_selective_checkpoint_contexts, [flash])
+    leaves = [
+        shard_sequence(each).requires_grad_() for each in randn(*[(1, 4, 8 * ranks, 32)] * 3, dtype=torch.float32)
+    ]
+
+    def step(function):
+        torch.manual_seed(0)
+        with attnmux.record() as calls:
+            out = function(*leaves)
+            return out, *torch.autograd.grad(out.square().sum(), leaves), calls.total()
+
+    for function in (ring_attention, ulysses_attention):
+        attend = functools.partial(function, is_causal=True, dropout_p=0.25)
+        saving = functools.partial(
+            checkpoint, attend, use_reentrant=False, context_fn=contexts, preserve_rng_state=False
+        )
+        torch.testing.assert_close(step(saving), step(attend))
+        cast = step(lambda *tensors, attend=attend: attend(*[each.bfloat16() for each in tensors]))
+        torch.testing.assert_close(step(torch.autocast(DEVICE, torch.bfloat16)(attend)), cast)
+
+
+@contextlib.contextmanager
+def torchs_context(buffers, balanced=True, dim=2):
+    """Yields what joins the shares again. Its block must not raise: older versions of torch would stay inside."""
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
+    _cp_options.enable_load_balance = balanced
+    with context_parallel(mesh, buffers=buffers, buffer_seq_dims=[dim] * len(buffers)):
+        yield lambda share: context_parallel_unshard(mesh, [share.detach()], [dim])[0]
+
+
+def compare_in_context(attend, mode=torch.enable_grad, **options):
+    rows, keys = (2, 4, 6 * dist.get_world_size(), 32), (2, 2, 6 * dist.get_world_size(), 32)
+    whole = dict(zip(("query", "key", "value", "grad_out"), randn(rows, keys, keys, rows), strict=True))
+    for balanced in (True, False):
+        shares = [tensor.clone() for tensor in whole.values()]
+        with torchs_context(shares, balanced) as joined, attnmux.record() as calls:
+            leaves = [share.clone().requires_grad_() for share in shares[:3]]
+            with mode():
+                results = [attend(*leaves, enable_gqa=True, **options)]
+            if mode is torch.enable_grad:
+                results += torch.autograd.grad(results[0], leaves, shares[3])
+            results = dict(zip(("out", "grad_query", "grad_key", "grad_value"), map(joined, results), strict=False))
+        assert calls
+        assert_meets_rule(results, **whole, **options)
+
+
+def by_torchs_name(*tensors, **options):
+    return torch.nn.functional.scaled_dot_product_attention(*tensors, **options)
+
+
+def check_context_parallel(rank, ranks):
+    attend = attnmux.scaled_dot_product_attention
+
+    def by_flash_attn(*tensors, enable_gqa, is_causal):
+        return flash_attn_func(*[each.transpose(1, 2) for each in tensors], causal=is_causal).transpose(1, 2)
+
+    compare_in_context(attend)
+    compare_in_context(attend, is_causal=True, softcap=2.0, scale=0.5)
+    compare_in_context(attend, is_causal=True, window=(4, 0))
+    sinks, slopes = randn((4,), (4,), dtype=torch.float32)
+    compare_in_context(attend, alibi_slopes=slopes.abs(), sinks=sinks)
+    compare_in_context(lambda q, *rest, **options: attend(q, *rest, **options, out=q * 0), torch.no_grad)
+    compare_in_context(by_flash_attn, is_causal=True)
+    compare_in_context(functools.partial(checkpoint, attend, use_reentrant=False), is_causal=True)
+    query = randn((1, 4, 6, 32))[0] + rank
+    with attnmux.record() as calls:
+        attend(query, query, query)
+    assert calls.total() == 1  # outside the context again
+
+
+def check_context_parallel_under_activate(rank, ranks):
+    with attnmux.activate():
+        for function in (by_torchs_name, imported_earlier):
+            compare_in_context(function, is_causal=True)
+            compare_in_context(function, torch.inference_mode)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            compare_in_context(by_torchs_name, is_causal=True)
+
+
+def check_context_parallel_compiled(rank, ranks):
+    def direct(query, *others, **options):
+        return attnmux.scaled_dot_product_attention(query + 0, *others, **options) + 0
+
+    compiled = torch.compile(direct, backend="aot_eager")
+    shapes = (2, 4, 6, 32), (2, 2, 6, 32), (2, 2, 6, 32)
+    compiled(*[each.requires_grad_() for each in randn(*shapes)], enable_gqa=True, is_causal=True)  # outside first
+    compare_in_context(compiled, is_causal=True)
+    with attnmux.activate():
+        compare_in_context(torch.compile(by_torchs_name, backend="aot_eager"), is_causal=True)
+
+
+def check_context_parallel_refusals(rank, ranks):
+    attend = attnmux.scaled_dot_product_attention
+
+    class Module(torch.nn.Module):
+        forward = staticmethod(lambda query: attend(query, query, query))
+
+    (query,) = randn((1, 3, 4, 32))
+    tokens, offsets = query[0].transpose(0, 1), torch.tensor([0, 4], device=DEVICE)
+    nested = torch.nested.nested_tensor_from_jagged(tokens, offsets).transpose(1, 2)
+    program, mask = torch.export.export(Module(), (query,)).module(), query[..., :4] > 0
+    rewritten = torch.compile(lambda x: (x @ x.mT).softmax(-1) @ x, backend=rewriter.Backend("aot_eager"))
+    refused = {
+        "varlen_attention would see only": lambda: attnmux.varlen_attention(*[tokens] * 3, offsets, offsets, 4, 4),
+        "jagged tensors would see only": lambda: attend(nested, nested, nested),
+        "attention_forward would see only": lambda: attnmux.attention_forward(query, query, query),
+        "attnmux::forward would see only": lambda: program(query),
+        "by hand would see only": lambda: rewritten(query),
+        "takes no attn_mask": lambda: attend(query, query, query, mask if rank == 0 else None),
+        "torch.func transforms": lambda: torch.vmap(attend)(*[query[None]] * 3),
+        "to divide the heads": lambda: attend(query, query, query, window=(1, 0)),
+        "all ranks must make the same call": lambda: attend(*[query[:, :, : 4 - rank]] * 3),
+    }
+    errors = {}
+    with torchs_context(randn((1, 1, 4 * ranks, 1))):
+        for message, call in refused.items():
+            try:
+                call()
+            except (RuntimeError, ValueError) as error:
+                errors[message] = str(error)
+    assert [message for message in refused if message not in errors.get(message, "")] == [], errors
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ from attnmux.distributed._ring import block_of
 
 WORKER = Path(__file__).with_name("distributed_worker.py")
 CHECKS = ("layouts", "ring_and_ulysses", "large_scores", "subgroups", "dropout", "disagreements", "dtensors")
-CHECKS_BY_RANKS = {2: (*CHECKS, "dtensors_with_the_rest", "compiled_caller"), 4: CHECKS}
+CHECKS += ("context_parallel",)
+ON_TWO_RANKS = ("dtensors_with_the_rest", "compiled_caller", "replicas_drop_alike", "autocast_and_save_lists")
+ON_TWO_RANKS += tuple(f"context_parallel_{part}" for part in ("under_activate", "compiled", "refusals"))
+CHECKS_BY_RANKS = {2: (*CHECKS, *ON_TWO_RANKS), 4: CHECKS}
 
 
 @functools.cache
@@ -41,7 +44,7 @@ def test_on_gloo(ranks, check):
 @pytest.mark.gpu
 def test_on_nccl():
     ranks = max(count for count in (1, 2, 4) if count <= torch.cuda.device_count())
-    done = torchrun("cuda", ranks, CHECKS if ranks > 1 else ("ring_and_ulysses", "dropout"))
+    done = torchrun("cuda", ranks, CHECKS if ranks > 1 else ("ring_and_ulysses", "dropout", "context_parallel"))
     assert done.returncode == 0, done.stdout + done.stderr[-6000:]
 
 

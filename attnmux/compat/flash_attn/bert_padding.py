@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attnmux.problem import shapes_differ
+
 __all__ = [
     "index_first_axis",
     "index_first_axis_residual",
@@ -30,7 +32,7 @@ def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -
 
 
 def _check_mask(name: str, mask: Tensor, hidden_states: Tensor) -> None:
-    if mask.dim() != 2 or mask.shape != hidden_states.shape[:2]:
+    if mask.dim() != 2 or shapes_differ(mask.shape, hidden_states.shape[:2]):
         expected = tuple(hidden_states.shape[:2])
         raise ValueError(f"{name} must have shape (batch, length) = {expected}, got {tuple(mask.shape)}")
 
