@@ -22,12 +22,15 @@ struct VariedArguments {
   struct {  // see tools/aotriton/kernels/masks.py
     int *covers, *lists;
     uint8_t* has_zero;  // for each row of a float mask
+    int* squares;       // of the longest query and key, under an fp16 mask
     float lowest;
+    int64_t cells;
     int heads, query_cells, key_cells;
   } table;
   struct {
     const void *query_offsets, *key_offsets;
-    int *query_bounds, *key_bounds;  // `sequences` + 3 each
+    int *query_bounds, *key_bounds;  // see tools/aotriton/kernels/offsets.py
+    int64_t* mailbox;
     int is_int64, sequences, left, right, bottom_right;
   } packing;
   AlibiSlopes slopes;

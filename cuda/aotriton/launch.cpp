@@ -1,5 +1,6 @@
 // Turns a call into launches of Triton images: the grid, the workspaces, and the cutting of very long sums.
 #include <algorithm>
+#include <initializer_list>
 
 #include "aotriton/driver.h"
 #include "aotriton/images.h"
@@ -13,6 +14,7 @@ constexpr int64_t kCachedBytes = 16 << 20;  // of the inputs that the heads runn
 
 // NVIDIA's matrix units round toward zero as they accumulate (see common/long_sum.cuh), and a plain fp32 sum drifts
 // too. So a launch sums about this many terms, and the launches' sums are added with rounding to nearest.
+// Forward's headroom (tools/aotriton/kernels/forward.py) counts on these limits.
 int longest_sum(ElementType element) {
   return element == ElementType::BFloat16 ? 1 << 17 : element == ElementType::Float16 ? 1 << 14 : 1 << 13;
 }
@@ -41,45 +43,66 @@ int heads_together(int64_t heads, int64_t bytes_per_head) {
   return count;
 }
 
-void run(const Image& image, Arguments arguments, ElementType element, const Launch& launch) {
-  const auto& call = arguments.call;
-  const bool is_forward = image.kernel == "forward", owns_queries = is_forward || image.kernel == "query_gradient";
-  const int head_dim = arguments.query.width, value_dim = arguments.value.width;
-  const int width = is_forward ? value_dim : owns_queries ? head_dim : std::max(head_dim, value_dim);
-  // Each program sums over `length` positions of each of `members` heads.
-  const int length = owns_queries ? call.keys : call.queries, members = owns_queries ? 1 : call.group;
-  const int64_t heads = int64_t(arguments.query.batch) * (call.heads / members);
+// The launches of one attention kernel.
+class Pass {
+ public:
+  Pass(const Image& image, const ForwardParams& params) : image_(image) {
+    const bool is_forward = image.kernel == "forward", owns_queries = is_forward || image.kernel == "query_gradient";
+    const Band& band = params.band;
+    const int head_dim = params.query.width, value_dim = params.value.width;
+    const int width = is_forward ? value_dim : owns_queries ? head_dim : std::max(head_dim, value_dim);
+    length_ = owns_queries ? band.keys : band.queries;
+    members_ = owns_queries ? 1 : params.query.heads / params.key.heads;
+    const int64_t heads = int64_t(params.query.batch) * (params.query.heads / members_);
 
-  auto& grid = arguments.grid;
-  const auto& packing = arguments.varied.packing;
-  const bool is_packed = packing.query_bounds != nullptr;
-  const int owned = owns_queries ? call.queries : call.keys;
-  grid.tiles = is_packed ? owned / image.rows + packing.sequences + 2 : ceil_div(owned, image.rows);
-  grid.parts = ceil_div(width, image.columns);
-  const int element_bytes = element == ElementType::Float32 ? 4 : 2;
-  grid.heads_together = heads_together(heads, int64_t(members) * length * (head_dim + value_dim) * element_bytes);
-  const int64_t programs = heads * grid.tiles * grid.parts;
+    const Packing& packing = params.variations.packing;
+    const bool is_packed = params.variations.is_packed();
+    const int owned = owns_queries ? band.queries : band.keys;
+    grid_.tiles = is_packed ? owned / image.rows + packing.sequences + 2 : ceil_div(owned, image.rows);
+    grid_.parts = ceil_div(width, image.columns);
+    const int element_bytes = params.element == ElementType::Float32 ? 4 : 2;
+    grid_.heads_together = heads_together(heads, int64_t(members_) * length_ * (head_dim + value_dim) * element_bytes);
+    programs_ = heads * grid_.tiles * grid_.parts;
 
-  const int longest = longest_sum(element);
-  const int64_t reach = is_packed ? int64_t(packing.left) + packing.right : int64_t(call.highest) - call.lowest;
-  const int64_t terms = std::min<int64_t>(length, reach + 1);  // of a row, in a head
-  const int positions_at_once = terms > longest ? longest : length;
-  const int members_at_once = std::clamp<int64_t>(longest / std::max<int64_t>(terms, 1), 1, members);
-  auto& stretch = arguments.stretch;
-  stretch.index = -1;
-  if (positions_at_once < length || members_at_once < members) {
+    const int longest = longest_sum(params.element);
+    const int64_t reach =
+        is_packed ? int64_t(packing.window.left) + packing.window.right : int64_t(band.highest) - band.lowest;
+    const int64_t terms = std::min<int64_t>(length_, reach + 1);  // of a row, in a head
+    positions_at_once_ = terms > longest ? longest : length_;
+    members_at_once_ = std::clamp<int64_t>(longest / std::max<int64_t>(terms, 1), 1, members_);
     const int sums = image.kernel == "key_value_gradients" ? 2 : 1;
-    const size_t floats = programs * image.rows * (sums * image.columns + 2);
-    stretch.carry = static_cast<float*>(launch.allocate(floats * sizeof(float)));
-    stretch.index = 0;
+    if (is_cut()) carry_bytes_ = heads * grid_.parts * owned * (sums * image.columns + 4) * sizeof(float);
   }
-  for (stretch.first_head = 0; stretch.first_head < members; stretch.first_head = stretch.end_head) {
-    stretch.end_head = std::min(stretch.first_head + members_at_once, members);
-    for (stretch.begin = 0; stretch.begin < length; stretch.begin = stretch.end, ++stretch.index) {
-      stretch.end = std::min(stretch.begin + positions_at_once, length);
-      image.launch(arguments, programs, launch);
+
+  size_t carry_bytes() const { return carry_bytes_; }
+
+  void run(Arguments arguments, const Launch& launch) const {
+    arguments.grid = grid_;
+    auto& stretch = arguments.stretch;
+    stretch.index = is_cut() ? 0 : -1;
+    for (stretch.first_head = 0; stretch.first_head < members_; stretch.first_head = stretch.end_head) {
+      stretch.end_head = std::min(stretch.first_head + members_at_once_, members_);
+      for (stretch.begin = 0; stretch.begin < length_; stretch.begin = stretch.end, ++stretch.index) {
+        stretch.end = std::min(stretch.begin + positions_at_once_, length_);
+        image_.launch(arguments, programs_, launch);
+      }
     }
   }
+
+ private:
+  bool is_cut() const { return positions_at_once_ < length_ || members_at_once_ < members_; }
+
+  const Image& image_;
+  decltype(Arguments::grid) grid_{};
+  int64_t programs_;
+  int length_, members_;  // a program sums over that many positions of that many heads
+  int positions_at_once_, members_at_once_;
+  size_t carry_bytes_ = 0;
+};
+
+// Passes run in turn, so they share it.
+void allocate_carry(std::initializer_list<size_t> needs, Arguments& arguments, const Launch& launch) {
+  if (const size_t bytes = std::max(needs)) arguments.stretch.carry = static_cast<float*>(launch.allocate(bytes));
 }
 
 void allocate_handover(const BackwardParams& params, Arguments& arguments, const Launch& launch) {
@@ -109,8 +132,10 @@ void run_forward(const ForwardParams& params, const Launch& launch) {
   driver::bind_thread(launch.device);
   const Variant& variant = find_variant(params, is_varied(params), launch.device);
   Arguments arguments = arguments_of(params);
+  const Pass forward(variant.at("forward"), params);
+  allocate_carry({forward.carry_bytes()}, arguments, launch);
   prepare_variations(variant, params, arguments, launch);
-  run(variant.at("forward"), arguments, params.element, launch);
+  forward.run(arguments, launch);
 }
 
 // Always deterministic, since each gradient element has one program that sums it.
@@ -125,18 +150,19 @@ void run_backward(const BackwardParams& params, const Launch& launch) {
   arguments.grad_value = params.grad_value;
   arguments.call.grad_lse = params.grad_lse;
 
+  const Image* both = variant.find("key_value_gradients");
+  const Pass queries(variant.at("query_gradient"), params.forward);
+  const Pass keys(both ? *both : variant.at("key_gradient"), params.forward);
+  const Pass values(both ? *both : variant.at("value_gradient"), params.forward);
+  allocate_carry({queries.carry_bytes(), keys.carry_bytes(), values.carry_bytes()}, arguments, launch);
   allocate_handover(params, arguments, launch);
   prepare_variations(variant, params.forward, arguments, launch);
-  run(variant.at("query_gradient"), arguments, params.forward.element, launch);
+  queries.run(arguments, launch);
   if (params.grad_mask.data != nullptr) fill_mask_gradient(variant, params.grad_mask, arguments, launch);
 
   list_mask_by_keys(variant, arguments, launch);
-  if (const Image* both = variant.find("key_value_gradients")) {
-    run(*both, arguments, params.forward.element, launch);
-  } else {
-    for (auto kernel : {"key_gradient", "value_gradient"})
-      run(variant.at(kernel), arguments, params.forward.element, launch);
-  }
+  keys.run(arguments, launch);
+  if (!both) values.run(arguments, launch);
 }
 
 }  // namespace attnmux

@@ -1,5 +1,6 @@
 #include "aotriton/variations.h"
 
+#include <algorithm>
 #include <cfloat>
 
 #include "aotriton/driver.h"
@@ -25,12 +26,6 @@ int64_t planes_of(const MaskArguments& mask, const Arguments& arguments) {
   return int64_t(pieces(arguments.varied.batch, mask.batch_stride)) * pieces(arguments.call.heads, mask.head_stride);
 }
 
-void list_lines(const Image& image, int lines, int cells, Arguments& arguments, const Launch& launch) {
-  const int64_t programs = planes_of(arguments.varied.mask, arguments) * lines;
-  arguments.varied.table.lists = static_cast<int*>(launch.allocate(programs * (2 * cells + 1) * sizeof(int)));
-  image.launch(arguments, programs, launch);
-}
-
 void build_table(const Variant& variant, const ForwardParams& params, Arguments& arguments, const Launch& launch) {
   const MaskView& mask = params.variations.mask;
   const Image& survey = variant.at("survey_mask");
@@ -39,24 +34,34 @@ void build_table(const Variant& variant, const ForwardParams& params, Arguments&
   table.heads = pieces(params.query.heads, mask.head_stride);
   table.query_cells = pieces(params.band.queries, mask.query_stride, survey.rows);
   table.key_cells = pieces(params.band.keys, mask.key_stride, survey.step);
-  const int64_t lines = planes_of(arguments.varied.mask, arguments) * table.query_cells;
-  const int64_t cells = lines * table.key_cells, flags = mask.is_float() ? lines * survey.rows : 0;
-  table.covers = static_cast<int*>(launch.allocate(cells * sizeof(int) + flags));
-  if (flags > 0) {
-    table.has_zero = reinterpret_cast<uint8_t*>(table.covers + cells);
-    if (!launch.is_rehearsal()) driver::clear(table.has_zero, flags, launch.stream);
+  const int64_t planes = planes_of(arguments.varied.mask, arguments), lines = planes * table.query_cells;
+  table.cells = lines * table.key_cells;
+  table.covers = static_cast<int*>(launch.allocate(table.cells * sizeof(int)));
+  const int64_t most_lines = planes * std::max(table.query_cells, table.key_cells);  // by queries, or later by keys
+  table.lists = static_cast<int*>(launch.allocate((2 * table.cells + most_lines) * sizeof(int)));
+  int64_t measurers = 0;
+  if (mask.is_float()) {
+    const size_t bytes = 2 * sizeof(int) + lines * survey.rows;
+    int* zeros = static_cast<int*>(launch.allocate(bytes));
+    if (!launch.is_rehearsal()) driver::clear(zeros, bytes, launch.stream);
+    table.has_zero = reinterpret_cast<uint8_t*>(zeros + 2);
+    if (mask.type == MaskType::Element && params.element == ElementType::Float16) {
+      table.squares = zeros;
+      const int tiles = ceil_div(std::max(params.band.queries, params.band.keys), survey.rows);
+      measurers = int64_t(params.query.batch) * params.query.heads * tiles;
+    }
   }
-  survey.launch(arguments, cells, launch);
-  list_lines(variant.at("list_by_queries"), table.query_cells, table.key_cells, arguments, launch);
+  survey.launch(arguments, table.cells + measurers, launch);
+  variant.at("list_by_queries").launch(arguments, lines, launch);
 }
 
 void bound_sequences(const Variant& variant, const Packing& packing, Arguments& arguments, const Launch& launch) {
-  const size_t count = size_t(packing.sequences) + 3;
+  const size_t count = 2 * (size_t(packing.sequences) + 3);  // the bounds of one tensor, and their flags
   int* bounds = static_cast<int*>(launch.allocate(2 * count * sizeof(int)));
   const Window& window = packing.window;
-  arguments.varied.packing = {packing.query_offsets, packing.key_offsets, bounds,
-                              bounds + count,        packing.is_int64,    packing.sequences,
-                              window.left,           window.right,        window.bottom_right};
+  arguments.varied.packing = {
+      packing.query_offsets, packing.key_offsets, bounds,      bounds + count, packing.mailbox,
+      packing.is_int64,      packing.sequences,   window.left, window.right,   window.bottom_right};
   variant.at("bound_sequences").launch(arguments, 1, launch);
 }
 
@@ -80,8 +85,7 @@ void prepare_variations(const Variant& variant, const ForwardParams& params, Arg
 
 void list_mask_by_keys(const Variant& variant, Arguments& arguments, const Launch& launch) {
   const auto& table = arguments.varied.table;
-  if (table.covers != nullptr)
-    list_lines(variant.at("list_by_keys"), table.key_cells, table.query_cells, arguments, launch);
+  if (table.covers != nullptr) variant.at("list_by_keys").launch(arguments, table.cells / table.query_cells, launch);
 }
 
 void fill_mask_gradient(const Variant& variant, const MaskView& grad_mask, Arguments& arguments, const Launch& launch) {

@@ -5,11 +5,12 @@
 
 namespace attnmux::aotriton {
 
-// Fills `arguments.varied`, and runs the pre-passes that kernels which own queries need.
+// Fills `arguments.varied`, and runs the pre-passes that kernels which own queries need. It allocates before it
+// launches, so a caller that has allocated the rest wastes no work on a rehearsal.
 void prepare_variations(const Variant& variant, const ForwardParams& params, Arguments& arguments,
                         const Launch& launch);
 
-// Turns the mask's table, if there is one, to the kernels that own keys.
+// Turns the mask's table, if there is one, to the kernels that own keys. The lists by queries are lost.
 void list_mask_by_keys(const Variant& variant, Arguments& arguments, const Launch& launch);
 
 // Needs the deltas of `query_gradient`.

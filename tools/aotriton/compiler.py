@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tools import BuildError
-from tools.aotriton.kernels import backward, forward, mask_gradient, masks, places
+from tools.aotriton.kernels import backward, forward, mask_gradient, masks, offsets
 from tools.aotriton.tiles import SHARED_LIMITS, Tile
 
 _FUNCTIONS = {
@@ -25,7 +25,7 @@ _FUNCTIONS = {
     "mask_gradient": mask_gradient.mask_gradient,
     "survey_mask": masks.survey_mask,
     **dict.fromkeys(("list_by_queries", "list_by_keys"), masks.list_cells),
-    "bound_sequences": places.bound_sequences,
+    "bound_sequences": offsets.bound_sequences,
 }
 _ELEMENTS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _TENSOR_MEMORY_COLUMNS = 512
@@ -59,12 +59,20 @@ _VARIED_GROUPS: dict[str, Any] = {
     "varied": {
         "mask": _MASK,
         "table": {
-            **{"covers": "*i32", "lists": "*i32", "has_zero": "*i8", "lowest": "fp32"},
+            **{
+                "covers": "*i32",
+                "lists": "*i32",
+                "has_zero": "*i8",
+                "squares": "*i32",
+                "lowest": "fp32",
+                "cells": "i64",
+            },
             **dict.fromkeys(("heads", "query_cells", "key_cells"), "i32"),
         },
         "packing": {
             **dict.fromkeys(("query_offsets", "key_offsets"), "*i64"),
             **dict.fromkeys(("query_bounds", "key_bounds"), "*i32"),
+            "mailbox": "*i64/16",
             **dict.fromkeys(("is_int64", "sequences", "left", "right", "bottom_right"), "i32"),
         },
         "slopes": {"data": "*fp32", "batch_stride": "i32", "head_stride": "i32"},

@@ -30,6 +30,7 @@ EMULATED_PATTERNS = (
     "gfx1100/float32_*",
     "gfx942/varied_bfloat16_64",
     "gfx1201/varied_bfloat16_64",
+    "gfx942/varied_float16_64",
 )
 _BACKWARD_KERNELS = (
     "query_gradient",

@@ -39,6 +39,7 @@ class Tile:
     depth: int = 0  # columns in one pass of a score product; 0 when a head is held whole
     inner_loop: bool = True  # whether steps that need no mask have a loop of their own
     splits_fp32: bool = False  # into three bf16 parts, for the matrix units
+    widens_fp16: bool = False  # to fp32, for a matrix unit that would read its denormals as zero
     varied: bool = False  # whether it serves masks, packed sequences, dropout, softcap, ALiBi and sinks
 
     @property
@@ -171,10 +172,13 @@ def variants(architecture: str) -> list[Variant]:
     splits = architecture.startswith("sm_")  # NVIDIA's matrix units take no exact fp32
     # Folding the LSE into one FMA, as backward's inner loop does, is too coarse for fp32.
     single = {dim: [replace(tile, inner_loop=False, splits_fp32=splits) for tile in single[dim]] for dim in single}
+    widens = architecture == "gfx90a"
+    float16 = {dim: [replace(tile, widens_fp16=widens) for tile in half[dim]] for dim in half}
+    tables = {"bfloat16": half, "float16": float16, "float32": single}
     return [
         Variant(architecture, dtype, head_dim, tuple(_varied(tiles) if varied else tiles))
         for varied in (False, True)
         for dtype in DTYPES
-        for head_dim, tiles in (single if dtype == "float32" else half).items()
+        for head_dim, tiles in tables[dtype].items()
         if not (varied and head_dim == 256)  # it would spill registers, and make as many products as the wide one
     ]

@@ -2,7 +2,8 @@
 
 The first kernel leaves the second what it needs of each query: delta, which is rowsum(dO * O) less the gradient of the
 LSE, and minus the LSE in base 2. Inner steps fold the latter into one FMA with the scale. That rounds it, so a tile
-with huge scores takes every step in the edge loop, and marks its KV head for the second kernel to do the same.
+with huge scores takes every step in the edge loop, and marks its KV head for the second kernel to do the same. The
+other queries of that tile are still folded there, so their dQ keeps its bits.
 """
 
 import triton
@@ -47,6 +48,21 @@ def _edge_weights(scores, seen, offset, bias, scale):
 
 
 @triton.jit
+def _can_fold(offset, scale):
+    return (tl.abs(offset) <= _LARGEST_FOLDED_OFFSET) & (tl.abs(scale) < _LARGEST_FOLDED_SCALE)
+
+
+@triton.jit
+def _exponents(scores, offset, bias, folded_bias, scale, tile: tl.constexpr):
+    """As `_edge_weights` has them, but a query that can be folded gets just what the inner loop would give it."""
+    folds = _can_fold(offset, scale) & tile.inner_loop
+    centred = scores * tl.where(folds, 1.0, scale)[:, None] - tl.where(folds, 0.0, offset)[:, None]
+    return tl.fma(
+        centred, tl.where(folds, scale * LOG2_E, LOG2_E)[:, None], tl.where(folds, folded_bias, bias)[:, None]
+    )
+
+
+@triton.jit
 def _row_sums_of_product(left, right, first_row, tile: tl.constexpr):
     columns: tl.constexpr = tile.depth if tile.depth else tile.columns
     total = tl.zeros((tile.rows,), tl.float32)
@@ -79,12 +95,13 @@ def _sum_over_keys(total, tiles, matrices, rows, place, sequence, steps, call, v
             _, grad_scores = differentiate(
                 scores, grad_weights, offset[:, None], bias[:, None], delta[:, None], block, call, varied, tile
             )
+        elif edge:
+            # A weight of 0 would not do: the gradient of a hidden key's weight may have overflowed.
+            weights = tl.exp2(_exponents(scores, offset, bias, folded_bias, call.scale, tile))
+            seen = in_band(place.first_row, first, sequence, tile)
+            grad_scores = tl.where(seen, weights * (grad_weights - delta[:, None]), 0.0)
         else:
-            if edge:
-                seen = in_band(place.first_row, first, sequence, tile)
-                weights = _edge_weights(scores, seen, offset[:, None], bias[:, None], call.scale)
-            else:
-                weights = tl.exp2(tl.fma(scores, call.scale * LOG2_E, folded_bias[:, None]))
+            weights = tl.exp2(tl.fma(scores, call.scale * LOG2_E, folded_bias[:, None]))
             grad_scores = weights * (grad_weights - delta[:, None])
         total = add_product(total, grad_scores, k, tile)
     return total
@@ -110,7 +127,7 @@ def query_gradient(
     grad_lse = tl.load(call.grad_lse + flat_query(call, sequence, head, call.queries) + row, has_grad_lse, 0)
     delta = _row_sums_of_product(grad_outs, query_rows(out, sequence, head), place.first_row, tile)
     delta = tl.where(bias == -INFINITY, 0, delta - grad_lse)
-    can_fold = (tl.max(tl.abs(offset)) <= _LARGEST_FOLDED_OFFSET) & (tl.abs(call.scale) < _LARGEST_FOLDED_SCALE)
+    can_fold = tl.min(_can_fold(offset, call.scale).to(tl.int32)) > 0
     is_writer = (row < sequence.queries) & (place.first_column == 0)
     handed = flat_query(call, sequence, head, handover.stride)
     tl.store(handover.deltas + handed + row, delta, is_writer)
@@ -124,8 +141,8 @@ def query_gradient(
     for edge in tl.static_range(0 if tile.inner_loop else 1, 2):
         total = _sum_over_keys(total, (q, do), matrices, rows, place, sequence, steps, call, varied, tile, edge)
     if stretch.index >= 0:
-        total = carry_sum(total, 1.0, stretch, place, 0, tile)
-    store(query_rows(grad_query, sequence, head), place, total * call.scale)
+        total = carry_sum(total, 1.0, stretch, place, sequence, 0, tile)
+    store(query_rows(grad_query, sequence, head), place, total * (call.scale * sequence.taint))
 
 
 @triton.jit
@@ -195,9 +212,11 @@ def key_value_gradients(
             )
     if tile.kernel != "key_gradient":
         if stretch.index >= 0:
-            dv = carry_sum(dv, 1.0, stretch, place, 0, tile)
-        store(key_rows(grad_value, sequence, place.head), place, dv * varied.dropout.keep_scale if tile.varied else dv)
+            dv = carry_sum(dv, 1.0, stretch, place, sequence, 0, tile)
+        if tile.varied:
+            dv *= varied.dropout.keep_scale * sequence.taint
+        store(key_rows(grad_value, sequence, place.head), place, dv)
     if tile.kernel != "value_gradient":
         if stretch.index >= 0:
-            dk = carry_sum(dk, 1.0, stretch, place, tile.sums - 1, tile)
-        store(key_rows(grad_key, sequence, place.head), place, dk * call.scale)
+            dk = carry_sum(dk, 1.0, stretch, place, sequence, tile.sums - 1, tile)
+        store(key_rows(grad_key, sequence, place.head), place, dk * (call.scale * sequence.taint))

@@ -31,6 +31,7 @@ class Steps(NamedTuple):
     first_inner: Any
     inner: Any
     edges: Any
+    handed_on: Any  # inner steps that the edge loop takes instead, before its own, so that the order never changes
 
 
 @triton.jit
@@ -67,9 +68,10 @@ def store(matrix, place, values):
 
 @triton.jit
 def _thirds(tile):
-    """An fp32 tile as a sum of three bf16 ones, largest first."""
-    high = tile.to(tl.bfloat16)
-    rest = tile - high.to(tl.float32)
+    """An fp32 tile as a sum of three bf16 ones, largest first. That one is cut short, as rounding could overflow."""
+    bits = tile.to(tl.int32, bitcast=True)
+    high = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    rest = tile - (bits & -0x10000).to(tl.float32, bitcast=True)
     middle = rest.to(tl.bfloat16)
     return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
 
@@ -87,10 +89,16 @@ def _product_of_thirds(left, right, is_mirrored: tl.constexpr):
 
 
 @triton.jit
+def _operand(values, tile: tl.constexpr):
+    return values.to(tl.float32) if tile.widens_fp16 else values
+
+
+@triton.jit
 def add_product(total, weights, values, tile: tl.constexpr):
     if tile.splits_fp32:
         return total + _product_of_thirds(_thirds(weights), _thirds(values), False)
     else:
+        values = _operand(values, tile)
         return tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
 
 
@@ -101,7 +109,7 @@ def _add_row_products(total, own, other, tile: tl.constexpr, keys_own: tl.conste
         # Backward must find forward's very scores.
         return total + _product_of_thirds(_thirds(own), (high.T, middle.T, low.T), keys_own)
     else:
-        return tl.dot(own, other.T, total, input_precision="ieee")
+        return tl.dot(_operand(own, tile), _operand(other, tile).T, total, input_precision="ieee")
 
 
 @triton.jit
@@ -141,15 +149,19 @@ def plan_steps(first_row, sequence, stretch, allow_inner, tile: tl.constexpr):
     count = tl.where(end > begin, tl.cdiv(end, tile.step) - first, 0)
     first_inner = tl.cdiv(tl.maximum(last_row + lowest, stretch.begin), tile.step)
     end_inner = tl.maximum(tl.minimum(first_row + highest + 1, stretch.end), 0) // tile.step
-    inner = tl.where(allow_inner, tl.maximum(end_inner - first_inner, 0), 0) if tile.inner_loop else 0
-    return Steps(first, first_inner, inner, count - inner)
+    unmasked = tl.maximum(end_inner - first_inner, 0) if tile.inner_loop else 0
+    inner = tl.where(allow_inner, unmasked, 0) if tile.inner_loop else 0
+    return Steps(first, first_inner, inner, count - inner, unmasked - inner)
 
 
 @triton.jit
 def step_start(steps, index, tile: tl.constexpr, edge: tl.constexpr):
-    if edge:
-        step = steps.first + index
-        return tl.where(step < steps.first_inner, step, step + steps.inner) * tile.step
+    if not tile.inner_loop:
+        return (steps.first + index) * tile.step
+    elif edge:
+        step = steps.first + index - steps.handed_on
+        step = tl.where(step < steps.first_inner, step, steps.first + index + steps.inner)
+        return tl.where(index < steps.handed_on, steps.first_inner + index, step) * tile.step
     else:
         return (steps.first_inner + index) * tile.step
 
@@ -167,17 +179,17 @@ def in_band(first_row, first, sequence, tile: tl.constexpr):
 
 @triton.jit
 def carried_at(stretch, place, slot: tl.constexpr, tile: tl.constexpr):
-    """Where a program keeps a sum between the launches of a long call. Two numbers for each row follow the sums."""
-    size: tl.constexpr = tile.rows * tile.columns
-    return stretch.carry + place.program * (tile.sums * size + 2 * tile.rows) + slot * size
+    """Where each row keeps a sum between the launches of a long call. Room for four numbers follows its sums."""
+    size: tl.constexpr = tile.sums * tile.columns + 4
+    return stretch.carry + place.first_record * size + slot * tile.columns + tl.arange(0, tile.rows) * size
 
 
 @triton.jit
-def carry_sum(total, weight, stretch, place, slot: tl.constexpr, tile: tl.constexpr):
+def carry_sum(total, weight, stretch, place, sequence, slot: tl.constexpr, tile: tl.constexpr):
     """Adds the earlier stretches, times `weight`, with rounding to nearest, and keeps the result for the next."""
-    offsets = tl.arange(0, tile.rows)[:, None] * tile.columns + tl.arange(0, tile.columns)[None, :]
-    addresses = carried_at(stretch, place, slot, tile) + offsets
-    total += weight * tl.load(addresses, stretch.index > 0, 0.0)
+    addresses = carried_at(stretch, place, slot, tile)[:, None] + tl.arange(0, tile.columns)[None, :]
+    exists = tl.arange(0, tile.rows)[:, None] < band_of(sequence, tile)[0] - place.first_row
+    total += weight * tl.load(addresses, exists & (stretch.index > 0), 0.0)
     tl.debug_barrier()
-    tl.store(addresses, total)
+    tl.store(addresses, total, exists)
     return total

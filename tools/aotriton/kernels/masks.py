@@ -12,6 +12,7 @@ import triton.language as tl
 
 from tools.aotriton import tiles
 from tools.aotriton.kernels.common import INFINITY, is_given, program_index
+from tools.aotriton.kernels.score_bound import may_outweigh_lowest, measure_rows
 
 _CELL = tl.constexpr(tiles.MASK_CELL)
 # What a cell holds: only -inf or False; nothing above the lowest finite value; only 0 or True; anything else.
@@ -44,10 +45,9 @@ def read_mask(mask, call, batch, head, first_query, first_key, queries: tl.const
 
 
 @triton.jit
-def survey_mask(call, varied, grid, tile: tl.constexpr):
-    """Each program finds the cover of one cell, and marks the rows that have a zero there, inside the band."""
+def _survey_cell(cell, call, varied):
+    """Finds the cover of one cell, and marks the rows that have a zero there, inside the band."""
     mask, table = varied.mask, varied.table
-    cell = program_index(grid)
     line = cell // table.key_cells
     plane = line // table.query_cells
     first_query, first_key = (
@@ -71,6 +71,16 @@ def survey_mask(call, varied, grid, tile: tl.constexpr):
 
 
 @triton.jit
+def survey_mask(query, key, call, varied, grid, tile: tl.constexpr):
+    """Each program takes a cell. Under an fp16 mask more programs follow, which bound the scores."""
+    program = program_index(grid)
+    if program < varied.table.cells:
+        _survey_cell(program, call, varied)
+    elif query.data.dtype.element_ty == tl.float16:
+        measure_rows(program - varied.table.cells, query, key, call, varied, tile)
+
+
+@triton.jit
 def _line_of(table, line, tile: tl.constexpr):
     """A line's covers, with their stride and number, and its list."""
     if tile.owns_queries:
@@ -82,11 +92,11 @@ def _line_of(table, line, tile: tl.constexpr):
 
 
 @triton.jit
-def list_cells(varied, grid, tile: tl.constexpr):
+def list_cells(call, varied, grid, tile: tl.constexpr):
     """Each program lists one line. Compiled as `list_by_queries`, and as `list_by_keys`, which needs that one first.
 
-    The lowest finite value usually means "hidden". It is taken so where each row of the line also sees a zero;
-    otherwise it keeps its meaning, since a row of nothing else gives the mean of the values.
+    The lowest finite value usually means "hidden". It is taken so where each row of the line also sees a zero, and
+    no score can make up for it. Otherwise it keeps its meaning: a row of nothing else gives the mean of the values.
     """
     table, line = varied.table, program_index(grid)
     covers, stride, cells, before = _line_of(table, line, tile)
@@ -96,7 +106,8 @@ def list_cells(varied, grid, tile: tl.constexpr):
         cover = tl.load(covers + index.to(tl.int64) * stride, index < cells, _EMPTY)
         if tile.owns_queries:
             has_zero = tl.load(table.has_zero + line * _CELL + tl.arange(0, _CELL), is_given(table.has_zero), 0)
-            cover = tl.where(cover == _LOWEST, tl.where(tl.min(has_zero) > 0, _EMPTY, MIXED), cover)
+            is_hidden = (tl.min(has_zero) > 0) & ~may_outweigh_lowest(call, varied)
+            cover = tl.where(cover == _LOWEST, tl.where(is_hidden, _EMPTY, MIXED), cover)
             tl.store(covers + index, cover, index < cells)
         is_listed = (cover != _EMPTY).to(tl.int32)
         position = count + tl.cumsum(is_listed) - is_listed

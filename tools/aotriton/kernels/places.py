@@ -6,10 +6,13 @@ import triton
 import triton.language as tl
 
 from tools.aotriton.kernels.common import Matrix, band_of, is_given, program_index
+from tools.aotriton.kernels.offsets import has_sound_ends
+
+_NAN_BITS = tl.constexpr(0x7FC00000)
 
 
 class Place(NamedTuple):
-    program: Any
+    first_record: Any  # in the carry, which has one for each row and part of its columns
     head: Any
     first_row: Any  # from the start of the sequence
     first_column: Any
@@ -25,41 +28,13 @@ class Sequence(NamedTuple):
     lowest: Any
     highest: Any
     diagonal: Any
+    taint: Any  # a factor of its results: 1, or NaN if an offset is bad
 
 
 @triton.jit
 def batch_entry(call, batch, diagonal):
-    return Sequence(batch, batch.to(tl.int64), 0, 0, call.queries, call.keys, call.lowest, call.highest, diagonal)
-
-
-@triton.jit
-def _larger(left, right):
-    return tl.maximum(left, right)
-
-
-@triton.jit
-def _bound(offsets, bounds, tokens, packing, tile: tl.constexpr):
-    farthest = 0
-    for first in range(0, packing.sequences + 3, tile.rows):
-        index = first + tl.arange(0, tile.rows)
-        is_offset = (index > 0) & (index < packing.sequences + 2)
-        wide = tl.load(offsets + index - 1, is_offset & (packing.is_int64 != 0), 0)
-        narrow = tl.load(offsets.to(tl.pointer_type(tl.int32)) + index - 1, is_offset & (packing.is_int64 == 0), 0)
-        offset = tl.where(index < packing.sequences + 2, tl.minimum(wide + narrow, tokens), tokens)
-        rising = tl.associative_scan(tl.maximum(offset, farthest).to(tl.int32), 0, _larger)
-        tl.store(bounds + index, rising, index < packing.sequences + 3)
-        farthest = tl.max(rising)
-
-
-@triton.jit
-def bound_sequences(call, varied, tile: tl.constexpr):
-    """Makes the offsets safe: none is outside its tensor or below an earlier one.
-
-    The bounds also begin with 0 and end with the number of tokens, which makes two more sequences of the unused rows.
-    """
-    packing = varied.packing
-    _bound(packing.query_offsets, packing.query_bounds, call.queries, packing, tile)
-    _bound(packing.key_offsets, packing.key_bounds, call.keys, packing, tile)
+    wide = batch.to(tl.int64)
+    return Sequence(batch, wide, 0, 0, call.queries, call.keys, call.lowest, call.highest, diagonal, 1.0)
 
 
 @triton.jit
@@ -75,14 +50,20 @@ def _find_packed(slot, packing, tile: tl.constexpr):
     queries = tl.load(packing.query_bounds + found + 1) - first_query
     keys = tl.load(packing.key_bounds + found + 1) - first_key
     index = tl.where(found > packing.sequences, -1, found - 1)
+    good_queries, good_keys = (
+        has_sound_ends(packing.query_bounds, found, packing),
+        has_sound_ends(packing.key_bounds, found, packing),
+    )
+    is_good = tl.where(index < 0, good_queries if tile.owns_queries else good_keys, good_queries & good_keys)
     if tile.owns_queries:
-        position, keys = slot - first_query // tile.rows - found, tl.where(index < 0, 0, keys)
+        position, keys = slot - first_query // tile.rows - found, tl.where(is_good & (index >= 0), keys, 0)
     else:
-        position, queries = slot - first_key // tile.rows - found, tl.where(index < 0, 0, queries)
+        position, queries = slot - first_key // tile.rows - found, tl.where(is_good & (index >= 0), queries, 0)
     diagonal = tl.where(packing.bottom_right != 0, keys - queries, 0)
     lowest, highest = tl.maximum(diagonal - packing.left, -queries), tl.minimum(diagonal + packing.right, keys)
     batch = tl.zeros((), tl.int64)
-    return Sequence(index, batch, first_query, first_key, queries, keys, lowest, highest, diagonal), position
+    taint = tl.where(is_good, 1.0, tl.full((), _NAN_BITS, tl.int32).to(tl.float32, bitcast=True))
+    return Sequence(index, batch, first_query, first_key, queries, keys, lowest, highest, diagonal, taint), position
 
 
 @triton.jit
@@ -100,7 +81,11 @@ def find_place(grid, call, varied, tile: tl.constexpr):
     if tile.varied:  # noqa: SIM102 (only this test is made while compiling)
         if is_given(varied.packing.query_bounds):
             sequence, position = _find_packed(position, varied.packing, tile)
-    return Place(program, head, position * tile.rows, first_column), sequence
+    line = sequence.batch * heads + head
+    if tile.depth:
+        line = line * grid.parts + first_column // tile.columns
+    start = line * call.queries + sequence.first_query if tile.owns_queries else line * call.keys + sequence.first_key
+    return Place(start + position * tile.rows, head, position * tile.rows, first_column), sequence
 
 
 @triton.jit

@@ -39,6 +39,13 @@ def _scale_and_cap(scores, call, varied):
 
 
 @triton.jit
+def _is_on_edge(block, tile: tl.constexpr):
+    _, length, lowest, highest = band_of(block.sequence, tile)
+    end = tl.minimum(block.first_row + highest + 1, length)
+    return (block.first < block.first_row + tile.rows - 1 + lowest) | (block.first + tile.step > end)
+
+
+@triton.jit
 def _bias_and_mask(scores, block, call, varied, tile: tl.constexpr):
     sequence, slopes, first_row, first = block.sequence, varied.slopes, block.first_row, block.first
     if is_given(slopes.data):
@@ -48,11 +55,11 @@ def _bias_and_mask(scores, block, call, varied, tile: tl.constexpr):
         scores = tl.fma(tl.abs(along[None, :] - tl.arange(0, tile.rows).to(tl.float32)[:, None]), -slope, scores)
     if block.cover == MIXED:
         if tile.owns_queries:
-            scores += read_mask(varied.mask, call, sequence.batch, block.head, first_row, first, tile.rows, tile.step)
+            bias = read_mask(varied.mask, call, sequence.batch, block.head, first_row, first, tile.rows, tile.step)
         else:
-            scores += read_mask(varied.mask, call, sequence.batch, block.head, first, first_row, tile.step, tile.rows).T
-    _, length, lowest, highest = band_of(sequence, tile)
-    if (first < first_row + tile.rows - 1 + lowest) | (first + tile.step > tl.minimum(first_row + highest + 1, length)):
+            bias = read_mask(varied.mask, call, sequence.batch, block.head, first, first_row, tile.step, tile.rows).T
+        scores = tl.where(bias == -INFINITY, bias, scores + bias)  # a hidden score may have overflowed
+    if _is_on_edge(block, tile):
         scores = tl.where(in_band(first_row, first, sequence, tile), scores, -INFINITY)
     return scores
 
@@ -96,4 +103,7 @@ def differentiate(scores, grad_weights, offset, bias, delta, block, call, varied
         if varied.softcap != 0:
             tanh = capped * varied.inverse_softcap
             gradient *= tl.fma(-tanh, tanh, 1.0)
+    if tile.owns_queries:  # noqa: SIM102 (only this test is made while compiling)
+        if (block.cover == MIXED) | _is_on_edge(block, tile):
+            gradient = tl.where(weights == 0, 0.0, gradient)  # a hidden key's other factors may have overflowed
     return kept_weights, gradient
