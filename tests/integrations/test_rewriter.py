@@ -120,6 +120,10 @@ FUSED = {
     "where, inverted": (lambda x: mix(torch.where(~x.keep, -1e9, scores(x)), x), "bool mask"),
     "a row filled with -1e4": (lambda x: mix(scores(x).masked_fill(~x.holes, -1e4), x), "bool mask"),
     "a filled row and a bias": (lambda x: mix((scores(x) + x.bias).masked_fill(~x.holes, -1e9), x), "float mask"),
+    "a bias as low as the fill": (
+        lambda x: mix((scores(x) + ~x.holes * -1e30).masked_fill(above(x), -1e30), x),
+        "float mask",
+    ),
     "two fills": (lambda x: mix(scores(x).masked_fill(~x.holes, -1e9).masked_fill(above(x), -INF), x), "float mask"),
     "triangle": (lambda x: mix(scores(x).masked_fill(above(x), -INF), x), "causal"),
     "triangle like the scores": (mask_like_scores, "causal"),

@@ -82,6 +82,20 @@ def _one_mask(steps: tuple[Step, ...], query: Tensor) -> tuple[Tensor, Tensor | 
     return query, bias
 
 
+def _may_tie(steps: tuple[Step, ...]) -> bool:
+    """Whether filled scores may share a row's weight with others, which an added mask has brought as low."""
+    is_added = any(step.kind == "add" for step in steps)
+    return is_added and any(step.kind == "fill" and step.fill != -math.inf for step in steps)
+
+
+def _with_filled_apart(steps: tuple[Step, ...], key: Tensor, value: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+    """A filled score passes on no gradient. So each key gets a twin of zeros, which takes the filled scores."""
+    keep = functools.reduce(operator.and_, [_kept(step) for step in steps if step.kind == "fill"]).to(bias.device)
+    bias = bias.expand(*bias.shape[:-1], key.shape[-2])
+    halves = torch.where(keep, bias, -math.inf), torch.where(keep, -math.inf, bias)
+    return torch.cat((key, torch.zeros_like(key)), -2), torch.cat((value, value), -2), torch.cat(halves, -1)
+
+
 def arguments(attention: Attention) -> Arguments:
     steps = attention.steps
     query, key, value = (_arranged(operand, attention.dtype) for operand in attention[:3])
@@ -109,6 +123,10 @@ def arguments(attention: Attention) -> Arguments:
             options |= {"is_causal": True, "causal_align": step.operand}
         elif step.kind == "dropout":
             options["dropout_p"] = float(step.operand)
+    # A checkpoint may run a layer first without gradients, and its dropout must not change when it runs again.
+    trains = "dropout_p" in options or (torch.is_grad_enabled() and (query.requires_grad or key.requires_grad))
+    if mask is not None and trains and _may_tie(steps):
+        key, value, mask = _with_filled_apart(steps, key, value, mask)
     return Arguments((query, key, value, mask), options, batch)
 
 
