@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, _check
+from torch import SymBool, Tensor, _check
 from torch.compiler import is_dynamo_compiling
 
 OPEN = -1  # a side of the band that has no limit
@@ -114,8 +114,8 @@ class Problem(NamedTuple):
 
 def is_known(condition: Any) -> bool:
     """Whether a condition on sizes holds. One that depends on data, while it is being traced, counts as false."""
-    if not is_dynamo_compiling() and type(condition) is bool:
-        return condition
+    if not is_dynamo_compiling() and type(condition) is not SymBool:
+        return bool(condition)
     # Imported here because it is slow to import, and only a compiler has symbolic sizes.
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 

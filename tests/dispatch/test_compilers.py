@@ -178,6 +178,19 @@ def test_exported_program_follows_autocast():
         assert_same([module(*tensors)], [PrefersMath()(*tensors)])
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace():
+    def function(query, key, value, bias):
+        return sdpa(query, key, value, bias, 0.5)
+
+    inputs = [*qkv(CPU, grad=True), *randn(CPU, (24, 40))]
+    traced = torch.jit.trace(function, inputs, check_trace=False)
+    torch.manual_seed(0)
+    actual = with_gradients(traced, inputs)
+    torch.manual_seed(0)
+    assert_same(actual, with_gradients(function, inputs))
+
+
 def test_numpy_scalars():
     tensors, left = qkv(CPU), np.int64(3)
     compiled = whole(lambda *tensors: sdpa(*tensors, scale=1 / np.sqrt(4), window=(left, 0)))

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import itertools
 import os
 import sys
 
@@ -253,7 +254,7 @@ def compare_in_context(attend, mode=torch.enable_grad, **options):
     for balanced in (True, False):
         shares = [tensor.clone() for tensor in whole.values()]
         with torchs_context(shares, balanced) as joined, attnmux.record() as calls:
-            leaves = [share.clone().requires_grad_() for share in shares[:3]]
+            leaves = [share.clone().requires_grad_(mode is torch.enable_grad) for share in shares[:3]]
             with mode():
                 results = [attend(*leaves, enable_gqa=True, **options)]
             if mode is torch.enable_grad:
@@ -306,6 +307,29 @@ def check_context_parallel_compiled(rank, ranks):
     compare_in_context(compiled, is_causal=True)
     with attnmux.activate():
         compare_in_context(torch.compile(by_torchs_name, backend="aot_eager"), is_causal=True)
+
+
+def check_context_parallel_llama(rank, ranks):
+    import transformers
+
+    import attnmux.integrations.transformers  # noqa: F401
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, initializer_range=0.2)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="attnmux").double()
+    tokens, weight = torch.randint(50, (2, 8 * ranks)), model.model.layers[0].self_attn.k_proj.weight
+    whole = model(tokens).logits
+    (whole_grad,) = torch.autograd.grad(whole.square().sum(), weight)
+    for balanced, use_cache in itertools.product((True, False), repeat=2):
+        share, positions = tokens.clone(), torch.arange(8 * ranks).repeat(2, 1)
+        with torchs_context([share, positions], balanced, dim=1) as joined:
+            logits = model(share, position_ids=positions, use_cache=use_cache).logits
+            (grad,) = torch.autograd.grad(logits.square().sum(), weight)
+            logits = joined(logits)
+        dist.all_reduce(grad)
+        for actual, expected in ((logits, whole), (grad, whole_grad)):
+            assert (actual - expected).norm() < 1e-5 * expected.norm()  # the model's norms compute in fp32
 
 
 def check_context_parallel_refusals(rank, ranks):

@@ -17,7 +17,7 @@ WORKER = Path(__file__).with_name("distributed_worker.py")
 CHECKS = ("layouts", "ring_and_ulysses", "large_scores", "subgroups", "dropout", "disagreements", "dtensors")
 CHECKS += ("context_parallel",)
 ON_TWO_RANKS = ("dtensors_with_the_rest", "compiled_caller", "replicas_drop_alike", "autocast_and_save_lists")
-ON_TWO_RANKS += tuple(f"context_parallel_{part}" for part in ("under_activate", "compiled", "refusals"))
+ON_TWO_RANKS += tuple(f"context_parallel_{part}" for part in ("under_activate", "compiled", "refusals", "llama"))
 CHECKS_BY_RANKS = {2: (*CHECKS, *ON_TWO_RANKS), 4: CHECKS}
 
 
