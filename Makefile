@@ -10,8 +10,9 @@ endif
 only = $(if $(ONLY),--only $(foreach glob,$(ONLY),'$(glob)'))
 # A file's tests stay in one worker, where they share fixtures that compile. tests/conftest.py counts the workers.
 parallel = --numprocesses auto --dist loadfile
+transformers_tests = $(wildcard tests/integrations/test_transformers*.py)
 
-.PHONY: setup demo test test-gpu test-rocm test-slim test-full memcheck build audit lint clean
+.PHONY: setup demo test test-gpu test-rocm test-slim test-transformers test-full memcheck build audit lint clean
 .NOTPARALLEL:
 
 setup: $(call needs,build audit lint test)
@@ -38,10 +39,21 @@ test-slim: $(call needs,build test)
 	$(PYTHON) -m tools.rocm_toolchain >/dev/null
 	$(PYTHON) -m pytest -m slim tests/slim $(ARGS)
 
+# The tests of `attn_implementation="attnmux"` on the oldest transformers that we allow; `test` has the newest.
+OLDEST_TRANSFORMERS := 5.17.0
+test-transformers: $(call needs,test,build) build/transformers-$(OLDEST_TRANSFORMERS)
+	PYTHONPATH=build/transformers-$(OLDEST_TRANSFORMERS) $(PYTHON) -m pytest $(parallel) $(transformers_tests) $(ARGS)
+
+build/transformers-%: | $(call needs,test)
+	$(PYTHON) -m pip install --quiet --upgrade --target $@.partial 'transformers==$*'
+	mv $@.partial $@
+
 # Every architecture and every test that needs no GPU, and those that do if there is one.
 test-full:
 	USE_ROCM=0 TORCH_CUDA_ARCH_LIST=All $(MAKE) audit
 	$(MAKE) test ARGS='--ignore=tests/rocm'
+	$(MAKE) test ARGS='-m exhaustive $(transformers_tests)'
+	$(MAKE) test-transformers ARGS="-m ''"
 	$(MAKE) test-rocm ARGS="-m ''"
 
 # Without the caching allocator every tensor is an allocation of its own, so an overrun cannot hide in a pool.

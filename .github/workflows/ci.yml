@@ -27,6 +27,22 @@ jobs:
       - run: '"$RUNNER_TEMP/actionlint/bin/actionlint"'
       - run: .ci/run
 
+  transformers:
+    name: The oldest transformers, torch ${{ matrix.torch }}
+    runs-on: ubuntu-24.04
+    container: python:3.11-bookworm
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: [2.10.0, 2.13.0]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/environment
+        with:
+          torch: ${{ matrix.torch }}
+      - run: make test-transformers
+
   cuda:
     name: CUDA ${{ matrix.architecture }}, torch ${{ matrix.torch }}
     runs-on: ubuntu-24.04

@@ -7,6 +7,7 @@ from transformers_checks import check, watch_calls
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("attnmux.integrations.transformers")
+any_model = pytest.importorskip("any_model")
 CPU = torch.device("cpu")
 LENGTHS = [17, 1, 22]
 IDS = tokens(CPU)["input_ids"][:1]
@@ -60,6 +61,16 @@ def test_packing_holds_in_layers_that_keep_only_the_last_queries(told):
     expected = separately(use(model, "eager"))[:, -30:]
     ids = torch.arange(LENGTH)[None] if told else POSITIONS
     assert_close(use(model, "attnmux")(IDS, position_ids=ids, logits_to_keep=30, **told).logits, expected)
+
+
+def test_a_sparse_model_chooses_keys_inside_each_document():
+    eager, ours = (
+        any_model.build_random("deepseek_v32", {"narrow", "no groups"}),
+        any_model.build("deepseek_v32", {"narrow", "no groups"}, "attnmux"),
+    )
+    ours.load_state_dict(eager.state_dict())
+    assert eager.config.index_topk < max(LENGTHS)
+    assert_close(ours(IDS, position_ids=POSITIONS)[0], separately(eager))
 
 
 def test_packing_into_a_static_cache():
@@ -180,3 +191,10 @@ def test_tokens_after_the_last_offset_are_one_more_document(calls):
 def test_bad_offsets_are_named(offsets):
     with pytest.raises(ValueError, match="cu_seq_lens_q must rise from 0 to at most the 40 queries"):
         build("llama", implementation="attnmux")(IDS, **cu_seq_lens(*offsets))
+
+
+@pytest.mark.parametrize("told", [{"position_ids": POSITIONS}, cu_seq_lens(0, 17, 18, 40)], ids=["ids", "cu_seq_lens"])
+def test_a_stack_that_hides_packing_from_its_attention_says_so(told):
+    config = transformers.SiglipTextConfig(**CONFIGS["bert"], attn_implementation="attnmux")
+    with pytest.raises(NotImplementedError, match=r"hides the packing.*padded batch"):
+        transformers.SiglipTextModel(config)(IDS, **told)

@@ -106,8 +106,9 @@ def attention(
 
     if structure is None:
         mask = attention_mask if lazy is None else lazy.tensor(remember=not torch.compiler.is_compiling())
-    elif structure.hides_nothing():
+    elif structure.keep is None and structure.end is None and structure.offsets is None:
         mask = None
+        options |= {"window": structure.window, "causal_align": "bottom_right"}
     else:
         mask = additive(visible(structure, batch, queries, keys, query.device), query.dtype)
     if indices is not None:

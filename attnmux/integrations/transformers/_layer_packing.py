@@ -8,6 +8,7 @@ from torch import Tensor
 from attnmux.integrations.transformers._lazy import LazyMask
 from attnmux.integrations.transformers._models import attends_to_own_tokens, encodes_for_a_decoder
 from attnmux.integrations.transformers._packing import packed_by_positions
+from attnmux.integrations.transformers._stacks import note_offsets_arrived
 from attnmux.integrations.transformers._structure import Structure, host_may_read, with_keyless
 
 Offsets = tuple[Tensor, Tensor]
@@ -85,6 +86,8 @@ def apply_packing(
         position_ids = None
     if told[0] is None or told[1] is None:
         told = None if found is None else (found[0], found[0])
+    if told is not None:
+        note_offsets_arrived()
     if told is None and position_ids is None:
         return structure, None
 

@@ -16,7 +16,7 @@ _PROPERTIES = (
 )  # fmt: skip
 _METHODS = (
     "size", "dim", "numel", "__len__", "element_size", "get_device", "is_floating_point", "is_complex", "is_conj",
-    "is_neg", "is_inference", "stride", "storage_offset", "untyped_storage", "_is_view",
+    "is_neg", "is_inference", "stride", "storage_offset", "untyped_storage", "data_ptr", "_is_view",
 )  # fmt: skip
 _METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {getattr(Tensor, name) for name in _METHODS}
 _METADATA |= {Tensor.requires_grad.__set__, torch.is_floating_point}  # type: ignore[attr-defined]
@@ -26,7 +26,7 @@ _CONVERSIONS = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.float, Tensor.clone}
 _ARITHMETIC = {Tensor.add, Tensor.__add__, Tensor.__radd__, Tensor.masked_fill, Tensor.bool, torch.masked_fill}
 _ARITHMETIC |= {Tensor.eq, Tensor.ne, Tensor.lt, Tensor.__eq__, Tensor.__ne__, Tensor.__lt__}
 # What leaves by these may be written to unseen, or come back from a checkpoint's offload as an ordinary tensor.
-_ESCAPES = {Tensor.copy_, Tensor.numpy, Tensor.data_ptr, Tensor.data.__get__}  # type: ignore[attr-defined]
+_ESCAPES = {Tensor.copy_, Tensor.numpy, Tensor.data.__get__}  # type: ignore[attr-defined]
 _CHECKPOINTS = (checkpoint, torch.ops.higher_order.tag_activation_checkpoint)  # only torch.compile sends these here
 
 

@@ -10,6 +10,7 @@ from attnmux.integrations.transformers._band import Band, find_band
 from attnmux.integrations.transformers._lazy import lazy_mask
 from attnmux.integrations.transformers._models import trusts_flags
 from attnmux.integrations.transformers._packing import Positions, offsets_at, packed_by_positions
+from attnmux.integrations.transformers._stacks import note_offsets_arrived
 from attnmux.integrations.transformers._structure import Structure, host_may_read, with_keyless
 
 
@@ -84,6 +85,9 @@ def make_mask(
         offsets = offsets_at(positions.documents != positions.documents.roll(1, 1))
     elif positions is not None:
         offsets = packed_by_positions(positions.position_ids, batch_size, q_length, attention_mask, q_offset)
+
+    if offsets is not None:
+        note_offsets_arrived()
 
     if structure is None:
         if offsets is not None and band is not None and band.chunked:

@@ -17,6 +17,10 @@ def _descendants(cls: Any) -> Iterator[Any]:
         yield from _descendants(child)
 
 
+def _runs_fused(model: Any) -> bool:
+    return bool(model._supports_sdpa or model._supports_flash_attn) and model._can_set_attn_implementation()
+
+
 @functools.cache
 def _traits(config_class: Any) -> frozenset[str]:
     models = [model for model in _descendants(PreTrainedModel) if model.config_class is config_class]
@@ -28,7 +32,7 @@ def _traits(config_class: Any) -> frozenset[str]:
         "takes tokens": any(names & {"input_ids", "decoder_input_ids"} for names in forwards),
         "takes two runs of tokens": any(names >= {"input_ids", "decoder_input_ids"} for names in forwards),
         # Other models were written for "eager" alone, which never looks at `is_causal`.
-        "keeps its flags": not models or any(model._supports_sdpa or model._supports_flash_attn for model in models),
+        "keeps its flags": not models or any(map(_runs_fused, models)),
     }
     return frozenset(name for name, holds in traits.items() if holds)
 
