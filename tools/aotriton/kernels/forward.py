@@ -39,28 +39,30 @@ def _attend(sums, q, matrices, place, sequence, steps, call, varied, to_base_2, 
     if tile.varied:
         route = plan_route(steps, place.first_row, sequence, place.head, varied, tile)
         count = route.count
-    for index in tl.range(count, num_stages=tile.edge_stages if edge else None):
-        if tile.varied:
-            first, cover = follow_route(route, index, tile)
-            block = Block(sequence, place.head, place.first_row, first, cover)
-        else:
-            first = step_start(steps, index, tile, edge)
-        k = load(keys, first, 0, tile.step, tile.columns, edge)
-        scores = row_products(q, k, queries, keys, place.first_row, first, tile)
-        if tile.varied:
-            scores = change_scores(scores, block, call, varied, tile)
-        elif edge:
-            scores = tl.where(in_band(place.first_row, first, sequence, tile), scores * sign, -INFINITY)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        # Subtracting before scaling is exact however large the scores are.
-        weights = tl.exp2(tl.fma(scores - new_peak[:, None], to_base_2, shift))
-        decay = tl.exp2((peak - new_peak) * to_base_2)
-        mass = tl.fma(mass, decay, tl.sum(weights, 1))
-        if tile.varied:
-            weights = drop(weights, block, varied, tile)
-        v = load(values, first, place.first_column, tile.step, tile.columns, edge)
-        total = add_product(total * decay[:, None], weights, v, tile)
-        peak = new_peak
+    # Unguarded, the path round an empty loop meets its wait for the last product, and ptxas serialises them all.
+    if count > 0 if tile.varied else True:
+        for index in tl.range(count, num_stages=tile.edge_stages if edge else None):
+            if tile.varied:
+                first, cover = follow_route(route, index, tile)
+                block = Block(sequence, place.head, place.first_row, first, cover)
+            else:
+                first = step_start(steps, index, tile, edge)
+            k = load(keys, first, 0, tile.step, tile.columns, edge)
+            scores = row_products(q, k, queries, keys, place.first_row, first, tile)
+            if tile.varied:
+                scores = change_scores(scores, block, call, varied, tile)
+            elif edge:
+                scores = tl.where(in_band(place.first_row, first, sequence, tile), scores * sign, -INFINITY)
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            # Subtracting before scaling is exact however large the scores are.
+            weights = tl.exp2(tl.fma(scores - new_peak[:, None], to_base_2, shift))
+            decay = tl.exp2((peak - new_peak) * to_base_2)
+            mass = tl.fma(mass, decay, tl.sum(weights, 1))
+            if tile.varied:
+                weights = drop(weights, block, varied, tile)
+            v = load(values, first, place.first_column, tile.step, tile.columns, edge)
+            total = add_product(total * decay[:, None], weights, v, tile)
+            peak = new_peak
     return total, peak, mass
 
 
