@@ -79,7 +79,10 @@ class Attention(torch.autograd.Function):
         given = Extras(*extras) if extras else NO_EXTRAS
         if type(plan) is _OpPlan:
             with torch._C._AutoDispatchBelowAutograd():
-                *_, out, stats, extras = ops.call_forward_for_backward(query, key, value, given, plan.options)
+                if save_lists.compiler_replays_draws():
+                    out, stats = ops.call_forward(query, key, value, given, plan.options, True)
+                else:
+                    *_, out, stats, extras = ops.call_forward_for_backward(query, key, value, given, plan.options)
         else:
             out, stats = plan.kernels.forward(plan.call, query, key, value, given, None, True)
         ctx.save_for_backward(query, key, value, out, stats, *extras)

@@ -39,7 +39,7 @@ def is_active() -> bool:
     module = sys.modules.get(_MODULE)
     if module is None or getattr(_thread, "is_suspended", False):
         return False
-    has_handlers = module.DTensor._op_dispatcher._custom_op_handlers is not module.existing_custom_ops
+    has_handlers = module.custom_ops.keys() <= module.DTensor._op_dispatcher._custom_op_handlers.keys()
     return bool(has_handlers and module._replaced_functions and module._dispatch_mode.name == "MONKEY_PATCH")
 
 

@@ -47,10 +47,23 @@ class _Policy:
         return next((each for each in verdicts if not _is_default(each)), verdict)
 
 
+def _running_checkpoints() -> list[Any]:
+    kinds = _CachingTorchDispatchMode, _CachedTorchDispatchMode
+    return [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, kinds)]
+
+
 def extend_policies() -> None:
     """Call above autograd, just before the op. It changes only the checkpoints that are running now."""
-    for mode in _get_current_dispatch_mode_stack():
-        if isinstance(mode, (_CachingTorchDispatchMode, _CachedTorchDispatchMode)):
-            policy = getattr(mode, "policy_fn", None)  # newer versions of torch ask only in the first pass
-            if policy is not None and not isinstance(policy, _Policy):
-                mode.policy_fn = _Policy(policy)  # type: ignore[union-attr]
+    for mode in _running_checkpoints():
+        policy = getattr(mode, "policy_fn", None)  # newer versions of torch ask only in the first pass
+        if policy is not None and not isinstance(policy, _Policy):
+            mode.policy_fn = _Policy(policy)
+
+
+def compiler_replays_draws() -> bool:
+    """Whether a selective checkpoint is being compiled, so that a dropout state which it draws again is the same.
+
+    Backward must then use that one: torch 2.10 fails on a draw that it was to repeat and finds unused.
+    """
+    is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return is_traced and bool(_running_checkpoints())
