@@ -133,8 +133,8 @@ class Comparison:
         if not error <= TOLERANCE:
             self.wrong.append(f"{type(model).__name__}, {kind}: off by {error:.2g}")
 
-    def same(self, kind, eager, ours, function):
-        expected = _try(function, eager)
+    def same(self, kind, eager, ours, function, reference=None):
+        expected = _try(reference or function, eager)
         if expected is not None:
             self._judge(kind, ours, self._ours(function, ours)[0], expected)
         return expected is not None
@@ -161,8 +161,11 @@ class Comparison:
             inputs = {name: each[: len(ids)] for name, each in others.items()} | {prefix + "input_ids": ids}
             return model(**inputs, **({} if mask is None else {prefix + "attention_mask": mask}), **options)
 
-        plain = (lambda model: call(model, IDS), lambda model: call(model, IDS, torch.ones_like(IDS)))
-        if not any(self.same("plain", eager, ours, each) for each in plain):
+        ones = torch.ones_like(IDS)
+        plain = (lambda model: call(model, IDS), lambda model: call(model, IDS, ones))
+        # Given no mask, the Moshi of transformers 5.17 makes none, and under "eager" alone it sees the future.
+        reference = plain[1] if eager.config.model_type == "moshi" else None
+        if not any(self.same("plain", eager, ours, each, reference) for each in plain):
             return False
         self.same("left-padded", eager, ours, lambda model: call(model, IDS, LEFT_PADDING))
         cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in names), None)

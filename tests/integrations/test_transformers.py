@@ -165,6 +165,8 @@ def test_direct_calls_without_a_mask():
         out, weights = function(module, query[:, :, rows], key, value, None, sinks=sinks[:, :, rows], **options)
         assert weights is None
         torch.testing.assert_close(out, expected[:, :, rows].transpose(1, 2))
+    with pytest.raises(ValueError, match="3 queries stand among 12 keys; pass an attention_mask"):
+        function(module, query[:, :, :3], key, value, None)
     with pytest.raises(NotImplementedError, match=r"sparse `block_indices`.*'sdpa'"):
         function(module, query, key, value, None, block_indices=distance)
 

@@ -49,9 +49,8 @@ def structured(
     keep = None if keep is None else keep.to(query.device)
     if row_sinks is not None or options["sinks"] is not None:
         keyless = None  # a sink takes all of such a row's weight, which leaves 0
-    no_band = end is None and window[0] is None and (window[1] is None or query.shape[2] == 1)
-    if keyless is not None and keep is not None and keep.shape[2] == 1 and offsets is None and no_band:
-        keep, keyless = additive(keep, query.dtype), None  # this one row is the whole of "eager"'s mask
+    if keyless is not None and keep is not None and query.shape[2] == 1 and end is None and window[0] is None:
+        keep, keyless = additive(keep, torch.float32), None  # "eager"'s own mask spares a step a second pass over V
     k, v, keep = (key, value, keep) if end is None else _filled(key, value, keep, end)
 
     if offsets is not None and keep is None and row_sinks is None:
