@@ -40,9 +40,11 @@ test-slim: $(call needs,build test)
 	$(PYTHON) -m pytest -m slim tests/slim $(ARGS)
 
 # The tests of `attn_implementation="attnmux"` on the oldest transformers that we allow; `test` has the newest.
+# It brings its own huggingface_hub, which lacks the pytest plugin that the newer one in .venv announces.
 OLDEST_TRANSFORMERS := 5.17.0
 test-transformers: $(call needs,test,build) build/transformers-$(OLDEST_TRANSFORMERS)
-	PYTHONPATH=build/transformers-$(OLDEST_TRANSFORMERS) $(PYTHON) -m pytest $(parallel) $(transformers_tests) $(ARGS)
+	PYTHONPATH=build/transformers-$(OLDEST_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	  $(PYTHON) -m pytest -p xdist.plugin $(parallel) $(transformers_tests) $(ARGS)
 
 build/transformers-%: | $(call needs,test)
 	$(PYTHON) -m pip install --quiet --upgrade --target $@.partial 'transformers==$*'

@@ -48,7 +48,9 @@ def test_layers_that_keep_only_the_last_queries_see_no_future():
 
 @pytest.mark.parametrize("padding", [None, "left"])
 def test_layers_that_keep_only_the_last_query_read_a_static_cache(padding):
-    model, inputs = build("gemma4_text", generates=True), tokens(CPU, padding)
+    model = build("gemma4_text", generates=True)
+    # So few tokens that the cache's empty slots would get weight.
+    inputs = {name: each[:2, 4:7] for name, each in tokens(CPU, padding).items()}
     assert_as_eager(model, lambda model: generated_logits(model, inputs, cache_implementation="static"))
 
 

@@ -87,6 +87,8 @@ def attention(
         structure = lazy.current_structure()
         if structure is not None and lazy.shape[2:] != (queries, keys) and not structure.hides_nothing():
             structure = None
+        elif structure is not None and structure.offsets is not None and lazy.shape[0] != batch:
+            structure = None  # the mask broadcasts, and offsets do not
 
     structure, offsets = apply_packing(module, attention_mask, structure, (batch, queries, keys), kwargs)
 

@@ -91,7 +91,7 @@ def apply_packing(
     if told is None and position_ids is None:
         return structure, None
 
-    if structure is not None and (structure.window[1] == 0 or structure.hides_nothing()):
+    if structure is not None and (structure.keep is None or structure.keep.shape[2] < queries):  # a band, if anything
         causal = structure.window[1] == 0
     else:
         causal = bool(getattr(module, "is_causal", False))
