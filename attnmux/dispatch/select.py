@@ -52,7 +52,7 @@ def _listing(refusals: Refusals) -> str:
 
 
 def _must_wait_for_capture(device: torch.device) -> bool:
-    """Whether a graph is being captured, which allows no test or timing. If so, choices hold only until it ends."""
+    """Whether a graph is being captured, which allows no timing. If so, choices hold only until it ends."""
     capturing = _native.is_capturing(device)
     if capturing:
         _registry.watches[f"capture on {device}"] = lambda: not _native.is_capturing(device)
@@ -61,7 +61,7 @@ def _must_wait_for_capture(device: torch.device) -> bool:
 
 def _passes_self_test(name: str, problem: Problem) -> bool:
     device = problem.device
-    if _selftest.is_due(name, device, _selftest.kind_of(problem)) and not _must_wait_for_capture(device):
+    if _selftest.is_due(name, device, _selftest.kind_of(problem)):
         _selftest.run_once(_registry.BACKENDS[name], problem)
         for reason in _selftest.failed(name, device):
             _registry.forget_choices()

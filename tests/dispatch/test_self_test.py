@@ -1,5 +1,6 @@
 """The check of a backend on its first use on an architecture that our tests have not run on."""
 
+import contextlib
 import json
 
 import pytest
@@ -9,7 +10,7 @@ from stand_ins import StandIn
 
 import attnmux
 from attnmux import scaled_dot_product_attention as sdpa
-from attnmux.backends import _native, _registry, _selftest
+from attnmux.backends import _driver, _native, _selftest
 from attnmux.cli import main
 
 CPU = torch.device("cpu")
@@ -84,32 +85,29 @@ def test_a_backend_with_no_backward_is_tested_forward(pretend):
     assert backend.runs == {"forward": 2}
 
 
-def test_the_test_waits_for_a_capture_to_end(pretend, monkeypatch):
-    pretend("sm_80", backend := wrong_in("key"), StandIn("aotriton"))
+def test_a_first_call_during_a_capture_is_tested_outside_it(pretend, monkeypatch):
+    pretend("sm_80", wrong_in("key"), StandIn("aotriton"))
+    left = []
     monkeypatch.setattr(_native, "is_capturing", lambda device: True)
-    with served_by("cuda"):
-        sdpa(*qkv(CPU))
-    assert backend.runs == {"forward": 1}
-    monkeypatch.setattr(_native, "is_capturing", lambda device: False)
+    monkeypatch.setattr(_driver, "outside_capture", lambda device: contextlib.nullcontext(left.append(device)))
     with pytest.warns(UserWarning, match="self-test"), served_by("aotriton"):
         sdpa(*qkv(CPU))
-    assert not _registry.watches
+    assert left == [CPU, CPU]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("benchmark", [False, True])
-def test_a_first_call_inside_a_real_capture(pretend, monkeypatch, benchmark):
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_a_first_call_inside_a_real_capture(pretend, monkeypatch, is_timed):
     tensors = qkv(torch.device("cuda"), dim=64)
     expected = sdpa(*tensors)
     monkeypatch.setattr(_selftest, "_PROVEN", ())
     monkeypatch.setattr(_selftest, "_verdicts", {})
-    attnmux.backends.benchmark = benchmark
+    attnmux.backends.benchmark = is_timed
     state = torch.cuda.get_rng_state()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = sdpa(*tensors)
-    assert not _selftest._verdicts
-    assert_same([sdpa(*tensors)], [expected])
     assert set(_selftest._verdicts.values()) == {None}
+    assert_same([sdpa(*tensors)], [expected])
     assert torch.equal(state, torch.cuda.get_rng_state())
     graph.replay()
     assert_same([out], [expected])
