@@ -12,7 +12,7 @@ from attnmux.backends import _registry
 from attnmux.backends._cache import Cache, PagedCall, PagedExtras, read_faults
 from attnmux.backends._index_errors import mailboxes, raise_pending, reject
 from attnmux.backends._layout import dense_strides, new_dense
-from attnmux.dispatch import arguments, cache_plan, select
+from attnmux.dispatch import arguments, cache_plan, context_parallel, select
 from attnmux.dispatch import cache_arguments as checks
 from attnmux.dispatch.explain import Explanation
 from attnmux.dispatch.ops import library
@@ -158,6 +158,7 @@ def run(
     query: Tensor, cache: Cache, extras: PagedExtras, options: PagedOptions, out: Tensor | None, is_first: bool = True
 ) -> tuple[Tensor, Tensor | None]:
     """An eager call on plain tensors. Only the first step of a public call raises an earlier call's error."""
+    context_parallel.refuse("paged_attention")
     allowed = cache_plan.allowed_names(options.backend)
     try:
         (query_kind, tokens), (cache_kind, columns) = split_length(query, -3), cache_plan.split_columns(cache)

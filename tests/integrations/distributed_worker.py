@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import attnmux
 from attnmux._accuracy import Formula, judge
-from attnmux.compat.flash_attn import flash_attn_func
+from attnmux.compat.flash_attn import flash_attn_func, flash_attn_with_kvcache
 from attnmux.distributed import gather_sequence, ring_attention, shard_sequence, ulysses_attention
 from attnmux.integrations import rewriter
 
@@ -345,6 +345,8 @@ def check_context_parallel_refusals(rank, ranks):
     rewritten = torch.compile(lambda x: (x @ x.mT).softmax(-1) @ x, backend=rewriter.Backend("aot_eager"))
     refused = {
         "varlen_attention would see only": lambda: attnmux.varlen_attention(*[tokens] * 3, offsets, offsets, 4, 4),
+        "paged_attention would see only": lambda: attnmux.paged_attention(query, query, query, None, offsets[:1] + 3),
+        "kvcache would see only": lambda: flash_attn_with_kvcache(query, query, query),
         "jagged tensors would see only": lambda: attend(nested, nested, nested),
         "attention_forward would see only": lambda: attnmux.attention_forward(query, query, query),
         "attnmux::forward would see only": lambda: program(query),

@@ -10,7 +10,7 @@ from attnmux.backends._cache import Cache, PagedExtras, Rotary
 from attnmux.backends._index_errors import Fault, Kind, reject
 from attnmux.backends._layout import new_dense
 from attnmux.compat.flash_attn._translate import check_rank, flash_lse, keywords
-from attnmux.dispatch import cache_arguments, cache_plan, paged
+from attnmux.dispatch import cache_arguments, cache_plan, context_parallel, paged
 from attnmux.dispatch.append import append_kv, check_rotary
 from attnmux.dispatch.arguments import must_use_op
 from attnmux.problem import INDEX_DTYPES, OPEN, check_tensor
@@ -116,6 +116,7 @@ def flash_attn_with_kvcache(
     Returns:
         The output, (B, Sq, H, Dv); with `return_softmax_lse`, also the LSE, (B, H, Sq).
     """
+    context_parallel.refuse("flash_attn_with_kvcache")
     check_rank("q", q, "batch", "queries", "heads", "head dim")
     check_rank("k_cache", k_cache, "rows or pages", "slots", "KV heads", "head dim")
     if (k is None) != (v is None):

@@ -11,6 +11,7 @@ from attnmux.compat.flash_attn._translate import check_rank, flash_lse, key_leng
 from attnmux.dispatch.paged import paged_attention
 from attnmux.dispatch.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.varlen import varlen_attention
+from attnmux.problem import differ
 
 __all__ = [
     "flash_attn_func",
@@ -50,7 +51,7 @@ def flash_attn_func(
     """
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_rank(name, tensor, "batch", "tokens", "heads", "head dim")
-    if k.shape[0] != q.shape[0] or v.shape[0] != q.shape[0]:
+    if differ(k.shape[0], q.shape[0]) or differ(v.shape[0], q.shape[0]):
         raise ValueError(f"q, k and v must have one batch size, got {q.shape[0]}, {k.shape[0]} and {v.shape[0]}")
     result = scaled_dot_product_attention(
         q.transpose(1, 2),

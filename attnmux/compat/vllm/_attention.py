@@ -11,7 +11,7 @@ from attnmux.backends._index_errors import Fault, Kind, reject, report
 from attnmux.compat.vllm._cache import SCALES, check_tokens, scale_arguments, view_cache
 from attnmux.compat.vllm._ops import registered
 from attnmux.dispatch import cache_arguments as checks
-from attnmux.dispatch import cache_plan
+from attnmux.dispatch import cache_plan, context_parallel
 from attnmux.dispatch.overlap import check_apart
 from attnmux.problem import DTYPES, INDEX_DTYPES, OPEN, _check_number, check_exactly, check_length, check_tensor
 
@@ -51,6 +51,7 @@ def _attend(
     sizes: list[int],
     *scales: Any,
 ) -> None:
+    context_parallel.refuse("vLLM's paged attention")
     kv_heads, block_size, max_seq_len, is_v2, *sparsity = sizes
     check_tokens("query", query)
     sequences, heads, _ = query.shape
