@@ -109,8 +109,6 @@ class Attention(torch.autograd.Function):
         if compiling or type(plan) is _OpPlan or type(grad_out) is not Tensor or torch._C._len_torch_dispatch_stack():
             grads = ops.call_backward(saved, plan.options, grad_out, grad_lse, mask_grad, sinks_grad)
         else:
-            if mailboxes:
-                raise_pending(query.device)
             grads = plan.kernels.backward(plan.call, saved, grad_out, grad_lse, mask_grad, sinks_grad)
         if extras:
             return None, None, grads.query, grads.key, grads.value, grads.attn_mask, None, grads.sinks, None, None, None

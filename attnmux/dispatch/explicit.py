@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnmux.backends._dropout import draw_state
+from attnmux.backends._index_errors import mailboxes, raise_pending
 from attnmux.backends._interface import Saved
 from attnmux.dispatch import arguments, context_parallel, ops
 from attnmux.problem import Extras, check_exactly, check_flag
@@ -122,6 +123,8 @@ def attention_backward(
     wanted = check_flag("return_mask_grad", return_mask_grad), check_flag("return_sinks_grad", return_sinks_grad)
     saved = Saved(query, key, value, out, stats, extras)
     arguments.check_backward_tensors(saved, geometry.out_shape, grad_out, grad_lse, *wanted)
+    if not torch.compiler.is_compiling() and mailboxes:
+        raise_pending(query.device)
     with torch.no_grad():
         grads = ops.call_backward(saved, options, grad_out, grad_lse, *wanted)
     return tuple([grad for grad in grads if grad is not None])

@@ -119,8 +119,6 @@ def _run_backward(
     grad_out: Tensor, grad_lse: Tensor | None, outputs: Sequence[Tensor], lses: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Every first-order backward pass on real tensors ends here."""
-    if mailboxes:
-        raise_pending(grad_out.device)
     grad_outputs, grad_lses = _new_gradients(outputs, lses)
     fused = _fused_ops(outputs)
     run = _merge.backward if fused is None else fused.merge_backward.default._op

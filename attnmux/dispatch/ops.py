@@ -109,8 +109,6 @@ def _run_forward(*args: Any) -> tuple[Tensor, Tensor]:
 
 def _run_backward(*args: Any) -> tuple[Tensor, ...]:
     saved, options, grad_out, grad_lse, mask_grad, sinks_grad = _split_backward_args(args)
-    if mailboxes:
-        raise_pending(saved.query.device)
     plan = cached_plan(saved.query, saved.key, saved.value, saved.extras, options, True, mask_grad)
     check_backward_tensors(saved, plan.outline.out_shape(saved.query), grad_out, grad_lse, mask_grad, sinks_grad)
     if plan.fallback is not None:

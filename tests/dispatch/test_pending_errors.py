@@ -12,18 +12,15 @@ from attnmux.backends._packed_tiles import Packing
 
 def prepared_calls(device):
     (x,) = randn(device, (2, 2, 8, 16))
-    leaf, offsets = x.clone().requires_grad_(), torch.tensor([0, 2], device=device)
+    offsets = torch.tensor([0, 2], device=device)
     out, lse, state = attnmux.attention_forward(x, x, x)
-    loss, merged = sdpa(leaf, x, x).sum(), attnmux.merge_attn_states([leaf, x], [lse, lse])[0].sum()
     compiled = torch.compile(lambda x: sdpa(x, x, x), backend="aot_eager", fullgraph=True)
     return {
         "dense": lambda: sdpa(x, x, x),
         "packed": lambda: attnmux.varlen_attention(x[0], x[0], x[0], offsets, offsets, 2, 2),
-        "backward": lambda: loss.backward(retain_graph=True),
         "attention_forward": lambda: attnmux.attention_forward(x, x, x),
         "attention_backward": lambda: attnmux.attention_backward(out, x, x, x, out, state),
         "merge": lambda: attnmux.merge_attn_states([out], [lse]),
-        "merge's backward": lambda: merged.backward(retain_graph=True),
         "compiled": lambda: compiled(x),
         "vmap": lambda: torch.vmap(sdpa)(x, x, x),
     }
@@ -42,6 +39,18 @@ def test_each_call_raises_it_once(device):
         with pytest.raises(ValueError, match=r"in an earlier call.*cu_seqlens_q\[1\] is 9"):
             call()
         call()
+
+
+def test_autograd_finishes_its_backward_pass_first(device):
+    (x,) = randn(device, (2, 2, 8, 16))
+    leaf = x.clone().requires_grad_()
+    out, lse = sdpa(leaf, x, x, return_lse=True)
+    loss = attnmux.merge_attn_states([out, x], [lse, lse])[0].sum()
+    leave_an_error(device)
+    loss.backward()
+    assert leaf.grad.any()
+    with pytest.raises(ValueError, match="in an earlier call"):
+        sdpa(x, x, x)
 
 
 def test_nothing_is_written(device):
