@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
-from attnmux.backends import _native
+from attnmux.backends import _capture_mode, _native
 
 _OLDEST_RELEASES = {12: 525, 13: 580}  # of the driver, for each major version of CUDA
-_RELAXED_CAPTURE = 2
 _POOLED_STREAMS = 32
 
 
@@ -38,24 +37,12 @@ def too_old_for(toolkit: str | None, can_rebuild: bool = True) -> str | None:
     )
 
 
-def _exchange_capture_mode(mode: int) -> int:
-    """Sets this thread's mode, and returns the one that it had."""
-    if torch.version.hip:  # through torch's library, to find the runtime that it loaded
-        exchange = ctypes.CDLL(torch._C.__file__).hipThreadExchangeStreamCaptureMode
-    else:
-        exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
-    held = ctypes.c_int(mode)
-    if status := exchange(ctypes.byref(held)):
-        raise RuntimeError(f"the GPU's driver refused to change the capture mode, with error {status}")
-    return held.value
-
-
 @contextlib.contextmanager
 def outside_capture(device: torch.device) -> Iterator[None]:
     """Work in this block runs at once and may be waited for, and a graph that is being captured sees none of it."""
     with contextlib.ExitStack() as stack:
         if _native.is_capturing(device):
-            stack.callback(_exchange_capture_mode, _exchange_capture_mode(_RELAXED_CAPTURE))
+            stack.callback(_capture_mode.exchange, _capture_mode.exchange(_capture_mode.RELAXED))
             # Torch deals streams out of a pool, so the next may be part of the capture too.
             for _ in range(_POOLED_STREAMS):
                 stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))

@@ -13,16 +13,17 @@ import ctypes
 import enum
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from attnmux.backends import _capture_mode
+
 _WORDS = 16
 _SPARE_WORD = _WORDS - 1  # takes the stores of torch ops that have found nothing
 _ROW_SHIFT, _COLUMN_SHIFT = 4, 34
-_RELAXED_CAPTURE = 2
 
 
 class Kind(enum.IntEnum):
@@ -79,17 +80,10 @@ def _indexed(device: torch.device) -> torch.device:
     return torch.device(device.type)
 
 
-def _allow_pinning_during_capture() -> None:
-    """For this thread. The allocator of an older torch does not, and would spoil a capture that is under way."""
-    name = f"{'hip' if torch.version.hip else 'cuda'}ThreadExchangeStreamCaptureMode"
-    if (exchange := getattr(ctypes.CDLL(torch._C.__file__), name, None)) is not None:
-        exchange(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
-
-
 def _allocate(device: torch.device) -> tuple[Tensor, memoryview]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        _allow_pinning_during_capture()
+        _capture_mode.exchange(_capture_mode.RELAXED)  # before 2.11, torch's pinning would spoil a capture
     tensor = host = torch.zeros(_WORDS, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
     if device.type == "cuda":  # pinned memory has the same address on every GPU
         storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes)
@@ -99,6 +93,20 @@ def _allocate(device: torch.device) -> tuple[Tensor, memoryview]:
     return tensor, memoryview(words).cast("B").cast("q")
 
 
+def _allocate_in_new_thread(device: torch.device) -> tuple[Tensor, memoryview]:
+    """That has none of this one's modes, transforms or capturing stream. An executor refuses once main has returned."""
+    result: Future[tuple[Tensor, memoryview]] = Future()
+
+    def allocate() -> None:
+        try:
+            result.set_result(_allocate(device))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=allocate).start()
+    return result.result()
+
+
 def mailbox(device: torch.device) -> Tensor:
     """The mailbox as a tensor of `device`, a GPU or the CPU. It is never freed, since captured graphs point to it."""
     if (tensor := mailboxes.get(device)) is not None:
@@ -106,9 +114,7 @@ def mailbox(device: torch.device) -> Tensor:
     device = _indexed(device)
     with _lock:
         if device not in mailboxes:
-            # A new thread has none of this one's modes, transforms or capturing stream.
-            with ThreadPoolExecutor(1) as thread:
-                tensor, words = thread.submit(_allocate, device).result()
+            tensor, words = _allocate_in_new_thread(device)
             _host_words[device] = words
             _watched.append(words)
             mailboxes[device] = tensor
