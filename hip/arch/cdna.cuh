@@ -13,6 +13,13 @@ constexpr int kDepth = 16;
 #endif
 constexpr int kRunLength = 4;
 
+// gfx90a's 16-bit products read subnormals as zero, which in fp16 is every weight below 2^-14. Its fp32 ones do not.
+#if defined(__gfx90a__)
+constexpr bool kFlushesHalves = true;
+#else
+constexpr bool kFlushesHalves = false;
+#endif
+
 // The middle two groups trade indices. Groups that read LDS together are then eight rows, and half the banks, apart.
 __device__ __forceinline__ int inner_of_group(int group) { return group % 2 * 8 + group / 2 * 4; }
 __device__ __forceinline__ int lane_depth() { return inner_of_group(lane_index() / 16); }
@@ -38,7 +45,11 @@ __device__ __forceinline__ Vector<float, 4> multiply(Operand left, Operand right
 #else
   using Input = Vector<std::conditional_t<kIsHalf, _Float16, short>, 4>;
   const auto a = __builtin_bit_cast(Input, right), b = __builtin_bit_cast(Input, left);
-  if constexpr (kIsHalf) {
+  if constexpr (kIsHalf && kFlushesHalves) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums = __builtin_amdgcn_mfma_f32_16x16x4f32(float(a[i]), float(b[i]), sums, 0, 0, 0);
+    return sums;
+  } else if constexpr (kIsHalf) {
     return __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, sums, 0, 0, 0);
   } else {
     return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, sums, 0, 0, 0);

@@ -43,11 +43,8 @@ EVERY_CHANGE = Variant(
         for each in itertools.product(HALF_DTYPES, (64, 128, 256))
     ],
 )
-def test_every_feature_at_once(gpu, architecture, dtype, head_dim):
+def test_every_feature_at_once(gpu, dtype, head_dim):
     variant = replace(EVERY_CHANGE, dtype=dtype, head_dim=head_dim)
-    if (architecture, dtype) == ("gfx90a", torch.float16):
-        # These sinks leave every weight subnormal, which this GPU's matrix units read as zero (see docs/rocm.md).
-        variant = replace(variant, sinks=None)
     check_variants(
         CK,
         replace(variant, mask=Mask("tiles", "bias", "qk", grad=True)),
