@@ -100,7 +100,7 @@ class Problem(NamedTuple):
     positive_scale: bool = True
     needs_grad: bool = False
     transformed: bool = False  # under vmap, forward-mode AD or double backward
-    huge: bool = False  # a length, or batch times heads, reaches 2^30
+    huge: bool = False  # a length, or sequences times heads, reaches 2^30, or batch times heads times a length 2^34
     empty: bool = False  # some dimension is 0
     single: bool = False  # there is one query, or one key
     large: bool = False  # a length passes 2^15, batch or heads reach 2^16, or a tensor may reach 2^31 elements

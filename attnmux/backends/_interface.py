@@ -24,6 +24,7 @@ class Call:
     deterministic: bool
     value_dim: int
     out_like_query: bool = False  # the same shape and strides, which allows a cheaper allocation
+    skips_outside: bool = False  # rows outside every packed sequence may be left unwritten
 
     def is_laid_out(self, out: Tensor, query: Tensor) -> bool:
         """Whether a result has the strides of `new_output`."""
@@ -90,8 +91,9 @@ class Backend(Kernels, Protocol):
 
     Packed sequences come as a batch of one, with two contiguous offset tensors of one dtype, and no mask. The band and
     ALiBi apply inside each sequence; the sequence's index stands for the batch in the slopes and in dropout, where
-    positions count from its start. Offsets are clamped to the tensors. Rows outside every sequence give output 0,
-    statistics (0, -inf) and gradient 0, and no value in them or in another sequence reaches a sequence's results.
+    positions count from its start. A bad offset is reported, and its rows are NaN. Rows outside every sequence give
+    output 0, statistics (0, -inf) and gradient 0, and no value in them or in another sequence reaches a sequence's
+    results.
     """
 
     name: str

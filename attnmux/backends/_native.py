@@ -160,7 +160,7 @@ class NativeBackend:
         if (head_dim := max(problem.head_dim, problem.value_dim)) > max_head_dim:
             reasons.append(f"needs head dims up to {max_head_dim}, got {head_dim}")
         if problem.huge:
-            reasons.append("needs lengths, and batch times heads, below 2^30")
+            reasons.append("needs lengths, and batch times heads, below 2^30, and their product below 2^34")
         rest = _variations.unserved(_slim.without_disabled(problem, built), self.flavours)
         return reasons + _slim.refusals(problem, built) + refuse_extras(rest)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux.backends import _huge_scores, _selftest
+from attnmux.backends import _selftest, _unsound_rows
 from attnmux.backends._interface import Backend, Call, Gradients, Saved
 from attnmux.problem import OPEN, Extras, Problem
 
@@ -64,14 +64,14 @@ def own_kernels(call: Call, query: Tensor, needs_grad: bool) -> Backend | None:
 class _Packing:
     """A dense call as a batch of one. The batch joins the tokens or the heads, as the longer tensor's layout allows."""
 
-    def __init__(self, query: Tensor, key: Tensor, rows: Tensor) -> None:
+    def __init__(self, query: Tensor, key: Tensor, has_work: Tensor) -> None:
         self._batch, _, queries, _ = query.shape
         longer = key if key.shape[2] > queries else query
         self._by_token = longer.stride(0) == longer.shape[2] * longer.stride(2)
-        keys, ends, has_work = key.shape[2], 1 + (self._batch if self._by_token else 1), rows.any()
+        keys, ends = key.shape[2], 1 + (self._batch if self._by_token else 1)
 
         def offsets(length: int) -> Tensor:
-            return torch.arange(0, ends * length, length, dtype=torch.int32, device=query.device) * has_work
+            return torch.arange(0, ends * length, length, dtype=torch.int32, device=query.device).mul_(has_work)
 
         query_offsets = offsets(queries)
         key_offsets = query_offsets if keys == queries else offsets(keys)
@@ -87,15 +87,13 @@ class _Packing:
 
     def attend(self, own: Backend, call: Call, query: Tensor, key: Tensor, value: Tensor) -> Saved:
         query, key, value = map(self.pack, (query, key, value))
-        out, stats = own.forward(replace(call, out_like_query=False), query, key, value, self.extras, None, True)
+        out, stats = own.forward(_packed_call(call), query, key, value, self.extras, None, True)
         assert stats is not None
         return Saved(query, key, value, out, stats, self.extras)
 
 
-def _sound_rows(result: Tensor, stats: Tensor) -> Tensor:
-    """Those with no huge score and a finite result, as (B, H, Sq, 1)."""
-    nan_unless_finite = result.sum(-1, keepdim=True, dtype=torch.float32).mul_(0)
-    return nan_unless_finite.add_(stats[..., :1]).abs_() < _huge_scores.LIMITS[result.dtype]
+def _packed_call(call: Call) -> Call:
+    return replace(call, out_like_query=False, skips_outside=True)
 
 
 def mend_results(
@@ -103,11 +101,13 @@ def mend_results(
 ) -> tuple[Tensor, Tensor | None]:
     """Forward's results, from those of a borrowed kernel, which are overwritten."""
     query, key, value, result, row_stats, _ = first
-    is_sound = _sound_rows(result, row_stats)
-    packing = _Packing(query, key, ~is_sound)
+    marks, has_work = _unsound_rows.mark(result, row_stats)
+    packing = _Packing(query, key, has_work)
     second = packing.attend(own, call, query, key, value)
-    out = torch.where(is_sound, result, packing.unpack(second.out), out=result if out is None else out)
-    return out, torch.where(is_sound, row_stats, packing.unpack(second.stats), out=row_stats) if stats else None
+    _unsound_rows.copy_marked(result, marks, packing.unpack(second.out))
+    if stats:
+        _unsound_rows.copy_marked(row_stats, marks, packing.unpack(second.stats))
+    return result if out is None else out.copy_(result), row_stats if stats else None
 
 
 def mend_gradients(
@@ -115,13 +115,13 @@ def mend_gradients(
 ) -> Gradients:
     """Overwrites a borrowed kernel's dQ in each row that is not sound, and its dK and dV in the heads of those rows."""
     query, key, value, _, stats, _ = saved
-    rows = ~_sound_rows(grads.query, stats) & _huge_scores.is_whole(stats)
-    packing = _Packing(query, key, rows)
+    rows, has_work = _unsound_rows.mark(grads.query, stats)
+    packing = _Packing(query, key, has_work)
     # Huge scores agree only with the statistics of the kernels that round them, and any backend may have run forward.
     fresh = packing.attend(own, call, query, key, value)
     packed_grad_lse = None if grad_lse is None else packing.pack(grad_lse)
-    second = own.backward(call, fresh, packing.pack(grad_out), packed_grad_lse, False, False)
-    heads = rows.reshape(*key.shape[:2], -1, 1).any(2, keepdim=True)
-    for is_wrong, grad, redone in zip((rows, heads, heads), grads[:3], second[:3], strict=True):
-        torch.where(is_wrong, packing.unpack(redone), grad, out=grad)
+    second = own.backward(_packed_call(call), fresh, packing.pack(grad_out), packed_grad_lse, False, False)
+    heads = rows.view(*key.shape[:2], -1).amax(2, keepdim=True)
+    for marks, grad, redone in zip((rows, heads, heads), grads[:3], second[:3], strict=True):
+        _unsound_rows.copy_marked(grad, marks, packing.unpack(redone))
     return grads

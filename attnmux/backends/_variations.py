@@ -52,7 +52,7 @@ def op_arguments(call: Call, extras: Extras) -> tuple[Any, ...]:
     state = None if rng_state is None else rng_state.contiguous()
     tensors = _readable(mask), _fp32(slopes), _fp32(sinks), state, query_offsets, key_offsets
     errors = None if query_offsets is None else mailbox(query_offsets.device)
-    return *tensors, errors, call.dropout_p, call.softcap or 0.0
+    return *tensors, errors, call.skips_outside, call.dropout_p, call.softcap or 0.0
 
 
 def sinks_gradient(sinks: Tensor, stats: Tensor, deltas: Tensor) -> Tensor:

@@ -49,6 +49,13 @@ def _longest_ordinary(geometry: Geometry) -> int:
     return min(2**15, (2**31 - 1) // max(per_token, 1))
 
 
+def _shortest_huge(geometry: Geometry, extras: Extras) -> int:
+    """The least length at which a call is `Problem.huge`. Our kernels count tiles of 16 tokens or more in 32 bits."""
+    packed = 0 if extras.cu_seqlens_q is None else extras.cu_seqlens_q.shape[0]
+    lines = max(math.prod(geometry.batch) * geometry.heads, 1)
+    return 0 if lines * max(packed, 1) >= _HUGE else min(_HUGE, 16 * _HUGE // lines)
+
+
 def _is_large_mask(mask: Tensor | None, queries: int, keys: int, banded: bool) -> bool:
     if mask is None:
         return False
@@ -116,7 +123,7 @@ def describe(
         sinks=extras.sinks is not None,
         positive_scale=bool(scale >= _SMALLEST_FP32),
         needs_grad=needs_grad,
-        huge=bool(max(queries, keys, sequences * heads) >= _HUGE),
+        huge=bool(max(queries, keys) >= _shortest_huge(geometry, extras)),
         empty=0 in (sequences, heads, queries, keys, head_dim, value_dim),
         single=bool(queries == 1 or keys == 1),
         large=bool(max(queries, keys) > _longest_ordinary(geometry)),
@@ -130,7 +137,7 @@ def describe(
 
 def length_limits(geometry: Geometry, extras: Extras, options: Options) -> Limits:
     """The lengths at which the plan for this kind of call may change."""
-    lengths = {1, 2, _longest_ordinary(geometry) + 1, _HUGE}  # no longer empty, no longer single, large, huge
+    lengths = {1, 2, _longest_ordinary(geometry) + 1, _shortest_huge(geometry, extras)}  # not empty, not single, ...
     lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
     lengths.update(_serving.decoding_limits(geometry), timing.LIMITS if backends.benchmark else ())
     if extras.attn_mask is None:

@@ -47,6 +47,23 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
+// False if one of these pairs of 16-bit values is infinite or NaN, and in bf16 also if their products overflow.
+template <typename Element, int kCount>
+__device__ __forceinline__ bool are_finite(const uint32_t (&pairs)[kCount]) {
+  if constexpr (std::is_same_v<Element, Float16>) {
+    uint32_t chains[2] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(chains[i % 2]) : "r"(pairs[i]), "r"(0));
+    return (chains[0] | chains[1]) == 0;
+  } else {
+    uint32_t sum = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2)
+      asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(sum) : "r"(pairs[i]), "r"(pairs[i + 1]));
+    return (~sum & 0x7f80) != 0 && (~sum & 0x7f800000) != 0;
+  }
+}
+
 // The low and high words. Written in C++, each product costs an addition of zero too.
 __device__ __forceinline__ uint2 wide_product(uint32_t a, uint32_t b) {
   uint2 words;

@@ -64,9 +64,10 @@ int64_t forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTens
 int64_t varied_forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
                        int64_t left, int64_t right, bool bottom_right, OptionalTensor mask, OptionalTensor slopes,
                        OptionalTensor sinks, OptionalTensor rng_state, OptionalTensor query_offsets,
-                       OptionalTensor key_offsets, OptionalTensor mailbox, double dropout_p, double softcap,
-                       OptionalTensor workspace) {
-  const VariedArguments varied{mask, slopes, sinks, rng_state, query_offsets, key_offsets, mailbox, dropout_p, softcap};
+                       OptionalTensor key_offsets, OptionalTensor mailbox, bool skips_outside, double dropout_p,
+                       double softcap, OptionalTensor workspace) {
+  const VariedArguments varied{mask,        slopes,  sinks,         rng_state, query_offsets,
+                               key_offsets, mailbox, skips_outside, dropout_p, softcap};
   return launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right), workspace}, &varied);
 }
 
@@ -132,9 +133,10 @@ int64_t varied_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
                         int64_t left, int64_t right, bool bottom_right, bool deterministic, OptionalTensor mask,
                         OptionalTensor slopes, OptionalTensor sinks, OptionalTensor rng_state,
                         OptionalTensor query_offsets, OptionalTensor key_offsets, OptionalTensor mailbox,
-                        double dropout_p, double softcap, OptionalTensor deltas, OptionalTensor grad_mask,
-                        OptionalTensor workspace) {
-  const VariedArguments varied{mask, slopes, sinks, rng_state, query_offsets, key_offsets, mailbox, dropout_p, softcap};
+                        bool skips_outside, double dropout_p, double softcap, OptionalTensor deltas,
+                        OptionalTensor grad_mask, OptionalTensor workspace) {
+  const VariedArguments varied{mask,        slopes,  sinks,         rng_state, query_offsets,
+                               key_offsets, mailbox, skips_outside, dropout_p, softcap};
   return launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
                  read_window(left, right, bottom_right), deterministic, workspace},
                 &varied, deltas, grad_mask);
@@ -151,7 +153,7 @@ int64_t varied_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
   "bool bottom_right, bool deterministic"
 #define ATTNMUX_VARIED_ARGUMENTS                                                                                   \
   ", Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, Tensor? key_offsets, " \
-  "Tensor? mailbox, float dropout_p, float softcap"
+  "Tensor? mailbox, bool skips_outside, float dropout_p, float softcap"
 
 ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
   library.def("forward(" ATTNMUX_FORWARD_ARGUMENTS ATTNMUX_WORKSPACE);

@@ -30,6 +30,7 @@ Packing read_packing(const Dimensions& dims, const Window& window, const VariedA
           read_vector<void>("cu_seqlens_k", keys, count, dtype, dims.device),
           is_int64,
           int(count - 1),
+          arguments.skips_outside,
           window,
           read_mailbox(*arguments.mailbox)};
 }

@@ -7,6 +7,7 @@ namespace attnmux::binding {
 
 struct VariedArguments {
   const OptionalTensor &mask, &slopes, &sinks, &rng_state, &query_offsets, &key_offsets, &mailbox;
+  bool skips_outside;
   double dropout_p, softcap;
 };
 

@@ -103,18 +103,18 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
     return tensor.row(place.batch, place.head, sequence.query_row(out) + query);
   };
 
-  uint4 outs[kPieces] = {}, grads[kPieces] = {};
-#pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
-    const int column = (piece * kLanes + lane) * 8;
-    if (is_real && column < out.width) {
-      outs[piece] = *reinterpret_cast<const uint4*>(own_row(out) + column);
-      grads[piece] = *reinterpret_cast<const uint4*>(own_row(args.grad_out) + column);
-    }
-  }
+  // The pass is bound by latency, so every load starts at once: none is behind a branch or has an address of its own.
   const int64_t flat_query = sequence.flat_query(out, place.head, is_packed) + query;
   const RowStats stats = is_real ? args.stats[flat_query] : RowStats{0.f, -INFINITY};
   const float grad_lse = is_real && args.grad_lse != nullptr ? args.grad_lse[flat_query] : 0.f;
+  const uint4* out_row = reinterpret_cast<const uint4*>(own_row(out)) + lane;
+  const uint4* grad_row = reinterpret_cast<const uint4*>(own_row(args.grad_out)) + lane;
+  const int chunks = is_real ? out.width / 8 - lane : 0;
+  uint4 outs[kPieces] = {}, grads[kPieces] = {};
+#pragma unroll
+  for (int piece = 0; piece < kPieces; ++piece) {
+    if (piece * kLanes < chunks) outs[piece] = out_row[piece * kLanes], grads[piece] = grad_row[piece * kLanes];
+  }
 
   const Range key_tiles = sequence.band.keys_seen_by(place.first_query, kQueries).blocks(args.tile_keys);
   const int visitors =

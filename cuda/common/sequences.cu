@@ -29,9 +29,6 @@ struct Plans {
 struct Ends {
   int query, key;
 
-  __device__ __forceinline__ bool operator==(const Ends& other) const {
-    return query == other.query && key == other.key;
-  }
   __device__ __forceinline__ Ends at_least(const Ends& other) const {
     return {larger(query, other.query), larger(key, other.key)};
   }
@@ -66,12 +63,17 @@ __device__ __forceinline__ Ends ends_of(const Plans& plans, int ordinal) {
 template <typename Visit>
 __device__ __forceinline__ void for_each_sequence(const Plans& plans, Range ordinals, Ends farthest, Visit visit) {
   if (ordinals.size() == 0) return;
-  bool starts_well = ends_of(plans, ordinals.begin - 1) == farthest;
+  Ends given_start = ends_of(plans, ordinals.begin - 1);
 #pragma unroll 1
   for (int ordinal = ordinals.begin; ordinal < ordinals.end; ++ordinal) {
     const Ends given = ends_of(plans, ordinal), end = farthest.at_least(given);
-    visit(ordinal, farthest, end, starts_well && given == end);
-    farthest = end, starts_well = given == end;
+    const int past_last = ordinal - 1 - plans.packing.sequences;
+    const bool has_only_queries = ordinal == 0 || past_last == 2, has_only_keys = ordinal == 1 || past_last == 1;
+    const bool are_queries_good = has_only_keys || (given_start.query == farthest.query && given.query == end.query);
+    const bool are_keys_good = has_only_queries || (given_start.key == farthest.key && given.key == end.key);
+    if (!plans.packing.skips_outside || !(has_only_queries || has_only_keys))
+      visit(ordinal, farthest, end, are_queries_good && are_keys_good);
+    farthest = end, given_start = given;
   }
 }
 

@@ -43,18 +43,19 @@ __device__ __forceinline__ void prepare_scores(float (&scores)[Map::kValues], co
 
 // Weights are taken relative to a reference score for each query. The reference follows the running maximum only when
 // that outgrows it by 2^kSlack, which spares most blocks the rescaling of the output (FlashAttention-4's lazy rescale).
+// More slack costs accuracy: a weight that dominates its row is then rounded, where the maximum's is exactly 1.
 //
 // A warp votes on which code to run, but whether a query's reference moves depends on that query alone, and every path
 // gives the same bits for one that stays. So no row's result depends on another's.
-template <typename Element, typename Map>
+template <typename Element, typename Map, int kSlack, bool kHasSpareRegister>
 class OnlineSoftmax {
   static constexpr int kQueries = Map::kQueries;
-  static constexpr int kSlack = 13, kShift = kHeadroom<Element>;
+  static constexpr int kShift = kHeadroom<Element>, kSumSlack = kShift - 3;
   static constexpr float kUnshift = 1 << kShift;
-  // Of a lane's weights: those of one block in fp16, which no weight then overflows, and with a shift those of all
-  // blocks. A row's sum, over four lanes and a last block of 128 keys, then stays below 1.
-  static constexpr float kLargestSum = (1 << kSlack) / kUnshift;
-  static_assert(kShift == 0 || (4 + 128) << kSlack < 0.8f * kUnshift);
+  // With a shift, the reference also rises when a lane's sum passes 2^kSumSlack. A row's sum, over four lanes and one
+  // more block of 128 keys, then stays below 1.
+  static_assert(kSlack < 16 && (kShift == 0 || (4 << kSumSlack) + (128 << kSlack) < 0.8f * kUnshift));
+  static constexpr int kUnsettledBlocks = 8;  // after a move, so many do not bet on the references
 
  public:
   __device__ __forceinline__ void reset() {
@@ -63,7 +64,16 @@ class OnlineSoftmax {
       reference_[q] = -FLT_MAX;  // finite, so that a query with no key yet never computes -inf + inf
       sum_[q] = 0.f;
     }
-    is_fresh_ = true;
+  }
+
+  // `reset` and `exponentiate` in one, for a first block, which has no output to rescale.
+  __device__ __forceinline__ void start(float (&scores)[Map::kValues], const ScoreScale& scale) {
+    float largest[kQueries], offset[kQueries];
+    reduce(scores, largest, [](float a, float b) { return fmaxf(a, b); });
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) reference_[q] = Map::max_over_keys(fmaxf(largest[q], -FLT_MAX));
+    unsettled_ = find_offsets(scores, offset, scale);
+    weigh(scores, offset, sum_, scale);
   }
 
   // Turns prepared scores into unnormalised weights, in place. Call `rescale` before adding their product with V.
@@ -81,23 +91,18 @@ class OnlineSoftmax {
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
       offset[q] = offset_of(q, scale);
-      is_unusual |= (fmaf(largest[q], scale.folded_log2, -offset[q]) > kSlack - kShift) | is_huge(offset[q]) |
-                    (kShift > 0 && sum_[q] > kLargestSum);
+      is_unusual |=
+          (fmaf(largest[q], scale.folded_log2, -offset[q]) > kSlack - kShift) | is_huge(offset[q]) | is_full(q);
     }
     has_moved_ = arch::any_lane(is_unusual);
-    is_calm_ = !has_moved_ || is_fresh_;
-    is_fresh_ = false;
+    unsettled_ = has_moved_ ? kUnsettledBlocks : unsettled_ - 1;
     if (has_moved_) {
-      move_reference(scores, largest, offset, scale);
+      move_references(largest, scale);
+      find_offsets(scores, offset, scale);
       when_moved();
     }
-
-#pragma unroll
-    for (int i = 0; i < Map::kValues; ++i) {
-      scores[i] = arch::exp2(fmaf(scores[i], scale.folded_log2, -offset[Map::query_slot(i)]));
-    }
     float block_sum[kQueries];
-    reduce(scores, block_sum, [](float a, float b) { return a + b; });
+    weigh(scores, offset, block_sum, scale);
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) sum_[q] += block_sum[q];
   }
@@ -108,7 +113,7 @@ class OnlineSoftmax {
   template <typename Action>
   __device__ __forceinline__ bool try_to_weigh(const float (&scores)[Map::kValues], uint32_t (&pairs)[Map::kValues / 2],
                                                const ScoreScale& scale, Action when_rounded) {
-    if (!is_calm_) return false;
+    if (unsettled_ > 0) return false;
     float weights[Map::kValues], block_sum[kQueries];
 #pragma unroll
     for (int i = 0; i < Map::kValues; ++i) {
@@ -121,8 +126,7 @@ class OnlineSoftmax {
     arch::pin(pairs);
     bool has_outgrown = false;
 #pragma unroll
-    for (int q = 0; q < kQueries; ++q)
-      has_outgrown |= (kShift > 0 ? sum_[q] + block_sum[q] : block_sum[q]) > kLargestSum;
+    for (int q = 0; q < kQueries; ++q) has_outgrown |= (block_sum[q] > (1 << kSlack) / kUnshift) | is_full(q);
     if (arch::any_lane(has_outgrown)) return false;
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) sum_[q] += block_sum[q];
@@ -139,12 +143,10 @@ class OnlineSoftmax {
     for (int i = 0; i < OutMap::kValues; ++i) out[i] *= factor_[OutMap::query_slot(i)];
   }
 
-  // Readies the output for its product with `normaliser`, which counts `keep_scale`. Writes each query's statistics if
-  // `head_stats` (the head's first query's) is not null. `sink` points at one more logit, if there is one.
-  template <typename OutMap>
-  __device__ __forceinline__ void finish(float (&out)[OutMap::kValues], float (&normaliser)[kQueries],
-                                         const ScoreScale& scale, float keep_scale, RowStats* head_stats,
-                                         int first_query, int queries, const float* sink) const {
+  // Gives each query's normaliser, times `keep_scale`, and writes its statistics if `head_stats` (the head's first
+  // query's) is not null. `sink` points at one more logit, if there is one.
+  __device__ __forceinline__ void finish(float (&normaliser)[kQueries], const ScoreScale& scale, float keep_scale,
+                                         RowStats* head_stats, int first_query, int queries, const float* sink) const {
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
       float sum = Map::sum_over_keys(sum_[q]) * kUnshift, offset = __fmul_rn(reference_[q], scale.folded), share = 1.f;
@@ -161,39 +163,22 @@ class OnlineSoftmax {
         head_stats[query] = {is_empty ? 0.f : offset, arch::log2(sum) * kLn2};
       }
     }
-    remove_overshoot<OutMap>(out, normaliser);
   }
 
  private:
   static __device__ __forceinline__ bool is_huge(float offset) { return fabsf(offset) > kLargestFoldedOffset; }
 
+  __device__ __forceinline__ bool is_full(int q) const { return kShift > 0 && sum_[q] > 0.125f; }
+
   __device__ __forceinline__ float offset_of(int q, const ScoreScale& scale) const {
-    return __fmul_rn(reference_[q], scale.folded_log2) + kShift;  // an FMA would cost a register
+    if constexpr (kHasSpareRegister) return fmaf(reference_[q], scale.folded_log2, float(kShift));
+    return __fmul_rn(reference_[q], scale.folded_log2) + kShift;  // an FMA takes only one constant
   }
 
   // The reference that this lane asks for. The margin makes sure that the cheaper checks have noticed a new one.
   __device__ __forceinline__ float wanted_reference(int q, float largest, const ScoreScale& scale) const {
-    const bool is_sum_full = kShift > 0 && sum_[q] > kLargestSum;
-    const float raised = fmaf(is_sum_full ? kSlack * kLn2 : 0.f, scale.inverse_folded, reference_[q]);
+    const float raised = fmaf(is_full(q) ? kSumSlack * kLn2 : 0.f, scale.inverse_folded, reference_[q]);
     return (largest - reference_[q]) * scale.folded_log2 > kSlack + 0.125f ? largest : raised;
-  }
-
-  template <typename OutMap>
-  static __device__ __forceinline__ void remove_overshoot(float (&out)[OutMap::kValues],
-                                                          const float (&normaliser)[kQueries]) {
-    float magnitude[kQueries][2] = {};  // a sum is cheaper than a maximum, and errs only toward the slow path
-#pragma unroll
-    for (int i = 0; i < OutMap::kValues; ++i) magnitude[OutMap::query_slot(i)][i % 2] += fabsf(out[i]);
-    bool is_near = false;
-#pragma unroll
-    for (int q = 0; q < kQueries; ++q)
-      is_near |= (magnitude[q][0] + magnitude[q][1]) * normaliser[q] > kLargestFinite<Element>;
-    if (!arch::any_lane(is_near)) return;
-#pragma unroll
-    for (int i = 0; i < OutMap::kValues; ++i) {
-      const float limit = kLargestFinite<Element> * arch::reciprocal(normaliser[OutMap::query_slot(i)]);
-      out[i] = without_overshoot(out[i], limit);
-    }
   }
 
   // Combines this lane's values for each query, in two chains so that neither waits on the other's latency.
@@ -211,20 +196,23 @@ class OnlineSoftmax {
     for (int q = 0; q < kQueries; ++q) result[q] = combine(chains[q][0], chains[q][1]);
   }
 
-  __device__ __forceinline__ void move_reference(float (&scores)[Map::kValues], const float (&largest)[kQueries],
-                                                 float (&offset)[kQueries], const ScoreScale& scale) {
-    bool is_any_huge = false;
+  __device__ __forceinline__ void move_references(const float (&largest)[kQueries], const ScoreScale& scale) {
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
       const float reference = Map::max_over_keys(wanted_reference(q, largest[q], scale));
       factor_[q] = arch::exp2((reference_[q] - reference) * scale.folded_log2);
       sum_[q] = __fmul_rn(sum_[q], factor_[q]);
       reference_[q] = reference;
-      offset[q] = offset_of(q, scale);
-      is_any_huge |= is_huge(offset[q]);
     }
-    if (!arch::any_lane(is_any_huge)) return;
-    is_calm_ = false;
+  }
+
+  // A reference that is too huge to fold is taken off the scores. Returns whether the warp has one.
+  __device__ __forceinline__ bool find_offsets(float (&scores)[Map::kValues], float (&offset)[kQueries],
+                                               const ScoreScale& scale) const {
+    bool is_any_huge = false;
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) is_any_huge |= is_huge(offset[q] = offset_of(q, scale));
+    if (!arch::any_lane(is_any_huge)) return false;
 #pragma unroll
     for (int i = 0; i < Map::kValues; ++i) {
       const int q = Map::query_slot(i);
@@ -232,14 +220,22 @@ class OnlineSoftmax {
     }
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) offset[q] = is_huge(offset[q]) ? kShift : offset[q];
+    return true;
+  }
+
+  static __device__ __forceinline__ void weigh(float (&scores)[Map::kValues], const float (&offset)[kQueries],
+                                               float (&sum)[kQueries], const ScoreScale& scale) {
+#pragma unroll
+    for (int i = 0; i < Map::kValues; ++i)
+      scores[i] = arch::exp2(fmaf(scores[i], scale.folded_log2, -offset[Map::query_slot(i)]));
+    reduce(scores, sum, [](float a, float b) { return a + b; });
   }
 
   float reference_[kQueries];  // in the units of prepared scores
   float sum_[kQueries];        // this lane's share only, until `finish`
   float factor_[kQueries];
-  bool has_moved_;  // in the latest call to `exponentiate`
-  bool is_fresh_;   // no block yet
-  bool is_calm_;    // the next block will probably leave the references where they are
+  bool has_moved_;     // in the latest call to `exponentiate`
+  int unsettled_ = 0;  // the blocks to come that will probably move a reference, or find a huge one
 };
 
 }  // namespace attnmux

@@ -55,15 +55,18 @@ struct LaneValues {
 
 // For an unfolded block. `offsets` has kQueries entries for every block. The product is rounded as forward rounded
 // the offset, so a query's largest score comes out as exactly 0. A query with no offset keeps the bits that it has in
-// any other block.
+// any other block. `early` is a scale that is yet to be applied.
 template <typename Map, int kQueries>
 __device__ __forceinline__ void subtract_offsets(float (&scores)[Map::kValues], const QueryBlockHeader& header,
-                                                 const float* offsets, const ScoreScale& scale, int first_query) {
+                                                 const float* offsets, const ScoreScale& scale, int first_query,
+                                                 float early = 1.f) {
   const LaneValues<Map> offset(offsets + int64_t(header.index) * kQueries, first_query - header.first_query);
 #pragma unroll
   for (int i = 0; i < Map::kValues; ++i) {
     const float own = offset.of_slot[Map::query_slot(i)];
-    if (own != 0.f) scores[i] = (__fmul_rn(scores[i], scale.folded) - own) * scale.inverse_folded;
+    const float scaled = __fmul_rn(scores[i], early);
+    const float centred = (__fmul_rn(scaled, scale.folded) - own) * scale.inverse_folded;
+    scores[i] = own != 0.f ? centred : scaled;
   }
 }
 
@@ -75,9 +78,7 @@ __device__ __forceinline__ void prepare_recomputed_scores(float (&scores)[Map::k
                                                           const Band& band, const ScoreBlock& position) {
   if (!arch::any_lane(header.is_unfolded | position.needs_mask(band))) return;
   if (header.is_unfolded) {
-#pragma unroll
-    for (int i = 0; i < Map::kValues; ++i) scores[i] = __fmul_rn(scores[i], scale.early);
-    subtract_offsets<Map, kQueries>(scores, header, offsets, scale, position.first_query);
+    subtract_offsets<Map, kQueries>(scores, header, offsets, scale, position.first_query, scale.early);
   }
   mask_scores<Map>(scores, band, position);
 }

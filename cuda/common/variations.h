@@ -49,8 +49,9 @@ struct Packing {
   const void *query_offsets, *key_offsets;  // `sequences` + 1 each
   bool is_int64;
   int sequences;
-  Window window;     // inside each sequence
-  int64_t* mailbox;  // see index_errors.cuh
+  bool skips_outside;  // rows outside every sequence may be left unwritten
+  Window window;       // inside each sequence
+  int64_t* mailbox;    // see index_errors.cuh
 };
 
 struct Variations {

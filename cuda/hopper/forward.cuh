@@ -50,12 +50,11 @@ class ForwardWarpgroup {
     open_tile(work);
     while (true) {
       const int top = top_block(work);
-      softmax_.reset();
       if constexpr (Tiles::kIsVaried) batch_ = arch::uniform(sequence(work).index);
       if (has_dropout()) dropout_stream_ = {args_.dropout, batch_, work.head};
       if constexpr (kLoadsBiasEarly) load_bias(work);
       accept_scores(work, top);
-      softmax_.exponentiate(scores_, args_.scale);
+      softmax_.start(scores_, args_.scale);
       arch::to_operand<Element>(scores_, weights_);
       drop_weights(work, weights_);
       release_output_rows();
@@ -251,23 +250,34 @@ class ForwardWarpgroup {
     const int64_t head_start = own.flat_query(out, head, args_.tiles.is_packed<Tiles::kIsVaried>());
     const bool has_sink = Tiles::kIsVaried && built::kSinks && args_.sinks != nullptr && arch::uniform(own.index) >= 0;
     float normaliser[ScoreMap::kQueries];
-    softmax_.template finish<OutMap>(out_, normaliser, args_.scale,
-                                     Tiles::kFlavour == Flavour::Full ? args_.dropout.keep_scale : 1.f,
-                                     args_.stats ? args_.stats + head_start : nullptr, first_query(work),
-                                     own.band.queries, has_sink ? args_.sinks + head : nullptr);
-    uint32_t pairs[OutMap::kValues / 2];
-#pragma unroll
-    for (int i = 0; i < OutMap::kValues; i += 2) {
-      const float factor = normaliser[OutMap::query_slot(i)];
-      pairs[i / 2] = arch::pack<Element>(out_[i] * factor, out_[i + 1] * factor);
-    }
+    softmax_.finish(normaliser, args_.scale, Tiles::kFlavour == Flavour::Full ? args_.dropout.keep_scale : 1.f,
+                    args_.stats ? args_.stats + head_start : nullptr, first_query(work), own.band.queries,
+                    has_sink ? args_.sinks + head : nullptr);
     const int batch = own.query_batch,
               row = args_.tiles.query_row(own) + work.first_query + warp_ * 16 - head_offset() * 64;
+    // Returns whether the output was finite. It is written either way, so that nothing waits for the answer.
+    const auto write_output = [&] {
+      uint32_t pairs[OutMap::kValues / 2];
+#pragma unroll
+      for (int i = 0; i < OutMap::kValues; i += 2) {
+        const float factor = normaliser[OutMap::query_slot(i)];
+        pairs[i / 2] = arch::pack<Element>(out_[i] * factor, out_[i + 1] * factor);
+      }
+      const bool is_finite = arch::are_finite<Element>(pairs);
+      if constexpr (kHasSpareQuery<Tiles>) {
+        shared_.query[output_at_.stage()].write_rows(warp_ * 16, pairs);
+      } else {
+        arch::store_rows(pairs, arch::Corner::of(out, batch, head, row));
+      }
+      return is_finite;
+    };
+#pragma unroll 1
+    for (bool is_mended = false; arch::any_lane(!write_output()) && !is_mended; is_mended = true)
+      remove_overshoot<Element, OutMap>(out_, normaliser);
     if constexpr (kHasSpareQuery<Tiles>) {
-      shared_.query[output_at_.stage()].store_through(warp_ * 16, pairs, args_.out_map, batch, head, row);
+      shared_.query[output_at_.stage()].template send_rows<Tiles::kValueDim>(warp_ * 16, args_.out_map, batch, head,
+                                                                             row);
       holds_output_rows_ = true;
-    } else {
-      arch::store_rows(pairs, arch::Corner::of(out, batch, head, row));
     }
   }
 
@@ -291,7 +301,7 @@ class ForwardWarpgroup {
   int batch_;  // Sequence::index
   BiasFragment<Element, ForwardBiasLayout<Tiles>> bias_;
   DropoutStream dropout_stream_{};
-  OnlineSoftmax<Element, ScoreMap> softmax_;
+  OnlineSoftmax<Element, ScoreMap, Tiles::kSlack, true> softmax_;
   float scores_[ScoreMap::kValues];
   Weights weights_;
   float out_[OutMap::kValues];

@@ -64,9 +64,15 @@ class alignas(1024) SharedTile {
   __device__ __forceinline__ void store_through(int tile_row, const uint32_t (&pairs)[kPairs],
                                                 const arch::TensorMap& map, int batch, int head, int row) {
     write_rows(tile_row, pairs);
+    send_rows<kPairs * 4>(tile_row, map, batch, head, row);
+  }
+
+  // The second half of that, after `write_rows`.
+  template <int kWidth>
+  __device__ __forceinline__ void send_rows(int tile_row, const arch::TensorMap& map, int batch, int head, int row) {
     if (arch::is_elected()) {
 #pragma unroll
-      for (int panel = 0; panel < ceil_div(kPairs * 4, kPanelColumns); ++panel) {
+      for (int panel = 0; panel < ceil_div(kWidth, kPanelColumns); ++panel) {
         arch::store_box(map, {batch, head, row, panel * kPanelColumns}, address(tile_row, panel));
       }
       arch::commit_stores();
@@ -110,7 +116,6 @@ class alignas(1024) SharedTile {
     }
   }
 
- private:
   // Afterwards any lane may start a copy of them.
   template <int kPairs>
   __device__ __forceinline__ void write_rows(int row, const uint32_t (&pairs)[kPairs]) {
@@ -127,6 +132,7 @@ class alignas(1024) SharedTile {
     __syncwarp();
   }
 
+ private:
   __device__ __forceinline__ uint32_t address(int row, int panel) const {
     return arch::shared_address(bytes_) + panel * kPanelBytes + row * kPanelRowBytes;
   }

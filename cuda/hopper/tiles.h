@@ -33,6 +33,7 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr bool kMayPairHeads = kWarpgroups == 2 && kBuilt == Flavour::Plain;
   // Whether the exponentials start before P*V ends. That takes a copy of the weights, which elsewhere costs more.
   static constexpr bool kWeighsEarly = kWarpgroups == 2 && kQK > 64 && kQK <= 128 && kBuilt != Flavour::Full;
+  static constexpr int kSlack = 10;  // see OnlineSoftmax
 };
 
 // Of backward_few_keys.cuh.

@@ -166,10 +166,15 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel
     if (reports && !args.lists_by_sequence) args.cut_tasks[team].pieces = 0;
     DecodeSchedule<Tiles::kRows, Tiles::kStepKeys> schedule(args, team);
     for (Piece piece; schedule.next(piece);) {
-      if (reports && piece.number == 0)
-        args.cut_tasks[args.lists_by_sequence ? piece.task.sequence : team] = piece.task;
-      arch::sync_lanes();  // or ptxas takes the whole loop for divergent
+      const auto list_task = [&] {
+        if (reports && piece.number == 0)
+          args.cut_tasks[args.lists_by_sequence ? piece.task.sequence : team] = piece.task;
+        arch::sync_lanes();  // or ptxas takes the whole loop for divergent
+      };
+      // Either order is right. These are the ones in which ptxas spills nothing.
+      if (Tiles::kIsPlain) list_task();
       attend_piece<Tiles>(args, piece, kv_head);
+      if (!Tiles::kIsPlain) list_task();
     }
     fill_unowned_tokens(args, schedule.has_bad_offsets(), Tiles::kThreads);
   } else {

@@ -17,6 +17,8 @@
 
 namespace attnmux::portable {
 
+constexpr int kSoftmaxSlack = 8;
+
 struct ForwardArguments {
   ForwardParams params;
   ScoreScale scale;
@@ -86,6 +88,19 @@ class KeyWalk {
   const MaskTile* list_ = nullptr;
 };
 
+template <typename Element, typename Map>
+__device__ __forceinline__ void normalise(float (&out)[Map::kValues], const float (&normaliser)[Map::kQueries]) {
+  float magnitude[Map::kQueries] = {};  // a sum is cheaper than a maximum, and errs only toward the slow path
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) magnitude[Map::query_slot(i)] += fabsf(out[i]);
+  bool may_overshoot = false;
+#pragma unroll
+  for (int q = 0; q < Map::kQueries; ++q) may_overshoot |= magnitude[q] * normaliser[q] > kLargestFinite<Element>;
+  if (arch::any_lane(may_overshoot)) remove_overshoot<Element, Map>(out, normaliser);
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) out[i] *= normaliser[Map::query_slot(i)];
+}
+
 template <typename Element, typename Tiles>
 __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   using Storage = ForwardStorage<Tiles>;
@@ -128,7 +143,7 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   }();
 
   Output out;
-  OnlineSoftmax<Element, ScoreMap> softmax;
+  OnlineSoftmax<Element, ScoreMap, kSoftmaxSlack, false> softmax;
   softmax.reset();
   // One turn, unless there are more keys than an accumulator may sum (common/long_sum.cuh).
   const bool may_park = Tiles::kIsLong && (!kIsVaried || args.long_sums != nullptr);
@@ -191,11 +206,10 @@ __device__ __forceinline__ void forward_tile(const ForwardArguments& args) {
   const int64_t head_start = kIsVaried ? sequence.flat_query(params.out, work.head, args.schedule.is_packed<Tiles>())
                                        : int64_t(work.batch * params.out.heads + work.head) * band.queries;
   const float* sinks = kIsVaried && built::kSinks && sequence.index >= 0 ? params.variations.sinks : nullptr;
-  softmax.template finish<OutMap>(out.values, normaliser, args.scale, kIsVaried ? dropout.keep_scale : 1.f,
-                                  params.stats ? params.stats + head_start : nullptr, warp_query, band.queries,
-                                  sinks ? sinks + work.head : nullptr);
-#pragma unroll
-  for (int i = 0; i < Output::kValues; ++i) out.values[i] *= normaliser[OutMap::query_slot(i)];
+  softmax.finish(normaliser, args.scale, kIsVaried ? dropout.keep_scale : 1.f,
+                 params.stats ? params.stats + head_start : nullptr, warp_query, band.queries,
+                 sinks ? sinks + work.head : nullptr);
+  normalise<Element, OutMap>(out.values, normaliser);
   store_sums<Element>(out, params.out, work.batch, work.head, first_row<Tiles>(params.out, band.queries) + warp_query,
                       0);
 }

@@ -152,6 +152,22 @@ struct MergeBackwardParams {
   State gradients[kMostMergedParts];
 };
 
+// (batch, head, position, column), with an int32 for each row that says whether it is marked.
+struct MarkedRows {
+  int batch, heads, length, width;
+  Array<4> values;
+  Array<3> marks;
+};
+
+struct MarkParams {
+  MarkedRows rows;
+  Array<4> stats;
+  float huge_offset;
+  int* any;  // set to 1 if a row is marked
+};
+
+void run_mark_unsound(const MarkParams& params, const Launch& launch);
+void run_copy_marked(const MarkedRows& rows, const Array<4>& source, const Launch& launch);
 void run_decode(const DecodeParams& params, const Launch& launch);
 void run_gather(const GatherParams& params, const Launch& launch);
 void run_append(const AppendParams& params, const Launch& launch);

@@ -120,9 +120,9 @@ def test_running_out_of_memory_raises_torchs_error_quietly(target, what, capfd):
     if what == "copy":
         key = in_layout(key, "offset_1")
     elif what == "workspace":
-        query, key, value = make_qkv(target, (1, 1, 2**17, 64))
-        arguments["attn_mask"] = torch.ones(2**17 + 2**21, dtype=torch.bool, device="cuda").as_strided(
-            (2**17, 2**17), (16, 1)
+        query, key, value = make_qkv(target, (1, 1, 2**18, 64))
+        arguments["attn_mask"] = torch.ones(2**18 + 2**22, dtype=torch.bool, device="cuda").as_strided(
+            (2**18, 2**18), (16, 1)
         )
     out = None if what == "output" else torch.empty_like(query)
     with room_for(2**21), pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
@@ -136,7 +136,8 @@ def test_running_out_of_memory_raises_torchs_error_quietly(target, what, capfd):
 def test_decode_takes_no_state_from_freed_memory(monkeypatch, count):
     server, cache = Server.named("gpu", monkeypatch), Paged("cuda", [5000, 3000])
     query = normal(2, 1, 8, 64, device="cuda", std=4)
-    check_paged(server, query, cache)
+    expected, _ = check_paged(server, query, cache)
+    out = torch.full_like(query, math.nan)
     torch.cuda.empty_cache()
     # NaNs with odd payloads, and a count of finished pieces in the low bits.
     litter = [
@@ -145,5 +146,4 @@ def test_decode_takes_no_state_from_freed_memory(monkeypatch, count):
         for _ in range(8)
     ]
     litter.clear()
-    out = torch.full_like(query, math.nan)
-    check_paged(server, query, cache, out=out)
+    assert torch.equal(server.attend(query, *cache.arguments, out=out), expected)

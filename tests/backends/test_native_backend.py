@@ -98,7 +98,7 @@ def launches(tmp_path, on_hopper, monkeypatch):
         )
         varied = (
             "Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, "
-            "Tensor? key_offsets, Tensor? mailbox, float dropout_p, float softcap"
+            "Tensor? key_offsets, Tensor? mailbox, bool skips_outside, float dropout_p, float softcap"
         )
         schemas = {
             "forward": forward,
@@ -123,7 +123,7 @@ def test_limits_come_from_the_build(launches):
     assert backend.refusals(PROBLEM._replace(dtype=torch.float16, value_dim=129, huge=True, sinks=True)) == [
         "needs bfloat16, got float16",
         "needs head dims up to 128, got 129",
-        "needs lengths, and batch times heads, below 2^30",
+        "needs lengths, and batch times heads, below 2^30, and their product below 2^34",
         "does not support sinks",
     ]
 
