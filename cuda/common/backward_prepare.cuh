@@ -76,32 +76,27 @@ struct PrepareArguments {
   bool clears_sums;
 };
 
-// One thread block for each query block, with kPrepareLanesPerQuery threads for each query.
-template <typename Element, int kQueries, int kHeadDim, int kValueDim>
-__global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
-    backward_prepare_kernel(const PrepareArguments<kQueries, kHeadDim> args) {
+// For a whole thread block, with kPrepareLanesPerQuery threads for each query.
+template <typename Element, int kValueDim, int kQueries, int kHeadDim>
+__device__ __forceinline__ void prepare_block(const PrepareArguments<kQueries, kHeadDim>& args,
+                                              const Sequence& sequence,
+                                              typename BackwardWorkspace<kQueries, kHeadDim>::Place place,
+                                              bool is_packed) {
   constexpr int kLanes = kPrepareLanesPerQuery, kThreads = kQueries * kLanes, kPieces = kValueDim / 8 / kLanes;
-  arch::let_next_kernel_start();
   const TensorView& out = args.out;
   const auto& workspace = args.workspace;
-  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  for (int64_t i = thread; i < workspace.counter_count; i += int64_t(gridDim.x) * kThreads) workspace.counters[i] = 0;
-
-  auto place = workspace.place_of_thread_block(out.heads);
-  Sequence sequence = Sequence::of_batch(place.batch, args.band);
-  const bool is_packed = args.packed_blocks.slots != nullptr;
-  if (is_packed) {
-    if (blockIdx.x >= args.packed_blocks.tickets()) return;
-    const PackedTiles::Slot& slot = args.packed_blocks.slot(blockIdx.x);
-    const auto [head, block] = args.packed_blocks.position(slot, blockIdx.x);
-    sequence = slot.sequence;
-    place = {sequence.query_batch, head, block * kQueries, sequence.block_index(head, block, kQueries)};
-  }
   const int row = threadIdx.x / kLanes, lane = threadIdx.x % kLanes, query = place.first_query + row;
   const bool is_real = query < sequence.band.queries;
   const auto own_row = [&](const TensorView& tensor) {
     return tensor.row(place.batch, place.head, sequence.query_row(out) + query);
   };
+
+  const bool clears_sums = args.clears_sums && place.index < workspace.summed_blocks;
+  if (clears_sums) {
+    float4* sums = reinterpret_cast<float4*>(workspace.grad_query_sums + int64_t(place.index) * kQueries * kHeadDim);
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 4 / kLanes; ++i) sums[i * kThreads + threadIdx.x] = make_float4(0.f, 0.f, 0.f, 0.f);
+  }
 
   // The pass is bound by latency, so every load starts at once: none is behind a branch or has an address of its own.
   const int64_t flat_query = sequence.flat_query(out, place.head, is_packed) + query;
@@ -121,21 +116,19 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
       args.table.lists == nullptr
           ? key_tiles.size()
           : *args.table.count_at_queries(place.batch, unsigned(place.head) / args.group, place.first_query / kQueries);
-  if (args.clears_sums && place.index < workspace.summed_blocks) {
-    float4* sums = reinterpret_cast<float4*>(workspace.grad_query_sums + int64_t(place.index) * kQueries * kHeadDim);
-#pragma unroll
-    for (int i = 0; i < kHeadDim / 4 / kLanes; ++i) sums[i * kThreads + threadIdx.x] = make_float4(0.f, 0.f, 0.f, 0.f);
-  } else if (visitors == 0 && is_real) {
-    for (int column = lane * 8; column < args.grad_query.width; column += kLanes * 8) {
-      *reinterpret_cast<uint4*>(own_row(args.grad_query) + column) = uint4{};
-    }
-  }
 
   float row_sum = 0.f;
 #pragma unroll
   for (int piece = 0; piece < kPieces; ++piece) row_sum = add_products<Element>(row_sum, outs[piece], grads[piece]);
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) row_sum += arch::shuffle_xor(row_sum, distance);
+
+  if (!clears_sums && visitors == 0 && is_real) {
+#pragma unroll 1
+    for (int column = lane * 8; column < args.grad_query.width; column += kLanes * 8) {
+      *reinterpret_cast<uint4*>(own_row(args.grad_query) + column) = uint4{};
+    }
+  }
 
   const bool is_huge = fabsf(QueryTerms::offset_of(stats)) * kLog2E > kLargestFoldedOffset;
   const bool is_unfolded = __syncthreads_or(args.is_unfolded || is_huge);
@@ -152,10 +145,41 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery)
   }
 }
 
+// On a multiprocessor; 0 leaves it to the compiler, which would fit one too few of the first and spill in the second.
+template <int kQueries, int kValueDim, bool kIsPacked>
+constexpr int kPrepareBlocks = kQueries == 128 && !kIsPacked ? 3
+                               : kValueDim > 128             ? 2
+                                                             : 0;
+
+// A thread block takes one query block. The host's bound on packed ones may be far too high, so there it takes several.
+template <typename Element, int kQueries, int kHeadDim, int kValueDim, bool kIsPacked>
+__global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery, (kPrepareBlocks<kQueries, kValueDim, kIsPacked>))
+    backward_prepare_kernel(const PrepareArguments<kQueries, kHeadDim> args) {
+  constexpr int kThreads = kQueries * kPrepareLanesPerQuery;
+  arch::let_next_kernel_start();
+  const auto& workspace = args.workspace;
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+#pragma unroll 1
+  for (int64_t i = thread; i < workspace.counter_count; i += int64_t(gridDim.x) * kThreads) workspace.counters[i] = 0;
+
+  if constexpr (kIsPacked) {
+#pragma unroll 1
+    for (unsigned ticket = blockIdx.x; ticket < args.packed_blocks.tickets(); ticket += gridDim.x) {
+      const PackedTiles::Slot& slot = args.packed_blocks.slot(ticket);
+      const auto [head, block] = args.packed_blocks.position(slot, ticket);
+      const Sequence sequence = slot.sequence;
+      const int index = sequence.block_index(head, block, kQueries);
+      prepare_block<Element, kValueDim>(args, sequence, {sequence.query_batch, head, block * kQueries, index}, true);
+    }
+  } else {
+    const auto place = workspace.place_of_thread_block(args.out.heads);
+    prepare_block<Element, kValueDim>(args, Sequence::of_batch(place.batch, args.band), place, false);
+  }
+}
+
 // What a main kernel has planned before its prepare pass. The last two are empty where they do not apply.
 struct PreparePlan {
   int tile_keys;
-  bool is_plain;
   // A main kernel whose first visit to a block stores the sums needs no zeros there, but needs them in the dQ of a
   // block that it never visits.
   bool clears_sums;
@@ -164,7 +188,7 @@ struct PreparePlan {
 };
 
 // `params` come from `by_sequence`.
-template <typename Element, int kValueDim, int kQueries, int kHeadDim>
+template <typename Element, int kValueDim, bool kIsVaried, int kQueries, int kHeadDim>
 void launch_prepare(const BackwardParams& params, const BackwardWorkspace<kQueries, kHeadDim>& workspace,
                     const PreparePlan& plan, const Launch& launch) {
   const ForwardParams& forward = params.forward;
@@ -180,10 +204,18 @@ void launch_prepare(const BackwardParams& params, const BackwardWorkspace<kQueri
                                                   plan.table,
                                                   forward.query.heads / forward.key.heads,
                                                   plan.tile_keys,
-                                                  plan.is_plain && score_scale(forward).is_early,
+                                                  !kIsVaried && score_scale(forward).is_early,
                                                   plan.clears_sums};
-  launch_kernel<backward_prepare_kernel<Element, kQueries, kHeadDim, kValueDim>>(
-      {workspace.block_count, kQueries * kPrepareLanesPerQuery}, launch, args);
+  constexpr int kThreads = kQueries * kPrepareLanesPerQuery;
+  if constexpr (kIsVaried && built::kVarlen) {
+    if (forward.variations.is_packed()) {
+      const int blocks = larger(workspace.summed_blocks, smaller(workspace.block_count, 1024));
+      return launch_kernel<backward_prepare_kernel<Element, kQueries, kHeadDim, kValueDim, true>>({blocks, kThreads},
+                                                                                                  launch, args);
+    }
+  }
+  launch_kernel<backward_prepare_kernel<Element, kQueries, kHeadDim, kValueDim, false>>(
+      {workspace.block_count, kThreads}, launch, args);
 }
 
 }  // namespace attnmux

@@ -169,9 +169,8 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.tickets = args.workspace.counters + visit_counters;
   args.parts_done = args.tickets + 1;
 
-  launch_prepare<Element, Tiles::kValueDim>(
-      params, args.workspace, {Tiles::kKeys, !Tiles::kIsVaried, !args.has_line, packed_blocks, args.changes.table},
-      launch);
+  launch_prepare<Element, Tiles::kValueDim, Tiles::kIsVaried>(
+      params, args.workspace, {Tiles::kKeys, !args.has_line, packed_blocks, args.changes.table}, launch);
   launch_kernel<backward_kernel<Element, Tiles>>(
       {workers * Tiles::kBlocks, kBackwardThreads<Tiles>, sizeof(BackwardRings<Tiles>), true, Tiles::kBlocks}, launch,
       args);

@@ -146,8 +146,8 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.grad_query = {args.workspace.grad_query_sums, params.grad_query, summed_per_head * Tiles::kQueries, 1,
                      forward.scale};
 
-  launch_prepare<Element, kValueDim>(params, args.workspace, {Tiles::kKeys, !Tiles::kIsVaried, true, query_blocks, {}},
-                                     launch);
+  launch_prepare<Element, kValueDim, Tiles::kIsVaried>(params, args.workspace, {Tiles::kKeys, true, query_blocks, {}},
+                                                       launch);
   launch_kernel<backward_kernel<Element, Tiles>>(
       {blocks, Tiles::kThreads, arch::kDynamicSharedBytes<BackwardStorage<Tiles>>}, launch, args);
   launch_finish<Element, kHeadDim>(args.grad_query, {query_blocks, Tiles::kQueries, false}, kWarpSize, launch);

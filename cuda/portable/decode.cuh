@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel
       attend_piece<Tiles>(args, piece, kv_head);
       if (!Tiles::kIsPlain) list_task();
     }
-    fill_unowned_tokens(args, schedule.has_bad_offsets(), Tiles::kThreads);
+    fill_unowned_tokens(args, schedule.offsets(), Tiles::kThreads);
   } else {
     arch::trap();
   }

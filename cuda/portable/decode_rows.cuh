@@ -144,10 +144,11 @@ __device__ __forceinline__ void write_partition(const DecodeArguments& args, con
 
 // For a whole grid. Packed tokens that belong to no sequence get NaN, or 0 and -inf if they lie before a sound first
 // offset or after a sound last one. While all offsets are sound, only those two matter.
-__device__ __forceinline__ void fill_unowned_tokens(const DecodeArguments& args, bool has_bad_offsets, int threads) {
+__device__ __forceinline__ void fill_unowned_tokens(const DecodeArguments& args, Offsets offsets, int threads) {
   const DecodeParams& params = args.params;
   const Batch& batch = params.batch;
-  if (batch.offsets.data == nullptr) return;
+  if (offsets == Offsets::Complete) return;
+  const bool has_bad_offsets = offsets == Offsets::Bad;
   if (has_bad_offsets) report_bad_offsets(batch, BadIndex::QueryOffset, params.mailbox, threads);
   const int chunks = ceil_div(params.cache.value.width, 8), step = has_bad_offsets ? 1 : batch.sequences;
   int farthest = 0;

@@ -38,11 +38,11 @@ class DecodeSchedule {
 #pragma unroll 1
     for (bool is_sure = false; !is_sure;) {
       find_share();
-      is_sure = has_bad_offsets_ || !(has_bad_offsets_ = portable::has_bad_offsets(args.params.batch));
+      is_sure = offsets_ == Offsets::Bad || (offsets_ = judge_offsets(args.params.batch)) != Offsets::Bad;
     }
   }
 
-  __device__ __forceinline__ bool has_bad_offsets() const { return has_bad_offsets_; }
+  __device__ __forceinline__ Offsets offsets() const { return offsets_; }
 
   __device__ __forceinline__ bool next(Piece& piece) {
     if (args_.is_regular) return sequence_ >= 0 && take_regular(piece);
@@ -85,7 +85,7 @@ class DecodeSchedule {
 
   __device__ __forceinline__ Sequence read(int index) const {
     const DecodeParams& params = args_.params;
-    Sequence sequence{tokens_of(params.batch, index, has_bad_offsets_), slots_of(params, index)};
+    Sequence sequence{tokens_of(params.batch, index, offsets_ == Offsets::Bad), slots_of(params, index)};
     if (params.gathered.has_served(index)) sequence.tokens = {0, 0};
     sequence.rows = sequence.tokens.size() * args_.group;
     sequence.first_diagonal = first_diagonal_of(sequence);
@@ -206,7 +206,7 @@ class DecodeSchedule {
   const int team_;
   int64_t position_ = 0, end_ = 0, sequence_start_ = 0;
   int sequence_, share_ = 1;
-  bool has_bad_offsets_ = false;
+  Offsets offsets_ = Offsets::Complete;
 };
 
 }  // namespace attnmux::portable

@@ -27,14 +27,19 @@ __device__ __forceinline__ bool is_out_of_line(const Batch& batch, int entry) {
   return offset_at(batch, entry) < (entry > 0 ? larger(offset_at(batch, entry - 1), 0) : 0);
 }
 
+enum class Offsets { Complete, Partial, Bad };  // complete ones leave no token outside the sequences
+
 // For a whole warp.
-__device__ __forceinline__ bool has_bad_offsets(const Batch& batch) {
-  if (batch.offsets.data == nullptr) return false;
-  bool is_bad = false;
+__device__ __forceinline__ Offsets judge_offsets(const Batch& batch) {
+  if (batch.offsets.data == nullptr) return Offsets::Complete;
+  bool is_bad = false, is_partial = false;
 #pragma unroll 1
-  for (int entry = arch::lane_index(); entry <= batch.sequences; entry += arch::kWarpSize)
+  for (int entry = arch::lane_index(); entry <= batch.sequences; entry += arch::kWarpSize) {
     is_bad |= is_out_of_line(batch, entry);
-  return arch::any_lane(is_bad);
+    is_partial |=
+        entry == 0 ? offset_at(batch, entry) > 0 : entry == batch.sequences && offset_at(batch, entry) < batch.tokens;
+  }
+  return arch::any_lane(is_bad) ? Offsets::Bad : arch::any_lane(is_partial) ? Offsets::Partial : Offsets::Complete;
 }
 
 // For a whole grid.
@@ -47,7 +52,7 @@ __device__ __forceinline__ void report_bad_offsets(const Batch& batch, BadIndex 
   }
 }
 
-// The tokens of one sequence. Earlier offsets are looked at only if `has_bad_offsets` may be true.
+// The tokens of one sequence. Earlier offsets are looked at only if `looks_back`, which bad ones need.
 __device__ __forceinline__ Range tokens_of(const Batch& batch, int sequence, bool looks_back = false) {
   if (batch.offsets.data == nullptr) return {0, batch.tokens};
   const Range tokens{offset_at(batch, sequence), offset_at(batch, sequence + 1)};

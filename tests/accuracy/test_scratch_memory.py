@@ -131,19 +131,21 @@ def test_running_out_of_memory_raises_torchs_error_quietly(target, what, capfd):
     check(target, *make_qkv(target, (1, 2, 100, 64)))
 
 
+def litter_free_memory(word):
+    """Fills the allocator's free blocks of up to 1 MiB, which is where a small workspace comes from."""
+    litter = []
+    for size in reversed(range(9, 18)):
+        reserved = torch.cuda.memory_reserved()
+        while torch.cuda.memory_reserved() == reserved:
+            litter.append(torch.full((2**size,), word, device="cuda"))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [1, 2, 7])
+@pytest.mark.parametrize("count", [1, 30, 60000])
 def test_decode_takes_no_state_from_freed_memory(monkeypatch, count):
     server, cache = Server.named("gpu", monkeypatch), Paged("cuda", [5000, 3000])
     query = normal(2, 1, 8, 64, device="cuda", std=4)
     expected, _ = check_paged(server, query, cache)
     out = torch.full_like(query, math.nan)
-    torch.cuda.empty_cache()
-    # NaNs with odd payloads, and a count of finished pieces in the low bits.
-    litter = [
-        torch.full((2**size,), 0xFFF5FFA9FFD30000 + count - 2**64, device="cuda")
-        for size in range(6, 18)
-        for _ in range(8)
-    ]
-    litter.clear()
+    litter_free_memory(0xFFF5FFA9FFD30000 + count - 2**64)  # NaNs with odd payloads, and a count in the low bits
     assert torch.equal(server.attend(query, *cache.arguments, out=out), expected)

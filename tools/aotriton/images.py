@@ -27,6 +27,7 @@ EMULATED_PATTERNS = (
     "*/float16_128",
     "gfx942/bfloat16_*",
     "gfx942/float32_*",
+    "gfx942/float16_64",
     "gfx1100/float32_*",
     "gfx942/varied_bfloat16_64",
     "gfx1201/varied_bfloat16_64",
