@@ -50,9 +50,8 @@ class ForwardWarpgroup {
     open_tile(work);
     while (true) {
       const int top = top_block(work);
-      if constexpr (Tiles::kIsVaried) batch_ = arch::uniform(sequence(work).index);
+      if constexpr (Tiles::kIsVaried && !kLoadsBiasEarly) batch_ = arch::uniform(sequence(work).index);
       if (has_dropout()) dropout_stream_ = {args_.dropout, batch_, work.head};
-      if constexpr (kLoadsBiasEarly) load_bias(work);
       accept_scores(work, top);
       softmax_.start(scores_, args_.scale);
       arch::to_operand<Element>(scores_, weights_);
@@ -87,7 +86,7 @@ class ForwardWarpgroup {
       const bool has_next = next.key_blocks.size() > 0;
       if (kHasSpareQuery<Tiles> && has_next && top_block(next) == next.key_blocks.end - 1) {
         start_output(has_output);
-        start_first_scores();
+        start_first_scores(next);
         arch::finish_products<1>(out_);
         close_tile(work);
         arch::finish_products<0>(scores_);
@@ -160,9 +159,13 @@ class ForwardWarpgroup {
         shared_.key[key_at_.stage()].template operand<SumOver::Columns>(), false);
   }
 
-  __device__ __forceinline__ void start_first_scores() {
+  __device__ __forceinline__ void start_first_scores(const ForwardWork& work) {
     wait_until_both_full(shared_.query_pipe, query_at_, shared_.key_pipe, key_at_);
     read_note();
+    if constexpr (kLoadsBiasEarly) {  // the tile before may still be closing
+      batch_ = arch::uniform(sequence(work).index);
+      load_bias(work);
+    }
     start_scores();
     pass_turn();
   }
@@ -236,7 +239,7 @@ class ForwardWarpgroup {
       shared_.value_pipe.wait_until_full(value_at_);
       shared_.value_pipe.release(value_at_);
     }
-    start_first_scores();
+    start_first_scores(work);
     arch::finish_products<0>(scores_);
   }
 
