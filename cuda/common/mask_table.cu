@@ -238,7 +238,8 @@ Survey allocate_survey(const ForwardParams& params, int tile_queries, int tile_k
 }
 
 template <typename Type, bool kIsBuilt>
-void launch_survey(const LaunchShape& shape, const Launch& launch, const Survey& survey) {
+void launch_survey(const LaunchShape& shape, const Launch& launch, const ForwardParams& params, Survey survey) {
+  if constexpr (kIsBuilt && std::is_same_v<Type, Float16>) survey.bound = bound_scores<Type>(params, launch);
   if constexpr (kIsBuilt) launch_kernel<survey_mask_kernel<Type>>(shape, launch, survey);
 }
 
@@ -246,7 +247,7 @@ MaskTable build_table(const ForwardParams& params, int tile_queries, int tile_ke
                       const Launch& launch) {
   const MaskView& mask = params.variations.mask;
   if (mask.data == nullptr) return {};
-  Survey survey = allocate_survey(params, tile_queries, tile_keys, is_backward, launch);
+  const Survey survey = allocate_survey(params, tile_queries, tile_keys, is_backward, launch);
   if (survey.table.unlisted == Cover::Biased) return survey.table;
   const int planes = survey.table.batches * survey.table.heads;
   const int64_t rows = mask.query_stride ? smaller(tile_queries, params.band.queries) : 1;
@@ -254,14 +255,13 @@ MaskTable build_table(const ForwardParams& params, int tile_queries, int tile_ke
   const int threads = std::clamp<uint64_t>(std::bit_floor(strip_words), 64, kMostThreads);
   const LaunchShape shape{planes * survey.table.query_tiles, threads};
   if (mask.type == MaskType::Bool) {
-    launch_survey<bool, built::kMask>(shape, launch, survey);
+    launch_survey<bool, built::kMask>(shape, launch, params, survey);
   } else if (mask.type == MaskType::Float32) {
-    launch_survey<float, built::kBias>(shape, launch, survey);
+    launch_survey<float, built::kBias>(shape, launch, params, survey);
   } else if (params.element == ElementType::BFloat16) {
-    launch_survey<BFloat16, built::kBias>(shape, launch, survey);
+    launch_survey<BFloat16, built::kBias>(shape, launch, params, survey);
   } else {
-    survey.bound = bound_scores<Float16>(params, launch);
-    launch_survey<Float16, built::kBias && built::kFp16>(shape, launch, survey);
+    launch_survey<Float16, built::kBias && built::kFp16>(shape, launch, params, survey);
   }
   if (is_backward && survey.table.lists != nullptr)
     launch_kernel<list_by_keys_kernel>({planes * survey.table.key_tiles, kListThreads}, launch, survey);
