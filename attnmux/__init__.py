@@ -22,7 +22,7 @@ from attnmux.dispatch.select import NoBackendError
 from attnmux.dispatch.varlen import varlen_attention
 from attnmux.integrations._activation import activate, deactivate
 
-_flops.register()
+_flops.add_formulas()
 
 __all__ = [
     "NoBackendError",

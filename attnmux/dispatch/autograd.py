@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from attnmux.backends._index_errors import mailboxes, raise_pending
 from attnmux.backends._interface import Saved
-from attnmux.dispatch import context_parallel, ops, save_lists
+from attnmux.dispatch import context_parallel, flops, ops, save_lists
 from attnmux.dispatch.isolation import isolated
 from attnmux.dispatch.plan import transformable_forward
 from attnmux.dispatch.snapshot import snapshot
@@ -142,6 +142,7 @@ def _forward_op_autograd(*args: Any) -> Any:
     query, key, value, extras, options = ops.split_forward_args(args)
     if is_transformed(query, key, value, *extras):
         return _transformed_op(*args)
+    flops.add_formulas()
     save_lists.extend_policies()
     if wants_gradient(query, key, value, extras):
         out, stats = apply_attention(_OpPlan(options), True, query, key, value, *snapshot(query, extras))

@@ -1,16 +1,15 @@
 """What `FlopCounterMode` counts for our ops. As for torch's, no mask or band lowers the count."""
 
-import importlib.util
+import functools
 import math
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from attnmux.problem import Extras, check_tensors
 
@@ -71,39 +70,22 @@ def _by_name(op: Any, formula: Callable[..., int]) -> Callable[..., int]:
     return lambda *args, **kwargs: formula(**dict(zip(names, args, strict=False)), **kwargs)
 
 
-def _add_formulas(counter: ModuleType) -> None:
+@functools.cache
+def _formulas() -> dict[Any, Callable[..., int]]:
     ours = torch.ops.attnmux
-    for op, formula in ((ours.forward, _forward), (ours.backward, _backward), (ours.paged_forward, _paged_forward)):
-        counter.register_flop_formula(op, get_raw=True)(_by_name(op, formula))
+    pairs = (ours.forward, _forward), (ours.backward, _backward), (ours.paged_forward, _paged_forward)
+    return {op: _by_name(op, formula) for op, formula in pairs}
 
 
-class _AfterImport:
-    """Adds the formulas once torch's counter has been imported. Importing it ourselves would load Triton."""
+def add_formulas() -> None:
+    """Call before an op. Importing torch's counter would load Triton, so it learns of our ops only once it is in use.
 
-    _is_searching = False
-
-    def find_spec(self, name: str, *location: Any) -> ModuleSpec | None:
-        if name != _COUNTER or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        execute = spec.loader.exec_module
-
-        def execute_and_add(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == _COUNTER:  # one loader may serve a whole archive
-                _add_formulas(module)
-
-        spec.loader.exec_module = execute_and_add
-        return spec
-
-
-def register() -> None:
-    """Call once the ops are defined. A counter copies the formulas when it is made."""
-    if _COUNTER in sys.modules:
-        _add_formulas(sys.modules[_COUNTER])
-    else:
-        sys.meta_path.insert(0, _AfterImport())
+    A counter copies the formulas when it is made, so those that are running get them too.
+    """
+    if torch.compiler.is_dynamo_compiling() or (module := sys.modules.get(_COUNTER)) is None:
+        return
+    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    for owner in (module, *counters):
+        if (registry := getattr(owner, "flop_registry", None)) is not None:
+            for op, formula in _formulas().items():
+                registry.setdefault(op, formula)

@@ -17,7 +17,7 @@ from torch import Tensor
 from attnmux.backends._index_errors import mailboxes, raise_pending
 from attnmux.backends._interface import Gradients, Saved
 from attnmux.backends._layout import dense_strides
-from attnmux.dispatch import context_parallel, select
+from attnmux.dispatch import context_parallel, flops, select
 from attnmux.dispatch.arguments import autocast, check_backward_tensors, check_rng_state, with_rng_state
 from attnmux.dispatch.plan import cached_plan, wants_mask_gradient
 from attnmux.problem import Extras, Options, check_tensors, lse_shape, stats_dtype
@@ -72,6 +72,7 @@ def _split_backward_args(args: tuple[Any, ...]) -> tuple[Saved, Options, Tensor,
 def call_forward(
     query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool
 ) -> tuple[Tensor, Tensor]:
+    flops.add_formulas()
     return forward(query, key, value, *extras[:4], *options, needs_grad, *extras[4:])
 
 
@@ -79,6 +80,7 @@ def call_forward_for_backward(query: Tensor, key: Tensor, value: Tensor, extras:
     """Outside autograd. The dropout state in the result is the one that came out of the op."""
     if extras.rng_state is None:
         return Saved(query, key, value, *call_forward(query, key, value, extras, options, True), extras)
+    flops.add_formulas()
     out, flat = forward(query, key, value, *extras[:4], *options, True, *extras[4:], True)
     shape = (*lse_shape(out.shape, extras), 2)
     stats, words = flat.split_with_sizes([math.prod(shape), _STATE_WORDS])
@@ -90,6 +92,7 @@ def call_backward(
     saved: Saved, options: Options, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
 ) -> Gradients:
     query, key, value, out, stats, extras = saved
+    flops.add_formulas()
     grads = backward(
         grad_out, grad_lse, out, stats, query, key, value, *extras[:4], *options, mask_grad, sinks_grad, *extras[4:]
     )

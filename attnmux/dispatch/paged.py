@@ -12,7 +12,7 @@ from attnmux.backends import _registry
 from attnmux.backends._cache import Cache, PagedCall, PagedExtras, read_faults
 from attnmux.backends._index_errors import mailboxes, raise_pending, reject
 from attnmux.backends._layout import dense_strides, new_dense
-from attnmux.dispatch import arguments, cache_plan, context_parallel, select
+from attnmux.dispatch import arguments, cache_plan, context_parallel, flops, select
 from attnmux.dispatch import cache_arguments as checks
 from attnmux.dispatch.explain import Explanation
 from attnmux.dispatch.ops import library
@@ -208,6 +208,7 @@ def attend_cache(query: Tensor, cache: Cache, extras: PagedExtras, options: Page
         shape = _check_tensors(query, cache, extras, options.enable_gqa)
         if out is not None:
             arguments.check_out(out, query, shape, needs_grad)
+        flops.add_formulas()
         result, lse = torch.ops.attnmux.paged_forward.default(query, *cache, *extras, *options)
         result = result if out is None else out.copy_(result)
     else:

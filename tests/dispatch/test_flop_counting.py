@@ -99,10 +99,11 @@ def test_paged(device, packed):
 
 
 @pytest.mark.parametrize("imports", ["attnmux, torch.utils.flop_counter", "torch.utils.flop_counter, attnmux"])
-def test_either_order_of_imports(imports):
+@pytest.mark.parametrize("mode", ["enable_grad", "inference_mode"])
+def test_either_order_of_imports(imports, mode):
     program = f"""
 import {imports}
-with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+with torch.{mode}(), torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
     attnmux.scaled_dot_product_attention(*torch.ones(3, 1, 1, 4, 8))
 print(counter.get_total_flops())
 """
