@@ -1,4 +1,4 @@
-# Configured by tools/native.py, which writes generated/ in the build folder from the variant table.
+# Configured by tools/native.py, which writes generated/ in the build folder from the instance table.
 cmake_minimum_required(VERSION 3.25.2)
 
 set(GENERATED "${CMAKE_BINARY_DIR}/generated")
@@ -60,7 +60,7 @@ if(ATTNMUX_DISABLED)
   add_compile_definitions(ATTNMUX_DISABLED=${sum})  # see cuda/common/built.h
 endif()
 
-# Small sources cost little but their headers, so they are compiled together. tools/units.py does so for the instances.
+# Small sources cost little but their headers, so they are compiled together, like the instances.
 function(join_sources result name)
   list(TRANSFORM ARGN REPLACE "^.+$" "#include \"\\0\"\n")
   string(JOIN "" text ${ARGN})
@@ -78,6 +78,9 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
     target_sources(${name}_binding PRIVATE cuda/binding/serving/cache_ops.cpp cuda/binding/serving/merge_ops.cpp
                    cuda/binding/serving/second_pass_ops.cpp)
   endif()
+  if(NOT name STREQUAL "aotriton" AND NOT "paged" IN_LIST ATTNMUX_DISABLED)
+    target_sources(${name}_binding PRIVATE cuda/binding/serving/prefill_ops.cpp)
+  endif()
   set_target_properties(${name}_binding PROPERTIES CXX_STANDARD 17)
   target_include_directories(${name}_binding PRIVATE cuda)
   target_include_directories(${name}_binding SYSTEM PRIVATE "${ATTNMUX_TORCH}/include")
@@ -87,8 +90,9 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
   add_library(attnmux_${name} SHARED $<TARGET_OBJECTS:${name}_binding>)
   if(name STREQUAL "aotriton")
     # Only a launcher, which takes types from the vendor's headers and links to none of its libraries.
-    set(sources cuda/aotriton/arguments.cpp cuda/aotriton/images.cpp cuda/aotriton/launch.cpp
-      cuda/aotriton/variations.cpp "${ARCH_ROOT}/aotriton/driver.cpp")
+    string(TOLOWER ${GPU} vendor)
+    set(sources arguments.cpp features.cpp images.cpp launch.cpp driver_${vendor}.cpp)
+    list(TRANSFORM sources PREPEND aotriton/launcher/)
     target_include_directories(attnmux_${name} PRIVATE cuda)
     if(GPU STREQUAL "HIP")
       target_include_directories(attnmux_${name} SYSTEM PRIVATE "${CMAKE_HIP_COMPILER_ROCM_ROOT}/include")
@@ -96,16 +100,20 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
     endif()
   else()
     set(folder "${ATTNMUX_KERNEL_TREE}/${ATTNMUX_${name}_FOLDER}")
-    file(GLOB common CONFIGURE_DEPENDS "${ARCH_ROOT}/arch/*.cu" "${ATTNMUX_KERNEL_TREE}/common/*.cu" "${folder}/host.cu")
-    file(GLOB sources CONFIGURE_DEPENDS "${GENERATED}/${name}/units/*.cu" "${folder}/*.cu")
+    file(GLOB_RECURSE common CONFIGURE_DEPENDS "${ARCH_ROOT}/arch/*.cu" "${ATTNMUX_KERNEL_TREE}/common/*.cu"
+      "${folder}/host.cu")
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${GENERATED}/${name}/units/*.cu" "${folder}/*.cu")
     list(REMOVE_ITEM sources ${common})
     join_sources(common ${name}/common.cu ${common})
-    list(APPEND sources "${common}" "${ATTNMUX_KERNEL_TREE}/portable/mask_gradient.cu")  # the last serves Hopper too
+    # These of the portable kernels serve Hopper too.
+    file(GLOB for_all CONFIGURE_DEPENDS "${ATTNMUX_KERNEL_TREE}/portable/prefill/*.cu"
+      "${ATTNMUX_KERNEL_TREE}/portable/backward/mask_gradient.cu")
+    list(APPEND sources "${common}" ${for_all})
     if("backward" IN_LIST ATTNMUX_DISABLED OR "bias" IN_LIST ATTNMUX_DISABLED)
-      list(FILTER sources EXCLUDE REGEX "/portable/mask_gradient[.]cu$")
+      list(FILTER sources EXCLUDE REGEX "/backward/mask_gradient[.]cu$")
     endif()
     if("paged" IN_LIST ATTNMUX_DISABLED)
-      list(FILTER sources EXCLUDE REGEX "/portable/(append|decode|gather|merge|unsound_rows)[.]cu$")
+      list(FILTER sources EXCLUDE REGEX "/portable/(decode|prefill|serving)/")
     endif()
     set_source_files_properties(${sources} PROPERTIES LANGUAGE ${GPU})
   endif()

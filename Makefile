@@ -10,9 +10,9 @@ endif
 only = $(if $(ONLY),--only $(foreach glob,$(ONLY),'$(glob)'))
 # A file's tests stay in one worker, where they share fixtures that compile. tests/conftest.py counts the workers.
 parallel = --numprocesses auto --dist loadfile
-transformers_tests = $(wildcard tests/integrations/test_transformers*.py)
+transformers_tests = $(wildcard tests/integrations/huggingface/test_transformers*.py)
 
-.PHONY: setup demo test test-gpu test-rocm test-slim test-transformers test-full memcheck build audit lint clean
+.PHONY: setup demo test test-fast test-gpu test-rocm test-slim test-transformers test-full memcheck build audit lint clean
 .NOTPARALLEL:
 
 setup: $(call needs,build audit lint test)
@@ -23,11 +23,17 @@ demo: $(call needs,,build)
 test: $(call needs,test,build)
 	$(PYTHON) -m pytest $(parallel) $(ARGS)
 
+# Builds nothing. Naming folders spares collecting the rest, which would import transformers.
+fast_tests = tests/backends tests/dispatch tests/tooling tests/test_import.py \
+  $(wildcard tests/accuracy/test_*.py) tests/accuracy/serving tests/accuracy/dense/test_hard_inputs.py
+test-fast: $(call needs,test)
+	$(PYTHON) -m pytest $(parallel) -m 'not slow and not gpu and not exhaustive' $(fast_tests) $(ARGS)
+
 test-gpu: $(call needs,test,build)
 	ATTNMUX_REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu $(ARGS)
 
 # Builds `ck` and `aotriton` into build/emulated with the pinned toolchain, and runs their machine code on the CPU.
-ROCM_ARCHITECTURES := $(or $(PYTORCH_ROCM_ARCH),gfx90a gfx942 gfx950 gfx1100 gfx1201)
+ROCM_ARCHITECTURES = $(or $(PYTORCH_ROCM_ARCH),$(shell $(PYTHON) -m tools.targets hip))
 test-rocm: $(call needs,build test)
 	ROCM_PATH=$$($(PYTHON) -m tools.rocm_toolchain) && export ROCM_PATH USE_ROCM=1 PYTORCH_ROCM_ARCH='$(ROCM_ARCHITECTURES)' && \
 	  $(PYTHON) -m tools.native --emulated && $(PYTHON) -m tools.audit
@@ -76,7 +82,8 @@ lint: $(call needs,lint test)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	find cuda hip -type f \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print0 | \
+	PATH="$(VENV)/bin:$$PATH" lint-imports --no-cache --no-logo
+	find aotriton cuda hip -type f \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print0 | \
 	  PATH="$(VENV)/bin:$$PATH" xargs -0 clang-format --dry-run --Werror
 
 clean:

@@ -12,8 +12,8 @@ from setuptools.command.build import build
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from tools import BuildError, native
+from tools.config.settings import Settings, read_settings
 from tools.rocm_toolchain import TRITON
-from tools.settings import Settings, read_settings
 
 # The build takes only headers from torch, and the libraries run under any from 2.10 on. It is a range because each GPU
 # wheel of torch pins a Triton: pip then picks one that agrees with ours.

@@ -8,7 +8,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tools import abi
+from tools.machine_code import abi
 from tools.native import IN_PLACE, INFO
 
 

@@ -10,19 +10,19 @@ if tuple(int(part) for part in _torch.__version__.split(".")[:2]) < (2, 10):
     )
 
 from attnmux import backends, distributed
-from attnmux.dispatch import flops as _flops
-from attnmux.dispatch.append import append_kv
-from attnmux.dispatch.explain import explain
-from attnmux.dispatch.explicit import attention_backward, attention_forward
-from attnmux.dispatch.merge import merge_attn_states
-from attnmux.dispatch.paged import explain_paged, paged_attention
-from attnmux.dispatch.record import record
-from attnmux.dispatch.sdpa import scaled_dot_product_attention
-from attnmux.dispatch.select import NoBackendError
-from attnmux.dispatch.varlen import varlen_attention
+from attnmux.dispatch.api.append import append_kv, write_kv
+from attnmux.dispatch.api.explain import explain, explain_paged
+from attnmux.dispatch.api.explicit import attention_backward, attention_forward
+from attnmux.dispatch.api.merge import merge_attn_states
+from attnmux.dispatch.api.paged import paged_attention
+from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
+from attnmux.dispatch.api.varlen import varlen_attention
+from attnmux.dispatch.ops import flops as _flops
+from attnmux.dispatch.planning.record import record
+from attnmux.dispatch.planning.select import NoBackendError
 from attnmux.integrations._activation import activate, deactivate
 
-_flops.add_formulas()
+_flops.add_formulas()  # for an exported program, which may call an op with none of our code above it
 
 __all__ = [
     "NoBackendError",
@@ -40,4 +40,5 @@ __all__ = [
     "record",
     "scaled_dot_product_attention",
     "varlen_attention",
+    "write_kv",
 ]

@@ -34,6 +34,7 @@ class Formula:
     """One call: the dense API's arguments, dropout's keep mask, and the gradients that flow into its results.
 
     With offsets, the tensors are a batch of one that holds packed sequences, and the slopes may be one row for each.
+    Without them, a tree mask has a row for each query and a column for each of the keys that came with the queries.
     """
 
     query: Tensor
@@ -53,6 +54,7 @@ class Formula:
     grad_lse: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
+    tree_mask: Tensor | None = None
 
     def __post_init__(self) -> None:
         if self.dropout_p and self.keep is None:
@@ -321,6 +323,11 @@ class _Evaluation:
         left, right = (None if side == -1 else side for side in formula.window or (None, None))
         if formula.is_causal:
             right = 0
+        if formula.tree_mask is not None:
+            queries, keys, right = len(self.all_queries), len(self.all_keys), None
+            tree = torch.nn.functional.pad(formula.tree_mask[rows], (0, queries))[:, :queries]
+            kept = torch.cat([tree.new_ones(len(rows), keys), tree], 1)[:, queries:]
+            scores = scores.masked_fill(~kept, -math.inf)
         diagonal, packed = self.diagonal[rows], formula.cu_seqlens_q is not None
         if formula.alibi_slopes is not None:
             slopes = self._widen(formula.alibi_slopes)[..., None, None]

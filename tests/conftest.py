@@ -7,8 +7,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import attnmux
-from attnmux.backends import _index_errors, _native, _order, _registry, _selftest
-from attnmux.dispatch import timing
+from attnmux.backends import _device, _index_errors, _order, _registry, _selftest
+from attnmux.backends._native.library import NativeBackend
+from attnmux.dispatch.planning import timing
+
+pytest.register_assert_rewrite("index_faults")
 
 settings.register_profile(
     "attnmux", derandomize=True, deadline=None, database=None, print_blob=False, suppress_health_check=list(HealthCheck)
@@ -70,16 +73,16 @@ def pretend(monkeypatch, tmp_path):
     """
 
     def install(architecture, *backends):
-        monkeypatch.setattr(_native, "architecture", lambda device: architecture)
+        monkeypatch.setattr(_device, "architecture", lambda device: architecture)
         for backend in backends:
             monkeypatch.setitem(_registry.BACKENDS, backend.name, backend)
         _registry.forget_choices()
 
     # Kernels that this checkout has built must not be handed CPU tensors.
     for name, backend in list(_registry.BACKENDS.items()):
-        if isinstance(backend, _native.NativeBackend):
+        if isinstance(backend, NativeBackend):
             monkeypatch.setitem(_registry.BACKENDS, name, type(backend)(tmp_path / "nothing built"))
-    monkeypatch.setattr(_native, "devices", lambda: [torch.device("cpu")])
+    monkeypatch.setattr(_device, "devices", lambda: [torch.device("cpu")])
     monkeypatch.setattr(_registry, "_disabled", {})
     monkeypatch.setattr(_selftest, "_verdicts", {})
     monkeypatch.setattr(timing, "_seconds", {})

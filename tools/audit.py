@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools import BuildError, units
-from tools.machine_code import checks, nvidia, products
+from tools import BuildError
+from tools.config.settings import read_settings
+from tools.config.toolchain import find_toolchain
+from tools.instances import units
+from tools.instances.units import source_name
+from tools.machine_code import checks, nvidia, wgmma
 from tools.native import build_folder, in_place_architectures, object_files
-from tools.settings import read_settings
-from tools.toolchain import find_toolchain
-from tools.units import source_name
-from tools.variants import FLAVOURS
 
 _PROPERTIES = re.compile(
     r"Function properties for (?P<symbol>\S+)\s+"
@@ -32,7 +32,7 @@ _SLOWDOWN = re.compile(
 )
 
 # Kernels past plain spill a few registers, mostly in their loader threads. An accumulator that spills takes far more.
-_VARIED_SPILL_BYTES = 128
+_FEATURE_SPILL_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -76,18 +76,18 @@ def audit(objects: list[Path]) -> list[str]:
             kernels += 1
             name, resources = units.instance_of(f.symbol, source), f"{f.stack_bytes:>6} {f.spill_bytes:>6}"
             print(f"{name:<32} {f.registers or '-':>9} {resources}  {_readable(f.symbol)}")
-        allowance = _VARIED_SPILL_BYTES if source.endswith((*FLAVOURS[1:], "mask_gradient")) else 0
+        allowance = _FEATURE_SPILL_BYTES if units.has_features(source) or source == "mask_gradient" else 0
         faults += [f"{source}: {fault}" for fault in find_faults(log, allowance)]
     return faults if kernels or faults else ["the logs report no kernel"]
 
 
-def audit_products(objects: list[Path]) -> list[str]:
+def audit_wgmma(objects: list[Path]) -> list[str]:
     return [
-        f"{source_name(path)}: {_readable(symbol)} overwrites a running product's operand at {addresses[0]:#x}"
+        f"{source_name(path)}: {_readable(symbol)} overwrites a running wgmma's operand at {addresses[0]:#x}"
         for path in objects
         if path.exists() and units.is_unit(source_name(path))
         for symbol, lines in nvidia.read_listings(path).items()
-        if (addresses := products.overwritten_operands(lines))
+        if (addresses := wgmma.overwritten_operands(lines))
     ]
 
 
@@ -106,7 +106,7 @@ def audit_build(objects: list[Path], only: Sequence[str] = ("*",)) -> list[str]:
     portable = [path for path in objects if path not in hopper and checks.head_dim(units.members(path)[0])]
     if not hopper and not portable:
         return ["there is no kernel to audit"]
-    faults = audit(hopper) + audit_products(hopper) if hopper else []
+    faults = audit(hopper) + audit_wgmma(hopper) if hopper else []
     return faults + (audit_machine_code(portable, only) if portable else [])
 
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tools import BuildError
+from tools.config.settings import Settings, read_settings
+from tools.config.slim import FEATURES
 from tools.native import ROOT
-from tools.settings import Settings, read_settings
-from tools.slim import FEATURES
 
 
 class Measurement(NamedTuple):

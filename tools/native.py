@@ -12,13 +12,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from tools import BuildError, units
-from tools.aotriton import images
+from tools import BuildError
+from tools.config.settings import Settings, read_settings
+from tools.config.slim import KERNEL_FEATURES
+from tools.config.toolchain import Toolchain, check_architectures, find_toolchain
 from tools.files import remove_others, write_if_changed
 from tools.hipify import hipify
-from tools.settings import Settings, read_settings
-from tools.toolchain import Toolchain, check_architectures, find_toolchain
-from tools.variants import EMULATED_CK_PATTERNS, Platform, Target, generated_files
+from tools.instances import units
+from tools.instances.libraries import EMULATED_CK_PATTERNS, Target
+from tools.instances.sources import generated_files
+from tools.targets import GPUS, Platform
+from tools.triton_build import images
 
 ROOT = Path(__file__).resolve().parent.parent
 IN_PLACE = ROOT / "attnmux" / "lib"
@@ -36,7 +40,7 @@ def build(settings: Settings, destination: Path, folder: Path | None = None) -> 
         _say(note)
     if not settings.targets:
         shutil.rmtree(destination, ignore_errors=True)
-        if settings.left_out:
+        if settings.left_out or settings.unsupported:  # so that a refusal can say why
             write_if_changed(destination / INFO, _info(settings, None))
         return
     with _configured(settings, folder) as (folder, toolchain):
@@ -57,6 +61,7 @@ def _info(settings: Settings, toolchain: Toolchain | None) -> str:
     info = {
         "backends": {target.library.name: target.info() for target in settings.targets},
         "left_out": settings.left_out,
+        "gpus": list(GPUS),
         "cuda": toolchain.version if toolchain and settings.platform == "cuda" else None,
         "hip": toolchain.version if toolchain and settings.platform == "hip" else None,
         "torch": toolchain.torch_version if toolchain else None,
@@ -69,7 +74,7 @@ def contents(target: Target, image_patterns: Sequence[str]) -> str:
     """What a library will hold, in words."""
     library = target.library
     if library.has_images:
-        kept = [each for code in target.architectures for each in images.kept_variants(code, library)]
+        kept = [each for code in target.architectures for each in images.kept_image_sets(code, library)]
         count = f"{sum(len(each.tiles) for each in kept if images.is_chosen(each, image_patterns))} Triton image(s)"
     else:
         count = f"{len(units.instance_names(library))} instance(s)"
@@ -110,7 +115,7 @@ def generate(
         "ATTNMUX_KERNEL_TREE": str(kernel_tree),
         "ATTNMUX_TORCH": str(toolchain.torch),
         "ATTNMUX_DEBUG": "ON" if settings.debug else "OFF",
-        "ATTNMUX_DISABLED": ";".join(sorted(settings.disabled)),
+        "ATTNMUX_DISABLED": ";".join(sorted(set(settings.disabled) & set(KERNEL_FEATURES))),
     }
     files: dict[Path, str] = {}
     for target in settings.targets:
@@ -158,8 +163,8 @@ def _configured(settings: Settings, folder: Path | None, only: Sequence[str] = (
         fcntl.flock(lock, fcntl.LOCK_EX)
         kernel_tree = ROOT / "cuda"
         if settings.platform == "hip":
-            # hip/arch takes the place of cuda/arch, and the binding and the Triton launcher are plain C++.
-            nvidia_only = [kernel_tree / name for name in ("arch", "hopper", "binding", "aotriton")]
+            # hip/arch takes the place of cuda/arch, and the binding is plain C++.
+            nvidia_only = [kernel_tree / name for name in ("arch", "hopper", "binding")]
             (kernel_tree,) = hipify([kernel_tree], folder / "hipified", leave_out=nvidia_only)
         generate(settings, toolchain, folder / "generated", kernel_tree, only)
         command = [toolchain.cmake, "-S", str(ROOT), "-B", str(folder), "-G", "Ninja"]

@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 from tools import BuildError
+from tools.config.settings import read_settings, visible_amd_gpus, visible_gpus
+from tools.config.toolchain import find_nvcc
 from tools.native import ROOT
-from tools.settings import read_settings, visible_amd_gpus, visible_gpus
-from tools.toolchain import find_nvcc
 
 TESTED_TORCH = "torch==2.13.0"  # with a GPU, pip chooses
 

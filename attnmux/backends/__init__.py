@@ -12,8 +12,14 @@ from typing import TypeVar as _TypeVar
 
 import torch as _pytorch
 
-from attnmux import problem as _problem
-from attnmux.backends import _native, _order, _registry, _selftest
+from attnmux import _checks
+from attnmux.backends import _device, _order, _registry, _selftest
+from attnmux.backends._math.attention import Math as _Math
+from attnmux.backends._native import library as _library
+from attnmux.backends._native.aotriton import Aotriton as _Aotriton
+from attnmux.backends._native.ck import Ck as _Ck
+from attnmux.backends._native.cuda import Cuda as _Cuda
+from attnmux.backends._native.hopper import Hopper as _Hopper
 from attnmux.backends._switches import (
     cudnn_sdp_enabled,
     enable_cudnn_sdp,
@@ -24,6 +30,8 @@ from attnmux.backends._switches import (
     math_sdp_enabled,
     mem_efficient_sdp_enabled,
 )
+from attnmux.backends._torch.cpu import Torch as _Torch
+from attnmux.backends._torch.cudnn import Cudnn as _Cudnn
 
 __all__ = [
     "available",
@@ -43,6 +51,9 @@ __all__ = [
     "sdpa_kernel",
 ]
 
+_IN_ORDER_OF_PREFERENCE = _Hopper(), _Cuda(), _Aotriton(), _Ck(), _Cudnn(), _Torch(), _Math()
+_registry.BACKENDS.update({backend.name: backend for backend in _IN_ORDER_OF_PREFERENCE})
+
 benchmark: bool = False
 """Set it to time the backends that accept a call, once for each kind of call, and keep the fastest."""
 
@@ -54,7 +65,7 @@ class _Settings(_ModuleType):
         if name != "benchmark":
             return super().__setattr__(name, value)
         with _registry.preferences_lock:
-            super().__setattr__(name, _problem.check_flag("attnmux.backends.benchmark", value))
+            super().__setattr__(name, _checks.check_flag("attnmux.backends.benchmark", value))
             _registry.forget_choices()
 
 
@@ -68,7 +79,7 @@ def _unavailable(device: _pytorch.device | str) -> dict[str, list[str]]:
     """Every backend, in order of preference, with all the reasons why it cannot run on `device` (none: it can)."""
     device = _pytorch.device(device)
     return {
-        name: _registry.turned_off(name) + _selftest.failed(name, device) + _registry.BACKENDS[name].unavailable(device)
+        name: _selftest.out_of_use(name, device) + _registry.BACKENDS[name].unavailable(device)
         for name in _order.on_device(device)
     }
 
@@ -87,13 +98,13 @@ def available(device: _pytorch.device | str | None = None) -> list[str]:
     """The enabled backends that can run on `device` (default: on any device here), in order of preference."""
     if device is not None and not _is_present(device):
         return []
-    reports = [_unavailable(each) for each in (_native.devices() if device is None else [device])]
+    reports = [_unavailable(each) for each in (_device.devices() if device is None else [device])]
     return [name for name in reports[-1] if any(not report[name] for report in reports)]
 
 
 def enable(name: str, on: bool = True) -> None:
     """Turns a backend on or off for the whole process, from the next call on, in compiled models too."""
-    _registry.set_enabled([_registry.check_name(name)], _problem.check_flag("on", on), f"enable({name!r}, False)")
+    _registry.set_enabled([_registry.check_name(name)], _checks.check_flag("on", on), f"enable({name!r}, False)")
 
 
 def preferred_rocm_fa_library(backend: str | _order.Library | None = None) -> _order.Library:
@@ -122,7 +133,7 @@ def is_ck_sdpa_available() -> bool:
 
 def build_info() -> dict[str, _Any]:
     """What was compiled into this installation. Its "backends" entry is empty when there is no native code."""
-    return _native.read_build_info(_native.LIBRARY_DIR)
+    return _library.read_build_info(_library.LIBRARY_DIR)
 
 
 class sdpa_kernel:

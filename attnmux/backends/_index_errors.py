@@ -9,17 +9,18 @@ Each device has a mailbox of int64 words in host memory that the device can writ
 A writer stores the limit first and word 0 last, and never reads. Of several bad entries any one may win.
 """
 
+import contextlib
 import ctypes
 import enum
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnmux.backends import _capture_mode
+from attnmux.backends import _device
 
 _WORDS = 16
 _SPARE_WORD = _WORDS - 1  # takes the stores of torch ops that have found nothing
@@ -58,7 +59,7 @@ _RULES = {
     Kind.APPEND_OFFSET: ("cu_seqlens", _OFFSET_RULE),
     Kind.NO_ROOM: ("seq_lens", "leave room for its new tokens in the {limit} slots that a sequence's pages can hold"),
     Kind.NO_ROTARY_ROOM: ("seq_lens", "leave room for its new tokens in the {limit} positions of rotary_cos"),
-    Kind.SLOT: ("slot_mapping", "be below the cache's {limit} slots"),
+    Kind.SLOT: ("slots", "be below the cache's {limit} slots"),
     Kind.POSITION: ("positions", "be a row of the rotary table, from 0 to {last}, counting any offset"),
 }
 
@@ -83,7 +84,7 @@ def _indexed(device: torch.device) -> torch.device:
 def _allocate(device: torch.device) -> tuple[Tensor, memoryview]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        _capture_mode.exchange(_capture_mode.RELAXED)  # before 2.11, torch's pinning would spoil a capture
+        _device.exchange_capture_mode(_device.RELAXED)  # before 2.11, torch's pinning would spoil a capture
     tensor = host = torch.zeros(_WORDS, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
     if device.type == "cuda":  # pinned memory has the same address on every GPU
         storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes)
@@ -170,8 +171,28 @@ def _raise_if_own(device: torch.device) -> None:
     )
 
 
+@contextlib.contextmanager
+def unreported(device: torch.device) -> Iterator[None]:
+    """Forgets what the block's kernels record. The device must be idle at its start and at its end."""
+    device = _indexed(device)
+    before = _host_words[device].tolist() if device in _host_words else [0] * _WORDS
+    try:
+        yield
+    finally:
+        if (words := _host_words.get(device)) is not None:
+            for index in reversed(range(_WORDS)):
+                words[index] = before[index]
+
+
+def has_mail() -> bool:
+    """Whether any device has met a bad index value that no call has raised yet."""
+    for words in _watched:  # noqa: SIM110, since `any` takes three times as long
+        if words[0]:
+            return True
+    return False
+
+
 def raise_pending(device: torch.device) -> None:
     """Raises ValueError, once, if an earlier call on `device` met a bad index value."""
-    for words in _watched:
-        if words[0]:
-            return _raise_if_own(device)
+    if has_mail():
+        _raise_if_own(device)

@@ -1,13 +1,13 @@
 """What a backend is given, and what it must provide."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnmux.backends._layout import real_dense_strides
-from attnmux.problem import Extras, Problem
+from attnmux.backends._layout import by_head, real_dense_strides
+from attnmux.problem import OPEN, Extras, Feature, Problem
 
 
 @dataclass(slots=True)
@@ -15,14 +15,17 @@ class Call:
     """The numbers of a validated call. Shared between threads and between lengths: never changed, and holds none."""
 
     scale: float
-    left: int  # the inclusive band around the diagonal; a side that excludes no key is OPEN
-    right: int
-    bottom_right: bool
-    dropout_p: float
-    softcap: float | None
-    return_lse: bool  # the user will see the LSE, so it needs full fp32 precision
-    deterministic: bool
     value_dim: int
+    left: int = OPEN  # the inclusive band around the diagonal; a side that is known to exclude no key is OPEN
+    right: int = OPEN
+    bottom_right: bool = False
+    dropout_p: float = 0.0
+    softcap: float | None = None
+    return_lse: bool = False  # the user will see the LSE, so it needs full fp32 precision
+    deterministic: bool = False
+    num_splits: int = 0
+    k_factor: float = 1.0
+    v_factor: float = 1.0
     out_like_query: bool = False  # the same shape and strides, which allows a cheaper allocation
     skips_outside: bool = False  # rows outside every packed sequence may be left unwritten
 
@@ -32,11 +35,10 @@ class Call:
         return out.stride() == (strides if self.out_like_query else real_dense_strides(out.shape, strides))
 
     def new_output(self, query: Tensor) -> Tensor:
-        """For a 4-D query."""
         if self.out_like_query:
             return torch.empty_like(query)
-        batch, heads, queries, _ = query.shape
-        shape = batch, heads, queries, self.value_dim
+        *rows, _ = query.shape
+        shape = (*rows, self.value_dim)
         return query.new_empty_strided(shape, real_dense_strides(shape, query.stride()))
 
 
@@ -44,6 +46,11 @@ def new_stats(query: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Uninitialised row statistics for a 4-D query."""
     batch, heads, queries, _ = query.shape
     return query.new_empty(batch, heads, queries, 2, dtype=dtype)  # torch parses a tuple of sizes more slowly
+
+
+def new_paged_lse(query: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    *batch, tokens, heads, _ = query.shape
+    return query.new_empty(*batch, heads, tokens, dtype=dtype)
 
 
 class Saved(NamedTuple):
@@ -69,51 +76,75 @@ class Gradients(NamedTuple):
     sinks: Tensor | None = None
 
 
-class Kernels(Protocol):
-    """A forward and a backward. Results are laid out as `_layout` says."""
+class Kernels:
+    """A set of kernels that serves some problems, and says which. Results are laid out as `_layout` says.
 
-    def forward(
-        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns the output, which is `out` if that is given, and contiguous row statistics if `stats` is set."""
-
-    def backward(
-        self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
-    ) -> Gradients:
-        """Returns the gradients: the mask's and the sinks' only when asked for."""
-
-
-class Backend(Kernels, Protocol):
-    """Kernels for tensors of shape (batch, heads, length, head dim), with any strides.
-
-    The batch sizes are equal, and key and value have one head count, which divides query's. The mask is 4-D and the
-    ALiBi slopes are 2-D; in those two any dimension may be 1.
+    Dense tensors are (batch, heads, length, head dim), with any strides. The batch sizes are equal, and key and value
+    have one head count, which divides query's. The mask is 4-D and the ALiBi slopes are 2-D; in those two any dimension
+    may be 1.
 
     Packed sequences come as a batch of one, with two contiguous offset tensors of one dtype, and no mask. The band and
     ALiBi apply inside each sequence; the sequence's index stands for the batch in the slopes and in dropout, where
     positions count from its start. A bad offset is reported, and its rows are NaN. Rows outside every sequence give
     output 0, statistics (0, -inf) and gradient 0, and no value in them or in another sequence reaches a sequence's
     results.
+
+    A paged call comes as `paged_attention` takes it. No kernel follows a bad index value: it gives that sequence NaN,
+    and leaves the entry in the device's mailbox (see `_index_errors`).
     """
+
+    supports: frozenset[Feature] = frozenset()
+    is_specialised = False  # made for just the problems that it is offered for, so tried before general kernels
+
+    def limits(self, problem: Problem) -> list[str]:
+        """Every reason against `problem` that is not a missing feature, such as its dtype or size."""
+        return []
+
+    def lack(self, feature: Feature) -> str:
+        return f"does not support {feature.words}"
+
+    def why_not(self, problem: Problem) -> list[str]:
+        missing = sorted(problem.features - self.supports, key=lambda feature: feature.rank)
+        return self.limits(problem) + [self.lack(feature) for feature in missing]
+
+    def forward(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the output, which is `out` if that is given, and contiguous row statistics if `stats` is set.
+
+        A paged call has no backward, so its statistics are just the LSE.
+        """
+        raise NotImplementedError
+
+    def forward_packed(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """`forward` on (tokens, heads, head dim). Kernels that read those directly can spare the host the views."""
+        if out is None:
+            out = call.new_output(query)
+        _, row_stats = self.forward(call, by_head(query), by_head(key), by_head(value), extras, by_head(out), stats)
+        return out, None if row_stats is None else row_stats[0]
+
+    def backward(
+        self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
+    ) -> Gradients:
+        """Returns the gradients: the mask's and the sinks' only when asked for."""
+        raise NotImplementedError
+
+
+class Backend(Kernels):
+    """A name that users choose by. It is its own general set of kernels, and may have others for some problems."""
 
     name: str
 
     def unavailable(self, device: torch.device) -> list[str]:
         """Every reason why no call on `device` can be served."""
+        return []
+
+    def kernels(self, problem: Problem) -> Kernels:
+        """The set that would serve `problem`, or whose reasons say best why none does."""
+        return self
 
     def refusals(self, problem: Problem) -> list[str]:
-        """Every reason why `problem` cannot be served, those of `unavailable` included."""
-
-
-def refuse_extras(problem: Problem) -> list[str]:
-    """The refusals of kernels that compute plain attention only."""
-    features = {
-        "attn_mask": problem.mask_dtype is not None,
-        "dropout": problem.dropout,
-        "softcap": problem.softcap,
-        "alibi_slopes": problem.alibi,
-        "sinks": problem.sinks,
-        "packed sequences": problem.varlen,
-        "torch.func transforms, forward-mode AD or double backward": problem.transformed,
-    }
-    return [f"does not support {feature}" for feature, used in features.items() if used]
+        """Every reason why `problem` cannot be served."""
+        return list(dict.fromkeys(self.unavailable(problem.device) + self.kernels(problem).why_not(problem)))

@@ -90,8 +90,14 @@ def as_gradient(values: Tensor, tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(shape, strides).copy_(values)
 
 
+def by_head(tensor: Tensor) -> Tensor:
+    """A real packed tensor, (tokens, heads, width), as a batch of one. One op, for half the host time of two."""
+    (tokens, heads, width), (token_stride, head_stride, stride) = tensor.shape, tensor.stride()
+    return tensor.as_strided((1, heads, tokens, width), (tokens * token_stride, head_stride, token_stride, stride))
+
+
 def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
-    """A 4-D tensor with each head repeated until there are `heads`."""
+    """With each head, along the second dimension, repeated until there are `heads`."""
     if tensor.shape[1] == heads:
         return tensor
     batch, own_heads, *inner = tensor.shape

@@ -7,7 +7,8 @@ import warnings
 import torch
 from torch._C import _ROCmFABackend as Library
 
-from attnmux.backends import _native, _registry
+from attnmux.backends import _device, _registry
+from attnmux.problem import Problem
 
 _LIBRARIES = {"default": Library.Default, "aotriton": Library.AOTriton, "ck": Library.Ck}
 
@@ -18,8 +19,12 @@ _environment_prefers_ck = os.environ.get("TORCH_ROCM_FA_PREFER_CK") == "1"
 _preference = Library.Default
 
 
-def environment_names() -> str | None:
-    """The backends that ATTNMUX_BACKEND allows, joined by commas."""
+def allowed_names(named: str | None) -> str | None:
+    """The backends that a call may use, joined by commas: its own choice, its block's, or the process's."""
+    if _registry.watches:
+        _registry.check_watches()
+    if names := named or (_registry.scoped_names() if _registry.open_scopes else None):
+        return names
     try:
         return _registry.join_names(_named_by_environment) if _named_by_environment else None
     except ValueError as error:
@@ -29,9 +34,9 @@ def environment_names() -> str | None:
 def on_device(device: torch.device) -> list[str]:
     """Every backend's name, the most preferred first."""
     names = list(_registry.BACKENDS)
-    if _native.compute_capability(device) >= 100:  # we have no kernels tuned for these
+    if _device.compute_capability(device) >= 100:  # we have no kernels tuned for these
         names.sort(key=lambda name: name != "cudnn")
-    if _native.architecture(device).startswith("gfx"):
+    if _device.architecture(device).startswith("gfx"):
         if _preference == Library.Default and not _environment_prefers_ck:
             seen = _torch_preference()
             _registry.watches.setdefault("torch's ROCm preference", lambda: _torch_preference() != seen)
@@ -41,9 +46,14 @@ def on_device(device: torch.device) -> list[str]:
     return names
 
 
-def asks_for_aotriton() -> bool:
-    """Whether the user has set that preference, which is also what none comes to."""
-    return _preference == Library.AOTriton
+def for_problem(problem: Problem) -> list[str]:
+    """The backends that the user has named, or else all, with specialised kernels first."""
+    if problem.allowed is not None:
+        return [*map(_registry.check_name, problem.allowed.split(","))]
+    names = on_device(problem.device)
+    if _preference != Library.AOTriton:  # which has no decode kernel, and yet was asked for
+        names.sort(key=lambda name: not _registry.BACKENDS[name].kernels(problem).is_specialised)
+    return names
 
 
 def _torch_preference() -> Library:
@@ -51,12 +61,12 @@ def _torch_preference() -> Library:
 
 
 def _on_rocm() -> bool:
-    return bool(torch.version.hip) or any(_native.architecture(each).startswith("gfx") for each in _native.devices())
+    return bool(torch.version.hip) or any(_device.architecture(each).startswith("gfx") for each in _device.devices())
 
 
 def why_no_ck() -> list[str]:
     """Why `ck` runs on no device here; nothing if it runs on one."""
-    reports = [_registry.BACKENDS["ck"].unavailable(device) for device in _native.devices()]
+    reports = [_registry.BACKENDS["ck"].unavailable(device) for device in _device.devices()]
     return reports[-1] if all(reports) else []
 
 

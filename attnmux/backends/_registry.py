@@ -6,25 +6,9 @@ from typing import Any
 
 import torch
 
-from attnmux.backends._aotriton import Aotriton
-from attnmux.backends._ck import Ck
-from attnmux.backends._cuda import Cuda
-from attnmux.backends._cudnn import Cudnn
-from attnmux.backends._hopper import Hopper
 from attnmux.backends._interface import Backend
-from attnmux.backends._math import Math
-from attnmux.backends._torch import Torch
 
-_IN_ORDER_OF_PREFERENCE: tuple[Backend, ...] = (
-    Hopper(),
-    Cuda(),
-    Aotriton(),
-    Ck(),
-    Cudnn(),
-    Torch(),
-    Math(),
-)
-BACKENDS = {backend.name: backend for backend in _IN_ORDER_OF_PREFERENCE}
+BACKENDS: dict[str, Backend] = {}  # in order of preference; filled by `attnmux.backends`
 
 _CACHE_LIMIT = 4096
 

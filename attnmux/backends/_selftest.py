@@ -1,20 +1,18 @@
 """A small forward and backward against `math`, for architectures on which our tests have never run."""
 
-import functools
 import itertools
 import re
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnmux.backends import _driver, _native, _slim
-from attnmux.backends._cache import FP8_DTYPES, Cache, CacheKernels, PagedCall, PagedExtras
-from attnmux.backends._interface import Backend, Call, Kernels, Saved
-from attnmux.backends._math import Math
-from attnmux.backends._math_cache import MathCache
-from attnmux.backends._native_cache import NativeCache, native_kernels
-from attnmux.problem import NO_EXTRAS, OPEN, Extras, Problem, stats_dtype
+from attnmux._warnings import warn_caller
+from attnmux.backends import _device, _registry
+from attnmux.backends._interface import Backend, Call, Saved
+from attnmux.backends._math.attention import Math
+from attnmux.problem import FP8_DTYPES, OPEN, PLAIN, SCORE_CHANGES, Extras, Feature, Problem
 
 _PROVEN = ("cpu", "meta", "sm_90")
 _HEADS, _TOKENS = 2, 75  # two heads on one key head, and more than one tile, the last of them ragged
@@ -24,7 +22,7 @@ _PAGES, _PAGE_SIZE, _SHORT_LENGTH = 41, 16, 21
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13, torch.float64: 2**-30}
 
 # Calls of each kind run different code, so each has a test of its own.
-PLAIN, FEATURES, PACKED = _DENSE_KINDS = "plain", "with a mask and score changes", "on packed sequences"
+_PLAIN, _FEATURES, _PACKED = _DENSE_KINDS = "plain", "with a mask and score changes", "on packed sequences"
 _PAGED = "through a block table"
 _FP8_KINDS = {dtype: f"{_PAGED} on a {str(dtype).removeprefix('torch.')} cache" for dtype in FP8_DTYPES}
 _KINDS = *_DENSE_KINDS, _PAGED, *_FP8_KINDS.values()
@@ -34,8 +32,8 @@ _OUT_OF_MEMORY = re.compile(
     r"out[ _]?of[ _]?memory|alloc(ation)?_failed|can't allocate memory|bad_alloc", re.IGNORECASE
 )
 
-# Gives results by name, from inputs that it first passes through its argument.
-_Run = Callable[[Callable[[Tensor], Tensor]], dict[str, Tensor]]
+# Gives a backend's results by name, from inputs that it first passes through its second argument.
+_Run = Callable[[Backend, Callable[[Tensor], Tensor]], dict[str, Tensor]]
 
 # By backend, device and kind: why it failed, or None if it passed.
 _verdicts: dict[tuple[str, torch.device, str], str | None] = {}
@@ -43,11 +41,10 @@ _verdicts: dict[tuple[str, torch.device, str], str | None] = {}
 
 def kind_of(problem: Problem) -> str:
     if problem.cache_dtype is not None:
-        return PLAIN if problem.writes_cache else _FP8_KINDS.get(problem.cache_dtype, _PAGED)
-    if problem.varlen:
-        return PACKED
-    changes = problem.dropout or problem.softcap or problem.alibi or problem.sinks
-    return FEATURES if changes or problem.mask_dtype is not None else PLAIN
+        return _PLAIN if Feature.CACHE_WRITES in problem.features else _FP8_KINDS.get(problem.cache_dtype, _PAGED)
+    if Feature.PACKED in problem.features:
+        return _PACKED
+    return _PLAIN if problem.features <= PLAIN else _FEATURES
 
 
 def _key(name: str, device: torch.device, kind: str) -> tuple[str, torch.device, str]:
@@ -56,8 +53,8 @@ def _key(name: str, device: torch.device, kind: str) -> tuple[str, torch.device,
     return name, device, kind
 
 
-def is_due(name: str, device: torch.device, kind: str = PLAIN) -> bool:
-    return name != "math" and _native.architecture(device) not in _PROVEN and _key(name, device, kind) not in _verdicts
+def is_due(name: str, device: torch.device, kind: str = _PLAIN) -> bool:
+    return name != "math" and _device.architecture(device) not in _PROVEN and _key(name, device, kind) not in _verdicts
 
 
 def failed(name: str, device: torch.device) -> list[str]:
@@ -65,35 +62,49 @@ def failed(name: str, device: torch.device) -> list[str]:
     return [f"turned off on {device} because it failed its self-test: {fault}" for fault in faults if fault is not None]
 
 
+def out_of_use(name: str, device: torch.device) -> list[str]:
+    """Why a backend is turned off: by the user, or by its verdict."""
+    return _registry.turned_off(name) + failed(name, device)
+
+
+def passes(backend: Backend, problem: Problem) -> bool:
+    """For a problem that the backend accepts. Runs the test if it is due, and warns of a failure."""
+    name, device = backend.name, problem.device
+    if is_due(name, device, kind_of(problem)):
+        run_once(backend, problem)
+        for reason in failed(name, device):
+            _registry.forget_choices()
+            warn_caller(f"attnmux's {name} backend is {reason}")
+    return not failed(name, device)
+
+
 def _of_kind(backend: Backend, plain: Problem, kind: str) -> Problem:
-    if kind not in (FEATURES, PACKED):
+    """With as many of that kind's features as the backend has."""
+    if kind not in (_FEATURES, _PACKED):
         return plain
-    mask_dtype = plain.dtype if kind == FEATURES else None
-    varied = plain._replace(
-        mask_dtype=mask_dtype, dropout=True, softcap=True, alibi=True, sinks=True, varlen=kind == PACKED
-    )
-    return _slim.without_disabled(varied, backend.built) if isinstance(backend, _native.NativeBackend) else varied
+    wanted = SCORE_CHANGES | {Feature.DROPOUT, Feature.PACKED if kind == _PACKED else Feature.FLOAT_MASK}
+    return plain.needing(*wanted & backend.kernels(plain).supports)
 
 
 def run_once(backend: Backend, problem: Problem) -> None:
     """Tests the kernels for the dtype and head dims of a problem that the backend accepts, and keeps the verdict."""
     plain, kind = Problem(problem.device, problem.dtype, problem.head_dim, problem.value_dim), kind_of(problem)
-    if problem.writes_cache:  # which takes dtypes and widths that no attention kernel does
-        built = backend.built if isinstance(backend, _native.NativeBackend) else {}
-        plain = Problem(problem.device, torch.bfloat16, *built.get("head_dims", [(64, 64)])[0])
-    small = _of_kind(backend, plain, kind)
-    with _driver.outside_capture(problem.device):
-        fault = _find_fault(backend, plain if backend.refusals(small) else small) or _find_decode_fault(backend, plain)
-        if kind not in _DENSE_KINDS:
-            fault = fault or _find_paged_fault(backend, plain._replace(cache_dtype=problem.cache_dtype))
+    dense = plain
+    if problem.cache_dtype is not None and backend.refusals(plain):  # caches have dtypes and widths of their own
+        built = getattr(backend, "built", {})
+        dense = Problem(problem.device, torch.bfloat16, *built.get("head_dims", [(64, 64)])[0])
+    small = _of_kind(backend, dense, kind)
+    with _device.outside_capture(problem.device):
+        fault = _find_fault(backend, dense if backend.refusals(small) else small) or _find_decode_fault(backend, dense)
+        if kind not in _DENSE_KINDS and problem.cache_dtype is not None:
+            fault = fault or _find_paged_faults(backend, plain, problem.cache_dtype)
     _verdicts[_key(backend.name, problem.device, kind)] = fault
 
 
 def _find_decode_fault(backend: Backend, plain: Problem) -> str | None:
-    kernels = native_kernels(backend)
-    if kernels is None or not kernels.is_built or kernels.refusals(plain):
-        return None
-    return _find_fault(kernels, plain._replace(decoding=True))
+    decoding = plain._replace(decoding=True)
+    has_own_kernels = backend.kernels(decoding) is not backend.kernels(plain)
+    return _find_fault(backend, decoding) if has_own_kernels and not backend.refusals(decoding) else None
 
 
 def find_faults(backend: Backend, device: torch.device) -> list[str]:
@@ -102,11 +113,11 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
     problems = [Problem(device, dtype, dim, dim) for dtype, dim in itertools.product(dtypes, head_dims)]
 
     def first_fault(plain: Problem) -> str | None:
-        dense = [_of_kind(backend, plain, kind) for kind in _DENSE_KINDS]
+        dense = dict.fromkeys(_of_kind(backend, plain, kind) for kind in _DENSE_KINDS)
         faults = itertools.chain(
             (_find_fault(backend, each) for each in dense if not backend.refusals(each)),
             [_find_decode_fault(backend, plain)],
-            (_find_paged_fault(backend, plain._replace(cache_dtype=each)) for each in (plain.dtype, *FP8_DTYPES)),
+            (_find_paged_faults(backend, plain, each) for each in (plain.dtype, *FP8_DTYPES)),
         )
         return next(filter(None, faults), None)
 
@@ -114,36 +125,42 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
 
 
 def _extras(problem: Problem, device: torch.device) -> Extras:
-    if kind_of(problem) == PLAIN:
-        return NO_EXTRAS
     index = torch.arange(_TOKENS, device="cpu")
     # Every third key is hidden, and the rest get a bias that is exact in any dtype.
     bias = ((index[:, None] + 2 * index) % 5 / 4).masked_fill(index % 3 == 1, -torch.inf)[None, None].to(problem.dtype)
     offsets = torch.tensor([0, 30, 30, _TOKENS - 2], dtype=torch.int32, device="cpu")
     per_head = torch.tensor([0.125, 0.5], dtype=torch.float32, device="cpu")
     rng_state = torch.tensor([2**40 + 1, 2**33 + 7], device="cpu")
-    tensors = bias, per_head[None], per_head, rng_state, offsets, offsets
-    used = problem.mask_dtype is not None, problem.alibi, problem.sinks, problem.dropout, problem.varlen, problem.varlen
-    return Extras(*[each.to(device) if is_used else None for each, is_used in zip(tensors, used, strict=True)])
+    by_feature = {
+        Feature.FLOAT_MASK: {"attn_mask": bias},
+        Feature.ALIBI: {"alibi_slopes": per_head[None]},
+        Feature.SINKS: {"sinks": per_head},
+        Feature.DROPOUT: {"rng_state": rng_state},
+        Feature.PACKED: {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets},
+    }
+    used: dict[str, Any] = {
+        name: tensor.to(device) for feature in problem.features for name, tensor in by_feature.get(feature, {}).items()
+    }
+    return Extras(**used)
 
 
-def _results(
-    backend: Kernels, call: Call, tensors: list[Tensor], problem: Problem, with_gradients: bool
-) -> dict[str, Tensor]:
+def _results(backend: Backend, call: Call, tensors: list[Tensor], problem: Problem) -> dict[str, Tensor]:
+    kernels = backend.kernels(problem)
     query, key, value, grad_out = tensors
     extras = _extras(problem, query.device)
-    out, stats = backend.forward(call, query, key, value, extras, None, True)
+    out, stats = kernels.forward(call, query, key, value, extras, None, True)
     assert stats is not None
     results = {"the output": out, "the LSE": stats.sum(-1).nan_to_num(torch.nan, torch.inf, 0.0)}
-    if with_gradients:
-        grads = backend.backward(call, Saved(query, key, value, out, stats, extras), grad_out, None, False, False)
+    if Feature.GRADIENTS in problem.features:
+        grads = kernels.backward(call, Saved(query, key, value, out, stats, extras), grad_out, None, False, False)
         results |= {"dQ": grads.query, "dK": grads.key, "dV": grads.value}
     return {name: result.cpu().double() for name, result in results.items()}
 
 
-def _find_fault(backend: Backend | NativeCache, problem: Problem) -> str | None:
-    causal = not (problem.decoding or backend.refusals(problem._replace(causal=True)))
-    with_gradients = not (problem.decoding or backend.refusals(problem._replace(causal=causal, needs_grad=True)))
+def _find_fault(backend: Backend, problem: Problem) -> str | None:
+    for feature in () if problem.decoding else (Feature.CAUSAL, Feature.GRADIENTS):
+        if not backend.refusals(problem.needing(feature)):
+            problem = problem.needing(feature)
     queries, keys = _DECODING_LENGTHS if problem.decoding else (_TOKENS, _TOKENS)
     head_dim, value_dim = problem.head_dim, problem.value_dim
     generator = torch.Generator("cpu").manual_seed(0)
@@ -157,29 +174,33 @@ def _find_fault(backend: Backend | NativeCache, problem: Problem) -> str | None:
         )
     ]
     call = Call(
-        scale=head_dim**-0.5,
-        left=OPEN,
-        right=0 if causal else OPEN,
-        bottom_right=False,
-        dropout_p=0.25 if problem.dropout else 0.0,
-        softcap=8.0 if problem.softcap else None,
+        head_dim**-0.5,
+        value_dim,
+        right=0 if Feature.CAUSAL in problem.features else OPEN,
+        dropout_p=0.25 if Feature.DROPOUT in problem.features else 0.0,
+        softcap=8.0 if Feature.SOFTCAP in problem.features else None,
         return_lse=True,
-        deterministic=False,
-        value_dim=value_dim,
+    )
+    return _compare(
+        backend, problem, lambda backend, convert: _results(backend, call, [*map(convert, tensors)], problem)
     )
 
-    def on(kernels: Kernels, convert: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        return _results(kernels, call, [*map(convert, tensors)], problem, with_gradients)
 
-    return _compare(problem, functools.partial(on, Math()), functools.partial(on, backend))
+def _find_paged_faults(backend: Backend, plain: Problem, cache_dtype: torch.dtype) -> str | None:
+    """The first of the prefill kernel, or else of the decode kernel."""
+    prefill = plain.on_cache(cache_dtype).needing(Feature.CAUSAL, Feature.BOTTOM_RIGHT)
+    if cache_dtype in FP8_DTYPES:
+        prefill = prefill.needing(Feature.SCALED_CACHE)
+    decoding = prefill._replace(decoding=True)
+    problems = [prefill] if backend.kernels(decoding) is backend.kernels(prefill) else [prefill, decoding]
+    faults = (_find_paged_fault(backend, each, cache_dtype) for each in problems if not backend.refusals(each))
+    return next(filter(None, faults), None)
 
 
-def _find_paged_fault(backend: Backend, problem: Problem) -> str | None:
+def _find_paged_fault(backend: Backend, problem: Problem, cache_dtype: torch.dtype) -> str | None:
     """Two sequences in shuffled pages, with NaN in the slots that they do not use, and a scale for each of K and V."""
-    native, cache_dtype = native_kernels(backend), problem.cache_dtype
-    if native is None or cache_dtype is None or not native.is_built or native.refusals(problem):
-        return None
-    queries, keys = _DECODING_LENGTHS
+    k_factor, v_factor = (0.75, 1.5) if Feature.SCALED_CACHE in problem.features else (1.0, 1.0)
+    queries, keys = _DECODING_LENGTHS if problem.decoding else (_SHORT_LENGTH, _DECODING_LENGTHS[1])
     generator = torch.Generator("cpu").manual_seed(0)
     query, key, value = (
         torch.randn(*shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -195,32 +216,31 @@ def _find_paged_fault(backend: Backend, problem: Problem) -> str | None:
     slots = torch.arange(table.shape[1] * _PAGE_SIZE, device="cpu")
     is_unused[table.flatten()] = (slots >= lengths[:, None]).view(-1, _PAGE_SIZE, 1, 1)
     key, value = (each.masked_fill(is_unused, torch.nan).to(cache_dtype) for each in (key, value))
-    factors = (0.75, 1.5) if cache_dtype in FP8_DTYPES else (1.0, 1.0)
-    call = PagedCall(problem.head_dim**-0.5, OPEN, 0, bottom_right=True, softcap=None, num_splits=0)
+    call = Call(
+        problem.head_dim**-0.5, problem.value_dim, right=0, bottom_right=True, k_factor=k_factor, v_factor=v_factor
+    )
 
-    def on(kernels: CacheKernels, convert: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        tokens = convert(query.to(problem.dtype))
-        device = tokens.device
-        cache = Cache(convert(key), convert(value), table.to(device), lengths.to(device), None, None, *factors)
-        out = tokens.new_empty(*tokens.shape[:3], problem.value_dim)
-        lse = tokens.new_empty(2, _HEADS, queries, dtype=stats_dtype(tokens.dtype))
-        kernels.attend(call, tokens, cache, PagedExtras(), out, lse)
+    def run(backend: Backend, convert: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        tensors = convert(query.to(problem.dtype)), convert(key), convert(value)
+        extras = Extras(seq_lens=lengths.to(tensors[0].device), block_table=table.to(tensors[0].device))
+        out, lse = backend.kernels(problem).forward(call, *tensors, extras, None, True)
+        assert lse is not None
         return {"the output": out.cpu().double(), "the LSE": lse.cpu().double()}
 
-    return _compare(problem, functools.partial(on, MathCache()), functools.partial(on, native))
+    return _compare(backend, problem, run)
 
 
-def _compare(problem: Problem, reference: _Run, tested: _Run) -> str | None:
+def _compare(backend: Backend, problem: Problem, run: _Run) -> str | None:
     case = f"{str(problem.dtype).removeprefix('torch.')} with head dim {problem.head_dim}"
-    if (kind := kind_of(problem)) != PLAIN:
+    if (kind := kind_of(problem)) != _PLAIN:
         case += f", {kind}"
     if problem.decoding:
         case += ", decoding"
     with torch.no_grad(), torch._C._DisableAutocast():
         # On the CPU, so that the verdict does not rest on the device that is in doubt.
-        expected = reference(Tensor.double)
+        expected = run(Math(), Tensor.double)
         try:
-            actual = tested(lambda tensor: tensor.to(problem.device))
+            actual = run(backend, lambda tensor: tensor.to(problem.device))
         except torch.OutOfMemoryError:
             raise  # says nothing about the kernels
         except RuntimeError as error:

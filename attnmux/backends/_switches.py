@@ -1,7 +1,7 @@
 """The switches of `torch.backends.cuda`, each over the backends of ours that do that kernel's job."""
 
+from attnmux._checks import check_flag
 from attnmux.backends import _registry
-from attnmux.problem import check_flag
 
 _FAMILIES = {
     "flash": ("hopper", "cuda", "aotriton", "ck"),

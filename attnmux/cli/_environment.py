@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import attnmux
-from attnmux.backends import _driver
-from attnmux.backends._cudnn import version_name
+from attnmux.backends import _device
+from attnmux.backends._torch.cudnn import version_name
 
 
 def describe_environment() -> dict[str, Any]:
@@ -19,7 +19,7 @@ def describe_environment() -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
-        "driver_cuda": "{}.{}".format(*driver) if (driver := _driver.cuda_version()) else None,
+        "driver_cuda": "{}.{}".format(*driver) if (driver := _device.cuda_version()) else None,
         "hip": torch.version.hip,
         "cudnn": _cudnn_version(),
         "platform": platform.platform(),

@@ -14,7 +14,7 @@ import attnmux
 from attnmux.backends import _order, _registry
 from attnmux.cli._common import UsageError
 from attnmux.compat import flash_attn
-from attnmux.dispatch import record, select
+from attnmux.dispatch.planning import record, select
 from attnmux.integrations._activation import left_to_torch
 from attnmux.problem import Problem
 
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _passed_over(backend: str, problem: Problem) -> list[str]:
     """Why the backends that are preferred to this one did not serve."""
     order = _order.on_device(problem.device)
-    refusals = select.survey(problem, None)[1]
+    refusals = select.eligible_backends(problem._replace(allowed=None))[1]
     earlier = order[: order.index(backend)]
     usable = [name for name in earlier if not _registry.BACKENDS[name].unavailable(problem.device)]
     # On a GPU that runs none of our kernels, why not is the main news.
@@ -45,17 +45,19 @@ class _Tally:
     def __init__(self) -> None:
         self._reasons: dict[tuple[str, Problem], tuple[str, ...]] = {}
         self._fallbacks: Counter[tuple[str, tuple[str, ...]]] = Counter()
+        self._total = 0
         self._lock = threading.Lock()
 
     def __call__(self, backend: str, problem: Problem) -> None:
         if (backend, problem) not in self._reasons:
             self._reasons[backend, problem] = () if problem.empty else tuple(_passed_over(backend, problem))
-        if reasons := self._reasons[backend, problem]:
-            with self._lock:
+        with self._lock:
+            self._total += 1
+            if reasons := self._reasons[backend, problem]:
                 self._fallbacks[backend, reasons] += 1
 
     def report(self, calls: Counter[str]) -> str:
-        lines = [f"attnmux served {_calls(calls.total())}"]
+        lines = [f"attnmux served {_calls(self._total)}"]
         lines += [f"{count:9}  {name}" for name, count in calls.most_common()]
         for (backend, reasons), count in self._fallbacks.most_common():
             lines += [f"{_calls(count)} fell back to {backend}:", *(f"  {reason}" for reason in reasons)]

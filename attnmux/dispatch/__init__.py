@@ -1,6 +1,4 @@
-"""From arguments to a kernel: the public functions, the choice of backend, autograd and the registered ops.
+"""From arguments to a kernel. Each part imports only those after it: api, route, ops, planning, inputs.
 
 Private: the public names are those of `attnmux` itself.
 """
-
-__all__: list[str] = []

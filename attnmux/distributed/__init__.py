@@ -1,6 +1,6 @@
 """Attention over a sequence that is sharded among the ranks of a torch.distributed group."""
 
-from attnmux.dispatch import context_parallel as _hook
+from attnmux.dispatch.inputs import context_parallel as _hook
 from attnmux.distributed import _context_parallel
 from attnmux.distributed._layouts import gather_sequence, shard_sequence
 from attnmux.distributed._ring import ring_attention

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from attnmux.backends._index_errors import mailboxes, raise_pending
-from attnmux.dispatch import arguments
-from attnmux.dispatch.autograd import wants_gradient
-from attnmux.dispatch.sharded import is_dtensor
+from attnmux.backends._index_errors import raise_pending
+from attnmux.dispatch.inputs import arguments
+from attnmux.dispatch.inputs.interception import wants_gradient
+from attnmux.dispatch.ops.sharded import is_dtensor
 from attnmux.distributed._layouts import check_layout
 from attnmux.problem import Extras, Options
 
@@ -20,12 +20,13 @@ class Shards(NamedTuple):
     options: Options
 
 
-def parse(function: str, layout: str, *dense_arguments: Any) -> tuple[Shards, dict[str, Any]]:
-    """Checks one rank's arguments, given as to `arguments.parse`, and lists what all ranks must agree on."""
+def parse(
+    function: str, layout: str, query: Any, key: Any, value: Any, extras: Extras, scalars: arguments.Scalars
+) -> tuple[Shards, dict[str, Any]]:
+    """Checks one rank's arguments, and lists what all ranks must agree on."""
     check_layout(layout)
-    query, key, value, extras, options, _ = arguments.parse(*dense_arguments)
-    if mailboxes:
-        raise_pending(query.device)
+    query, key, value, extras, options, _ = arguments.parse(query, key, value, extras, scalars)
+    raise_pending(query.device)
     wants_gradient(query, key, value, extras)
     if any(map(is_dtensor, (query, key, value, *extras))):
         raise TypeError(f"{function} takes each rank's own tensors, got a DTensor; pass its to_local()")

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from attnmux.backends import _native
-from attnmux.dispatch import arguments, context_parallel, jagged
-from attnmux.dispatch.autograd import is_transformed, wants_gradient
-from attnmux.dispatch.sharded import is_dtensor
+from attnmux.backends import _device
+from attnmux.dispatch.inputs import context_parallel, jagged
+from attnmux.dispatch.inputs.arguments import Scalars
+from attnmux.dispatch.inputs.interception import is_transformed, wants_gradient
+from attnmux.dispatch.inputs.shapes import check_out
+from attnmux.dispatch.ops.sharded import is_dtensor
 from attnmux.distributed import _call, _ring, _ulysses
 from attnmux.distributed._group import agree, find_group, uncompiled
-from attnmux.problem import OPEN
+from attnmux.problem import OPEN, Extras
 
 _NAME = "attention inside context_parallel"
 
@@ -23,7 +25,7 @@ def _must_compare(context: context_parallel.Context, device: torch.device) -> bo
     """Comparing the ranks' calls waits for a GPU. There only the first is compared, which finds unequal shares."""
     global _compared_wrapper
     is_first, _compared_wrapper = context.wrapper is not _compared_wrapper, context.wrapper
-    return device.type == "cpu" or (is_first and not _native.is_capturing(device))
+    return device.type == "cpu" or (is_first and not _device.is_capturing(device))
 
 
 def _local(tensor: Any, mesh: Any) -> Any:
@@ -55,7 +57,7 @@ def _break_graph(context: context_parallel.Context) -> NoReturn:
 
 
 @uncompiled
-def attend(query: Any, key: Any, value: Any, attn_mask: Any, *options: Any, out: Tensor | None) -> Any:
+def attend(query: Any, key: Any, value: Any, extras: Extras, scalars: Scalars, out: Tensor | None) -> Any:
     if jagged.is_jagged(query):
         context_parallel.refuse("a call on jagged tensors")
     context = context_parallel.current()
@@ -64,12 +66,12 @@ def attend(query: Any, key: Any, value: Any, attn_mask: Any, *options: Any, out:
     group = find_group(context.mesh)
 
     def parse() -> tuple[_call.Shards, dict[str, Any]]:
-        if attn_mask is not None:
+        if extras.attn_mask is not None:
             raise NotImplementedError(
                 f"{_NAME} takes no attn_mask, since each rank has only a part of it; use is_causal or window"
             )
-        tensors = [_local(tensor, context.mesh) for tensor in (query, key, value)]
-        shards, shared = _call.parse(_NAME, context.layout, *tensors, None, *options)
+        local_query, local_key, local_value = (_local(tensor, context.mesh) for tensor in (query, key, value))
+        shards, shared = _call.parse(_NAME, context.layout, local_query, local_key, local_value, extras, scalars)
         if is_transformed(*shards[:3], *shards.extras):
             raise NotImplementedError(f"{_NAME} supports neither torch.func transforms nor forward-mode AD")
         if _needs_whole_rows(shards) and shards.query.shape[1] % group.size:
@@ -79,7 +81,7 @@ def attend(query: Any, key: Any, value: Any, attn_mask: Any, *options: Any, out:
             )
         if out is not None:
             shape = (*shards.query.shape[:3], shards.value.shape[3])
-            arguments.check_out(out, shards.query, shape, wants_gradient(*shards[:4]))
+            check_out(out, shards.query, shape, wants_gradient(*shards[:4]))
         return shards, shared
 
     shards = agree(group, _must_compare(context, getattr(query, "device", torch.device("cpu"))), parse)

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from attnmux.backends._interface import Saved
-from attnmux.dispatch import context_parallel, ops
-from attnmux.dispatch.merge import merge_attn_states
-from attnmux.dispatch.sharded import draw_shard_state
+from attnmux.dispatch.api.merge import merge_attn_states
+from attnmux.dispatch.inputs import context_parallel
+from attnmux.dispatch.inputs.arguments import Scalars
+from attnmux.dispatch.ops import attention
+from attnmux.dispatch.ops.sharded import draw_shard_state
 from attnmux.distributed import _call
 from attnmux.distributed._group import Group, agree, find_group, uncompiled
 from attnmux.distributed._layouts import Relayout, piece_length
@@ -75,9 +77,9 @@ class _Ring(torch.autograd.Function):
             rows = _ALL, _ALL, block.queries
             inputs = query[rows], held[0], held[1], extras, block_options
             if trains:
-                *_, part, stats, extras = ops.call_forward_for_backward(*inputs)
+                *_, part, stats, extras = attention.call_forward_for_backward(*inputs)
             else:
-                part, stats = ops.call_forward(*inputs, False)
+                part, stats = attention.call_forward(*inputs, False)
             rng_states.append(extras.rng_state)
             if step == 0:  # a copy, since a checkpoint may have saved the part
                 out, lse = part.to(wide, copy=True), stats.sum(-1)
@@ -106,7 +108,7 @@ class _Ring(torch.autograd.Function):
             extras = Extras(rng_state=rng_states[step])
             saved = Saved(query[rows], held[0], held[1], out[rows], stats[rows].contiguous(), extras)
             row_grad_lse = None if grad_lse is None else grad_lse[rows]
-            grads = ops.call_backward(saved, options, grad_out[rows], row_grad_lse, False, False)
+            grads = attention.call_backward(saved, options, grad_out[rows], row_grad_lse, False, False)
             grad_query[rows].add_(grads.query)
             sums = sums if transfer is None else transfer.wait()
             for total, grad in zip(sums, (grads.key, grads.value), strict=True):
@@ -163,9 +165,11 @@ def ring_attention(
         This rank's share of the output; with `return_lse`, (output, lse).
     """
     ranks = find_group(group)
-    dense = (query, key, value, None, dropout_p, is_causal, scale, enable_gqa, "top_left", None, softcap, None, None)
+    scalars = Scalars(
+        None, dropout_p, is_causal, scale, enable_gqa, "top_left", softcap, return_lse, deterministic, backend
+    )
     shards = agree(
-        ranks, check_ranks, lambda: _call.parse("ring_attention", layout, *dense, return_lse, deterministic, backend)
+        ranks, check_ranks, lambda: _call.parse("ring_attention", layout, query, key, value, Extras(), scalars)
     )
     results = attend(shards, ranks, layout)
     return results if shards.options.return_lse else results[0]

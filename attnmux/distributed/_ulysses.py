@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attnmux.dispatch import context_parallel, ops
-from attnmux.dispatch.sharded import draw_shard_state
+from attnmux.dispatch.inputs import context_parallel
+from attnmux.dispatch.inputs.arguments import Scalars
+from attnmux.dispatch.ops import attention
+from attnmux.dispatch.ops.sharded import draw_shard_state
 from attnmux.distributed import _call
 from attnmux.distributed._group import Group, agree, find_group, uncompiled
 from attnmux.distributed._layouts import to_natural_order, to_stacked_order
@@ -61,7 +63,7 @@ def attend(shards: _call.Shards, group: Group, layout: str) -> tuple[Tensor, ...
     slopes, sinks = _own_heads(shards.extras.alibi_slopes, group), _own_heads(shards.extras.sinks, group)
     extras = Extras(None, slopes, sinks, draw_shard_state(shards.options, query.device, group.rank))
     with context_parallel.suspended():
-        out, stats = ops.call_forward(query, key, value, extras, shards.options, False)
+        out, stats = attention.call_forward(query, key, value, extras, shards.options, False)
     out = _gather_heads(out, group, layout)
     if not shards.options.return_lse:
         return (out,)
@@ -97,10 +99,11 @@ def ulysses_attention(
     ranks = find_group(group)
 
     def parse() -> tuple[_call.Shards, dict[str, Any]]:
-        parsed = _call.parse(
-            "ulysses_attention", layout, query, key, value, None, dropout_p, is_causal, scale, enable_gqa,
-            "top_left", window, softcap, alibi_slopes, sinks, return_lse, deterministic, backend,
-        )  # fmt: skip
+        scalars = Scalars(
+            window, dropout_p, is_causal, scale, enable_gqa, "top_left", softcap, return_lse, deterministic, backend
+        )
+        extras = Extras(alibi_slopes=alibi_slopes, sinks=sinks)
+        parsed = _call.parse("ulysses_attention", layout, query, key, value, extras, scalars)
         if query.shape[1] % ranks.size:
             raise ValueError(
                 f"the number of ranks, {ranks.size}, must divide the heads of query, {query.shape[1]}; "

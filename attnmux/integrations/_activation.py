@@ -21,10 +21,10 @@ from torch._C import (
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.nn import attention as torch_attention
 
-from attnmux.dispatch import context_parallel
-from attnmux.dispatch.arguments import PLAIN_OR_NONE
-from attnmux.dispatch.sdpa import scaled_dot_product_attention
-from attnmux.dispatch.sharded import is_dtensor, sharding_refusal
+from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
+from attnmux.dispatch.inputs import context_parallel
+from attnmux.dispatch.inputs.interception import PLAIN_OR_NONE
+from attnmux.dispatch.ops.sharded import is_dtensor, sharding_refusal
 
 NAME = "attnmux"
 
@@ -190,6 +190,12 @@ def activate() -> Activation:
     """Makes attnmux serve torch's own `scaled_dot_product_attention`, in every thread. Also a context manager.
 
     Compiled models compile again after each switch. Do not switch while another thread runs attention.
+
+    Example:
+        >>> with attnmux.activate(), attnmux.record() as calls:
+        ...     out = torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 2, 8, 16, 64))
+        >>> calls.total()
+        1
     """
     with _lock:
         activation = Activation(_undo is not None)

@@ -54,11 +54,21 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  __device__ __forceinline__ void arrive(int count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count) : "memory");
+  }
+
   // One arrival for a whole converged warp.
   __device__ __forceinline__ void arrive_as_warp() {
     asm volatile(
         "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address())
         : "memory");
+  }
+
+  // One arrival, once all of this thread's cp.async copies so far have landed. As in CUTLASS's cp.async
+  // pipelines, wgmma then reads them with no fence.
+  __device__ __forceinline__ void arrive_when_copied() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   __device__ __forceinline__ void arrive_expecting(int bytes) {

@@ -4,7 +4,7 @@
 #include "arch/families.h"
 #include "arch/matrix.cuh"
 #include "arch/memory.cuh"
-#include "portable/decode_shape.h"
+#include "portable/decode/shape.h"
 
 namespace attnmux::arch {
 

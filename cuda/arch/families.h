@@ -34,6 +34,7 @@ constexpr bool is_targeted([[maybe_unused]] Family family) {
 
 constexpr portable::ForwardShape forward_shape(Family family, int head_dim) {
   // warps, warp_queries, keys, holds_queries, blocks
+  if (head_dim > 256) return {4, 16, 16, false, 1};
   if (head_dim <= 64 && family == Family::Shared227K) return {4, 32, 48, false, 3};
   if (head_dim <= 64) return {4, 32, 64, false, 2};
   if (head_dim <= 128 && family == Family::Shared99K) return {8, 16, 64, false, 1};

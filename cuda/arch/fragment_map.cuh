@@ -59,7 +59,7 @@ struct KeysAsRows {
   static __device__ constexpr int key_offset(int i) { return Layout::row_offset(Layout::row_slot(i)); }
 };
 
-// Rounds an accumulator to 16 bits. Four consecutive results are the left operand of one 16-deep product, and each is
+// Rounds an accumulator to 16 bits. Four consecutive results are the left operand of one 16-deep MMA, and each is
 // one 8x8 matrix to stmatrix.
 template <typename Element, int kValues>
 __device__ __forceinline__ void to_operand(const float (&values)[kValues], uint32_t (&operand)[kValues / 2]) {

@@ -15,9 +15,9 @@ __device__ unsigned counter_pool[kPooledCounters];
 
 // Names a line of kernels that never overlap: those of a stream, or those captured from it into one graph. A graph
 // may replay on any stream, beside other work, but never beside itself.
-using Line = std::pair<unsigned long long, cudaStream_t>;
+using Timeline = std::pair<unsigned long long, cudaStream_t>;
 
-Line line_of(cudaStream_t stream) {
+Timeline timeline_of(cudaStream_t stream) {
   cudaStreamCaptureStatus capture;
   unsigned long long id;
   check(cudaStreamGetCaptureInfo(stream, &capture, &id), "asking whether the stream is being captured");
@@ -34,21 +34,21 @@ unsigned* lasting_counters(size_t count, const Launch& launch) {
     size_t count;
   };
   struct Pool {
-    std::map<Line, Lease> leases;
+    std::map<Timeline, Lease> leases;
     size_t leased;
   };
   static std::mutex mutex;
   static Pool pools[kMostDevices];
-  const Line line = line_of(static_cast<cudaStream_t>(launch.stream));
+  const Timeline timeline = timeline_of(static_cast<cudaStream_t>(launch.stream));
   const std::lock_guard lock(mutex);
   Pool& pool = pools[launch.device];
-  if (const auto found = pool.leases.find(line); found != pool.leases.end() && found->second.count >= count)
+  if (const auto found = pool.leases.find(timeline); found != pool.leases.end() && found->second.count >= count)
     return found->second.first;
   count = std::bit_ceil(std::max(count, kFewestCounters));
   if (count > kPooledCounters - pool.leased) return nullptr;
   void* first;
   check(cudaGetSymbolAddress(&first, counter_pool), "finding the counters");
-  const Lease lease = pool.leases[line] = {static_cast<unsigned*>(first) + pool.leased, count};
+  const Lease lease = pool.leases[timeline] = {static_cast<unsigned*>(first) + pool.leased, count};
   pool.leased += count;
   return lease.first;
 }

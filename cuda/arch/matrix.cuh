@@ -1,7 +1,7 @@
 // The matrix unit of sm80 and later, as cuda/portable sees it. hip/arch has a header of the same name for AMD.
 //
-// A product is sums[own][inner] += left[own][depth] * right[inner][depth], in tiles of 16 by 16. A lane has few own
-// indices and several inner ones, laid out so that a rounded tile of sums is the left operand of a product over its
+// An MMA is sums[own][inner] += left[own][depth] * right[inner][depth], in tiles of 16 by 16. A lane has few own
+// indices and several inner ones, laid out so that a rounded tile of sums is the left operand of an MMA over its
 // inner axis. `corner` points into a matrix in shared memory whose rows are kPitch elements apart.
 #pragma once
 
@@ -136,9 +136,9 @@ __device__ __forceinline__ void multiply_tile(float* sums, const Operand& left, 
 
 #undef ATTNMUX_MMA
 
-// Marks the end of a product, for a compiler that would otherwise put it off until its sums are needed.
+// Marks the end of an MMA, for a compiler that would otherwise put it off until its sums are needed.
 template <int kValues>
-__device__ __forceinline__ void end_product(float (&)[kValues]) {}
+__device__ __forceinline__ void end_mma(float (&)[kValues]) {}
 
 // Rounds a span's two tiles and writes them to global memory, where `rows` and `columns` exist from `corner` on.
 template <typename Element>

@@ -1,4 +1,4 @@
-// Asynchronous warpgroup products over 128-byte-swizzled shared memory (see hopper/shared_tile.cuh).
+// Asynchronous warpgroup MMAs over 128-byte-swizzled shared memory (see hopper/shared_tile.cuh).
 #pragma once
 
 #include "arch/intrinsics.cuh"
@@ -11,7 +11,7 @@ constexpr int kPanelRowBytes = 128;
 
 enum class SumOver { Columns, Rows };
 
-// A product's operand in a tile of kTileRows rows, and the tile axis that the product sums over.
+// An MMA's operand in a tile of kTileRows rows, and the tile axis that the MMA sums over.
 template <int kTileRows, SumOver kAxis>
 class SharedOperand {
   static constexpr uint32_t kPanelBytes = kTileRows * kPanelRowBytes;
@@ -35,7 +35,7 @@ class SharedOperand {
 
 // Starts sum (+)= a * b, kDepth deep, as one group. `a` is a SharedOperand or an array from `to_operand`.
 template <typename Element, int kDepth, int kValues, typename A, typename B>
-__device__ __forceinline__ void start_product(float (&sum)[kValues], A&& a, const B& b, bool accumulate) {
+__device__ __forceinline__ void start_mma(float (&sum)[kValues], A&& a, const B& b, bool accumulate) {
   using Left = std::remove_reference_t<A>;
   using Instruction = Wgmma<2 * kValues>;
   if constexpr (std::is_array_v<Left>) pin(a);
@@ -53,8 +53,8 @@ __device__ __forceinline__ void start_product(float (&sum)[kValues], A&& a, cons
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Once a product has ended, replaces its register operand with one that was made while it ran. ptxas 13 folds a plain
-// copy away, and then overwrites the running product's registers. So this reads the old value too, times a zero that
+// Once an MMA has ended, replaces its register operand with one that was made while it ran. ptxas 13 folds a plain
+// copy away, and then overwrites the running MMA's registers. So this reads the old value too, times a zero that
 // the compiler cannot see. The two forms go to different units, which halves their time.
 template <int kPairs>
 __device__ __forceinline__ void replace_operand(uint32_t (&operand)[kPairs], const uint32_t (&next)[kPairs]) {
@@ -66,9 +66,9 @@ __device__ __forceinline__ void replace_operand(uint32_t (&operand)[kPairs], con
   }
 }
 
-// Waits until at most the kStillRunning latest products are unfinished. Name the sums that this makes readable.
+// Waits until at most the kStillRunning latest MMAs are unfinished. Name the sums that this makes readable.
 template <int kStillRunning, typename... Sums>
-__device__ __forceinline__ void finish_products(Sums&... sums) {
+__device__ __forceinline__ void wait_for_mmas(Sums&... sums) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
   (pin(sums), ...);
 }

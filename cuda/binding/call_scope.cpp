@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <stdexcept>
+#include <vector>
 
 namespace attnmux::binding {
 namespace {
@@ -40,13 +41,18 @@ CallScope::CallScope(const Tensor& tensor, const OptionalTensor& workspace)
 }
 
 Tensor CallScope::as_tensor(const TensorView& view, const Tensor& like, int64_t width) const {
-  const int64_t sizes[] = {view.batch, view.heads, view.length, width};
-  const int64_t strides[] = {view.batch_stride, view.head_stride, view.row_stride, 1};
+  using Numbers = std::vector<int64_t>;
+  const bool is_packed = like.dim() == 3;
+  const Numbers sizes =
+      is_packed ? Numbers{view.length, view.heads, width} : Numbers{view.batch, view.heads, view.length, width};
+  const Numbers strides = is_packed ? Numbers{view.row_stride, view.head_stride, 1}
+                                    : Numbers{view.batch_stride, view.head_stride, view.row_stride, 1};
   const int64_t offset = reinterpret_cast<uintptr_t>(view.data) - workspace_.address;
   int32_t dtype;
   AtenTensorHandle handle;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
-  TORCH_ERROR_CODE_CHECK(aoti_torch__alloc_from_pool(buffer_->get(), offset, dtype, 4, sizes, strides, &handle));
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__alloc_from_pool(buffer_->get(), offset, dtype, sizes.size(), sizes.data(), strides.data(), &handle));
   return Tensor(handle);
 }
 

@@ -23,7 +23,7 @@ class CallScope {
   const Launch& launch() const { return launch_; }
   int64_t workspace_bytes() const { return workspace_.taken; }
 
-  // A view of scratch memory as a tensor, with the dtype of `like`. Not in a rehearsal.
+  // A view of scratch memory as a tensor, with the dtype and the axes of `like`. Not in a rehearsal.
   Tensor as_tensor(const TensorView& view, const Tensor& like, int64_t width) const;
 
  private:

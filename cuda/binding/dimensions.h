@@ -11,11 +11,15 @@ using Shape = std::initializer_list<int64_t>;
 
 constexpr int64_t kSizeLimit = int64_t(1) << 30;
 
-inline void expect(const char* name, const Tensor& tensor, Shape shape, ScalarType dtype, int device) {
-  const auto sizes = tensor.sizes();
+template <typename Sizes>
+void expect(const char* name, const Tensor& tensor, const Sizes& sizes, Shape shape, ScalarType dtype, int device) {
   STD_TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()) && tensor.scalar_type() == dtype &&
                       tensor.is_cuda() && tensor.get_device_index() == device,
                   "attnmux: the shape, dtype or device of ", name, " does not fit the other tensors");
+}
+
+inline void expect(const char* name, const Tensor& tensor, Shape shape, ScalarType dtype, int device) {
+  expect(name, tensor, tensor.sizes(), shape, dtype, device);
 }
 
 // The sizes that every tensor of a call must agree on.
@@ -25,9 +29,8 @@ struct Dimensions {
   int device;
 
   static Dimensions of(const Tensor& query, const Tensor& value) {
-    STD_TORCH_CHECK(query.dim() == 4 && value.dim() == 4 && query.numel() > 0 && value.numel() > 0,
-                    "attnmux: query and value must be 4-D and not empty");
-    const auto q = query.sizes(), v = value.sizes();
+    STD_TORCH_CHECK(query.numel() > 0 && value.numel() > 0, "attnmux: query and value must not be empty");
+    const Axes q = as_four_axes(query.sizes()), v = as_four_axes(value.sizes());
     const Dimensions self{q[0], q[1], v[1], q[2], v[2], q[3], v[3], query.scalar_type(), query.get_device_index()};
     STD_TORCH_CHECK(
         self.dtype == ScalarType::BFloat16 || self.dtype == ScalarType::Half || self.dtype == ScalarType::Float,
@@ -42,11 +45,11 @@ struct Dimensions {
   }
 
   void expect_queries(const char* name, const Tensor& tensor, int64_t width) const {
-    expect(name, tensor, {batch, heads, queries, width}, dtype, device);
+    expect(name, tensor, as_four_axes(tensor.sizes()), {batch, heads, queries, width}, dtype, device);
   }
 
   void expect_keys(const char* name, const Tensor& tensor, int64_t width) const {
-    expect(name, tensor, {batch, kv_heads, keys, width}, dtype, device);
+    expect(name, tensor, as_four_axes(tensor.sizes()), {batch, kv_heads, keys, width}, dtype, device);
   }
 
   void expect_forward(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& out) const {
@@ -57,7 +60,11 @@ struct Dimensions {
   }
 
   RowStats* row_stats(const Tensor& stats) const {
-    expect("stats", stats, {batch, heads, queries, 2}, ScalarType::Float, device);
+    if (batch == 1 && stats.dim() == 3) {
+      expect("stats", stats, {heads, queries, 2}, ScalarType::Float, device);
+    } else {
+      expect("stats", stats, {batch, heads, queries, 2}, ScalarType::Float, device);
+    }
     void* data = stats.data_ptr();
     STD_TORCH_CHECK(stats.is_contiguous() && reinterpret_cast<uintptr_t>(data) % alignof(RowStats) == 0,
                     "attnmux: stats must be contiguous and aligned");

@@ -8,7 +8,7 @@ namespace {
 constexpr int64_t kAlignedElements = 8;
 
 std::optional<TensorView> addressable_view(const Tensor& tensor) {
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  const Axes sizes = as_four_axes(tensor.sizes()), strides = as_four_axes(tensor.strides());
   // The stride of an axis of one is arbitrary, and never used.
   const auto stride = [&](int axis) { return sizes[axis] == 1 ? kAlignedElements : strides[axis]; };
   const auto data = static_cast<uint16_t*>(tensor.data_ptr());
@@ -19,7 +19,7 @@ std::optional<TensorView> addressable_view(const Tensor& tensor) {
 }
 
 TensorView new_stand_in(const Tensor& tensor, const Launch& launch) {
-  const auto sizes = tensor.sizes();
+  const Axes sizes = as_four_axes(tensor.sizes());
   const int64_t width = ceil_div(sizes[3], kAlignedElements) * kAlignedElements;
   const int64_t head_stride = sizes[2] * width, batch_stride = sizes[1] * head_stride;
   const auto data = static_cast<uint16_t*>(launch.allocate(sizes[0] * batch_stride * tensor.element_size()));
@@ -38,11 +38,11 @@ Operand Operand::input(const Tensor& tensor, const CallScope& scope) {
   const Operand operand(tensor, scope);
   if (!operand.needs_copy()) return operand;
   const TensorView& view = operand.view_;
-  if (view.width != tensor.size(3)) {
+  if (view.width != tensor.sizes().back()) {
     Tensor padded = scope.as_tensor(view, tensor, view.width);
     torch::stable::zero_(padded);
   }
-  Tensor target = scope.as_tensor(view, tensor, tensor.size(3));
+  Tensor target = scope.as_tensor(view, tensor, tensor.sizes().back());
   torch::stable::copy_(target, tensor);
   return operand;
 }
@@ -50,7 +50,7 @@ Operand Operand::input(const Tensor& tensor, const CallScope& scope) {
 void Operand::write_back() const {
   if (!needs_copy()) return;
   Tensor target = tensor_;
-  torch::stable::copy_(target, scope_.as_tensor(view_, tensor_, tensor_.size(3)));
+  torch::stable::copy_(target, scope_.as_tensor(view_, tensor_, tensor_.sizes().back()));
 }
 
 }  // namespace attnmux::binding

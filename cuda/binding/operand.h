@@ -1,11 +1,23 @@
 // Turns torch tensors into views that a kernel can address, copying only those that it cannot.
 #pragma once
 
+#include <array>
+
 #include "binding/call_scope.h"
 
 namespace attnmux::binding {
 
-// A 4-D tensor, or a contiguous stand-in for it whose rows are padded with zeros to a multiple of 8.
+using Axes = std::array<int64_t, 4>;
+
+// A tensor's sizes or strides as (batch, heads, length, width). A 3-D one holds packed tokens: (length, heads, width).
+template <typename Numbers>
+Axes as_four_axes(const Numbers& numbers) {
+  STD_TORCH_CHECK(numbers.size() == 3 || numbers.size() == 4, "attnmux: a tensor is neither 3-D nor 4-D");
+  if (numbers.size() == 3) return {1, numbers[1], numbers[0], numbers[2]};
+  return {numbers[0], numbers[1], numbers[2], numbers[3]};
+}
+
+// A tensor, or a contiguous stand-in for it whose rows are padded with zeros to a multiple of 8.
 class Operand {
  public:
   static Operand input(const Tensor& tensor, const CallScope& scope);

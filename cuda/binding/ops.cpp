@@ -1,10 +1,10 @@
 // The private attention ops of a native library, in the namespace ATTNMUX_OPS. They fill tensors that Python allocated.
-// Plain calls have ops of their own, because every argument costs host time.
+// Plain calls, packed or not, have ops of their own, because every argument costs host time.
 #include <torch/csrc/stable/ops.h>
 
 #include "binding/call_scope.h"
+#include "binding/features.h"
 #include "binding/registration.h"
-#include "binding/variations.h"
 
 namespace attnmux::binding {
 namespace {
@@ -35,12 +35,12 @@ struct ForwardCall {
   const OptionalTensor& workspace;
 };
 
-int64_t launch(const ForwardCall& call, const VariedArguments* varied) {
+int64_t launch(const ForwardCall& call, const FeatureArguments* features) {
   const Dimensions dims = Dimensions::of(call.query, call.value);
   dims.expect_forward(call.query, call.key, call.value, call.out);
   ForwardParams params{};
   params.stats = call.stats ? dims.row_stats(*call.stats) : nullptr;
-  if (varied != nullptr) params.variations = read_variations(dims, call.window, *varied);
+  if (features != nullptr) params.features = read_features(dims, call.window, *features);
 
   const CallScope scope(call.query, call.workspace);
   const Operand q = Operand::input(call.query, scope), k = Operand::input(call.key, scope),
@@ -50,7 +50,7 @@ int64_t launch(const ForwardCall& call, const VariedArguments* varied) {
   params.query = q.view(), params.key = k.view(), params.value = v.view(), params.out = o.view();
   params.band = Band::of(dims.queries, dims.keys, call.window);
   params.scale = call.scale;
-  if (varied == nullptr) pack_heads_as_queries(params);
+  if (features == nullptr) pack_heads_as_queries(params);
   run_forward(params, scope.launch());
   o.write_back();
   return scope.workspace_bytes();
@@ -61,14 +61,22 @@ int64_t forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTens
   return launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right), workspace}, nullptr);
 }
 
-int64_t varied_forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
-                       int64_t left, int64_t right, bool bottom_right, OptionalTensor mask, OptionalTensor slopes,
-                       OptionalTensor sinks, OptionalTensor rng_state, OptionalTensor query_offsets,
-                       OptionalTensor key_offsets, OptionalTensor mailbox, bool skips_outside, double dropout_p,
-                       double softcap, OptionalTensor workspace) {
-  const VariedArguments varied{mask,        slopes,  sinks,         rng_state, query_offsets,
-                               key_offsets, mailbox, skips_outside, dropout_p, softcap};
-  return launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right), workspace}, &varied);
+int64_t forward_with_features(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
+                              int64_t left, int64_t right, bool bottom_right, OptionalTensor mask,
+                              OptionalTensor slopes, OptionalTensor sinks, OptionalTensor rng_state,
+                              OptionalTensor query_offsets, OptionalTensor key_offsets, OptionalTensor mailbox,
+                              bool skips_outside, double dropout_p, double softcap, OptionalTensor workspace) {
+  const FeatureArguments features{mask,        slopes,  sinks,         rng_state, query_offsets,
+                                  key_offsets, mailbox, skips_outside, dropout_p, softcap};
+  return launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right), workspace}, &features);
+}
+
+int64_t forward_packed(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
+                       int64_t left, int64_t right, bool bottom_right, Tensor query_offsets, Tensor key_offsets,
+                       Tensor mailbox, OptionalTensor workspace) {
+  return forward_with_features(std::move(query), std::move(key), std::move(value), std::move(out), std::move(stats),
+                               scale, left, right, bottom_right, {}, {}, {}, {}, std::move(query_offsets),
+                               std::move(key_offsets), std::move(mailbox), false, 0, 0, std::move(workspace));
 }
 
 struct BackwardCall {
@@ -81,7 +89,7 @@ struct BackwardCall {
   const OptionalTensor& workspace;
 };
 
-int64_t launch(const BackwardCall& call, const VariedArguments* varied, const OptionalTensor& deltas,
+int64_t launch(const BackwardCall& call, const FeatureArguments* features, const OptionalTensor& deltas,
                const OptionalTensor& grad_mask) {
   expect_built(built::kBackward, true, "backward");
   const Dimensions dims = Dimensions::of(call.query, call.value);
@@ -95,10 +103,10 @@ int64_t launch(const BackwardCall& call, const VariedArguments* varied, const Op
   forward.stats = dims.row_stats(call.stats);
   if (call.grad_lse) params.grad_lse = dims.per_query("grad_lse", *call.grad_lse);
   if (deltas) params.deltas = dims.per_query("deltas", *deltas);
-  if (varied != nullptr) forward.variations = read_variations(dims, call.window, *varied);
+  if (features != nullptr) forward.features = read_features(dims, call.window, *features);
   if (grad_mask) {
     params.grad_mask = read_mask(dims, *grad_mask);
-    STD_TORCH_CHECK(deltas && params.grad_mask.is_float() && params.grad_mask.type == forward.variations.mask.type,
+    STD_TORCH_CHECK(deltas && params.grad_mask.is_float() && params.grad_mask.type == forward.features.mask.type,
                     "attnmux: grad_mask needs deltas, and a float mask of its own dtype");
   }
 
@@ -128,18 +136,18 @@ int64_t backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor
                 nullptr, std::nullopt, std::nullopt);
 }
 
-int64_t varied_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats,
-                        OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value, double scale,
-                        int64_t left, int64_t right, bool bottom_right, bool deterministic, OptionalTensor mask,
-                        OptionalTensor slopes, OptionalTensor sinks, OptionalTensor rng_state,
-                        OptionalTensor query_offsets, OptionalTensor key_offsets, OptionalTensor mailbox,
-                        bool skips_outside, double dropout_p, double softcap, OptionalTensor deltas,
-                        OptionalTensor grad_mask, OptionalTensor workspace) {
-  const VariedArguments varied{mask,        slopes,  sinks,         rng_state, query_offsets,
-                               key_offsets, mailbox, skips_outside, dropout_p, softcap};
+int64_t backward_with_features(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats,
+                               OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value,
+                               double scale, int64_t left, int64_t right, bool bottom_right, bool deterministic,
+                               OptionalTensor mask, OptionalTensor slopes, OptionalTensor sinks,
+                               OptionalTensor rng_state, OptionalTensor query_offsets, OptionalTensor key_offsets,
+                               OptionalTensor mailbox, bool skips_outside, double dropout_p, double softcap,
+                               OptionalTensor deltas, OptionalTensor grad_mask, OptionalTensor workspace) {
+  const FeatureArguments features{mask,        slopes,  sinks,         rng_state, query_offsets,
+                                  key_offsets, mailbox, skips_outside, dropout_p, softcap};
   return launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
                  read_window(left, right, bottom_right), deterministic, workspace},
-                &varied, deltas, grad_mask);
+                &features, deltas, grad_mask);
 }
 
 }  // namespace
@@ -151,23 +159,26 @@ int64_t varied_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
   "Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats, Tensor? grad_lse, " \
   "Tensor(a!) grad_query, Tensor(b!) grad_key, Tensor(c!) grad_value, float scale, int left, int right, " \
   "bool bottom_right, bool deterministic"
-#define ATTNMUX_VARIED_ARGUMENTS                                                                                   \
+#define ATTNMUX_FEATURE_ARGUMENTS                                                                                  \
   ", Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, Tensor? key_offsets, " \
   "Tensor? mailbox, bool skips_outside, float dropout_p, float softcap"
 
 ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
   library.def("forward(" ATTNMUX_FORWARD_ARGUMENTS ATTNMUX_WORKSPACE);
-  library.def("varied_forward(" ATTNMUX_FORWARD_ARGUMENTS ATTNMUX_VARIED_ARGUMENTS ATTNMUX_WORKSPACE);
+  library.def("forward_with_features(" ATTNMUX_FORWARD_ARGUMENTS ATTNMUX_FEATURE_ARGUMENTS ATTNMUX_WORKSPACE);
+  library.def("forward_packed(" ATTNMUX_FORWARD_ARGUMENTS
+              ", Tensor query_offsets, Tensor key_offsets, Tensor mailbox" ATTNMUX_WORKSPACE);
   library.def("backward(" ATTNMUX_BACKWARD_ARGUMENTS ATTNMUX_WORKSPACE);
-  library.def("varied_backward(" ATTNMUX_BACKWARD_ARGUMENTS ATTNMUX_VARIED_ARGUMENTS
+  library.def("backward_with_features(" ATTNMUX_BACKWARD_ARGUMENTS ATTNMUX_FEATURE_ARGUMENTS
               ", Tensor(d!)? deltas, Tensor(e!)? grad_mask" ATTNMUX_WORKSPACE);
 }
 
 ATTNMUX_FRAGMENT_IMPL(ATTNMUX_OPS, CUDA, library) {
   library.impl("forward", TORCH_BOX(&forward));
-  library.impl("varied_forward", TORCH_BOX(&varied_forward));
+  library.impl("forward_with_features", TORCH_BOX(&forward_with_features));
+  library.impl("forward_packed", TORCH_BOX(&forward_packed));
   library.impl("backward", TORCH_BOX(&backward));
-  library.impl("varied_backward", TORCH_BOX(&varied_backward));
+  library.impl("backward_with_features", TORCH_BOX(&backward_with_features));
 }
 
 }  // namespace attnmux::binding

@@ -1,4 +1,4 @@
-// The features that this build holds. A slim build defines ATTNMUX_DISABLED as a sum of flags (see tools/slim.py).
+// The features in this build. A slim build defines ATTNMUX_DISABLED as a sum of flags (tools/config/slim.py).
 // Kernels compile the branches of a missing feature out, and the binding refuses a call that asks for one.
 #pragma once
 

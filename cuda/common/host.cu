@@ -19,6 +19,14 @@ const DeviceFacts& device_facts(int device) {
   return facts[device];
 }
 
+void reserve_shared_bytes(const void* kernel, size_t bytes, std::atomic<size_t>& reserved) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (bytes <= reserved) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
+  reserved = bytes;
+}
+
 void* allocate_zeros(size_t bytes, const Launch& launch) {
   void* memory = launch.allocate(bytes);
   if (!launch.is_rehearsal())

@@ -15,6 +15,9 @@ enum class Family;
 
 void check(cudaError_t status, const char* action);
 
+// A new thread has no current context until the runtime binds one, and the tensor-map encoder needs it.
+inline void bind_context(const Launch& launch) { check(cudaSetDevice(launch.device), "selecting the device"); }
+
 constexpr int kMostDevices = 128;
 
 struct DeviceFacts {
@@ -43,16 +46,16 @@ unsigned* lasting_counters(size_t count, const Launch& launch);
 void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments);
 }  // namespace arch
 
+// Raises a kernel's limit of dynamic shared memory, which `reserved` remembers, and never lowers it.
+void reserve_shared_bytes(const void* kernel, size_t bytes, std::atomic<size_t>& reserved);
+
 template <auto kKernel, typename... Arguments>
 void launch_kernel(const LaunchShape& shape, const Launch& launch, const Arguments&... arguments) {
   if (launch.is_rehearsal()) return;
   const void* kernel = reinterpret_cast<const void*>(kKernel);
-  static std::atomic<bool> is_configured[kMostDevices];
-  if (shape.shared_bytes > 0 && !is_configured[launch.device]) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
-          "reserving shared memory");
-    is_configured[launch.device] = true;
-  }
+  static std::atomic<size_t> reserved[kMostDevices];
+  if (shape.shared_bytes > reserved[launch.device])
+    reserve_shared_bytes(kernel, shape.shared_bytes, reserved[launch.device]);
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
   arch::launch_untyped(kernel, shape, launch, pointers);
 }

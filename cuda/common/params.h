@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/variations.h"
+#include "common/features.h"
 
 namespace attnmux {
 
@@ -13,16 +13,20 @@ struct Float16 {};
 enum class ElementType { BFloat16, Float16, Float32 };
 
 // A (batch, heads, length, width) tensor. Every row is contiguous, starts on a 16-byte boundary and holds a multiple
-// of 8 elements. Strides count elements. `row` is for 16-bit ones: only the Triton kernels take fp32.
-struct TensorView {
-  uint16_t* data;
+// of 8 elements. Strides count elements.
+template <typename Entry>
+struct View {
+  Entry* data;
   int64_t batch_stride, head_stride, row_stride;
   int batch, heads, length, width;
 
-  ATTNMUX_INLINE uint16_t* row(int batch_index, int head, int position) const {
+  ATTNMUX_INLINE Entry* row(int batch_index, int head, int position) const {
     return data + batch_index * batch_stride + head * head_stride + position * row_stride;
   }
 };
+
+// The Triton kernels also take fp32 in one, and never call `row`.
+using TensorView = View<uint16_t>;
 
 // A query's LSE is `offset + log_sum`. They are kept apart because their sum loses `log_sum` when scores are huge.
 struct alignas(8) RowStats {
@@ -35,7 +39,7 @@ struct ForwardParams {
   RowStats* stats;  // contiguous (batch, heads, queries); null when nobody will read it
   Band band;        // of packed sequences, only the numbers of tokens count
   float scale;
-  Variations variations;
+  Features features;
 };
 
 struct BackwardParams {

@@ -86,10 +86,11 @@ __device__ __forceinline__ void wait_until_both_full(Pipe<kFirstStages>& first, 
   });
 }
 
-// Passes the tiles that one thread draws on to the block's other roles. `Work` is a struct of ints.
-template <typename Work, int kStages = 2>
+// Passes the tiles that one thread draws on to the block's other roles. `Item` is a struct of ints.
+template <typename Item, int kStages = 2>
 class WorkQueue {
  public:
+  using Work = Item;
   using At = Cursor<kStages>;
 
   __device__ __forceinline__ void init(int readers) { pipe_.init(1, readers); }

@@ -1,14 +1,14 @@
-// A small bias that many heads share is worth a copy in the maths threads' register order. They then read it in whole
-// cache lines instead of 16 bytes a row, and can add their dS to its gradient as it stands, which spares that gradient
-// a kernel of its own.
+// A small bias that many heads share is worth a copy in the consumer threads' register order. They then read it in
+// whole cache lines instead of 16 bytes a row, and can add their dS to its gradient as it stands, which spares that
+// gradient a kernel of its own.
 #pragma once
 
 #include "arch/barrier.cuh"
 #include "arch/fragment_map.cuh"
 #include "arch/memory.cuh"
 #include "common/host.h"
-#include "common/score_changes.cuh"
-#include "portable/mask_gradient.cuh"
+#include "common/scores/score_changes.cuh"
+#include "portable/backward/mask_gradient.cuh"
 
 namespace attnmux::hopper {
 
@@ -55,7 +55,7 @@ struct BiasLayout {
   }
 };
 
-// A maths thread's share of one tile. Loading it is a step of its own, so that it can come early.
+// A consumer thread's share of one tile. Loading it is a step of its own, so that it can come early.
 template <typename Element, typename Layout>
 class BiasFragment {
   static constexpr int kValues = Layout::Map::kValues, kVectors = kValues / 8;
@@ -149,8 +149,8 @@ __global__ void __launch_bounds__(Layout::kThreads)
 
 // Whether backward's own dS, added in any order, gives the gradient that is asked for.
 inline bool can_sum_bias_gradient(const BackwardParams& params) {
-  const MaskView &mask = params.forward.variations.mask, &gradient = params.grad_mask;
-  return gradient.data != nullptr && !params.deterministic && params.forward.variations.softcap == 0.f &&
+  const MaskView &mask = params.forward.features.mask, &gradient = params.grad_mask;
+  return gradient.data != nullptr && !params.deterministic && params.forward.features.softcap == 0.f &&
          !gradient.batch_stride == !mask.batch_stride && !gradient.head_stride == !mask.head_stride;
 }
 
@@ -159,10 +159,10 @@ template <typename Element, typename Layout>
 SharedBias copy_shared_bias(const ForwardParams& params, bool sums_gradient, const Launch& launch) {
   constexpr int kFewestSharers = 4;
   constexpr int64_t kMostEntries = 8 << 20;  // so that the copy and the gradient's sums stay in L2
-  const MaskView& mask = params.variations.mask;
+  const MaskView& mask = params.features.mask;
   const TensorView& query = params.query;
   // ALiBi must come before the bias, in both directions alike.
-  if (mask.type != MaskType::Element || !mask.query_stride || !mask.key_stride || params.variations.slopes.data)
+  if (mask.type != MaskType::Element || !mask.query_stride || !mask.key_stride || params.features.slopes.data)
     return {};
   SharedBias bias{nullptr,
                   nullptr,

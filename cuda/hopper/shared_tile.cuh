@@ -25,7 +25,7 @@ class alignas(1024) SharedTile {
   template <SumOver kAxis>
   __device__ __forceinline__ auto operand(int row = 0, int panel = 0, int column = 0) const {
     const uint32_t start = address(row, panel) + column * 2;
-    // In a cluster, an address also holds its block's rank, which a product's descriptor has no room for.
+    // In a cluster, an address also holds its block's rank, which an MMA's descriptor has no room for.
     return arch::SharedOperand<kRows, kAxis>(kIsInPair ? start & 0x3ffff : start);
   }
 
@@ -36,6 +36,14 @@ class alignas(1024) SharedTile {
     for (int panel = 0; panel < kPanels; ++panel) {
       arch::load_box(address(0, panel), map, {batch, head, row, (first_panel + panel) * kPanelColumns}, full);
     }
+  }
+
+  // The same for the rows from `tile_row` on that the map's box has, which is a multiple of 8.
+  __device__ __forceinline__ void load_rows(int tile_row, const arch::TensorMap& map, int batch, int head, int row,
+                                            arch::Barrier& full) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      arch::load_box(address(tile_row, panel), map, {batch, head, row, panel * kPanelColumns}, full);
   }
 
   // Both blocks of a pair call this for a tile that they both want. Each loads every other panel for the two.
@@ -56,6 +64,12 @@ class alignas(1024) SharedTile {
   // Eight columns of the first panel.
   __device__ __forceinline__ uint4 chunk(int row, int index) const {
     return *reinterpret_cast<const uint4*>(bytes_ + row * kPanelRowBytes + (index ^ row % 8) * 16);
+  }
+
+  // Eight columns of any panel.
+  __device__ __forceinline__ uint4& chunk_at(unsigned row, unsigned index) {
+    return *reinterpret_cast<uint4*>(bytes_ + index / 8 * kPanelBytes + row * kPanelRowBytes +
+                                     (index % 8 ^ row % 8) * 16);
   }
 
   // Sends a warp's 16 accumulator rows to a tensor by way of the tile's rows from `tile_row`, which stay in use until
@@ -140,10 +154,12 @@ class alignas(1024) SharedTile {
   unsigned char bytes_[kBytes];
 };
 
+constexpr int kMostSharedBytes = 227 * 1024;
+
 // The kernel's dynamic shared memory, as one struct.
 template <typename Storage>
 __device__ __forceinline__ Storage& shared_storage() {
-  static_assert(sizeof(Storage) <= 227 * 1024, "more shared memory than a Hopper SM gives one block");
+  static_assert(sizeof(Storage) <= kMostSharedBytes, "more shared memory than a Hopper SM gives one block");
   extern __shared__ __align__(1024) unsigned char dynamic_shared[];
   return *reinterpret_cast<Storage*>(dynamic_shared);
 }

@@ -1,8 +1,8 @@
-// Turns a ticket into a tile of some sequence, and tells the block's other roles about that sequence.
+// Turns a tile index into a tile of some sequence, and tells the block's other roles about that sequence.
 #pragma once
 
-#include "common/score_changes.cuh"
-#include "common/sequences.h"
+#include "common/schedule/sequences.h"
+#include "common/scores/score_changes.cuh"
 #include "hopper/shared_bias.cuh"
 
 namespace attnmux::hopper {
@@ -21,27 +21,28 @@ struct TileSource {
   int blocks_per_batch;  // in backward's workspace
   PackedTiles packed;
 
-  template <bool kIsVaried>
+  template <bool kHasFeatures>
   ATTNMUX_INLINE bool is_packed() const {
-    return kIsVaried && built::kVarlen && packed.slots != nullptr;
+    return kHasFeatures && built::kVarlen && packed.tiles_per_slot > 0;
   }
 
-  int most_tickets() const { return is_packed<true>() ? packed.most_tickets : order.tiles(); }
+  int most_tiles() const { return is_packed<true>() ? packed.most_tiles : order.tiles(); }
 
-  template <bool kIsVaried>
-  __device__ __forceinline__ unsigned tickets() const {
-    return is_packed<kIsVaried>() ? packed.tickets() : order.tiles();
+  template <bool kHasFeatures>
+  __device__ __forceinline__ unsigned tile_count() const {
+    return is_packed<kHasFeatures>() ? packed.tile_count() : order.tiles();
   }
 
-  template <bool kIsVaried>
-  __device__ __forceinline__ DrawnTile at(unsigned ticket) const {
-    if (is_packed<kIsVaried>()) {
-      const PackedTiles::Slot slot = packed.slot(ticket);
-      const auto [head, rank] = packed.position(slot, ticket);
-      return {slot.sequence, head, rank, slot.order.ranks,
-              slot.first_slot * packed.tickets_per_slot + head * slot.order.ranks};
+  // `slots` are those of `packed`, or the block's own.
+  template <bool kHasFeatures>
+  __device__ __forceinline__ DrawnTile at(unsigned tile_index, const PackedTiles::Slot* slots) const {
+    if (is_packed<kHasFeatures>()) {
+      const PackedTiles::Slot& slot = slots[tile_index / packed.tiles_per_slot];
+      const auto [head, rank] = packed.position(slot, tile_index);
+      const int first_of_head = slot.first_slot * packed.tiles_per_slot + head * slot.order.ranks;
+      return {slot.sequence, head, rank, slot.order.ranks, first_of_head};
     }
-    const auto [flat_head, rank] = order.at(ticket);
+    const auto [flat_head, rank] = order.at(tile_index);
     return {Sequence::of_batch(unsigned(flat_head) / heads, band, blocks_per_batch), int(unsigned(flat_head) % heads),
             rank, order.ranks, flat_head * order.ranks};
   }
@@ -53,14 +54,14 @@ struct TileSource {
   __device__ __forceinline__ int key_row(const Sequence& sequence) const { return band.keys - sequence.band.keys; }
 };
 
-// Maths warps have no registers for a sequence, so the drawing thread leaves it in shared memory and passes on a
+// Consumer warps have no registers for a sequence, so the drawing thread leaves it in shared memory and passes on a
 // handle. kKept must cover every tile from the oldest in use to the one being drawn. A plain kernel needs only the
 // batch index, which is then the handle.
-template <bool kIsVaried, int kKept>
-class SequenceShelf {
+template <bool kHasFeatures, int kKept>
+class SequenceRing {
  public:
   __device__ __forceinline__ int put(int& next, const Sequence& sequence) {
-    if constexpr (kIsVaried) {
+    if constexpr (kHasFeatures) {
       const int handle = next;
       next = handle + 1 == kKept ? 0 : handle + 1;
       sequences_[handle] = sequence;
@@ -71,7 +72,7 @@ class SequenceShelf {
   }
 
   __device__ __forceinline__ decltype(auto) get(int handle, const TileSource& source) const {
-    if constexpr (kIsVaried) {
+    if constexpr (kHasFeatures) {
       return (sequences_[handle]);
     } else {
       return Sequence::of_batch(handle, source.band, source.blocks_per_batch);
@@ -79,17 +80,17 @@ class SequenceShelf {
   }
 
  private:
-  Sequence sequences_[kIsVaried ? kKept : 1];
+  Sequence sequences_[kHasFeatures ? kKept : 1];
 };
 
-// What a loader tells the maths warps about a step of a varied kernel, in one word.
-class StepNote {
+// What a loader tells the consumer warps about a step of a kernel with features, in one word.
+class StepMetadata {
  public:
-  StepNote() = default;
+  StepMetadata() = default;
 
   // `block` is the whole tile of scores. `index` is forward's key block, or backward's tile of a shared bias.
-  __device__ __forceinline__ StepNote(const ScoreChanges& changes, const SharedBias& bias, const Band& band,
-                                      const ScoreBlock& block, Cover cover, int index) {
+  __device__ __forceinline__ StepMetadata(const ScoreChanges& changes, const SharedBias& bias, const Band& band,
+                                          const ScoreBlock& block, Cover cover, int index) {
     const bool adds_shared_bias = cover == Cover::Biased && bias.values != nullptr;
     if (adds_shared_bias) cover = Cover::Whole;
     word_ = index << 4 | adds_shared_bias << 3 | int(cover) << 1 |

@@ -5,73 +5,93 @@
 
 namespace attnmux::hopper {
 
-template <int kQK, int kV, Flavour kBuilt>
+template <int kQK, int kV, FeatureSet kBuilt>
 struct Instance {
   static constexpr int kHeadDim = kQK, kValueDim = kV;
-  static constexpr Flavour kFlavour = kBuilt;
-  static constexpr bool kIsVaried = kBuilt != Flavour::Plain;
+  static constexpr FeatureSet kFeatureSet = kBuilt;
+  static constexpr bool kHasFeatures = kBuilt != FeatureSet::Plain;
 };
 
 // Over so few keys a tile is one step and mostly latency, which small heads hide with blocks of one warpgroup.
 constexpr int kFewKeys = 80;
 
 inline bool has_few_keys(const ForwardParams& params) {
-  return params.key.length <= kFewKeys && !params.variations.is_packed();
+  return params.key.length <= kFewKeys && !params.features.is_packed();
 }
 
 // Warpgroups have 64 queries each. Three leave too few registers for anything but plain scores.
-template <int kQK, int kV, Flavour kBuilt, int kMathsWarpgroups = kQK <= 64 && kBuilt == Flavour::Plain ? 3 : 2>
+template <int kQK, int kV, FeatureSet kBuilt,
+          int kConsumerWarpgroups = kQK <= 64 && kBuilt == FeatureSet::Plain ? 3 : 2>
 struct ForwardTiles : Instance<kQK, kV, kBuilt> {
-  static constexpr int kWarpgroups = kMathsWarpgroups;
-  static constexpr int kBlocks = kWarpgroups > 1 ? 1 : kQK <= 64 && kBuilt == Flavour::Plain ? 3 : 2;  // on an SM
-  static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : kBuilt == Flavour::Plain || kV > 128 ? 24 : 40;
-  static constexpr int kMathsRegisters = (512 / kBlocks / 16 * 16 - kLoaderRegisters) / kWarpgroups / 8 * 8;
+  static constexpr int kWarpgroups = kConsumerWarpgroups;
+  static constexpr int kBlocks = kWarpgroups > 1 ? 1 : kQK <= 64 && kBuilt == FeatureSet::Plain ? 3 : 2;  // on an SM
+  static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : kBuilt == FeatureSet::Plain || kV > 128 ? 24 : 40;
+  static constexpr int kConsumerRegisters = (512 / kBlocks / 16 * 16 - kLoaderRegisters) / kWarpgroups / 8 * 8;
   static constexpr int kKeys = kWarpgroups == 1 ? kFewKeys : kV <= 128 ? 128 : kV <= 192 ? 112 : 80;
   static constexpr int kQueryStages = kQK <= 64 ? 3 : kQK <= 128 ? 2 : 1;
   static constexpr int kKeyStages = kQK <= 64 && kWarpgroups > 1 ? 4 : 2;  // of K, and of V
   // Whether the warpgroups may take the same queries of two heads that share their keys.
-  static constexpr bool kMayPairHeads = kWarpgroups == 2 && kBuilt == Flavour::Plain;
+  static constexpr bool kMayPairHeads = kWarpgroups == 2 && kBuilt == FeatureSet::Plain;
   // Whether the exponentials start before P*V ends. That takes a copy of the weights, which elsewhere costs more.
-  static constexpr bool kWeighsEarly = kWarpgroups == 2 && kQK > 64 && kQK <= 128 && kBuilt != Flavour::Full;
+  static constexpr bool kExponentiatesEarly = kWarpgroups == 2 && kQK > 64 && kQK <= 128 && kBuilt != FeatureSet::Full;
   static constexpr int kSlack = 10;  // see OnlineSoftmax
+  static constexpr bool kIsPaged = false, kSplitsColumns = false, kValueIsKey = false;
 };
 
-// Of backward_few_keys.cuh.
-template <int kQK, int kV, Flavour kBuilt>
+// Forward on a paged cache.
+template <int kQK, int kV, bool kHasFp8Cache, bool kIsLatent>
+struct PrefillTiles : Instance<kQK, kV, FeatureSet::Full> {
+  static constexpr bool kIsPaged = true, kIsFp8 = kHasFp8Cache, kValueIsKey = kIsLatent;
+  // No accumulator holds 512 columns. Both warpgroups then take the same 64 rows, each with half of O.
+  static constexpr bool kSplitsColumns = kV > 256;
+  static constexpr int kWarpgroups = 2, kBlocks = 1, kSlack = 10;
+  static constexpr int kLoaderRegisters = kIsFp8 ? 72 : 56;
+  static constexpr int kConsumerRegisters = (512 - kLoaderRegisters) / kWarpgroups / 8 * 8;
+  static constexpr int kKeys = kQK <= 128 ? 128 : kQK <= 256 && !kIsFp8 ? 64 : 32;
+  static constexpr int kQueryStages = kQK <= 64 ? 3 : kQK <= 128 && !kIsFp8 ? 2 : 1;
+  static constexpr int kKeyStages = kQK <= 64 || kIsLatent ? 4 : !kIsFp8 || kSplitsColumns ? 2 : kQK <= 128 ? 3 : 4;
+  static constexpr int kCopyWarps = kIsLatent ? 4 : 2;  // for each ring
+  // Whether a stage is widened while the next one travels, which takes a stage to spare.
+  static constexpr bool kWidensLate = kIsFp8 && kKeyStages > 2;
+  static constexpr bool kExponentiatesEarly = false;
+};
+
+// Of backward/few_keys.cuh.
+template <int kQK, int kV, FeatureSet kBuilt>
 struct FewKeysTiles : Instance<kQK, kV, kBuilt> {
   static constexpr int kKeys = kFewKeys;
   static constexpr int kBlocks = 2;  // on an SM
 };
 
-// Backward's maths loops. Each has a file of its name.
+// Backward's consumer loops. Each has a file of its name.
 enum class Loop { Narrow, Wide, Paired };
 
 struct PairedRegisters {
   int grad_value, grad_key, grad_query;  // for a thread of the warpgroup that sums each
 };
 
-template <int kQK, int kV, Flavour kBuilt>
+template <int kQK, int kV, FeatureSet kBuilt>
 struct BackwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr Loop kLoop = kQK <= 128 ? Loop::Narrow : kV <= 128 ? Loop::Wide : Loop::Paired;
   static constexpr bool kIsNarrow = kLoop == Loop::Narrow, kIsPaired = kLoop == Loop::Paired;
   static constexpr int kQueries = kQK <= 64 ? 128 : 64, kKeys = kLoop == Loop::Wide ? 112 : 128;
   static constexpr int kBlocks = kIsPaired ? 2 : 1, kBlockKeys = kKeys / kBlocks;  // thread blocks that share a tile
-  static constexpr int kWarpgroups = kIsPaired ? 3 : 2;                            // of maths warps
+  static constexpr int kWarpgroups = kIsPaired ? 3 : 2;                            // of consumer warps
   static constexpr int kLoaderRegisters = kIsPaired ? 32 : 24;
   static constexpr PairedRegisters kPairedRegisters =
-      kBuilt == Flavour::Plain ? PairedRegisters{208, 200, 72} : PairedRegisters{224, 192, 64};
+      kBuilt == FeatureSet::Plain ? PairedRegisters{208, 200, 72} : PairedRegisters{224, 192, 64};
   static constexpr int kSumColumns = ceil_div(kQK, 64) * 64;  // dQ is summed in whole panels
   static constexpr int kKeyStages = kQK <= 64 ? 2 : 1;        // of K, and of V
   static constexpr int kQueryStages = kSumColumns == 128 ? 3 : 2;
   static constexpr int kGradOutStages = kQK == 256 ? 1 : kQueryStages;
-  // With more key tiles than this at one query block, waiting in line costs more than the two passes that it saves.
-  static constexpr int longest_line(bool is_full) {
+  // With more key tiles than this at one query block, waiting for turns costs more than the two passes that it saves.
+  static constexpr int most_turns(bool is_full) {
     return kIsPaired ? (is_full ? 32 : 8) : kQK > 64 || is_full ? 48 : 16;
   }
-  // How long a mask's or a packed call's lines are is not known, and the wide loop's loader has no registers to spare.
-  static constexpr bool kAlwaysHasLine = kBuilt != Flavour::Plain || kLoop == Loop::Wide;
-  // Whether the narrow loop's warpgroups take turns at every step, or only start half a step apart.
-  static constexpr bool kTakesTurns = kSumColumns == 128;
+  // A mask's or a packed call's turns cannot be counted ahead, and the wide loop's loader has no registers to spare.
+  static constexpr bool kAlwaysUsesSemaphore = kBuilt != FeatureSet::Plain || kLoop == Loop::Wide;
+  // Whether the narrow loop's warpgroups ping-pong at every step, or only start half a step apart.
+  static constexpr bool kPingPongs = kSumColumns == 128;
 };
 
 }  // namespace attnmux::hopper

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "common/host.h"
-#include "common/sequences.h"
+#include "common/schedule/sequences.h"
 
 namespace attnmux::portable {
 
@@ -13,10 +13,10 @@ inline int widest_reach(const Band& band, int tile, int length) {
   return int(std::min<int64_t>(int64_t(band.highest) - band.lowest + tile, length));
 }
 
-// The row of a view at which a sequence of `length` starts. Only a varied kernel has packed ones.
+// The row of a view at which a sequence of `length` starts. Only a kernel with features has packed ones.
 template <typename Tiles>
 ATTNMUX_INLINE int first_row(const TensorView& view, int length) {
-  return Tiles::kIsVaried ? view.length - length : 0;
+  return Tiles::kHasFeatures ? view.length - length : 0;
 }
 
 // A GPU made of chiplets deals consecutive blocks to them in turn, and each has an L2 of its own. So the heads are cut
@@ -34,9 +34,9 @@ struct BlockOrder {
 
   int tiles() const { return share.tiles() * shares; }
 
-  ATTNMUX_INLINE TileOrder::Position at(unsigned ticket) const {
-    const TileOrder::Position position = share.at(ticket / shares);
-    return {int(ticket % shares) * share.heads + position.head, position.rank};
+  ATTNMUX_INLINE TileOrder::Position at(unsigned tile_index) const {
+    const TileOrder::Position position = share.at(tile_index / shares);
+    return {int(tile_index % shares) * share.heads + position.head, position.rank};
   }
 };
 
@@ -51,28 +51,28 @@ struct Schedule {
   BlockOrder dense;
   PackedTiles packed;
 
-  int blocks() const { return packed.slots != nullptr ? packed.most_tickets : dense.tiles(); }
+  int blocks() const { return packed.slots != nullptr ? packed.most_tiles : dense.tiles(); }
 
   template <typename Tiles>
   ATTNMUX_INLINE bool is_packed() const {
-    return Tiles::kIsVaried && built::kVarlen && packed.slots != nullptr;
+    return Tiles::kHasFeatures && built::kVarlen && packed.slots != nullptr;
   }
 
   // The host can only bound the number of packed tiles.
   template <typename Tiles>
-  ATTNMUX_INLINE bool is_spare(unsigned ticket) const {
-    return is_packed<Tiles>() && ticket >= packed.tickets();
+  ATTNMUX_INLINE bool is_spare(unsigned tile_index) const {
+    return is_packed<Tiles>() && tile_index >= packed.tile_count();
   }
 
   // The last three describe a call that is not packed.
   template <typename Tiles>
-  ATTNMUX_INLINE BlockWork at(unsigned ticket, unsigned heads, const Band& band, int blocks_per_batch = 0) const {
+  ATTNMUX_INLINE BlockWork at(unsigned tile_index, unsigned heads, const Band& band, int blocks_per_batch = 0) const {
     if (is_packed<Tiles>()) {
-      const PackedTiles::Slot& slot = packed.slot(ticket);
-      const auto [head, rank] = packed.position(slot, ticket);
+      const PackedTiles::Slot& slot = packed.slot(tile_index);
+      const auto [head, rank] = packed.position(slot, tile_index);
       return {slot.sequence, head, rank, slot.first_slot};
     }
-    const auto [flat_head, rank] = dense.at(ticket);
+    const auto [flat_head, rank] = dense.at(tile_index);
     return {Sequence::of_batch(flat_head / heads, band, blocks_per_batch), int(flat_head % heads), rank, 0};
   }
 };

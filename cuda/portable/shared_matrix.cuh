@@ -9,20 +9,22 @@ namespace attnmux::portable {
 
 // A shared matrix from one of its elements on.
 template <int kPitch>
-struct Window {
+struct Submatrix {
   uint16_t* corner;
 
   __device__ __forceinline__ uint16_t* at(int row, int column) const { return corner + row * kPitch + column; }
 };
 
-// Rows are padded rather than swizzled, so that every address of a product is one register plus a constant.
+// Rows are padded rather than swizzled, so that every address of an MMA is one register plus a constant.
 template <int kRowCount, int kColumnCount>
 struct alignas(16) SharedMatrix {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount, kPitch = kColumns + arch::kRowPadding;
 
   uint16_t elements[kRows * kPitch];
 
-  __device__ __forceinline__ Window<kPitch> from(int row, int column = 0) { return {elements + row * kPitch + column}; }
+  __device__ __forceinline__ Submatrix<kPitch> from(int row, int column = 0) {
+    return {elements + row * kPitch + column};
+  }
 };
 
 // Stands in for a member that a tile shape does not need.
@@ -37,8 +39,9 @@ class RowCopy {
   static_assert(Matrix::kColumns % 64 == 0 && (Matrix::kRows % kRowsAtOnce == 0 || kRounds == 1));
 
  public:
-  __device__ __forceinline__ RowCopy(const TensorView& tensor, int batch, int head, int first_row)
-      : tensor_(tensor), source_(tensor.row(batch, head, first_row + own_row()) + own_column()) {}
+  __device__ __forceinline__ RowCopy(const TensorView& tensor, int batch, int head, int first_row,
+                                     unsigned thread = threadIdx.x)
+      : tensor_(tensor), source_(tensor.row(batch, head, first_row + own_row(thread)) + own_column(thread)) {}
 
   __device__ __forceinline__ void advance(int64_t elements) {
     source_ += elements;
@@ -61,8 +64,8 @@ class RowCopy {
   }
 
  private:
-  static __device__ __forceinline__ int own_row() { return threadIdx.x / 8; }
-  static __device__ __forceinline__ int own_column() { return threadIdx.x % 8 * 8; }
+  static __device__ __forceinline__ int own_row(unsigned thread = threadIdx.x) { return thread / 8; }
+  static __device__ __forceinline__ int own_column(unsigned thread = threadIdx.x) { return thread % 8 * 8; }
 
   template <typename Visit>
   static __device__ __forceinline__ void for_each_chunk(Matrix& target, Visit visit) {

@@ -43,7 +43,8 @@ struct ForwardTiles {
   static constexpr int kHeadDim = kQK, kValueDim = kV, kSharedLimit = arch::shared_bytes(kFamily);
   static constexpr int kThreads = kShape.warps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
   static constexpr int kWarpQueries = kShape.warp_queries, kQueries = kShape.warps * kWarpQueries, kKeys = kShape.keys;
-  static constexpr bool kHoldsQueries = kShape.holds_queries, kIsLong = false, kIsVaried = false;
+  static constexpr bool kHoldsQueries = kShape.holds_queries, kIsLong = false, kHasFeatures = false, kIsPaged = false;
+  using Paged = char;  // the shared memory that only paged parts have
 };
 
 // Forward for more keys than an accumulator may sum. It is a kernel apart, so that the plain one keeps its registers.
@@ -62,13 +63,13 @@ struct BackwardTiles {
   static constexpr int kTeamKeys = kShape.team_keys, kKeys = kShape.teams * kTeamKeys;
   static constexpr int kSlice = kShape.slice, kWarpQueries = kSlice * kShape.slices;
   static constexpr int kQueries = kTeamSize * kWarpQueries, kStages = kShape.stages;
-  static constexpr bool kIsVaried = false;
+  static constexpr bool kHasFeatures = false;
 };
 
-// Either direction with all of common/variations.h, which needs more registers than three blocks would leave it.
+// Either direction with all of common/features.h, which needs more registers than three blocks would leave it.
 template <typename Tiles>
-struct Varied : Tiles {
-  static constexpr bool kIsVaried = true;
+struct WithFeatures : Tiles {
+  static constexpr bool kHasFeatures = true;
   static constexpr int kBlocks = Tiles::kBlocks < 2 ? Tiles::kBlocks : 2;
 };
 

@@ -13,7 +13,7 @@ constexpr int kDepth = 16;
 #endif
 constexpr int kRunLength = 4;
 
-// gfx90a's 16-bit products read subnormals as zero, which in fp16 is every weight below 2^-14. Its fp32 ones do not.
+// gfx90a's 16-bit MMAs read subnormals as zero, which in fp16 is every weight below 2^-14. Its fp32 ones do not.
 #if defined(__gfx90a__)
 constexpr bool kFlushesHalves = true;
 #else

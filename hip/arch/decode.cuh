@@ -3,7 +3,7 @@
 
 #include "arch/matrix.cuh"
 #include "arch/memory.cuh"
-#include "portable/decode_shape.h"
+#include "portable/decode/shape.h"
 
 namespace attnmux::arch {
 

@@ -38,6 +38,7 @@ constexpr bool is_targeted([[maybe_unused]] Family family) {
 
 constexpr portable::ForwardShape forward_shape(Family family, int head_dim) {
   // warps, warp_queries, keys, holds_queries, blocks
+  if (head_dim > 256) return {2, 16, family == Family::Cdna4 ? 32 : 16, false, 1};
   if (!is_rdna(family)) {
     if (head_dim <= 64) return {4, 32, 64, true, 2};
     if (head_dim <= 128) return {8, 32, 64, true, 1};

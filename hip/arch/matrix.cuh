@@ -118,9 +118,9 @@ __device__ __forceinline__ void multiply_tile(float* sums, const Operand& left, 
   for (int i = 0; i < TileLayout::kValues; ++i) sums[i] = tile[i];
 }
 
-// Clang sinks a product below later branches but leaves its loads above them, which RDNA has too few registers for.
+// Clang sinks an MMA below later branches but leaves its loads above them, which RDNA has too few registers for.
 template <int kValues>
-__device__ __forceinline__ void end_product(float (&sums)[kValues]) {
+__device__ __forceinline__ void end_mma(float (&sums)[kValues]) {
   if constexpr (is_rdna(kFamily)) pin(sums);
 }
 

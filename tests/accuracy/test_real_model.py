@@ -7,6 +7,8 @@ import real_activations
 from checks import check
 from targets import on_every_target
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def layers():

@@ -20,7 +20,7 @@ from targets import (
 )
 from variants import FEATURES, Packing, Variant, check_draw, check_variants
 
-from attnmux.backends import _math
+from attnmux.backends._math import attention as math_attention
 
 
 @on_fused_targets
@@ -44,7 +44,7 @@ def test_random_combinations(target, seed):
 
 
 def test_random_combinations_on_the_route_that_math_takes_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(_math, "sequence_spans", lambda *arguments: None)
+    monkeypatch.setattr(math_attention, "sequence_spans", lambda *arguments: None)
     check_draw(TARGETS[0], seed=100, count=40, widest=64)
 
 

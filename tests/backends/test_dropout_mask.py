@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnmux
-from attnmux.backends._dropout import keep_mask, philox
+from attnmux.backends._math.dropout import keep_mask, philox
 
 LOW = 0xFFFFFFFF
 

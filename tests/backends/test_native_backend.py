@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import attnmux
-from attnmux.backends import _native, _registry
-from attnmux.backends._ck import Ck
-from attnmux.backends._cuda import Cuda
-from attnmux.backends._hopper import Hopper
-from attnmux.problem import Problem
+from attnmux.backends import _device, _registry
+from attnmux.backends._native.ck import Ck
+from attnmux.backends._native.cuda import Cuda
+from attnmux.backends._native.hopper import Hopper
+from attnmux.problem import Feature, Problem
+from tools.targets import GPUS
 
 CPU = torch.device("cpu")
 PROBLEM = Problem(CPU, torch.bfloat16, 64, 64)
@@ -23,7 +24,7 @@ class StandIn(Hopper):
 
 def install(directory, architectures=("sm_90a",), library=b"not a library"):
     entry = {"library": "lib.so", "architectures": architectures, "dtypes": ["bfloat16"], "max_head_dim": 128}
-    entry["flavours"] = ["plain"]
+    entry["feature_sets"] = ["plain"]
     (directory / "build_info.json").write_text(json.dumps({"backends": {"stand_in": entry}}))
     if library is not None:
         (directory / "lib.so").write_bytes(library)
@@ -32,7 +33,7 @@ def install(directory, architectures=("sm_90a",), library=b"not a library"):
 
 @pytest.fixture
 def on_hopper(monkeypatch):
-    monkeypatch.setattr(_native, "architecture", lambda device: "sm_90")
+    monkeypatch.setattr(_device, "architecture", lambda device: "sm_90")
 
 
 def test_not_built_and_wrong_device_are_both_reported(tmp_path):
@@ -77,8 +78,9 @@ def test_portable_libraries_serve_the_gpus_that_their_code_runs_on(
     tmp_path, monkeypatch, kind, built, arch, hip, cause
 ):
     info = {"backends": {kind.name: {"library": "lib.so", "architectures": [built]}}, "hip": "7.1"}
+    info["gpus"] = list(GPUS)
     (tmp_path / "build_info.json").write_text(json.dumps(info))
-    monkeypatch.setattr(_native, "architecture", lambda device: arch)
+    monkeypatch.setattr(_device, "architecture", lambda device: arch)
     monkeypatch.setattr(torch.version, "hip", hip)
     (reason,) = kind(tmp_path).refusals(PROBLEM)
     assert cause in reason
@@ -96,15 +98,16 @@ def launches(tmp_path, on_hopper, monkeypatch):
             f"Tensor grad_out, {inputs}, Tensor out, Tensor stats, Tensor? grad_lse, Tensor(a!) grad_query, "
             f"Tensor(b!) grad_key, Tensor(c!) grad_value, {BAND}, bool deterministic"
         )
-        varied = (
+        features = (
             "Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, "
             "Tensor? key_offsets, Tensor? mailbox, bool skips_outside, float dropout_p, float softcap"
         )
         schemas = {
             "forward": forward,
+            "forward_packed": f"{forward}, Tensor query_offsets, Tensor key_offsets, Tensor mailbox",
             "backward": backward,
-            "varied_forward": f"{forward}, {varied}",
-            "varied_backward": f"{backward}, {varied}, Tensor(d!)? deltas, Tensor(e!)? grad_mask",
+            "forward_with_features": f"{forward}, {features}",
+            "backward_with_features": f"{backward}, {features}, Tensor(d!)? deltas, Tensor(e!)? grad_mask",
         }
         for op, schema in schemas.items():
             library.define(f"{op}({schema}, Tensor(z!)? workspace) -> int")
@@ -120,7 +123,7 @@ def launches(tmp_path, on_hopper, monkeypatch):
 def test_limits_come_from_the_build(launches):
     backend = _registry.BACKENDS["stand_in"]
     assert backend.refusals(PROBLEM) == []
-    assert backend.refusals(PROBLEM._replace(dtype=torch.float16, value_dim=129, huge=True, sinks=True)) == [
+    assert backend.refusals(PROBLEM._replace(dtype=torch.float16, value_dim=129, huge=True).needing(Feature.SINKS)) == [
         "needs bfloat16, got float16",
         "needs head dims up to 128, got 129",
         "needs lengths, and batch times heads, below 2^30, and their product below 2^34",

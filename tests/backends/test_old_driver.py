@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import attnmux
-from attnmux.backends import _driver
-from attnmux.backends._aotriton import Aotriton
-from attnmux.backends._cuda import Cuda
-from attnmux.backends._hopper import Hopper
+from attnmux.backends import _device
+from attnmux.backends._native.aotriton import Aotriton
+from attnmux.backends._native.cuda import Cuda
+from attnmux.backends._native.hopper import Hopper
 from attnmux.cli import main
 from tools.rocm_toolchain import TRITON
 
@@ -39,13 +39,13 @@ def machine(pretend, monkeypatch, tmp_path):
         info = {"backends": dict.fromkeys(("hopper", "cuda", "aotriton"), entry), "cuda": toolkit}
         (tmp_path / "build_info.json").write_text(json.dumps(info))
         monkeypatch.setattr(ctypes, "CDLL", library)
-        _driver.cuda_version.cache_clear()
+        _device.cuda_version.cache_clear()
         backends = [kind(tmp_path) for kind in (Hopper, Cuda, Aotriton)]
         pretend("sm_90", *backends)
         return {backend.name: " ".join(backend.unavailable(CPU)) for backend in backends}
 
     yield install
-    _driver.cuda_version.cache_clear()
+    _device.cuda_version.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -87,4 +87,4 @@ def test_the_toolkit_of_the_cubins_is_that_of_the_pinned_triton():
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.version.cuda, reason="needs NVIDIA's driver")
 def test_the_real_driver_is_new_enough_for_torch():
-    assert _driver.cuda_version()[0] >= int(torch.version.cuda.partition(".")[0])
+    assert _device.cuda_version()[0] >= int(torch.version.cuda.partition(".")[0])

@@ -7,30 +7,39 @@ import pytest
 import torch
 
 import attnmux
-from attnmux.backends import _native, _registry
-from attnmux.backends._aotriton import Aotriton
-from attnmux.problem import Problem
-from tools import variants
+from attnmux.backends import _registry
+from attnmux.backends._native.aotriton import Aotriton
+from attnmux.backends._native.library import NativeBackend
+from attnmux.backends._torch import gpu
+from attnmux.problem import SCORE_CHANGES, Feature, Problem
+from tools.instances.libraries import LIBRARIES, Target
+from tools.targets import GPUS
 
 PAGE = (Path(__file__).parents[2] / "docs/backends.md").read_text(encoding="utf-8")
+
+
+def needing(*features):
+    return {"features": frozenset(features)}
+
+
 FEATURES = {
     "bf16, fp16": [{"dtype": torch.bfloat16}, {"dtype": torch.float16}],
     "fp32": [{"dtype": torch.float32}],
     "fp64": [{"dtype": torch.float64}],
     "Head dim not a multiple of 8": [{"head_dim": 20, "value_dim": 20}],
     "`D != Dv`": [{"value_dim": 32}],
-    "Backward": [{"needs_grad": True}],
-    "Causal, top-left": [{"causal": True}],
-    "Causal, bottom-right": [{"causal": True, "bottom_right": True}],
-    "Causal with a scale of 0 or less": [{"causal": True, "positive_scale": False}],
-    "Window": [{"window": True}],
+    "Backward": [needing(Feature.GRADIENTS)],
+    "Causal, top-left": [needing(Feature.CAUSAL)],
+    "Causal, bottom-right": [needing(Feature.CAUSAL, Feature.BOTTOM_RIGHT)],
+    "Causal with a scale of 0 or less": [needing(Feature.CAUSAL) | {"positive_scale": False}],
+    "Window": [needing(Feature.WINDOW)],
     "One query, or one key": [{"single": True}],
     "Large calls": [{"large": True}],
-    "Bool mask": [{"mask_dtype": torch.bool}],
-    "Float mask, and its gradient": [{"mask_dtype": torch.float32, "needs_grad": True}],
-    "Dropout, softcap, ALiBi, sinks": [{name: True} for name in ("dropout", "softcap", "alibi", "sinks")],
-    "Packed sequences": [{"varlen": True}],
-    "`torch.func`, forward-mode AD, double backward": [{"transformed": True}],
+    "Bool mask": [needing(Feature.BOOL_MASK)],
+    "Float mask, and its gradient": [needing(Feature.FLOAT_MASK, Feature.MASK_GRADIENT, Feature.GRADIENTS)],
+    "Dropout, softcap, ALiBi, sinks": [needing(each) for each in (Feature.DROPOUT, *SCORE_CHANGES)],
+    "Packed sequences": [needing(Feature.PACKED)],
+    "`torch.func`, forward-mode AD, double backward": [needing(Feature.TRANSFORMS)],
 }
 
 
@@ -54,23 +63,23 @@ def machine(pretend, monkeypatch):
     def install(architecture):
         platform = "hip" if architecture.startswith("gfx") else "cuda"
         built = {
-            library.name: variants.Target(library, tuple(library.architectures.values())).info()
-            for library in variants.LIBRARIES
+            library.name: Target(library, tuple(library.architectures.values())).info()
+            for library in LIBRARIES
             if library.platform == platform
         }
-        natives = [type(each)() for each in _registry.BACKENDS.values() if isinstance(each, _native.NativeBackend)]
+        natives = [type(each)() for each in _registry.BACKENDS.values() if isinstance(each, NativeBackend)]
         for backend in natives:
             backend._build_info, backend._load_failure = {"backends": built}, None
         pretend(architecture, *natives)
         return torch.device("cpu" if architecture == "cpu" else "cuda:0")
 
-    monkeypatch.setattr(Aotriton, "_add_variant", lambda *_: None)
+    monkeypatch.setattr(Aotriton, "_add_image_set", lambda *_: None)
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
     return install
 
 
 def test_every_architecture_that_can_be_built_for_is_listed():
-    assert {*variants.supported_architectures("cuda"), *variants.supported_architectures("hip"), "cpu"} == set(ORDERS)
+    assert {*GPUS, "cpu"} == set(ORDERS)
 
 
 @pytest.mark.parametrize("architecture", ORDERS)
@@ -126,7 +135,7 @@ def test_torch_refuses_gpu_calls_beyond_its_kernels_reach(machine, shape, mask_s
 
 def test_a_growing_key_length_meets_the_guard(machine, monkeypatch):
     machine("sm_90")
-    monkeypatch.setattr(type(_registry.BACKENDS["torch"]), "forward", _registry.BACKENDS["math"].forward)
+    monkeypatch.setattr(type(gpu.KERNELS), "forward", _registry.BACKENDS["math"].forward)
     key = torch.empty(1, 1, 2**15 + 2, 8, device="meta")
     for length, expected in [
         (100, "torch"),

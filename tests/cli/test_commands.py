@@ -50,6 +50,8 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
         ("cpu-decode", "forward", ["torch", "cudnn"]),
         ("host-tiny", "forward", ["torch"]),
         ("host-tiny", "autograd", ["torch"]),
+        ("host-varlen", "forward", ["torch"]),
+        ("host-paged", "forward", ["torch"]),
         ("host-new-lengths", "forward", ["torch"]),
         ("host-new-lengths", "autograd", ["torch"]),
         ("host-new-keys", "forward", ["torch"]),

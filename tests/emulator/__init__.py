@@ -1,4 +1,4 @@
-"""Run AMD machine code on the CPU: gfx90a, gfx942, gfx950, gfx1100 and gfx1201. For tests only.
+"""Run AMD machine code on the CPU, for each AMD GPU in tools/targets.py. For tests only.
 
 Through a library's own host code, with CPU tensors standing for device memory:
 
@@ -18,18 +18,18 @@ A failed launch returns an error to the host code, and the block then raises the
 
 One kernel of a code object, with no host code:
 
-    (code,) = tools.amd_code.code_objects(Path("kernel.hsaco"))
+    (code,) = tools.machine_code.amd_code.code_objects(Path("kernel.hsaco"))
     emulator.Kernel(code, "name").launch(grid, block, [tensor, ctypes.c_int(3)], dynamic_lds=0)
 
-An `Unsupported` instruction is usually one line in scalar.py or arithmetic.py. `unsupported_instructions(code)` lists
-all that a code object needs. See docs/emulator.md for what is and is not modelled.
+An `Unsupported` instruction is usually one line in instructions/scalar.py or arithmetic.py.
+`unsupported_instructions(code)` lists all that a code object needs. docs/emulator.md says what is modelled.
 """
 
-from .faults import Fault, OutOfBounds, Race, Uninitialised, Unsupported
-from .kernel import Kernel, Launch
-from .program import unsupported_instructions
-from .runtime import Device, compile_hip, load_runtime
-from .targets import TARGETS
+from tests.emulator.faults import Fault, OutOfBounds, Race, Uninitialised, Unsupported
+from tests.emulator.host.runtime import Device, compile_hip, load_runtime
+from tests.emulator.kernel import Kernel, Launch
+from tests.emulator.program import unsupported_instructions
+from tests.emulator.targets import TARGETS
 
 __all__ = [
     "TARGETS",

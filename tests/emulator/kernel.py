@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import scheduler
-from .faults import Fault, Unsupported
-from .lds import Lds
-from .memory import GlobalMemory, Scratch, span
-from .memory_access import SCRATCH_DESCRIPTOR
-from .program import program_of
-from .waves import EXEC, FIRST_TTMP, Waves
+from tests.emulator import scheduler
+from tests.emulator.faults import Fault, Unsupported
+from tests.emulator.instructions.memory_access import SCRATCH_DESCRIPTOR
+from tests.emulator.program import program_of
+from tests.emulator.state.lds import Lds
+from tests.emulator.state.memory import GlobalMemory, Scratch, span
+from tests.emulator.state.waves import EXEC, FIRST_TTMP, Waves
 
 # Workgroups run in order, in batches of about this many threads: enough to hide NumPy's cost per call.
 _THREADS_PER_BATCH = 4096

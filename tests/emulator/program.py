@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import crosslane, lds_access, matrix, memory_access, scalar, vector  # noqa: F401 (they register instructions)
-from .decode import Instruction, build_step, has_effect
-from .faults import Fault, Unsupported
-from .operands import reader, writer
-from .targets import TARGETS
-from .waves import EXEC, VCC
+from tests.emulator.faults import Fault, Unsupported
+from tests.emulator.instructions import crosslane, lds_access, matrix, memory_access, scalar, vector  # noqa: F401 (they register instructions)
+from tests.emulator.instructions.decode import Instruction, build_step, has_effect
+from tests.emulator.instructions.operands import reader, writer
+from tests.emulator.state.waves import EXEC, VCC
+from tests.emulator.targets import TARGETS
 
 _CONDITIONS = {
     "s_branch": lambda w: True,

@@ -6,7 +6,7 @@ open only when nothing else can run, which lines the workgroups up too.
 
 import numpy as np
 
-from .faults import Fault
+from tests.emulator.faults import Fault
 
 # Waves that loop for this many blocks while others wait may be polling for them, and give way.
 _PATIENCE = 2000

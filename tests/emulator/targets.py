@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from tools.targets import GPUS
+
 
 class Target(NamedTuple):
     name: str
@@ -11,12 +13,7 @@ class Target(NamedTuple):
 
 
 TARGETS = {
-    target.name: target
-    for target in (
-        Target("gfx90a", 9, 64, 64 * 1024),
-        Target("gfx942", 9, 64, 64 * 1024),
-        Target("gfx950", 9, 64, 160 * 1024),
-        Target("gfx1100", 11, 32, 64 * 1024),
-        Target("gfx1201", 12, 32, 64 * 1024),
-    )
+    name: Target(name, int(name[3:-2]), gpu.warp_size, gpu.block_shared_bytes)
+    for name, gpu in GPUS.items()
+    if gpu.platform == "hip"
 }

@@ -11,8 +11,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import attnmux
-from attnmux.backends._math import Math
+from attnmux.backends._math.attention import Math
 from attnmux.integrations import rewriter
+from attnmux.problem import Feature
 
 CPU = torch.device("cpu")
 B, H, L, S, D = 2, 4, 6, 10, 8
@@ -238,7 +239,7 @@ def test_leaves_what_only_math_would_serve_on_a_gpu(pretend):
         name = "hopper"
 
         def refusals(self, problem):
-            return ["has no gradient for attn_mask"] if problem.mask_grad else []
+            return ["has no gradient for attn_mask"] if Feature.MASK_GRADIENT in problem.features else []
 
     pretend("sm_90", NoBiasGradient())
     attnmux.backends.enable("torch", False)

@@ -47,7 +47,7 @@ def test_script_gets_its_arguments_and_status_and_a_report(tmp_path):
         "        3  torch",
         "        1  math",
         "1 call fell back to math:",
-        "  torch: does not support attn_mask",
+        "  torch: does not support bool masks",
         "1 call stayed with PyTorch: torch's fused kernels are turned off, as by sdpa_kernel(SDPBackend.MATH)",
     ]
 

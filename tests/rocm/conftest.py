@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,13 +11,22 @@ import pytest
 import torch
 
 import attnmux
-from attnmux.backends import _native, _registry, _selftest
-from attnmux.backends._aotriton import Aotriton
-from attnmux.backends._ck import Ck
+from attnmux.backends import _device, _registry, _selftest
 from attnmux.backends._index_errors import mailbox
+from attnmux.backends._native.aotriton import Aotriton
+from attnmux.backends._native.ck import Ck
 from tests import emulator
 from tests.rocm.libraries import load_under_emulation
 from tools import native, rocm_toolchain
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` is applied
+def pytest_collection_modifyitems(items):
+    """A module that collects another's tests again may name in `EVERY_RUN` those that are not exhaustive."""
+    for item in items:
+        patterns = getattr(getattr(item, "module", None), "EVERY_RUN", None)
+        if patterns and not re.search("|".join(patterns), item.name):
+            item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,11 +63,11 @@ def architecture(request):
 
 @pytest.fixture(scope="session")
 def build_library(tmp_path_factory):
-    """Compile kernels/NAME.hip for every target, and load it over the stand-in runtime."""
+    """Compile emulation/kernels/NAME.hip for every target, and load it over the stand-in runtime."""
 
     def build(name, *flags):
         library = tmp_path_factory.mktemp(name) / f"lib{name}.so"
-        emulator.compile_hip(Path(__file__).parent / f"kernels/{name}.hip", library, emulator.TARGETS, *flags)
+        emulator.compile_hip(Path(__file__).parent / f"emulation/kernels/{name}.hip", library, emulator.TARGETS, *flags)
         emulator.load_runtime()
         return ctypes.CDLL(str(library))
 
@@ -90,7 +100,7 @@ def aotriton_backend(emulated_build):
 @pytest.fixture
 def open_gpu(ck_backend, architecture, monkeypatch):
     """Opens an emulated GPU with `ck`, which the dispatcher takes the CPU for."""
-    monkeypatch.setattr(_native, "architecture", lambda device: architecture)
+    monkeypatch.setattr(_device, "architecture", lambda device: architecture)
     monkeypatch.setitem(_registry.BACKENDS, "ck", ck_backend)
     attnmux.backends.enable("ck")  # forgets the choices made for the real CPU, and below those made here
     yield lambda **options: emulator.Device(architecture, **options)

@@ -9,7 +9,7 @@ INSTANCES = ("forward_bfloat16_64_64", "backward_bfloat16_64_64")
 
 
 def test_a_rebuild_redoes_only_what_an_edit_reaches(toolchain, tmp_path):
-    for folder in ("cuda", "hip", "tools"):
+    for folder in ("aotriton", "cuda", "hip", "tools"):
         shutil.copytree(native.ROOT / folder, tmp_path / folder)
     shutil.copy(native.ROOT / "CMakeLists.txt", tmp_path)
     variables = {"USE_ROCM": "1", "ROCM_PATH": str(toolchain), "PYTORCH_ROCM_ARCH": "gfx942", "ATTNMUX_DEBUG": "0"}
@@ -24,8 +24,8 @@ def test_a_rebuild_redoes_only_what_an_edit_reaches(toolchain, tmp_path):
         stamps.update({path: path.stat().st_mtime_ns for path in files if path.is_relative_to(tmp_path / "build")})
         return sorted(path.name for path in stamps if stamps[path] != before.get(path))
 
-    assert {"forward.cuh", "forward_plain.cu.o", "backward_plain.cu.o"} <= set(build())
+    assert {"loop.cuh", "forward_plain.cu.o", "backward_plain.cu.o"} <= set(build())
     assert build() == []
-    with open(tmp_path / "cuda/portable/forward.cuh", "a") as kernel:
+    with open(tmp_path / "cuda/portable/forward/loop.cuh", "a") as kernel:
         kernel.write("// An edit.\n")
-    assert build() == ["forward.cuh", "forward_plain.cu.o"]
+    assert build() == ["forward_plain.cu.o", "loop.cuh"]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from caches import Paged, normal
 from checks import check
 from inputs import PEAKED, make_qkv
 from targets import Target, fused_call
@@ -76,3 +77,13 @@ def test_benchmark_times_one_family_against_the_other(gpu):
     explanation = attnmux.explain(*make_qkv(Target("cpu", "ck", fused_call), (1, 1, 16, 64)), backend=[*KERNELS])
     assert set(explanation.times) == set(KERNELS)
     assert take_launches(gpu).count("forward_kernel") > 2
+
+
+@pytest.mark.filterwarnings("error:.*self-test")
+@pytest.mark.parametrize("architecture", ["gfx942"])
+def test_the_first_call_on_a_cache_tests_both_of_its_kernels(gpu):
+    query = normal(1, 1, 2, 64, dtype=torch.bfloat16, device="cpu")
+    for expected in (1, 0):
+        with attnmux.record() as calls:
+            attnmux.paged_attention(query, *Paged("cpu", [20], kv_heads=1).arguments)
+        assert calls == {"ck": 1} and sum("prefill_plan_kernel" in name for name in take_launches(gpu)) == expected

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from attnmux.backends import _native, _registry
+from attnmux.backends import _registry
+from attnmux.backends._native.library import NativeBackend
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,9 +22,7 @@ def install(pretend):
     """Has the dispatcher take the CPU for a GPU, and a folder for the installation's kernels."""
 
     def use(architecture, folder):
-        natives = [
-            type(each)(folder) for each in _registry.BACKENDS.values() if isinstance(each, _native.NativeBackend)
-        ]
+        natives = [type(each)(folder) for each in _registry.BACKENDS.values() if isinstance(each, NativeBackend)]
         pretend(architecture, *natives)
 
     return use

@@ -14,7 +14,8 @@ import attnmux
 from attnmux.backends import _registry, _selftest
 from tests import emulator
 from tests.rocm.libraries import load_under_emulation
-from tools import abi, native, rocm_toolchain
+from tools import native, rocm_toolchain
+from tools.machine_code import abi
 
 pytestmark = pytest.mark.slim
 CK = Target("cpu", "ck", lambda *_: True, is_default=True)
@@ -49,7 +50,8 @@ def test_the_library_holds_no_removed_kernel_and_fits_any_torch(kernels):
     (library,) = kernels.glob("*.so")
     code = library.read_bytes()
     assert b"forward_kernel" in code
-    assert not [name for name in (b"backward_kernel", b"mask_gradient", b"decode_", b"7Float16") if name in code]
+    removed = b"backward_kernel", b"mask_gradient", b"decode_", b"prefill_", b"7Float16"
+    assert not [name for name in removed if name in code]
     assert abi.find_faults(library) == []
 
 
@@ -61,7 +63,7 @@ def test_what_is_left_is_right(gpu, feature):
 
 def test_the_self_test_keeps_to_what_is_left(gpu):
     assert _selftest.find_faults(_registry.BACKENDS["ck"], torch.device("cpu")) == []
-    assert sum("forward_kernel" in launch.name for launch in gpu.launches) == 3  # plain, varied and packed
+    assert sum("forward_kernel" in launch.name for launch in gpu.launches) == 3  # plain, with features, and packed
 
 
 @pytest.mark.parametrize("feature", REMOVED)

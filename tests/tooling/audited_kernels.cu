@@ -30,7 +30,7 @@ __device__ __forceinline__ void multiply(Sums& sums, const float* data) {
 #endif
 }
 
-template <int kProductsInLoop>
+template <int kMmasInLoop>
 __device__ __forceinline__ void work(float* data, int steps) {
   extern __shared__ float tile[];
   Sums sums = {};
@@ -41,7 +41,7 @@ __device__ __forceinline__ void work(float* data, int steps) {
     __syncthreads();
     sums.values[0] += tile[step];
 #pragma unroll
-    for (int n = 0; n < kProductsInLoop; ++n) multiply(sums, tile + 8 * (threadIdx.x + n));
+    for (int n = 0; n < kMmasInLoop; ++n) multiply(sums, tile + 8 * (threadIdx.x + n));
   }
   reinterpret_cast<Sums*>(data)[threadIdx.x] = sums;
 }

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from tools import abi
+from tools.machine_code import abi
 
 
 def library(folder, name, source, *flags):

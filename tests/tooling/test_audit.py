@@ -3,8 +3,8 @@ import subprocess
 import pytest
 
 from tools import audit
+from tools.config.toolchain import find_nvcc
 from tools.native import ROOT
-from tools.toolchain import find_nvcc
 
 CLEAN = """\
 ptxas info    : 0 bytes gmem
@@ -56,8 +56,9 @@ def test_faults(tmp_path, log, fault):
     assert audit.audit(compiled(tmp_path, log)) == [fault]
 
 
-def test_a_flavour_past_plain_may_spill_only_a_little(tmp_path):
+def test_a_feature_set_past_plain_may_spill_only_a_little(tmp_path):
     assert audit.audit(compiled(tmp_path, CLEAN + SPILLING_CALLEE, "kernel_masked")) == []
+    assert audit.audit(compiled(tmp_path, CLEAN + SPILLING_CALLEE, "prefill_plain")) == []  # it has every feature
     heavy = CLEAN + SPILLING_CALLEE.replace("12 bytes", "132 bytes")
     assert audit.audit(compiled(tmp_path, heavy, "kernel_full")) == ["kernel_full: callee spills 132 bytes"]
 

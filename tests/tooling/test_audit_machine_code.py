@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 from tools import audit, rocm_toolchain
+from tools.config.toolchain import find_nvcc
 from tools.machine_code import checks, nvidia
 from tools.machine_code.kernel import Instruction, Kernel, Loop, main_loop
-from tools.toolchain import find_nvcc
+
+pytestmark = pytest.mark.slow
 
 SOURCE = Path(__file__).with_name("audited_kernels.cu")
 # Whether 99 KB and four bytes fit, and the occupancy of 128 threads with 32 KB.
@@ -60,8 +62,8 @@ def test_each_planted_fault_is_found_and_nothing_else(compiled, capsys):
     assert 4 < registers < 80
 
 
-@pytest.mark.parametrize("source", ["forward_float16_256_256", "forward_float16_128_128_full"])
-def test_wide_heads_and_varied_kernels_may_spill(compiled, tmp_path, source):
+@pytest.mark.parametrize("source", ["forward_float16_256_256", "forward_float16_128_128_full", "prefill_float16_64_64"])
+def test_wide_heads_and_kernels_with_features_may_spill(compiled, tmp_path, source):
     faults = audit.audit_build([Path(shutil.copy(compiled[1], tmp_path / f"{source}.cu.o"))])
     assert faults
     assert not any("spills" in fault for fault in faults)
@@ -100,8 +102,8 @@ def program(text):
     [
         (". m . m ?1 m m m e", Loop(4, 2)),
         (". m . m m ?3 . ?1 e", Loop(3, 2)),  # the inner of two
-        (". m . ?2 m ?1 e", Loop(5, 2)),  # an inner loop with no product does not count as one
-        (". m ?1 m m . . ?3 m m ?8 e", Loop(3, 2)),  # the most products, then the fewest instructions
+        (". m . ?2 m ?1 e", Loop(5, 2)),  # an inner loop with no MMA does not count as one
+        (". m ?1 m m . . ?3 m m ?8 e", Loop(3, 2)),  # the most MMAs, then the fewest instructions
         ("?4 m m e . !1", None),  # a rare block that jumps back is no loop
         (". m ?5 ?1 e . !3", Loop(5, 1)),  # but it is part of the loop that it returns to
     ],

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tools import native, units
-from tools.settings import Settings
-from tools.toolchain import Toolchain
-from tools.variants import LIBRARIES, Target, generated_files
+from tools import native
+from tools.config.settings import Settings
+from tools.config.toolchain import Toolchain
+from tools.instances import units
+from tools.instances.libraries import LIBRARIES, Target
+from tools.instances.sources import generated_files
 
 HOPPER = next(library for library in LIBRARIES if library.name == "hopper")
 TOOLCHAIN = Toolchain(Path("nvcc"), "13.0", Path("torch"), "2.13.0", "cmake", "ninja")
@@ -28,7 +30,7 @@ def stamps(folder):
 
 def test_each_instance_has_a_file_and_a_place_in_the_header_smallest_first():
     dims = {"forward": ((192, 128), (64, 64)), "backward": ((64, 64),)}
-    library = replace(HOPPER, dtypes=("float16",), dims=dims, flavours=("plain",))
+    library = replace(HOPPER, dtypes=("float16",), dims=dims, feature_sets=("plain",))
     files = generated_files(library)
     assert sorted(files) == [
         "backward_float16_64_64.cu",
@@ -39,16 +41,17 @@ def test_each_instance_has_a_file_and_a_place_in_the_header_smallest_first():
     assert "FORWARD_INSTANCES(X) X(Float16, 64, 64, Plain) X(Float16, 192, 128, Plain)\n" in files["instances.h"]
     assert "BACKWARD_INSTANCES(X) X(Float16, 64, 64, Plain)\n" in files["instances.h"]
     assert (
-        "launch_forward<attnmux::Float16, 192, 128, attnmux::Flavour::Plain>(const attnmux::ForwardParams&"
+        "launch_forward<Float16, 192, 128, FeatureSet::Plain>(const ForwardParams&"
         in files["forward_float16_192_128.cu"]
     )
     assert Target(library, ("sm_90a",)).info() == {
         "library": "libattnmux_hopper.so",
         "architectures": ["sm_90a"],
         "dtypes": ["float16"],
-        "flavours": ["plain"],
+        "feature_sets": ["plain"],
         "max_head_dim": 192,
         "head_dims": [[64, 64], [192, 128]],
+        "paged_head_dims": [],
         "head_dims_setting": None,
         "disabled": {},
     }
@@ -80,7 +83,7 @@ def test_installing_spares_a_loaded_library_and_leaves_no_stale_one(tmp_path):
 
 def test_a_wheel_without_kernels_needs_no_tools_and_holds_no_stale_library(tmp_path):
     pytest.importorskip("setuptools", minversion="77")
-    for folder in ("attnmux", "tools"):
+    for folder in ("aotriton", "attnmux", "tools"):
         shutil.copytree(native.ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("lib", "__pycache__"))
     for name in ("setup.py", "pyproject.toml", "LICENSE"):
         shutil.copy(native.ROOT / name, tmp_path)
@@ -110,5 +113,5 @@ def test_a_wheel_without_kernels_needs_no_tools_and_holds_no_stale_library(tmp_p
     (wheel,) = (tmp_path / "dist").glob("*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    assert "attnmux/cli/_bench/cells.py" in names
-    assert not [name for name in names if name.startswith(("attnmux/lib/", "tools/"))]
+    assert {"attnmux/cli/_bench/cells.py", "attnmux/py.typed"} <= set(names)
+    assert not [name for name in names if name.startswith(("attnmux/lib/", "aotriton/", "tools/"))]

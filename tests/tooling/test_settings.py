@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tools import BuildError, settings, toolchain
+from tools import BuildError
+from tools.config import settings, toolchain
 
 BUILD_VARIABLES = (
     "ATTNMUX_",
@@ -206,12 +207,12 @@ def test_asking_for_rocm_with_nothing_to_build_for_is_an_error(monkeypatch):
         settings.read_settings()
 
 
-def test_globs_choose_among_the_varied_instances_of_ck_and_keep_every_plain_one(monkeypatch):
+def test_globs_choose_among_the_instances_of_ck_with_features_and_keep_every_plain_one(monkeypatch):
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx942")
     monkeypatch.setenv("ATTNMUX_CK_VARIANTS", "*_float16_128_*")
     (ck,) = (target.library for target in settings.read_settings().targets if target.library.name == "ck")
     instances = ck.instances("forward")
-    assert [each.filename for each in instances if each.flavour != "plain"] == ["forward_float16_128_128_full.cu"]
+    assert [each.filename for each in instances if each.feature_set != "plain"] == ["forward_float16_128_128_full.cu"]
     assert len(instances) == 7
 
 

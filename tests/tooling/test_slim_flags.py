@@ -9,27 +9,32 @@ import pytest
 import torch
 
 import attnmux
-from attnmux.backends import _native, _registry, _serving
-from attnmux.problem import Problem
-from tools import BuildError, environment, native, settings, slim
-from tools.aotriton import images, tiles
-from tools.variants import LIBRARIES, generated_files
+from aotriton import tiles
+from attnmux.backends import _registry
+from attnmux.backends._native.library import NativeBackend
+from attnmux.problem import Feature, Problem
+from tools import BuildError, native
+from tools.config import environment, settings, slim
+from tools.instances.libraries import LIBRARIES
+from tools.instances.sources import generated_files
+from tools.triton_build import images
 
 PLAIN = Problem(torch.device("cpu"), torch.bfloat16, 64, 64)
 NEEDS = {
-    "backward": {"needs_grad": True},
-    "alibi": {"alibi": True},
-    "uneven_k": {"head_dim": 40},
-    "dropout": {"dropout": True},
-    "local": {"window": True},
-    "softcap": {"softcap": True},
-    "bias": {"mask_dtype": torch.float32},
-    "paged": {"cache_dtype": torch.bfloat16},
-    "fp8": {"cache_dtype": torch.float8_e4m3fn},
-    "fp16": {"dtype": torch.float16},
-    "mask": {"mask_dtype": torch.bool},
-    "sinks": {"sinks": True},
-    "varlen": {"varlen": True},
+    "backward": PLAIN.needing(Feature.GRADIENTS),
+    "alibi": PLAIN.needing(Feature.ALIBI),
+    "uneven_k": PLAIN._replace(head_dim=40),
+    "dropout": PLAIN.needing(Feature.DROPOUT),
+    "local": PLAIN.needing(Feature.WINDOW),
+    "softcap": PLAIN.needing(Feature.SOFTCAP),
+    "bias": PLAIN.needing(Feature.FLOAT_MASK),
+    "paged": PLAIN.on_cache(torch.bfloat16),
+    "fp8": PLAIN.on_cache(torch.float8_e4m3fn),
+    "fp16": PLAIN._replace(dtype=torch.float16),
+    "mask": PLAIN.needing(Feature.BOOL_MASK),
+    "sinks": PLAIN.needing(Feature.SINKS),
+    "varlen": PLAIN.needing(Feature.PACKED),
+    "mla": PLAIN._replace(head_dim=576, value_dim=512).on_cache(torch.bfloat16),
 }
 
 
@@ -57,10 +62,10 @@ def sources(chosen, name):
 @pytest.fixture
 def install(pretend, monkeypatch):
     """The native backends, as they would be after that build."""
-    monkeypatch.setattr(type(_registry.BACKENDS["aotriton"]), "_add_variant", lambda *_: None)
+    monkeypatch.setattr(type(_registry.BACKENDS["aotriton"]), "_add_image_set", lambda *_: None)
 
     def backends_of(chosen):
-        natives = [type(each)() for each in _registry.BACKENDS.values() if isinstance(each, _native.NativeBackend)]
+        natives = [type(each)() for each in _registry.BACKENDS.values() if isinstance(each, NativeBackend)]
         for backend in natives:
             backend._build_info, backend._load_failure = json.loads(native._info(chosen, None)), None
         pretend("sm_90", *natives)
@@ -73,12 +78,13 @@ def test_without_flags_the_whole_table_is_built(read):
     assert [target.library for target in read().targets] == [each for each in LIBRARIES if each.platform == "cuda"]
     for library in (each for each in LIBRARIES if each.has_images):
         for architecture in library.architectures:
-            assert images.kept_variants(architecture, library) == tiles.variants(architecture)
+            assert images.kept_image_sets(architecture, library) == tiles.image_sets(architecture)
 
 
 def test_the_kernels_know_every_flag():
     header = (native.ROOT / "cuda/common/built.h").read_text()
-    assert tuple(re.findall(r"(\w+) = 1 << \d+", header)) == slim.FEATURES == tuple(NEEDS)
+    assert tuple(re.findall(r"(\w+) = 1 << \d+", header)) == slim.KERNEL_FEATURES
+    assert tuple(NEEDS) == slim.FEATURES
 
 
 @pytest.mark.parametrize(
@@ -146,9 +152,14 @@ def test_flash_attns_own_switches(read):
         ("all", "80", "hopper", ["forward_bfloat16_96_96"]),
         ("all", "80", "cuda", ["forward_bfloat16_128_128"]),
         ("all", "192", "hopper", ["forward_bfloat16_192_128", "forward_bfloat16_192_192"]),
-        ("backward fp16 dropout softcap", "64", "hopper", ["forward_bfloat16_64_64", "forward_bfloat16_64_64_masked"]),
         (
-            "backward fp16 alibi bias mask sinks varlen",
+            "backward fp16 dropout softcap paged",
+            "64",
+            "hopper",
+            ["forward_bfloat16_64_64", "forward_bfloat16_64_64_masked"],
+        ),
+        (
+            "backward fp16 alibi bias mask sinks varlen paged",
             "64",
             "hopper",
             ["forward_bfloat16_64_64", "forward_bfloat16_64_64_full"],
@@ -157,7 +168,12 @@ def test_flash_attns_own_switches(read):
             "backward fp16 fp8 dropout softcap",
             "64",
             "cuda",
-            ["decode_bfloat16_64_64", "forward_bfloat16_64_64", "forward_bfloat16_64_64_full"],
+            [
+                "decode_bfloat16_64_64",
+                "forward_bfloat16_64_64",
+                "forward_bfloat16_64_64_full",
+                "prefill_bfloat16_64_64",
+            ],
         ),
     ],
 )
@@ -165,14 +181,39 @@ def test_flags_remove_instances(read, disable, dims, backend, expected):
     assert sources(read(ATTNMUX_DISABLE=disable, ATTNMUX_HEAD_DIMS=dims), backend) == expected
 
 
+@pytest.mark.parametrize(
+    ("variables", "expected", "setting"),
+    [
+        ({}, [64, 128, 256, 576], None),
+        ({"ATTNMUX_DISABLE": "mla"}, [64, 128, 256], "ATTNMUX_DISABLE=mla"),
+        ({"ATTNMUX_HEAD_DIMS": "96,192"}, [128, 256], "ATTNMUX_HEAD_DIMS=96,192"),
+        ({"ATTNMUX_HEAD_DIMS": "128,512"}, [128, 576], None),
+        ({"ATTNMUX_HEAD_DIMS": "192,576"}, [256, 576], None),
+        ({"FLASH_ATTENTION_DISABLE_HDIM64": "1"}, [128, 256, 576], None),
+    ],
+)
+@pytest.mark.parametrize("name", ["hopper", "cuda"])
+def test_the_widest_prefill_kernels_can_be_left_out(read, install, name, variables, expected, setting):
+    chosen = read(**variables)
+    assert sorted({each.head_dim for each in libraries(chosen)[name].instances("prefill")}) == expected
+    reasons = install(chosen)[name].refusals(NEEDS["mla"])
+    assert [f"({setting})" in reason for reason in reasons] == ([True] if setting else [])
+
+
+@pytest.mark.parametrize("prefix", ["features", "varied"])
+def test_a_glob_chooses_an_image_set_by_either_spelling(prefix):
+    chosen = [each.name for each in tiles.image_sets("sm_90") if images.is_chosen(each, [f"*/{prefix}_bfloat16_128"])]
+    assert chosen == ["features_bfloat16_128"]
+
+
 def test_flags_remove_images(read):
     def kept(disable):
         library = libraries(read(ATTNMUX_DISABLE=disable, ATTNMUX_HEAD_DIMS="128"))["aotriton"]
-        return {each.name: [tile.kernel for tile in each.tiles] for each in images.kept_variants("sm_90", library)}
+        return {each.name: [tile.kernel for tile in each.tiles] for each in images.kept_image_sets("sm_90", library)}
 
     assert kept("all") == {"bfloat16_128": ["forward"], "float32_512": ["forward"]}
-    assert kept("backward varlen")["varied_float16_128"] == ["forward", "survey_mask", "list_by_queries"]
-    assert "mask_gradient" not in kept("bias")["varied_float16_128"]
+    assert kept("backward varlen")["features_float16_128"] == ["forward", "classify_tiles", "list_by_queries"]
+    assert "mask_gradient" not in kept("bias")["features_float16_128"]
 
 
 @pytest.mark.parametrize("dims", ["64", "80", "96 256", "192", "160"])
@@ -180,24 +221,26 @@ def test_every_call_that_is_accepted_has_its_instances(read, install, dims):
     chosen = read(ATTNMUX_HEAD_DIMS=dims)
     backends = install(chosen)
     for name, head, value in itertools.product(("hopper", "cuda"), range(32, 289, 32), range(32, 289, 32)):
-        reasons = backends[name].refusals(PLAIN._replace(head_dim=head, value_dim=value, needs_grad=True, dropout=True))
+        reasons = backends[name].refusals(
+            PLAIN._replace(head_dim=head, value_dim=value).needing(Feature.GRADIENTS, Feature.DROPOUT)
+        )
         if reasons:
             assert max(head, value) > int(dims.split()[-1])
             assert f"(ATTNMUX_HEAD_DIMS={dims})" in reasons[-1]
             continue
         for direction in ("forward", "backward"):
-            full = [each for each in libraries(chosen)[name].instances(direction) if each.flavour == "full"]
+            full = [each for each in libraries(chosen)[name].instances(direction) if each.feature_set == "full"]
             assert any(each.head_dim >= head and each.value_dim >= value for each in full)
 
 
 @pytest.mark.parametrize("flag", slim.FEATURES)
 def test_a_flag_refuses_its_own_feature_and_no_other(read, install, flag):
     backends = install(read(ATTNMUX_DISABLE=flag))
-    for name, (feature, fields) in itertools.product(("hopper", "cuda", "aotriton"), NEEDS.items()):
-        if "cache_dtype" in fields and name != "cuda":
+    for name, (feature, problem) in itertools.product(("hopper", "cuda", "aotriton"), NEEDS.items()):
+        if problem.cache_dtype is not None and name == "aotriton":
             continue
-        reasons = _serving.refusals(backends[name], PLAIN._replace(**fields))
-        is_removed = feature == flag or (flag, feature) == ("paged", "fp8")
+        reasons = backends[name].refusals(problem)
+        is_removed = feature == flag or (flag == "paged" and problem.cache_dtype is not None)
         assert [f"(ATTNMUX_DISABLE={flag})" in reason for reason in reasons] == [True] * is_removed
 
 

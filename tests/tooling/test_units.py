@@ -1,9 +1,10 @@
 import pytest
 
-from tools import audit, units
+from tools import audit
+from tools.instances import units
+from tools.instances.libraries import LIBRARIES
 from tools.machine_code import checks, nvidia
 from tools.machine_code.kernel import Instruction, Kernel
-from tools.variants import LIBRARIES
 
 CUDA = next(library for library in LIBRARIES if library.name == "cuda")
 LOOP = [Instruction(0, True, False, False, None, True), Instruction(1, False, False, False, 0, True)]
@@ -32,8 +33,13 @@ def test_only_narrows_the_units_that_it_reaches_and_leaves_the_rest():
 @pytest.mark.parametrize(
     ("mangled", "unit", "instance"),
     [
-        ("INS_8BFloat16ENS0_12ForwardTilesILi192ELi128ELNS_7FlavourE1E", "forward_masked", "bfloat16_192_128_masked"),
+        (
+            "INS_8BFloat16ENS0_12ForwardTilesILi192ELi128ELNS_10FeatureSetE1E",
+            "forward_masked",
+            "bfloat16_192_128_masked",
+        ),
         ("kernelINS0_11DecodeTilesILNS_4arch6FamilyE2ENS_6Float8ELi64ELi8EE", "decode_plain", "float8_64_64"),
+        ("kernelINS_7Float16ENS0_12PrefillTilesILNS_4arch6FamilyE2ELi576ELi512EEE", "prefill_plain", "float16_576_512"),
         ("backward_prepare_kernelINS_7Float16ELi64ELi128ELi128EEE", "backward_full", "full"),
     ],
 )

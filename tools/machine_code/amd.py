@@ -3,37 +3,21 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from tools import BuildError
-from tools.amd_code import CodeObject, Line, code_objects
+from tools.machine_code.amd_code import CodeObject, Line, code_objects
 from tools.machine_code.kernel import Instruction, Kernel, dynamic_shared_symbol, round_up, total_shared_bytes
+from tools.targets import GPUS, Gpu
 
-
-class Limits(NamedTuple):
-    lds_per_group: int
-    lds_per_unit: int  # a unit is four SIMDs: CDNA's compute unit, or RDNA's workgroup processor
-    registers: int  # per lane of a SIMD, accumulation registers included
-    register_granule: int
-    waves: int  # per SIMD
-
-
-LIMITS = {
-    "gfx90a": Limits(64 << 10, 64 << 10, 512, 8, 8),
-    "gfx942": Limits(64 << 10, 64 << 10, 512, 8, 8),
-    "gfx950": Limits(160 << 10, 160 << 10, 512, 8, 8),
-    "gfx1100": Limits(64 << 10, 128 << 10, 1536, 24, 16),
-    "gfx1201": Limits(64 << 10, 128 << 10, 1536, 24, 16),
-}
 _SIMDS_PER_UNIT = 4
 
 
 def read_kernels(path: Path) -> Iterator[Kernel]:
     for code in code_objects(path):
-        if code.architecture not in LIMITS:
-            raise BuildError(f"the audit does not know the limits of {code.architecture}: add them to {__file__}")
+        if code.architecture not in GPUS:
+            raise BuildError(f"the audit does not know the limits of {code.architecture}: add them to tools/targets.py")
         for name in code.kernels:
-            yield _kernel(code, name, LIMITS[code.architecture])
+            yield _kernel(code, name, GPUS[code.architecture])
 
 
 def _instruction(line: Line) -> Instruction:
@@ -47,7 +31,7 @@ def _instruction(line: Line) -> Instruction:
     )
 
 
-def _kernel(code: CodeObject, name: str, limits: Limits) -> Kernel:
+def _kernel(code: CodeObject, name: str, gpu: Gpu) -> Kernel:
     metadata = code.kernels[name]
     instructions = [_instruction(line) for line in code.disassemble(name)]
     declared = code.symbols.get(dynamic_shared_symbol(name))
@@ -55,9 +39,9 @@ def _kernel(code: CodeObject, name: str, limits: Limits) -> Kernel:
     shared = total_shared_bytes(metadata[".group_segment_fixed_size"], dynamic, instructions)
 
     registers = metadata[".vgpr_count"]
-    waves_per_simd = min(limits.waves, limits.registers // round_up(max(registers, 1), limits.register_granule))
+    waves_per_simd = min(gpu.warps, gpu.registers // round_up(max(registers, 1), gpu.register_granule))
     waves_per_group = -(-metadata[".max_flat_workgroup_size"] // metadata[".wavefront_size"])
-    groups = min(waves_per_simd * _SIMDS_PER_UNIT // waves_per_group, limits.lds_per_unit // (shared or 1))
+    groups = min(waves_per_simd * _SIMDS_PER_UNIT // waves_per_group, gpu.multiprocessor_shared_bytes // (shared or 1))
     occupancy = groups * waves_per_group / _SIMDS_PER_UNIT
     spills = metadata[".private_segment_fixed_size"]
-    return Kernel(name, code.architecture, registers, spills, shared, limits.lds_per_group, occupancy, instructions)
+    return Kernel(name, code.architecture, registers, spills, shared, gpu.block_shared_bytes, occupancy, instructions)

@@ -4,16 +4,16 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tools import units
-from tools.amd_code import BUNDLE_MAGIC
+from tools.instances import units
+from tools.instances.kinds import KINDS
 from tools.machine_code import amd, nvidia
+from tools.machine_code.amd_code import BUNDLE_MAGIC
 from tools.machine_code.kernel import DYNAMIC_SHARED, Kernel, main_loop
-from tools.variants import FLAVOURS
 
 LARGEST_SPILL_FREE_HEAD_DIM = 128
-_INSTANCE = re.compile(r"(?:forward|backward|decode)_[a-z0-9]+_(\d+)_\d+")
+_INSTANCE = re.compile(rf"(?:{'|'.join(KINDS)})_[a-z0-9]+_(\d+)_\d+")
 # Passes around the main kernels that multiply no matrices. Every other kernel of an instance must.
-_ELEMENTWISE = re.compile(r"_(prepare|finish)_kernel")
+_ELEMENTWISE = re.compile(r"_(prepare|plan|finish)_kernel")
 _NOT_PLAIN = "LongSums"  # forward over very many keys, which may spill a few registers
 _ROW = "{:<30} {:<8} {:>9} {:>6} {:>7} {:>9} {:>6} {:>6} {:>10}  {}"
 HEADER = _ROW.format(
@@ -28,8 +28,7 @@ def head_dim(source: str) -> int | None:
 
 
 def may_spill(source: str) -> bool:
-    is_varied = source.rpartition("_")[2] in FLAVOURS[1:]
-    return is_varied or (head_dim(source) or 0) > LARGEST_SPILL_FREE_HEAD_DIM
+    return units.has_features(source) or (head_dim(source) or 0) > LARGEST_SPILL_FREE_HEAD_DIM
 
 
 def check(path: Path, readable: Callable[[str], str], only: Sequence[str]) -> list[str]:

@@ -13,11 +13,7 @@ from typing import NamedTuple
 
 from tools import BuildError
 from tools.machine_code.kernel import Instruction, Kernel, dynamic_shared_symbol, round_up, total_shared_bytes
-
-
-class Limits(NamedTuple):
-    shared: int  # per multiprocessor; each block on it gives up `_RESERVED_SHARED`
-    warps: int
+from tools.targets import GPUS
 
 
 class Line(NamedTuple):
@@ -28,15 +24,8 @@ class Line(NamedTuple):
     operands: str
 
 
-LIMITS = {
-    **dict.fromkeys((80,), Limits(164 << 10, 64)),
-    **dict.fromkeys((87,), Limits(164 << 10, 48)),
-    **dict.fromkeys((86, 89, 120, 121), Limits(100 << 10, 48)),
-    **dict.fromkeys((90, 100, 103), Limits(228 << 10, 64)),
-    **dict.fromkeys((110,), Limits(228 << 10, 48)),
-}
-_RESERVED_SHARED = 1024
-_SCHEDULERS, _REGISTERS_PER_LANE, _REGISTER_GRANULE = 4, 512, 8
+_RESERVED_SHARED = 1024  # that each block takes from its multiprocessor, on top of its own
+_SCHEDULERS = 4
 _USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)")
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z0-9_]+)(\S*)\s*([^;]*);", re.MULTILINE)
 
@@ -100,9 +89,8 @@ def _read_cubin(cubin: Path) -> Iterator[Kernel]:
     if not (listings := parse_listings(text)):
         return
     architecture, capability = re.findall(r"code for (sm_(\d+)\w*)", text)[0]
-    if int(capability) not in LIMITS:
-        raise BuildError(f"the audit does not know the limits of {architecture}: add them to {__file__}")
-    limits = LIMITS[int(capability)]
+    if (gpu := GPUS.get(f"sm_{capability}")) is None:
+        raise BuildError(f"the audit does not know the limits of {architecture}: add them to tools/targets.py")
     attributes = _cuobjdump("-elf", cubin)
     for symbol, *numbers in _USAGE.findall(_cuobjdump("-res-usage", cubin)):
         registers, stack, static = map(int, numbers)
@@ -111,12 +99,11 @@ def _read_cubin(cubin: Path) -> Iterator[Kernel]:
             static = max(0, static - _RESERVED_SHARED)
         shared = total_shared_bytes(static, _declared_value(cubin, dynamic_shared_symbol(symbol)), instructions)
 
-        warps_per_block = -(-_most_threads(attributes, symbol) // 32)
-        warps = min(limits.warps, _REGISTERS_PER_LANE // round_up(registers, _REGISTER_GRANULE) * _SCHEDULERS)
-        blocks = min(warps // warps_per_block, limits.shared // ((shared or 0) + _RESERVED_SHARED))
+        warps_per_block = -(-_most_threads(attributes, symbol) // gpu.warp_size)
+        warps = min(gpu.warps, gpu.registers // round_up(registers, gpu.register_granule)) * _SCHEDULERS
+        blocks = min(warps // warps_per_block, gpu.multiprocessor_shared_bytes // ((shared or 0) + _RESERVED_SHARED))
         occupancy = blocks * warps_per_block / _SCHEDULERS
-        limit = limits.shared - _RESERVED_SHARED
-        yield Kernel(symbol, architecture, registers, stack, shared, limit, occupancy, instructions)
+        yield Kernel(symbol, architecture, registers, stack, shared, gpu.block_shared_bytes, occupancy, instructions)
 
 
 def _most_threads(attributes: str, symbol: str) -> int:

@@ -21,6 +21,7 @@ from attnmux.cli._bench.contenders import PEERS, Contender
 from attnmux.cli._bench.memory import PROCESS_STATUS, Peak, measure_math, measure_on_gpu
 from attnmux.cli._bench.report import Report, Table, describe_peak
 from attnmux.cli._bench.rows import DeviceLost, measure, warm_up
+from attnmux.cli._bench.step import Step
 from attnmux.cli._bench.workload import Workload
 from attnmux.cli._common import UsageError, choose_device, format_table
 from attnmux.cli._environment import describe_environment, device_name, version_line
@@ -93,7 +94,7 @@ def _warm(plan: Plan) -> int:
     try:
         with _on(plan.device):
             for cell in plan.cells:
-                if cell.suite not in (*cells.MEMORY_SUITES, "costs", "host"):  # which leave out the peers
+                if cell.suite not in (*cells.MEMORY_SUITES, "serving", "costs", "host"):  # where no peer compiles
                     work = Workload.create(cell, plan.device)
                     for direction in cell.passes:
                         failures += [
@@ -109,6 +110,8 @@ def _warm(plan: Plan) -> int:
 def _entrants(plan: Plan, suite: str) -> list[Contender]:
     if suite == "costs":
         return [*plan.ours, contenders.plain(plan.ours[0])]
+    if suite == "serving":  # no other peer takes a paged cache
+        return [*plan.ours, *(peer for peer in plan.peers if peer.name == "fa3")]
     # Forcing one of torch's kernels costs host time, which is what the host suite measures.
     return [*plan.ours, *([PEERS["torch"]] if suite == "host" else plan.peers)]
 
@@ -137,8 +140,8 @@ def _execute(plan: Plan, report: Report) -> None:
     with tqdm(plan.cells, unit="cell", leave=False, disable=None) as progress:
         for suite, members in groupby(progress, lambda cell: cell.suite):
             entrants = _entrants(plan, suite)
-            table = Table(entrants)
-            show("" if suite in cells.MEMORY_SUITES else f"\n{table.header(suite)}")
+            table = Table(entrants, suite)
+            show("" if suite in cells.MEMORY_SUITES else f"\n{table.header()}")
             for cell in members:
                 progress.set_description(cell.name)
                 if suite in cells.MEMORY_SUITES:
@@ -146,7 +149,7 @@ def _execute(plan: Plan, report: Report) -> None:
                         report.memory.append(peak)
                         show(describe_peak(peak))
                     continue
-                work = Workload.create(cell, plan.device)
+                work = (Step if cell.traffic else Workload).create(cell, plan.device)
                 for direction in cell.passes:
                     report.rows.append(measure(work, direction, entrants, report.rounds))
                     show(table.line(report.rows[-1]))

@@ -13,6 +13,34 @@ FORWARD, BACKWARD = "forward", "backward"
 AUTOGRAD = "autograd"  # a forward call that records its graph
 
 
+Length = int | tuple[int, int]  # a range is drawn from log-uniformly
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """A batch that an engine sends."""
+
+    requests: tuple[tuple[int, Length, Length], ...]  # so many, of so many queries, on so many keys with the new ones
+    layout: Literal["side by side", "two pools", "latent"] = "side by side"  # of each head's keys and values
+    table_width: int = 8192  # or as the longest request needs
+    num_splits: int | None = None
+    trees: bool = False  # each request's queries are the nodes of a binary tree
+    shared_keys: int = 0  # before every request's own, which takes a second call and a merge
+
+    def describe(self) -> str:
+        def words(length: Length) -> str:
+            return str(length) if isinstance(length, int) else f"{length[0]}..{length[1]}"
+
+        parts = [
+            " + ".join(f"{count} x {words(queries)} on {words(keys)}" for count, queries, keys in self.requests),
+            self.shared_keys and f"{self.shared_keys} shared keys",
+            self.trees and "binary trees",
+            self.num_splits and f"num_splits {self.num_splits}",
+            self.layout != "side by side" and self.layout,
+        ]
+        return ", ".join(str(part) for part in parts if part)
+
+
 @dataclass(frozen=True)
 class Cell:
     name: str
@@ -38,6 +66,7 @@ class Cell:
     ragged: bool = False  # its sequences have from 16 keys to all
     cache_dtype: torch.dtype | None = None
     vllm: bool = False  # in vLLM's layout, through paged_attention_v2
+    traffic: Traffic | None = None  # which then stands for the batch and the lengths
     grows: Literal["lengths", "keys"] | None = None  # what is one longer in each timed call than in the last
     dtype: torch.dtype | None = None  # bfloat16 on a GPU and float32 on the CPU, unless given
     passes: tuple[str, ...] = (FORWARD, BACKWARD)
@@ -69,9 +98,9 @@ class Cell:
             return str(first) if first == second else f"{first}:{second}"
 
         parts = [
-            f"B{self.batch}",
+            self.traffic.describe() if self.traffic else f"B{self.batch}",
             f"H{pair(self.heads, self.kv_heads)}",
-            f"S{pair(self.queries, self.keys)}",
+            not self.traffic and f"S{pair(self.queries, self.keys)}",
             f"d{pair(self.head_dim, self.value_dim)}",
             self.causal and "causal",
             self.window is not None and f"window ({self.window}, 0)",
@@ -106,6 +135,17 @@ def _paged(name: str, batch: int, keys: int, **changes: Any) -> Cell:
     return replace(_decode(batch, keys), name=name, page=16, **changes)
 
 
+def _serving(
+    name: str, traffic: Traffic, heads: int = 32, kv_heads: int = 8, head_dim: int = 128, **changes: Any
+) -> Cell:
+    fields: dict[str, Any] = {"page": 16, "passes": (FORWARD,), "traffic": traffic, **changes}
+    return Cell(name, "serving", 0, heads, 0, head_dim, kv_heads, **fields)
+
+
+def _latent(name: str, heads: int, requests: tuple[int, Length, Length], page: int, table_width: int = 8192) -> Cell:
+    return _serving(name, Traffic((requests,), "latent", table_width), heads, 1, 576, value_dim=512, page=page)
+
+
 def _cost(feature: str, **changes: Any) -> Cell:
     return replace(_dense(128, "causal", 4096), name=f"cost-{feature}", suite="costs", **changes)
 
@@ -114,6 +154,9 @@ def _scaling(kind: str, tokens: int, **changes: Any) -> Cell:
     cell = Cell(f"peak-{kind}-{tokens // 1024}k", "scaling", 1, 8, tokens, 128, kv_heads=2, causal=True)
     return replace(cell, softcap=50.0, dropout=0.1, alibi=True, sinks=True, **changes)
 
+
+_MIXED = Traffic(((96, 1, (256, 8192)), (1, 2048, 8192), (1, 400, 400)))
+_FP8_PREFILL = _serving("fp8-cache-prefill", Traffic(((1, 4096, 16384),)), cache_dtype=torch.float8_e4m3fn)
 
 CELLS = (
     *(_dense(d, kind, length) for d in (64, 128, 256) for kind in ("full", "causal") for length in (1024, 4096, 16384)),
@@ -163,12 +206,29 @@ CELLS = (
     _paged("paged16-64x4k", 64, 4096),
     _paged("paged16-1x32k", 1, 32768),
     _paged("paged16-ragged", 64, 16384, ragged=True),
+    _serving("mixed-chunk-decode", _MIXED),
+    _serving("mixed-batch-invariant", replace(_MIXED, num_splits=1)),
+    _serving("prefix-hit-short-turns", Traffic(((16, (32, 120), (8192, 24576)),))),
+    _serving("prefix-hit-100k-tp8", Traffic(((1, 256, 100_000),)), 8, 1),
+    _serving("prefill-workspace-full", Traffic(((4, 1024, 65536),))),
+    _FP8_PREFILL,
+    _serving("decode-small-tp8", Traffic(((13, 1, (300, 6000)), (3, 0, 0))), 8, 1),
+    _serving("spec-ragged-verify", Traffic(((64, (1, 5), (512, 16384)),)), 16, 1),
+    _serving("spec-tree-verify", Traffic(((32, 16, (1024, 8192)),), trees=True)),
+    _latent("mla-decode-576-512", 16, (64, 1, (2048, 8192)), page=64),
+    _serving("gemma-d512-decode", Traffic(((16, 1, (2048, 8192)),)), 32, 4, 512),
+    _serving("cascade-shared-prefix", Traffic(((128, 1, (64, 1024)),), shared_keys=16384)),
+    _serving("window-sinks-decode", Traffic(((256, 1, (256, 8192)),)), 64, 8, 64, window=127, sinks=True),
+    _serving("page1-decode", Traffic(((64, 1, (512, 16384)),), "two pools"), page=1),
+    _latent("mla-128-heads", 128, (128, 2, (2048, 8192)), page=64),
+    _latent("mla-sparse-2048", 128, (128, 1, 2048), page=1, table_width=2048),
     Cell("cost-softcap", "costs", 2, 16, 4096, 256, kv_heads=8, causal=True, softcap=50.0),
     _cost("deterministic", deterministic=True, passes=(BACKWARD,)),
     _cost("dropout", dropout=0.1),
     _cost("alibi", alibi=True),
     _cost("sinks", sinks=True),
     _paged("cost-fp8-cache", 64, 4096, suite="costs", cache_dtype=torch.float8_e4m3fn),
+    replace(_FP8_PREFILL, name="cost-fp8-prefill", suite="costs"),
     _paged("cost-vllm-v2", 64, 4096, suite="costs", vllm=True),
     *(_scaling("ordered", tokens, deterministic=True) for tokens in (8192, 81920)),
     *(_scaling("mask", tokens, mask="documents") for tokens in (8192, 81920)),
@@ -178,13 +238,15 @@ CELLS = (
     Cell("cpu-gqa", "cpu", 1, 8, 512, 128, kv_heads=2, causal=True),
     Cell("cpu-decode", "cpu", 4, 8, 1, 128, kv_heads=2, keys=2048, passes=(FORWARD,)),
     Cell("host-tiny", "host", 1, 2, 32, 64, causal=True, passes=(FORWARD, AUTOGRAD)),
+    Cell("host-varlen", "host", 1, 2, 32, 64, causal=True, lengths=(16, 16), passes=(FORWARD,)),
+    Cell("host-paged", "host", 1, 2, 1, 64, keys=32, page=16, passes=(FORWARD,)),
     Cell("host-new-lengths", "host", 1, 2, 32, 64, causal=True, grows="lengths", passes=(FORWARD, AUTOGRAD)),
     Cell("host-new-keys", "host", 1, 2, 1, 64, keys=256, grows="keys", passes=(FORWARD,)),
     Cell("host-new-mask", "host", 2, 2, 32, 64, mask="key padding", grows="lengths", passes=(FORWARD,)),
     Cell("memory-32k", "memory", 1, 1, 32768, 64, causal=True),
 )
 GPU_SUITES = ("dense", "models", "decode")
-GPU_ONLY_SUITES = (*GPU_SUITES, "shapes", "inference", "costs", "scaling")
+GPU_ONLY_SUITES = (*GPU_SUITES, "shapes", "inference", "serving", "costs", "scaling")
 MEMORY_SUITES = ("memory", "scaling")
 CPU_SUITES = ("cpu", "host")
 SUITES = tuple(dict.fromkeys(cell.suite for cell in CELLS))

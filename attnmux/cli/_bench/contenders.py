@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnmux
-from attnmux.cli._bench import paged
+from attnmux.cli._bench import paged, serving
 from attnmux.cli._bench.cells import FORWARD, Cell
+from attnmux.cli._bench.step import Step
 from attnmux.cli._bench.workload import Workload, dense_mask, predicate
 
 Call = Callable[[], Tensor]
@@ -35,10 +36,19 @@ class Contender:
     adapt: Callable[[Workload], Workload] = lambda work: work  # what it runs, and is judged on, for a workload
 
 
+def _refuse_math(chosen: str | None) -> None:
+    if chosen == "math":
+        raise Refused("only `math` accepts it, which is timed on a GPU only with --backends math")
+
+
 def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
     """attnmux with one backend, or with the one that it chooses."""
 
     def bind(work: Workload) -> Call:
+        if isinstance(work, Step):
+            if not (backend or math_on_gpu or work.query.is_cpu):
+                _refuse_math(serving.our_call(attnmux.explain_paged, work)().backend)
+            return serving.ours(work, backend)
         if work.cell.page:
             return paged.ours(work, backend)
         keywords = work.keywords()
@@ -48,10 +58,9 @@ def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
             keywords["backend"] = backend
         elif not (math_on_gpu or work.query.is_cpu):
             offsets: dict[str, Any] = {"cu_seqlens_q": packed[3], "cu_seqlens_k": packed[4]} if packed else {}
-            if attnmux.explain(*tensors, **keywords | offsets).backend == "math":
-                raise Refused("only `math` accepts it, which is timed on a GPU only with --backends math")
+            _refuse_math(attnmux.explain(*tensors, **keywords | offsets).backend)
         if packed:
-            return _as_batch(partial(attnmux.varlen_attention, *packed, **keywords))
+            return partial(attnmux.varlen_attention, *packed, **keywords)
         return partial(attnmux.scaled_dot_product_attention, *tensors, **keywords)
 
     return Contender(f"{OURS}:{backend}" if backend else OURS, bind, ours=True)
@@ -59,11 +68,11 @@ def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
 
 def plain(contender: Contender) -> Contender:
     """One of ours as a peer, on the cell without the feature whose cost is measured."""
-    return replace(contender, name="plain", ours=False, adapt=Workload.plain)
+    return replace(contender, name="plain", ours=False, adapt=lambda work: work.plain())
 
 
-def _as_batch(packed_call: Callable[[], Tensor | tuple]) -> Call:
-    return lambda: _first(packed_call()).transpose(0, 1).unsqueeze(0)
+def _output_of(call: Callable[[], Tensor | tuple]) -> Call:
+    return lambda: _first(call())
 
 
 def _torch(kernel: SDPBackend | None, work: Workload) -> Call:
@@ -72,7 +81,7 @@ def _torch(kernel: SDPBackend | None, work: Workload) -> Call:
     if work.cell.lengths:
         if kernel != SDPBackend.FLASH_ATTENTION or not work.query.is_cuda:
             raise Refused("it takes no packed sequences")
-        return _as_batch(partial(torch.ops.aten._flash_attention_forward, *work.packed_arguments(), 0.0, True, False))
+        return _output_of(partial(torch.ops.aten._flash_attention_forward, *work.packed_arguments(), 0.0, True, False))
     keywords = work.keywords()
     if "softcap" in keywords:
         raise Refused("it has no softcap")
@@ -133,10 +142,14 @@ def _fa3(work: Workload) -> Call:
         raise Refused("flash_attn_interface cannot be imported")
     if work.attn_mask is not None or cell.dropout or work.query.dtype == torch.float32:
         raise Refused("it has no mask, bias, dropout or float32")
+    if isinstance(work, Step):
+        if cell.sinks or (cell.head_dim > 256 and work.traffic.layout != "latent"):
+            raise Refused("it has no sinks, and no head dim above 256 but MLA's")
+        return serving.fa3(module, work)
     if cell.page:
         return paged.fa3(module, work)
     if cell.lengths:
-        return _as_batch(partial(module.flash_attn_varlen_func, *work.packed_arguments(), causal=True))
+        return _output_of(partial(module.flash_attn_varlen_func, *work.packed_arguments(), causal=True))
     window = (-1, -1) if cell.window is None else (cell.window, 0)
     inputs = [tensor.transpose(1, 2) for tensor in (work.query, work.key, work.value)]
     # Only its call for caches splits the keys among blocks.

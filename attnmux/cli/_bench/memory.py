@@ -35,7 +35,7 @@ def measure_on_gpu(cell: Cell, device: torch.device, contender: Contender) -> Pe
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         with attnmux.record() as calls:
-            torch.autograd.grad(call(), list(work.leaves.values()), work.grad_out)
+            torch.autograd.grad(work.by_head(call()), list(work.leaves.values()), work.grad_out)
     except (Refused, attnmux.NoBackendError) as refusal:
         return Peak(cell.name, cell.describe(), contender.name, None, tokens, " ".join(str(refusal).split()))
     return Peak(cell.name, cell.describe(), "+".join(calls), torch.cuda.max_memory_allocated(device) - before, tokens)
@@ -53,7 +53,7 @@ def measure_math(cell: Cell, device: torch.device) -> Peak:
 def _peak_resident_bytes(cell: Cell, device: torch.device) -> int:
     work = Workload.create(cell, device).with_gradients()
     before = _resident_bytes("VmRSS")
-    ours("math").bind(work)().backward(work.grad_out)
+    work.by_head(ours("math").bind(work)()).backward(work.grad_out)
     return _resident_bytes("VmHWM") - before
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import attnmux
-from attnmux.backends._cache import PARTITION_KEYS
 from attnmux.cli._bench.workload import Workload, cached_lengths
 from attnmux.compat import vllm
+from attnmux.problem import PARTITION_KEYS
 
 
 def in_pages(work: Workload) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -31,8 +31,7 @@ def in_pages(work: Workload) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 def ours(work: Workload, backend: str | None) -> Callable[[], Tensor]:
     if work.cell.vllm:
         return _ours_as_vllm(work, backend)
-    call = partial(attnmux.paged_attention, work.query.transpose(1, 2), *in_pages(work), backend=backend)
-    return lambda: call().transpose(1, 2)
+    return partial(attnmux.paged_attention, work.query.transpose(1, 2), *in_pages(work), backend=backend)
 
 
 def _ours_as_vllm(work: Workload, backend: str | None) -> Callable[[], Tensor]:
@@ -50,7 +49,7 @@ def _ours_as_vllm(work: Workload, backend: str | None) -> Callable[[], Tensor]:
                 out, sums, maxima, parts, query, key, value, cell.kv_heads, cell.head_dim**-0.5, table, lengths,
                 cell.page, cell.keys, None, "auto", 1.0, 1.0,
             )  # fmt: skip
-        return out[:, :, None]
+        return out[:, None]
 
     return call
 
@@ -58,5 +57,4 @@ def _ours_as_vllm(work: Workload, backend: str | None) -> Callable[[], Tensor]:
 def fa3(module: ModuleType, work: Workload) -> Callable[[], Tensor]:
     key, value, table, lengths = in_pages(work)
     query = work.query.transpose(1, 2)
-    call = partial(module.flash_attn_with_kvcache, query, key, value, cache_seqlens=lengths, page_table=table)
-    return lambda: call().transpose(1, 2)
+    return partial(module.flash_attn_with_kvcache, query, key, value, cache_seqlens=lengths, page_table=table)

@@ -14,7 +14,8 @@ from attnmux.cli._common import format_table
 
 BEST = "best peer"
 LEGEND = (
-    "Each entry is microseconds / rate. A ratio is the peer's time over ours: above 1, attnmux is faster.\n"
+    "Each entry is microseconds / rate, and in the serving suite also / GB/s of the cache.\n"
+    "A ratio is the peer's time over ours: above 1, attnmux is faster.\n"
     "! breaks the accuracy rule. (Brackets): not served by our own kernels, so it has no ratio."
 )
 
@@ -88,12 +89,13 @@ class Report:
 class Table:
     """One suite's table. Its columns are fixed first, so that each row can be printed as it is measured."""
 
-    def __init__(self, contenders: Sequence[Contender]) -> None:
-        self.contenders = contenders
+    def __init__(self, contenders: Sequence[Contender], suite: str) -> None:
+        self.contenders, self.suite = contenders, suite
+        self.name_width, self.entry_width = (22, 21) if suite == "serving" else (18, 16)
 
-    def header(self, suite: str) -> str:
+    def header(self) -> str:
         ratios = [f"{c.name.removeprefix(OURS).lstrip(':')} ratio".strip() for c in self.contenders if c.ours]
-        return self._line(f"[{suite}]", "pass", "rate", [c.name for c in self.contenders], ratios, "served by")
+        return self._line(f"[{self.suite}]", "pass", "rate", [c.name for c in self.contenders], ratios, "served by")
 
     def line(self, row: Row) -> str:
         results = row.ours | row.peers
@@ -102,10 +104,9 @@ class Table:
         served = ", ".join(result.backend or "-" for result in row.ours.values())
         return self._line(row.cell, row.direction, row.rate_unit or "-", entries, ratios, served)
 
-    @staticmethod
-    def _line(cell: str, direction: str, unit: str, entries: list[str], ratios: list[str], served: str) -> str:
-        columns = [*(f"{entry:>16}" for entry in entries), *(f"{ratio:>12}" for ratio in ratios)]
-        return f"{cell:<18} {direction:<8} {unit:<7} {' '.join(columns)}  {served}"
+    def _line(self, cell: str, direction: str, unit: str, entries: list[str], ratios: list[str], served: str) -> str:
+        columns = [*(f"{entry:>{self.entry_width}}" for entry in entries), *(f"{ratio:>12}" for ratio in ratios)]
+        return f"{cell:<{self.name_width}} {direction:<8} {unit:<7} {' '.join(columns)}  {served}"
 
 
 def describe_peak(peak: Peak) -> str:
@@ -122,7 +123,8 @@ def _entry(result: Result | None) -> str:
         return "-"
     if result.microseconds is None:
         return result.status
-    text = " / ".join(f"{n:.{0 if n >= 100 else 1}f}" for n in (result.microseconds, result.rate) if n is not None)
+    figures = result.microseconds, result.rate, result.gigabytes_per_second
+    text = " / ".join(f"{n:.{0 if n >= 100 else 1}f}" for n in figures if n is not None)
     if result.status == "inaccurate":
         return f"!{text}"
     return text if result.counted else f"({text})"

@@ -16,6 +16,7 @@ from attnmux._accuracy import Formula, Sample, Verdict, judge
 from attnmux.cli._bench.cells import BACKWARD, FORWARD, Cell
 from attnmux.cli._bench.clocks import NEW_LENGTHS, FirstCallClock, LaunchError, clock_for, median_seconds, synchronize
 from attnmux.cli._bench.contenders import Contender, Refused
+from attnmux.cli._bench.step import Step
 from attnmux.cli._bench.workload import Workload, cached_lengths, sequence_lengths
 
 _NOT_OUR_KERNELS = {"cudnn", "torch", "math"}
@@ -34,6 +35,7 @@ class Result:
     backend: str | None = None  # which of our backends served
     counted: bool = False  # whether its time enters the ratios
     accuracy: list[Verdict] = field(default_factory=list)
+    gigabytes_per_second: float | None = None  # of the cache, in a serving cell, which either limit may bind
 
 
 @dataclass
@@ -66,6 +68,7 @@ def measure(work: Workload, direction: str, contenders: Sequence[Contender], rou
     for name, seconds in _time(launches, results, work, rounds).items():
         results[name].microseconds = seconds * 1e6
         results[name].rate = amount / seconds if unit else None
+        results[name].gigabytes_per_second = work.cache_bytes() / 1e9 / seconds if cell.suite == "serving" else None
     return Row(
         cell.name,
         cell.suite,
@@ -130,7 +133,8 @@ def _launch(contender: Contender, work: Workload, direction: str) -> Callable[[]
     work = work.with_gradients()
     call = contender.bind(work)
     if direction == BACKWARD:
-        return partial(torch.autograd.grad, call(), list(work.leaves.values()), work.grad_out, retain_graph=True)
+        out = work.by_head(call())
+        return partial(torch.autograd.grad, out, list(work.leaves.values()), work.grad_out, retain_graph=True)
     return call
 
 
@@ -144,11 +148,13 @@ def _growing(
 
 
 def _judge(work: Workload, returned: Tensor | tuple[Tensor, ...]) -> list[Verdict]:
+    if isinstance(work, Step) and isinstance(returned, Tensor):
+        return work.verdicts(returned)
     keywords = work.keywords()
     keywords.pop("enable_gqa", None)
     keywords.pop("deterministic", None)
     if isinstance(returned, Tensor):
-        results = {"out": returned.detach()}
+        results = {"out": work.by_head(returned.detach())}
     else:  # a bias's gradient sums over the batch, so a sample cannot check it
         results = dict(zip(("grad_query", "grad_key", "grad_value"), returned, strict=False))
     verdicts = []

@@ -101,6 +101,12 @@ class Workload:
         query, key, value = (each.squeeze(0).transpose(0, 1) for each in (self.query, self.key, self.value))
         return query, key, value, offsets, offsets, max(lengths), max(lengths)
 
+    def by_head(self, out: Tensor) -> Tensor:
+        """A packed or paged call's output, shaped as a dense call's. Kept apart, because a view costs host time."""
+        if out.dim() == 3:
+            return out.transpose(0, 1).unsqueeze(0)
+        return out.transpose(1, 2) if self.cell.page else out
+
     def flops(self, direction: str) -> float:
         cell = self.cell
         scores = cell.batch * cell.heads * cell.queries * cell.keys

@@ -1,24 +1,32 @@
 """`flash_attn_with_kvcache`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnmux.backends._cache import Cache, PagedExtras, Rotary
+from attnmux._checks import check_count, check_shape, check_tensor
 from attnmux.backends._index_errors import Fault, Kind, reject
+from attnmux.backends._kvcache import Rotary
 from attnmux.backends._layout import new_dense
 from attnmux.compat.flash_attn._translate import check_rank, flash_lse, keywords
-from attnmux.dispatch import cache_arguments, cache_plan, context_parallel, paged
-from attnmux.dispatch.append import append_kv, check_rotary
-from attnmux.dispatch.arguments import must_use_op
-from attnmux.problem import INDEX_DTYPES, OPEN, check_tensor
+from attnmux.dispatch import route
+from attnmux.dispatch.api.append import append_kv
+from attnmux.dispatch.inputs import context_parallel, values
+from attnmux.dispatch.inputs.arguments import Scalars, parse
+from attnmux.dispatch.inputs.interception import must_use_op, wants_gradient
+from attnmux.dispatch.inputs.kvcache import check_rotary
+from attnmux.dispatch.ops import paged
+from attnmux.dispatch.planning import writes
+from attnmux.dispatch.planning.describe import Request
+from attnmux.dispatch.planning.plan import plan_for
+from attnmux.problem import INDEX_DTYPES, OPEN, Extras, Options
 
 
 def _per_sequence(name: str, tensor: Any, q: Tensor) -> Tensor:
     check_tensor(name, tensor, q.device, INDEX_DTYPES)
-    cache_arguments.check_shape(name, tensor, "(batch,)", q.shape[0])
+    check_shape(name, tensor, "(batch,)", q.shape[0])
     return tensor  # type: ignore[no-any-return]
 
 
@@ -26,13 +34,13 @@ def _lengths(cache_seqlens: Any, q: Tensor, capacity: int) -> Tensor:
     if isinstance(cache_seqlens, Tensor):
         lengths = cache_seqlens.to(q.device).expand(q.shape[0]) if cache_seqlens.dim() == 0 else cache_seqlens
         return _per_sequence("cache_seqlens", lengths, q)
-    length = capacity if cache_seqlens is None else cache_arguments.check_count("cache_seqlens", cache_seqlens, 0)
+    length = capacity if cache_seqlens is None else check_count("cache_seqlens", cache_seqlens, 0)
     if length > capacity:
         raise ValueError(f"cache_seqlens is {length}, but the cache holds only {capacity} tokens of each sequence")
     return torch.full((q.shape[0],), length, dtype=torch.int32, device=q.device)
 
 
-def _query_steps(q: Tensor, options: paged.PagedOptions) -> int:
+def _query_steps(q: Tensor, options: Options) -> int:
     """Queries take the positions of the new keys if attention is causal or windowed, and otherwise all the first."""
     return q.shape[1] if options.left != OPEN or options.right != OPEN else 1
 
@@ -42,7 +50,7 @@ def _check_positions(lengths: Tensor, steps: int, cos: Tensor) -> None:
 
 
 def _rotated_query(q: Tensor, lengths: Tensor, steps: int, new_tokens: int, rotary: Rotary) -> Tensor:
-    if cache_arguments.checks_values(q):
+    if values.checks_values(q):
         _check_positions(lengths, steps, rotary.cos)
     positions = lengths[:, None].expand(q.shape[:2])
     if steps > 1:  # if any position of a sequence is past the table, all its queries take that one, and so NaN
@@ -51,28 +59,35 @@ def _rotated_query(q: Tensor, lengths: Tensor, steps: int, new_tokens: int, rota
     rotated = new_dense(q, tuple(q.shape)).copy_(q)
     by_token = rotated.flatten(0, 1)  # a copy, if the tokens have no single stride
     if by_token.numel() and rotary.cos.numel():
-        cache_plan.rotate([by_token], positions.flatten(), None, rotary)
+        writes.rotate([by_token], positions.flatten(), None, rotary)
     return rotated.copy_(by_token.view(q.shape)) if by_token.data_ptr() != rotated.data_ptr() else rotated
 
 
 def _attend_appended(
-    q: Tensor,
-    cache: Cache,
-    extras: PagedExtras,
-    options: paged.PagedOptions,
-    lengths: Tensor,
+    extras: Extras,
+    options: Options,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    max_seqlen_q: int | None,
+    old_lens: Tensor,
     new_tokens: int,
-    cos: Any,
-    sin: Any,
-    interleaved: bool,
+    rotary_cos: Any,
+    rotary_sin: Any,
+    rotary_interleaved: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The steps after the append. A fault that it has just found is for the next call to raise."""
-    if cos is not None:
-        q = _rotated_query(q, lengths, _query_steps(q, options), new_tokens, Rotary(cos, sin, interleaved))
-    return paged.run(q, cache, extras, options, None, is_first=False)
+    """The steps after the append. A fault that it has just found is for the next call to raise, so no `Plan.start`."""
+    if rotary_cos is not None:
+        rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved)
+        query = _rotated_query(query, old_lens, _query_steps(query, options), new_tokens, rotary)
+    plan = plan_for(Request(query, key_cache, value_cache, extras, options))
+    if values.checks_values(query):
+        values.check_indices(options, query, key_cache, value_cache, extras)
+    plan.choice.announce()
+    return plan.kernels.forward(plan.call, query, key_cache, value_cache, extras, None, options.return_lse)
 
 
-paged.define_op(
+_attend_appended_op = paged.define(
     "flash_attend_appended",
     _attend_appended,
     ", Tensor old_lens, SymInt new_tokens, Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved",
@@ -136,34 +151,34 @@ def flash_attn_with_kvcache(
 
     lengths = _lengths(cache_seqlens, q, k_cache.shape[1] * (1 if block_table is None else block_table.shape[1]))
     ends = lengths if k is None else lengths.add(lengths >= 0, alpha=k.shape[1])  # a negative length must stay one
-    cache = cache_arguments.make_cache(k_cache, v_cache, block_table, ends, None, None)
     starts = None if cache_leftpad is None else _per_sequence("cache_leftpad", cache_leftpad, q)
-    extras = PagedExtras(alibi_slopes=alibi_slopes, seq_starts=starts)
-    options = paged.parse_paged_options(
+    extras = Extras(alibi_slopes=alibi_slopes, seq_lens=ends, block_table=block_table, seq_starts=starts)
+    scalars = Scalars(
         num_splits=num_splits or None,
         return_lse=return_softmax_lse,
         **keywords(softmax_scale, causal, window_size, softcap),
     )
     if k is None or v is None:
-        result = paged.attend_cache(q, cache, extras, options, None)
-    else:
-        if torch._C._is_any_autocast_enabled():
-            q = cache_arguments.autocast(q, k_cache)
-        inputs = q, *cache[:4], *extras, rotary_cos, rotary_sin
-        intercepted = must_use_op(*inputs)
-        checks_values = not intercepted and cache_arguments.checks_values(q)
-        paged.check_call(q, cache, extras, options, checks_values)  # before anything is written
-        if checks_values and rotary_cos is not None:
+        result = route.attend(q, k_cache, v_cache, extras, (*scalars,), None)
+        return (result[0], flash_lse(result[1])) if return_softmax_lse else result
+
+    # Every check comes before anything is written.
+    q, k_cache, v_cache, extras, options, _ = parse(q, k_cache, v_cache, extras, scalars)
+    intercepted = must_use_op(q, k_cache, v_cache, *extras, rotary_cos, rotary_sin)
+    if not intercepted and values.checks_values(q):
+        values.check_indices(options, q, k_cache, v_cache, extras)
+        if rotary_cos is not None:
             check_rotary(k, rotary_cos, rotary_sin)
             _check_positions(lengths, max(_query_steps(q, options), k.shape[1]), rotary_cos)
-        append_kv(
-            k, v, k_cache, v_cache, block_table, lengths,
-            rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved,
-        )  # fmt: skip
-        more = lengths, k.shape[1], rotary_cos, rotary_sin, bool(rotary_interleaved)
-        if intercepted or paged.needs_gradient(*inputs):
-            out, lse = torch.ops.attnmux.flash_attend_appended.default(q, *cache, *extras, *options, *more)
-        else:
-            out, lse = _attend_appended(q, cache, extras, options, *more)
-        result = (out, lse) if options.return_lse else out
-    return (result[0], flash_lse(result[1])) if options.return_lse else result
+    rotary: dict[str, Any] = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+    append_kv(k, v, k_cache, v_cache, block_table, lengths, **rotary, rotary_interleaved=rotary_interleaved)
+    has_learnt_rotary = torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in rotary.values()
+    )
+    needs_op = intercepted or has_learnt_rotary or wants_gradient(q, k_cache, v_cache, extras)
+    attend: Callable[..., Any] = _attend_appended_op if needs_op else _attend_appended
+    out, lse = attend(
+        extras, options, query=q, key_cache=k_cache, value_cache=v_cache, max_seqlen_q=None,
+        old_lens=lengths, new_tokens=k.shape[1], **rotary, rotary_interleaved=bool(rotary_interleaved),
+    )  # fmt: skip
+    return (out, flash_lse(lse)) if options.return_lse else out

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnmux.compat.flash_attn._translate import flash_lse, keywords
-from attnmux.dispatch.explicit import attention_backward, attention_forward
+from attnmux.dispatch.api.explicit import attention_backward, attention_forward
 
 
 def _by_head(*tensors: Tensor) -> list[Any]:

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux.backends._packed_tiles import rising_offsets
-from attnmux.dispatch import cache_arguments
-from attnmux.dispatch.arguments import must_use_op
-from attnmux.problem import INDEX_DTYPES, check_tensor
+from attnmux._checks import check_tensor
+from attnmux.backends._math.packed import rising_offsets
+from attnmux.dispatch.inputs import values
+from attnmux.dispatch.inputs.interception import must_use_op
+from attnmux.problem import INDEX_DTYPES
 
 _MOST_KEYS = 2**30 - 1  # in all the sequences of a paged call. No tensor bounds them, since pages may be shared
 
@@ -38,8 +39,8 @@ def key_lengths(cu_seqlens_k: Tensor) -> Tensor:
     """Those of paged sequences. A sequence that starts at a bad offset gets -1, which the kernels will not follow."""
     check_rank("cu_seqlens_k", cu_seqlens_k, "sequences + 1")
     check_tensor("cu_seqlens_k", cu_seqlens_k, None, INDEX_DTYPES)
-    if not must_use_op(cu_seqlens_k) and cache_arguments.checks_values(cu_seqlens_k):
-        cache_arguments.check_offsets("cu_seqlens_k", cu_seqlens_k, _MOST_KEYS)
+    if not must_use_op(cu_seqlens_k) and values.checks_values(cu_seqlens_k):
+        values.check_offsets("cu_seqlens_k", cu_seqlens_k, _MOST_KEYS)
     starts = cu_seqlens_k[:-1]
     return cu_seqlens_k.diff().masked_fill(starts != rising_offsets(starts, _MOST_KEYS), -1)
 

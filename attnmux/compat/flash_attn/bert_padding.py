@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attnmux.problem import shapes_differ
+from attnmux._checks import shapes_differ
 
 __all__ = [
     "index_first_axis",

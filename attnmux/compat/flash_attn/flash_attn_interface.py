@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from attnmux._checks import differ
 from attnmux.compat.flash_attn import _passes
 from attnmux.compat.flash_attn._kvcache import flash_attn_with_kvcache
 from attnmux.compat.flash_attn._translate import check_rank, flash_lse, key_lengths, keywords
-from attnmux.dispatch.paged import paged_attention
-from attnmux.dispatch.sdpa import scaled_dot_product_attention
-from attnmux.dispatch.varlen import varlen_attention
-from attnmux.problem import differ
+from attnmux.dispatch.api.paged import paged_attention
+from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
+from attnmux.dispatch.api.varlen import varlen_attention
 
 __all__ = [
     "flash_attn_func",
@@ -53,7 +53,7 @@ def flash_attn_func(
         check_rank(name, tensor, "batch", "tokens", "heads", "head dim")
     if differ(k.shape[0], q.shape[0]) or differ(v.shape[0], q.shape[0]):
         raise ValueError(f"q, k and v must have one batch size, got {q.shape[0]}, {k.shape[0]} and {v.shape[0]}")
-    result = scaled_dot_product_attention(
+    result: Any = scaled_dot_product_attention(
         q.transpose(1, 2),
         k.transpose(1, 2),
         v.transpose(1, 2),

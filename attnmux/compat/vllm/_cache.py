@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux.backends import _native
-from attnmux.backends._cache import FP8_DTYPES, Cache, slot_fault
-from attnmux.backends._index_errors import mailboxes, raise_pending, reject
+from attnmux._checks import check_shape, check_tensor
+from attnmux.backends import _device
+from attnmux.backends._kvcache import Cache
 from attnmux.compat.vllm._ops import registered
-from attnmux.dispatch import cache_arguments as checks
-from attnmux.dispatch import cache_plan
-from attnmux.dispatch.append import call_cast, claim_caches
-from attnmux.problem import DTYPES, INDEX_DTYPES, check_tensor
+from attnmux.dispatch.inputs.kvcache import check_scales, split_scale
+from attnmux.dispatch.ops.append import call_cast, write_slots
+from attnmux.dispatch.planning import writes
+from attnmux.problem import DTYPES, FP8_DTYPES, INDEX_DTYPES
 
 # For each name: the format, and its form on gfx942.
 _E4M3, _E5M2 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz), (torch.float8_e5m2, torch.float8_e5m2fnuz)
@@ -27,7 +27,9 @@ def scale_arguments(key_cache: Any, kv_cache_dtype: Any, k_scale: Any, v_scale: 
         raise ValueError(f"kv_cache_dtype must be one of auto, {', '.join(_FORMATS)}; got {kv_cache_dtype!r}")
     if kv_cache_dtype == "auto":
         k_scale = v_scale = None
-    return kv_cache_dtype, *checks.make_cache(key_cache, None, None, None, k_scale, v_scale)[4:]
+    k_tensor, k_factor = split_scale("k_scale", k_scale, key_cache)
+    v_tensor, v_factor = split_scale("v_scale", v_scale, key_cache)
+    return kv_cache_dtype, k_tensor, v_tensor, k_factor, v_factor
 
 
 def _typed(name: str, cache: Tensor, tokens: Tensor, kv_cache_dtype: str) -> Tensor:
@@ -35,7 +37,7 @@ def _typed(name: str, cache: Tensor, tokens: Tensor, kv_cache_dtype: str) -> Ten
     check_tensor(name, cache, tokens.device, (tokens.dtype,) if formats is None else (torch.uint8, *formats))
     if formats is None or cache.dtype in FP8_DTYPES:
         return cache
-    return cache.view(formats[_native.architecture(cache.device).startswith("gfx94")])
+    return cache.view(formats[_device.architecture(cache.device).startswith("gfx94")])
 
 
 def view_cache(tokens: Tensor, key: Tensor, value: Tensor, table: Tensor | None, lengths: Tensor, scales: Any) -> Cache:
@@ -46,41 +48,32 @@ def view_cache(tokens: Tensor, key: Tensor, value: Tensor, table: Tensor | None,
     head_dim, x = tokens.shape[-1], 16 // key.element_size()
     if head_dim % x != 0:
         raise ValueError(f"the head dim must be a multiple of x = {x} for a cache of {key.dtype}, got {head_dim}")
-    checks.check_shape("value_cache", value, "(blocks, KV heads, head dim, block_size)", None, None, head_dim, None)
+    check_shape("value_cache", value, "(blocks, KV heads, head dim, block_size)", None, None, head_dim, None)
     blocks, heads, _, block_size = value.shape
     meaning = "(blocks, KV heads, head dim / x, block_size, x)"
-    checks.check_shape("key_cache", key, meaning, blocks, heads, head_dim // x, block_size, x)
+    check_shape("key_cache", key, meaning, blocks, heads, head_dim // x, block_size, x)
     cache = Cache(key.permute(0, 3, 1, 2, 4), value.permute(0, 3, 1, 2), table, lengths, *scales)
-    checks.check_scales(cache, tokens.device)
+    check_scales(cache, tokens.device)
     return cache
 
 
 def check_tokens(name: str, tokens: Any) -> None:
-    """A call's first check, so it also raises an earlier call's error."""
     check_tensor(name, tokens, None, DTYPES)
-    if mailboxes:
-        raise_pending(tokens.device)
-    checks.check_shape(name, tokens, "(tokens, heads, head dim)", None, None, None)
+    check_shape(name, tokens, "(tokens, heads, head dim)", None, None, None)
 
 
 def _write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *scales: Any) -> None:
     check_tokens("key", key)
     check_tensor("value", value, key.device, (key.dtype,))
     check_tensor("slot_mapping", slots, key.device, INDEX_DTYPES)
-    checks.check_shape("slot_mapping", slots, "(tokens,)", None)
+    check_shape("slot_mapping", slots, "(tokens,)", None)
     if len(slots) > len(key):
         raise ValueError(f"slot_mapping must have at most key's {len(key)} tokens, got {len(slots)}")
     cache = view_cache(key, key_cache, value_cache, None, slots, scales)
     for name, tokens in (("key", key), ("value", value)):
-        checks.check_shape(name, tokens, "(tokens, KV heads, head dim)", len(key), *cache.value.shape[2:])
-    key, value, count = key[: len(slots)], value[: len(slots)], cache.value.shape[:2].numel()  # the rest is padding
-    if checks.checks_values(slots):
-        reject(slot_fault(cache, slots))
-    claim_caches(cache, key, value)
-    problem = cache_plan.describe(key, cache, writes_cache=True)
-    served = cache_plan.serve(problem._replace(huge=problem.huge or count >= 2**31), cache_plan.allowed_names(None))
-    served.announce(counted=False)
-    served.kernels.write_slots(key, value, cache, slots)
+        check_shape(name, tokens, "(tokens, KV heads, head dim)", len(key), *cache.value.shape[2:])
+    key, value = key[: len(slots)], value[: len(slots)]  # the rest is padding
+    write_slots(writes.choose_for_slots(key, cache), key, value, cache, "slot_mapping")
 
 
 _write_op = registered(

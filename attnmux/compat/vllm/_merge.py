@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from attnmux.backends._cache import FP8_DTYPES
+from attnmux._checks import check_count, check_exactly, check_shape, check_tensor
 from attnmux.compat.vllm._cache import check_tokens
 from attnmux.compat.vllm._ops import registered
-from attnmux.dispatch import cache_arguments as checks
-from attnmux.dispatch.merge import merge_into
-from attnmux.dispatch.overlap import check_apart
-from attnmux.problem import check_exactly, check_tensor, stats_dtype
+from attnmux.dispatch.inputs.overlap import check_apart
+from attnmux.dispatch.ops.merge import merge_into
+from attnmux.problem import FP8_DTYPES, stats_dtype
 
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
@@ -30,7 +29,7 @@ def _merge(
     device, dtype, shape = prefix_output.device, prefix_output.dtype, tuple(prefix_output.shape)
     check_exactly("suffix_output", suffix_output, device, dtype, shape)
     check_tensor("output", output, device, (dtype,) if output_scale is None else FP8_DTYPES)
-    checks.check_shape("output", output, "(tokens, heads, head dim)", *shape)
+    check_shape("output", output, "(tokens, heads, head dim)", *shape)
     if output_scale is not None:
         check_tensor("output_scale", output_scale, device, (torch.float32,))
         if output_scale.numel() != 1:
@@ -83,5 +82,5 @@ def merge_attn_states(
     """
     count = prefill_tokens_with_context
     if count is not None:
-        count = checks.check_count("prefill_tokens_with_context", count, 0)
+        count = check_count("prefill_tokens_with_context", count, 0)
     _merge_op(output, output_lse, prefix_output, prefix_lse, suffix_output, suffix_lse, count, output_scale)

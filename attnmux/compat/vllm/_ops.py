@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux.dispatch import cache_plan
-from attnmux.dispatch.arguments import must_use_op
-from attnmux.dispatch.ops import TAGS, library
+from attnmux.dispatch.inputs.interception import must_use_op
+from attnmux.dispatch.ops.library import TAGS, library, register_autocast
 
 
 def registered(
@@ -23,7 +22,7 @@ def registered(
     torch.library.register_fake(f"attnmux::{name}", lambda *args: None, lib=library)
     op = getattr(torch.ops.attnmux, name).default
     if call_cast is not None:
-        cache_plan.register_autocast(name, call_cast)
+        register_autocast(name, call_cast)
 
     def call(*args: Any) -> None:
         with torch.no_grad():

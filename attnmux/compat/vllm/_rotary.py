@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from attnmux.backends._cache import Rotary, position_fault
-from attnmux.backends._index_errors import mailboxes, raise_pending, reject
+from attnmux._checks import check_count, check_flag, check_shape, check_tensor
+from attnmux.backends._index_errors import raise_pending, reject
+from attnmux.backends._kvcache import Rotary, position_fault
 from attnmux.compat.vllm._ops import registered
-from attnmux.dispatch import cache_arguments as checks
-from attnmux.dispatch import cache_plan
-from attnmux.dispatch.overlap import check_apart
-from attnmux.problem import DTYPES, INDEX_DTYPES, check_flag, check_tensor
+from attnmux.dispatch.inputs import values
+from attnmux.dispatch.inputs.overlap import check_apart
+from attnmux.dispatch.planning import writes
+from attnmux.problem import DTYPES, INDEX_DTYPES
 
 
 def _by_head(name: str, tensor: Tensor, positions: Tensor, head_size: int) -> Tensor:
@@ -36,11 +37,10 @@ def _rotate(
     offsets: Tensor | None,
 ) -> None:
     check_tensor("query", query, None, DTYPES)
-    if mailboxes:
-        raise_pending(query.device)
+    raise_pending(query.device)
     check_tensor("positions", positions, query.device, INDEX_DTYPES)
     check_tensor("cos_sin_cache", table, query.device, DTYPES)
-    checks.check_shape("cos_sin_cache", table, "(positions, rot_dim)", None, rot_dim)
+    check_shape("cos_sin_cache", table, "(positions, rot_dim)", None, rot_dim)
     rows, width = table.shape
     if rows == 0 or width % 2 != 0 or not 0 < width <= head_size:
         raise ValueError(f"cos_sin_cache needs rows of an even width from 2 to {head_size}, got {(rows, width)}")
@@ -52,9 +52,9 @@ def _rotate(
     if offsets is not None:
         check_tensor("cos_sin_cache_offsets", offsets, query.device, INDEX_DTYPES)
         offsets = offsets.flatten()
-        checks.check_shape("cos_sin_cache_offsets", offsets, "(tokens,)", len(positions))
+        check_shape("cos_sin_cache_offsets", offsets, "(tokens,)", len(positions))
     rotary = Rotary(table[:, : width // 2], table[:, width // 2 :], not is_neox)
-    if checks.checks_values(positions):
+    if values.checks_values(positions):
         reject(position_fault(positions, offsets, rotary))
     check_apart("query", query, [("key", key), ("cos_sin_cache", table)])
     if key is not None:
@@ -65,7 +65,7 @@ def _rotate(
     if not tensors:
         return
     by_token = [tensor.reshape(-1, *tensor.shape[-2:]) for tensor in tensors]
-    cache_plan.rotate(by_token, positions, offsets, rotary)
+    writes.rotate(by_token, positions, offsets, rotary)
     for tensor, rotated in zip(tensors, by_token, strict=True):
         if rotated.data_ptr() != tensor.data_ptr():  # its tokens have no single stride, so `reshape` copied it
             tensor.copy_(rotated.view(tensor.shape))
@@ -90,7 +90,7 @@ def rotary_embedding(
         cos_sin_cache: (positions, rot_dim), each row's cosines and then its sines.
         is_neox: pairs element i with i + rot_dim / 2, and not 2i with 2i + 1.
     """
-    head_size = checks.check_count("head_size", head_size, 1)
+    head_size = check_count("head_size", head_size, 1)
     _rotate_op(positions, query, key, head_size, cos_sin_cache, check_flag("is_neox", is_neox), None, None)
 
 
@@ -105,6 +105,6 @@ def batched_rotary_embedding(
     cos_sin_cache_offsets: Tensor,
 ) -> None:
     """`rotary_embedding` with several tables end to end: each token's offset is added to its position."""
-    head_size, rot_dim = checks.check_count("head_size", head_size, 1), checks.check_count("rot_dim", rot_dim, 2)
+    head_size, rot_dim = check_count("head_size", head_size, 1), check_count("rot_dim", rot_dim, 2)
     is_neox = check_flag("is_neox", is_neox)
     _rotate_op(positions, query, key, head_size, cos_sin_cache, is_neox, rot_dim, cos_sin_cache_offsets)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnmux.dispatch import context_parallel
-from attnmux.dispatch.sdpa import scaled_dot_product_attention
+from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
+from attnmux.dispatch.inputs import context_parallel
 from attnmux.integrations.rewriter._match import MASKS, Attention, Step, later_factor
 from attnmux.integrations.rewriter._products import Operand
 

@@ -12,8 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from attnmux.backends import _native
-from attnmux.dispatch.explain import explain
+from attnmux.backends import _device
+from attnmux.dispatch.api.explain import explain
 from attnmux.integrations.rewriter import _constants, _fused
 from attnmux.integrations.rewriter._constants import Premise
 from attnmux.integrations.rewriter._match import HIDING, MASKS, Attention, Match, Step, later_factor, match
@@ -92,7 +92,7 @@ def _check_backends(attention: Attention, result: Node) -> str:
             verdict = explain(*tensors, **options)
         except (TypeError, ValueError) as error:
             raise Unfusable(f"attnmux does not take the call: {error}") from None
-    on_cpu = _native.architecture(tensors[0].device) == "cpu"
+    on_cpu = _device.architecture(tensors[0].device) == "cpu"
     if verdict.backend is None or (verdict.backend == "math" and not on_cpu):
         reasons = [f"{name}: {'; '.join(reasons)}" for name, reasons in verdict.refusals.items()]
         raise Unfusable(f"no fused backend takes the call ({', '.join(reasons)})")

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from attnmux.dispatch import context_parallel
+from attnmux.dispatch.inputs import context_parallel
 from attnmux.integrations.transformers._packing import Positions
 from attnmux.integrations.transformers._stacks import watch_packing
 from attnmux.integrations.transformers._traced import known_to_rise

@@ -1,5 +1,5 @@
-// Turns torch tensors into the arrays of portable/serving.h. Python has validated the call; the checks here only keep
-// a wrong direct call from leaving a buffer.
+// Turns torch tensors into the arrays of portable/serving/params.h. Python has validated the call; the checks here only
+// keep a wrong direct call from leaving a buffer.
 #pragma once
 
 #include <torch/csrc/stable/tensor.h>
@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "portable/serving.h"
+#include "portable/serving/params.h"
 
 namespace attnmux::binding {
 
@@ -16,12 +16,14 @@ using portable::Scalar;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 
-enum class Holds { Floats, Fp32, Indices, Entries };
+enum class Holds { Floats, Fp32, Indices, Entries, Flags };
 
 inline Scalar scalar_of(const char* name, const Tensor& tensor, Holds holds) {
   using torch::headeronly::ScalarType;
   const ScalarType type = tensor.scalar_type();
-  if (holds == Holds::Indices) {
+  if (holds == Holds::Flags) {
+    if (type == ScalarType::Bool) return Scalar::Bool;
+  } else if (holds == Holds::Indices) {
     if (type == ScalarType::Int) return Scalar::Int32;
     if (type == ScalarType::Long) return Scalar::Int64;
   } else if (type == ScalarType::Float) {

@@ -1,95 +1,16 @@
 // The private ops on a KV cache, in the namespace ATTNMUX_OPS. They fill tensors that Python allocated.
-#include "binding/call_scope.h"
 #include "binding/operand.h"
 #include "binding/registration.h"
-#include "binding/serving/arrays.h"
-#include "binding/slim.h"
+#include "binding/serving/cache.h"
 
 namespace attnmux::binding {
 namespace {
-
-using portable::Batch;
-using portable::Cache;
-using portable::CacheSide;
-using portable::DecodeParams;
-using portable::kCountLimit;
-
-constexpr int kUngrouped = 30;
-
-// The tokens are (sequences, tokens, heads, width), or with offsets (tokens, heads, width).
-Batch batch_of(const Arrays& arrays, const Tensor& tokens, const MaybeTensor& offsets) {
-  STD_TORCH_CHECK(tokens.dim() == (offsets ? 3 : 4), "attnmux: tokens must be 4-D, or 3-D with offsets");
-  count_of(tokens.numel() / count_of(tokens.sizes().back()));
-  if (!offsets) return {int(tokens.size(0)), int(tokens.size(1)), {}};
-  const int sequences = count_of(offsets->numel() - 1);
-  return {sequences, int(tokens.size(0)), arrays.of("the offsets", offsets, Holds::Indices, {sequences + 1})};
-}
-
-Array<4> tokens_of(const Arrays& arrays, const char* name, const Tensor& tensor, const Batch& batch, int heads,
-                   int width) {
-  return arrays.of(name, tensor, Holds::Floats, {batch.offsets.data ? 1 : batch.sequences, batch.tokens, heads, width});
-}
-
-// The entries are (pages, slots, heads, width), or have their width cut in two: (..., groups, a power of two).
-CacheSide side_of(const Arrays& arrays, const Cache& cache, const Tensor& entries, const MaybeTensor& scales,
-                  double factor) {
-  const int width = count_of(entries.size(3)), group = entries.dim() == 5 ? count_of(entries.size(4)) : 0;
-  CacheSide side{{}, 0, kUngrouped, width, arrays.of("a scale", scales, Holds::Floats, {cache.heads}), float(factor)};
-  if (group == 0) {
-    side.entries = arrays.of("a cache", entries, Holds::Entries, {cache.pages, cache.page_size, cache.heads, width});
-    return side;
-  }
-  STD_TORCH_CHECK((group & (group - 1)) == 0, "attnmux: a cache's groups of columns must be a power of two long");
-  const auto [data, strides, type] =
-      arrays.of("a cache", entries, Holds::Entries, {cache.pages, cache.page_size, cache.heads, width, group});
-  side.entries = {data, {strides[0], strides[1], strides[2], strides[4]}, type};
-  side.group_stride = strides[3], side.group_shift = __builtin_ctz(group),
-  side.width = count_of(int64_t(width) * group);
-  return side;
-}
-
-Cache cache_of(const Arrays& arrays, const Tensor& key, const Tensor& value, const MaybeTensor& k_scale,
-               const MaybeTensor& v_scale, double k_factor, double v_factor) {
-  STD_TORCH_CHECK(key.dim() >= 4 && value.dim() == 4 && key.scalar_type() == value.scalar_type(),
-                  "attnmux: the caches must be 4-D and have one dtype");
-  Cache cache{};
-  cache.pages = count_of(value.size(0)), cache.page_size = count_of(value.size(1)),
-  cache.heads = count_of(value.size(2));
-  cache.key = side_of(arrays, cache, key, k_scale, k_factor);
-  cache.value = side_of(arrays, cache, value, v_scale, v_factor);
-  expect_built(built::kFp8, is_fp8(cache.key.entries.type), "fp8");
-  return cache;
-}
-
-void add_sequences(const Arrays& arrays, Cache& cache, int sequences, const MaybeTensor& table, const Tensor& lengths) {
-  STD_TORCH_CHECK(table ? table->dim() == 2 : sequences <= cache.pages, "attnmux: a sequence has no row of pages");
-  const int64_t columns = table ? count_of(table->size(1)) : 1;
-  cache.table = arrays.of("block_table", table, Holds::Indices, {sequences, columns});
-  cache.lengths = arrays.of("seq_lens", lengths, Holds::Indices, {sequences});
-  cache.capacity = count_of(columns * cache.page_size);
-}
 
 portable::Rotary rotary_of(const Arrays& arrays, const Tensor& cos, const Tensor& sin, bool is_interleaved, int width) {
   STD_TORCH_CHECK(cos.dim() == 2 && 2 * cos.size(1) <= width, "attnmux: the rotary tables are too wide");
   const int positions = count_of(cos.size(0)), pairs = cos.size(1);
   return {arrays.of("rotary_cos", cos, Holds::Floats, {positions, pairs}),
           arrays.of("rotary_sin", sin, Holds::Floats, {positions, pairs}), positions, pairs, is_interleaved};
-}
-
-void set_scores(DecodeParams& params, const Arrays& arrays, const MaybeTensor& slopes, const MaybeTensor& sinks,
-                double scale, int64_t left, int64_t right, bool bottom_right, double softcap) {
-  STD_TORCH_CHECK(params.heads % params.cache.heads == 0, "attnmux: the KV heads must divide the query heads");
-  expect_band_built(left, right);
-  expect_built(built::kAlibi, slopes.has_value(), "alibi");
-  expect_built(built::kSinks, sinks.has_value(), "sinks");
-  expect_built(built::kSoftcap, softcap != 0, "softcap");
-  const auto side = [](int64_t reach) {
-    return int(reach < 0 ? 2 * kCountLimit : std::min<int64_t>(reach, 2 * kCountLimit));
-  };
-  params.slopes = arrays.of("alibi_slopes", slopes, Holds::Floats, {params.batch.sequences, params.heads});
-  params.sinks = arrays.of("sinks", sinks, Holds::Floats, {params.heads});
-  params.scale = scale, params.cap = softcap;
-  params.left = side(left), params.right = side(right), params.bottom_right = bottom_right;
 }
 
 portable::BlockSparse sparse_of(const std::vector<int64_t>& numbers) {
@@ -105,7 +26,7 @@ portable::BlockSparse sparse_of(const std::vector<int64_t>& numbers) {
           offset(5)};
 }
 
-portable::Partitions partitions_of(const Arrays& arrays, const DecodeParams& params,
+portable::Partitions partitions_of(const Arrays& arrays, const PagedParams& params,
                                    const std::vector<Tensor>& tensors) {
   if (tensors.empty()) return {};
   STD_TORCH_CHECK(tensors.size() == 3 && tensors[0].dim() == 3, "attnmux: the partitions are three tensors");
@@ -116,57 +37,29 @@ portable::Partitions partitions_of(const Arrays& arrays, const DecodeParams& par
           arrays.of("tmp_out", tensors[2], Holds::Floats, {sequences, params.heads, count, params.cache.value.width})};
 }
 
-portable::Gathered gathered_of(const Arrays& arrays, const Tensor& tensor, const Batch& batch) {
-  const auto [data, strides, type] = arrays.of("gathered", tensor, Holds::Indices, {2 * batch.sequences + 1});
-  STD_TORCH_CHECK(type == Scalar::Int32 && strides[0] == sizeof(int), "attnmux: gathered must be dense int32");
-  return {reinterpret_cast<int*>(data), reinterpret_cast<int*>(data) + batch.sequences + 1};
-}
-
 int64_t paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
               MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens_q,
               MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor seq_starts, double scale, int64_t left,
-              int64_t right, bool bottom_right, double softcap, int64_t num_splits, std::vector<int64_t> sparse,
-              Tensor out, MaybeTensor lse, std::vector<Tensor> partitions, MaybeTensor gathered, Tensor mailbox,
-              MaybeTensor workspace) {
+              int64_t right, bool bottom_right, double softcap, std::vector<int64_t> sparse, Tensor out,
+              MaybeTensor lse, std::vector<Tensor> partitions, Tensor mailbox, MaybeTensor workspace) {
   const Arrays arrays(query);
-  DecodeParams params{};
-  const Batch& batch = params.batch = batch_of(arrays, query, cu_seqlens_q);
-  Cache& cache = params.cache = cache_of(arrays, key_cache, value_cache, k_scale, v_scale, k_factor, v_factor);
-  add_sequences(arrays, cache, batch.sequences, block_table, seq_lens);
-  params.heads = query.size(query.dim() - 2);
-  params.query = tokens_of(arrays, "query", query, batch, params.heads, cache.key.width);
-  params.out = tokens_of(arrays, "out", out, batch, params.heads, cache.value.width);
-  params.lse = arrays.of("lse", lse, Holds::Fp32, {cu_seqlens_q ? 1 : batch.sequences, params.heads, batch.tokens});
-  std::swap(params.lse.strides[1], params.lse.strides[2]);
-  params.starts = arrays.of("seq_starts", seq_starts, Holds::Indices, {batch.sequences});
+  PagedParams params =
+      paged_params(arrays, query, cache_of(arrays, key_cache, value_cache, k_scale, v_scale, k_factor, v_factor),
+                   block_table, seq_lens, cu_seqlens_q, seq_starts, out, lse, mailbox);
   set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
-  params.splits = std::clamp<int64_t>(num_splits, 0, kCountLimit);
   params.sparse = sparse_of(sparse);
   params.partitions = partitions_of(arrays, params, partitions);
-  if (gathered) params.gathered = gathered_of(arrays, *gathered, batch);
-  params.mailbox = read_mailbox(mailbox);
   const CallScope scope(query, workspace);
   portable::run_decode(params, scope.launch());
   return scope.workspace_bytes();
 }
 
-void gather(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
-            MaybeTensor cu_seqlens_q, MaybeTensor seq_starts, int64_t left, bool bottom_right, int64_t least_queries,
-            Tensor key, Tensor value, Tensor gathered) {
-  const Arrays arrays(query);
-  portable::GatherParams params{};
-  DecodeParams& attention = params.attention;
-  const Batch& batch = attention.batch = batch_of(arrays, query, cu_seqlens_q);
-  Cache& cache = attention.cache = cache_of(arrays, key_cache, value_cache, {}, {}, 1, 1);
-  STD_TORCH_CHECK(!is_fp8(cache.key.entries.type), "attnmux: an fp8 cache cannot be gathered");
-  add_sequences(arrays, cache, batch.sequences, block_table, seq_lens);
-  attention.starts = arrays.of("seq_starts", seq_starts, Holds::Indices, {batch.sequences});
-  set_scores(attention, arrays, {}, {}, 1, left, -1, bottom_right, 0);
-  attention.gathered = gathered_of(arrays, gathered, batch);
-  params.least_queries = count_of(least_queries), params.room = count_of(key.size(0));
-  params.key = arrays.of("key", key, Holds::Floats, {params.room, cache.heads, cache.key.width});
-  params.value = arrays.of("value", value, Holds::Floats, {params.room, cache.heads, cache.value.width});
-  portable::run_gather(params, CallScope(query).launch());
+int64_t paged_plain(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
+                    MaybeTensor cu_seqlens_q, double scale, int64_t left, int64_t right, bool bottom_right, Tensor out,
+                    MaybeTensor lse, Tensor mailbox, MaybeTensor workspace) {
+  return paged(std::move(query), std::move(key_cache), std::move(value_cache), std::move(block_table),
+               std::move(seq_lens), {}, {}, 1, 1, std::move(cu_seqlens_q), {}, {}, {}, scale, left, right, bottom_right,
+               0, {}, std::move(out), std::move(lse), {}, std::move(mailbox), std::move(workspace));
 }
 
 // As (batch, length, heads, width).
@@ -190,7 +83,7 @@ int64_t decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor s
   const CallScope scope(query, workspace);
   const Operand keys = Operand::input(key, scope), values = Operand::input(value, scope);
 
-  DecodeParams params{};
+  PagedParams params{};
   params.batch = {int(q[0]), int(q[2]), {}};
   Cache& cache = params.cache;
   cache.key = {tokens_of(keys.view(), type), 0, kUngrouped, int(k[3]), {}, 1.f};
@@ -256,16 +149,9 @@ void rotate(std::vector<Tensor> tensors, Tensor positions, MaybeTensor offsets, 
 
 ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
   library.def(
-      "paged(Tensor query, Tensor key_cache, Tensor value_cache, Tensor? block_table, Tensor seq_lens, Tensor? "
-      "k_scale, "
-      "Tensor? v_scale, float k_factor, float v_factor, Tensor? cu_seqlens_q, Tensor? alibi_slopes, Tensor? sinks, "
-      "Tensor? seq_starts, float scale, int left, int right, bool bottom_right, float softcap, int num_splits, "
-      "int[] sparse, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!)[] partitions, Tensor? gathered, Tensor "
-      "mailbox" ATTNMUX_WORKSPACE);
-  library.def(
-      "gather(Tensor query, Tensor key_cache, Tensor value_cache, Tensor? block_table, Tensor seq_lens, "
-      "Tensor? cu_seqlens_q, Tensor? seq_starts, int left, bool bottom_right, int least_queries, Tensor(a!) key, "
-      "Tensor(b!) value, Tensor(c!) gathered) -> ()");
+      "paged(" ATTNMUX_PAGED_ARGUMENTS
+      ", int[] sparse, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!)[] partitions, Tensor mailbox" ATTNMUX_WORKSPACE);
+  library.def("paged_plain(" ATTNMUX_PLAIN_PAGED_ARGUMENTS ATTNMUX_WORKSPACE);
   library.def(
       "decode(Tensor query, Tensor key, Tensor value, Tensor(a!) out, Tensor(b!)? stats, Tensor? alibi_slopes, "
       "Tensor? sinks, float scale, int left, int right, bool bottom_right, float softcap" ATTNMUX_WORKSPACE);
@@ -281,7 +167,7 @@ ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
 
 ATTNMUX_FRAGMENT_IMPL(ATTNMUX_OPS, CUDA, library) {
   library.impl("paged", TORCH_BOX(&paged));
-  library.impl("gather", TORCH_BOX(&gather));
+  library.impl("paged_plain", TORCH_BOX(&paged_plain));
   library.impl("decode", TORCH_BOX(&decode));
   library.impl("append", TORCH_BOX(&append));
   library.impl("rotate", TORCH_BOX(&rotate));

@@ -1,4 +1,4 @@
-// The private ops that attnmux/backends/_second_pass.py puts round our kernels, in the namespace ATTNMUX_OPS.
+// The private ops that attnmux/backends/_torch/second_pass.py puts round our kernels, in the namespace ATTNMUX_OPS.
 #include "binding/call_scope.h"
 #include "binding/registration.h"
 #include "binding/serving/arrays.h"

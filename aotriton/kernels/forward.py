@@ -1,0 +1,166 @@
+"""Forward: each program owns a tile of queries and runs an online softmax over their keys.
+
+The loop is FlashAttention-2's (Dao), with the online softmax of Milakov and Gimelshein.
+
+A weighted sum of values can overflow although their average cannot. A tile in which one does is run again, with smaller
+weights in that row alone. So the other rows keep their bits, and tiny values their precision.
+"""
+
+import triton
+import triton.language as tl
+
+from aotriton.kernels.common import (
+    FLOAT_MAX,
+    FLOAT_MIN,
+    INFINITY,
+    LOG2_E,
+    carried_at,
+    carry_sum,
+    in_band,
+    is_given,
+    load,
+    mma,
+    mma_transposed,
+    plan_steps,
+    step_start,
+    store,
+)
+from aotriton.kernels.masks import follow_route, plan_route
+from aotriton.kernels.places import find_place, flat_query, is_idle, key_rows, query_rows
+from aotriton.kernels.scores import Block, change_scores, drop
+
+_HEADROOM = tl.constexpr(18)  # in bits: more than the terms of one launch, which aotriton/launcher/launch.cpp limits
+
+
+@triton.jit
+def _attend(sums, q, matrices, place, sequence, steps, call, features, to_base_2, shift, tile, edge: tl.constexpr):
+    total, row_max, row_sum = sums
+    queries, keys, values = matrices
+    sign = tl.where(call.scale > 0, 1.0, tl.where(call.scale < 0, -1.0, 0.0))
+    count = steps.edges if edge else steps.inner
+    if tile.has_features:
+        route = plan_route(steps, place.first_row, sequence, place.head, features, tile)
+        count = route.count
+    # Unguarded, the path round an empty loop meets its wait for the last MMA, and ptxas serialises them all.
+    if count > 0 if tile.has_features else True:
+        for index in tl.range(count, num_stages=tile.edge_stages if edge else None):
+            if tile.has_features:
+                first, cover = follow_route(route, index, tile)
+                block = Block(sequence, place.head, place.first_row, first, cover)
+            else:
+                first = step_start(steps, index, tile, edge)
+            # S = Q K^T
+            k = load(keys, first, 0, tile.step, tile.columns, edge)
+            scores = mma_transposed(q, k, queries, keys, place.first_row, first, tile)
+            # Change and mask S
+            if tile.has_features:
+                scores = change_scores(scores, block, call, features, tile)
+            elif edge:
+                scores = tl.where(in_band(place.first_row, first, sequence, tile), scores * sign, -INFINITY)
+            # P = exp(S - row_max). Subtracting before scaling is exact however large the scores are.
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights = tl.exp2(tl.fma(scores - new_max[:, None], to_base_2, shift))
+            decay = tl.exp2((row_max - new_max) * to_base_2)
+            row_sum = tl.fma(row_sum, decay, tl.sum(weights, 1))
+            if tile.has_features:
+                weights = drop(weights, block, features, tile)
+            # O += P V, once O is rescaled to the new row_max
+            v = load(values, first, place.first_column, tile.step, tile.columns, edge)
+            total = mma(total * decay[:, None], weights, v, tile)
+            row_max = new_max
+    return total, row_max, row_sum
+
+
+@triton.jit
+def _no_sums(tile: tl.constexpr):
+    row_max = tl.full((tile.rows,), -FLOAT_MAX, tl.float32)  # finite, so that a row with no key yet meets no inf - inf
+    return tl.zeros((tile.rows, tile.columns), tl.float32), row_max, tl.zeros((tile.rows,), tl.float32)
+
+
+@triton.jit
+def _carried_unit(row_sum):
+    """A power of two above twice the row sum. Counted in that, a sum of finite values is finite."""
+    return ((tl.maximum(row_sum, 1.0).to(tl.int32, bitcast=True) >> 23) + 2 << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _carry(total, unit, row_max, row_sum, chunk, place, sequence, to_base_2, tile: tl.constexpr):
+    carried_stats, exists = (
+        carried_at(chunk, place, 1, tile),
+        place.first_row + tl.arange(0, tile.rows) < sequence.queries,
+    )
+    old_max = tl.load(carried_stats, exists & (chunk.index > 0), -FLOAT_MAX)
+    old_sum = tl.load(carried_stats + 1, exists & (chunk.index > 0), 0)
+    new_max = tl.maximum(row_max, old_max)
+    decay, old_decay = tl.exp2((row_max - new_max) * to_base_2), tl.exp2((old_max - new_max) * to_base_2)
+    row_sum = row_sum * decay + old_sum * old_decay
+    new_unit = _carried_unit(row_sum)
+    weight, old_weight = decay * (unit / new_unit), old_decay * (_carried_unit(old_sum) / new_unit)
+    total = carry_sum(total * weight[:, None], old_weight[:, None], chunk, place, sequence, 0, tile)
+    tl.store(carried_stats, new_max, exists)
+    tl.store(carried_stats + 1, row_sum, exists)
+    return total, new_unit, new_max, row_sum
+
+
+@triton.jit
+def _add_sink(unit, row_max, row_sum, sink):
+    new_max = tl.maximum(row_max, sink)
+    decay = tl.exp2((row_max - new_max) * LOG2_E)
+    return unit * decay, new_max, tl.fma(row_sum, decay, tl.exp2((sink - new_max) * LOG2_E))
+
+
+@triton.jit
+def _average(total, factor, dtype: tl.constexpr):
+    """Rounding can take an average past the largest finite value. Halved, it is still finite, and can be put back."""
+    limit: tl.constexpr = 65504.0 if dtype == tl.float16 else 2.0**128 - 2.0**120 if dtype == tl.bfloat16 else FLOAT_MAX
+    half = total * (0.5 * factor)[:, None]
+    return 2 * tl.where(tl.abs(half) < INFINITY, tl.minimum(tl.maximum(half, -limit / 2), limit / 2), half)
+
+
+@triton.jit
+def forward(query, key, value, out, call, features, grid, chunk, tile: tl.constexpr):
+    place, sequence = find_place(grid, call, features, tile)
+    if tile.has_features and is_idle(place, sequence, chunk, tile):
+        return
+    queries, kv_head = query_rows(query, sequence, place.head), place.head // call.group
+    matrices = queries, key_rows(key, sequence, kv_head), key_rows(value, sequence, kv_head)
+    q = load(queries, place.first_row, 0, tile.rows, tile.columns)
+
+    # Plain scores stay unscaled but for the scale's sign, which only the edge loop applies.
+    steps = plan_steps(place.first_row, sequence, chunk, call.scale > 0, tile)
+    late_scale = 1.0 if tile.has_features else tl.abs(call.scale)
+    to_base_2 = tl.minimum(tl.maximum(late_scale * LOG2_E, FLOAT_MIN), FLOAT_MAX)
+    sums = _no_sums(tile)
+    for edge in tl.static_range(0 if tile.inner_loop else 1, 2):
+        sums = _attend(sums, q, matrices, place, sequence, steps, call, features, to_base_2, -0.0, tile, edge)
+    total, row_max, row_sum = sums
+    unit = tl.full((tile.rows,), 1.0, tl.float32)  # that `total` counts in
+    if q.dtype != tl.float16:  # whose sums are far inside fp32's range
+        is_finite = tl.sum(tl.abs(total), 1) < FLOAT_MAX
+        if tl.min(is_finite.to(tl.int32)) == 0:
+            steps = plan_steps(place.first_row, sequence, chunk, False, tile)
+            shift, unit = tl.where(is_finite, 0.0, -_HEADROOM)[:, None], tl.where(is_finite, 1.0, 2.0**_HEADROOM)
+            total, row_max, row_sum = _attend(
+                _no_sums(tile), q, matrices, place, sequence, steps, call, features, to_base_2, shift, tile, True
+            )
+            row_sum *= unit
+    if chunk.index >= 0:
+        total, unit, row_max, row_sum = _carry(total, unit, row_max, row_sum, chunk, place, sequence, to_base_2, tile)
+    if tile.has_features:
+        sink = tl.load(features.sinks + place.head, is_given(features.sinks) & (sequence.index >= 0), -INFINITY)
+        unit, row_max, row_sum = _add_sink(unit, row_max, row_sum, sink)
+        row_max, row_sum = row_max * sequence.taint, row_sum * sequence.taint
+
+    # O /= row_sum
+    is_empty = row_sum == 0
+    average = _average(total, tl.where(is_empty, 0, unit / row_sum), q.dtype)
+    store(
+        query_rows(out, sequence, place.head),
+        place,
+        average * features.dropout.keep_scale if tile.has_features else average,
+    )
+    if is_given(call.stats) & (place.first_column == 0):
+        row = place.first_row + tl.arange(0, tile.rows)
+        stats = call.stats + 2 * (flat_query(call, sequence, place.head, call.queries) + row)
+        tl.store(stats, tl.where(is_empty, 0, row_max * late_scale), row < sequence.queries)
+        tl.store(stats + 1, tl.log(row_sum), row < sequence.queries)

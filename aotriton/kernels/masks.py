@@ -1,0 +1,143 @@
+"""attn_mask: reading it where it lies, and the table that tells a program which steps to take.
+
+The table cuts each stored plane of the mask into square cells, with just one along an axis that is broadcast. Tiles and
+steps divide a cell. For each line of n cells it has a list: first how many cells that are not empty lie before each of
+0 to n, and then those cells, as 4 * index + cover.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from aotriton import tiles
+from aotriton.kernels.common import INFINITY, is_given, program_index
+from aotriton.kernels.score_bound import may_outweigh_lowest, measure_rows
+
+_CELL = tl.constexpr(tiles.MASK_CELL)
+# What a cell holds: only -inf or False; nothing above the lowest finite value; only 0 or True; anything else.
+_EMPTY, _LOWEST, _WHOLE, MIXED = map(tl.constexpr, range(4))
+
+
+class Route(NamedTuple):
+    """The steps that a tile takes, counted along its list if it has one."""
+
+    first: Any
+    count: Any
+    entries: Any
+    is_listed: Any
+    cover: Any  # of every step, if there is no list
+
+
+@triton.jit
+def read_mask(mask, call, batch, head, first_query, first_key, queries: tl.constexpr, keys: tl.constexpr):
+    """What to add to a block of scores. Past the last query or key it repeats that one."""
+    query = tl.minimum(first_query + tl.arange(0, queries), call.queries - 1)
+    rows = (batch * mask.batch_stride + head * mask.head_stride + query * mask.query_stride)[:, None]
+    key = tl.minimum(first_key + tl.arange(0, keys), (call.keys - 1) * mask.key_stride)[None, :]
+    if is_given(mask.bools):
+        values = tl.where(tl.load(mask.bools + rows + key) != 0, 0.0, -INFINITY)
+    elif is_given(mask.floats):
+        values = tl.load(mask.floats + rows + key)
+    else:
+        values = tl.load(mask.elements + rows + key).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _classify_cell(cell, call, features):
+    """Finds the cover of one cell, and marks the rows that have a zero there, inside the band."""
+    mask, table = features.mask, features.table
+    line = cell // table.key_cells
+    plane = line // table.query_cells
+    first_query, first_key = (
+        (line % table.query_cells).to(tl.int32) * _CELL,
+        (cell % table.key_cells).to(tl.int32) * _CELL,
+    )
+    values = read_mask(mask, call, plane // table.heads, plane % table.heads, first_query, first_key, _CELL, _CELL)
+    covers = tl.where(values == 0, _WHOLE, MIXED)
+    covers = tl.where(values == -INFINITY, _EMPTY, tl.where(values == table.lowest, _LOWEST, covers))
+    top = tl.max(covers)
+    tl.store(table.covers + cell, tl.where((top == _WHOLE) & (tl.min(covers) < _WHOLE), MIXED, top))
+    if is_given(table.has_zero):
+        # A row that stands for every query needs a zero that they all see.
+        query = tl.minimum(first_query + tl.arange(0, _CELL), call.queries - 1)[:, None]
+        earliest = tl.where(mask.query_stride == 0, 0, query)
+        latest = tl.where(mask.query_stride == 0, call.queries - 1, query)
+        key = first_key + tl.arange(0, _CELL)[None, :]
+        is_seen = (key >= latest + call.lowest) & (key <= earliest + call.highest) & (key < call.keys)
+        has_zero = tl.max((is_seen & (covers == _WHOLE)).to(tl.int32), 1) > 0
+        tl.store(table.has_zero + line * _CELL + tl.arange(0, _CELL), 1, has_zero)
+
+
+@triton.jit
+def classify_tiles(query, key, call, features, grid, tile: tl.constexpr):
+    """Each program takes a cell. Under an fp16 mask more programs follow, which bound the scores."""
+    program = program_index(grid)
+    if program < features.table.cells:
+        _classify_cell(program, call, features)
+    elif query.data.dtype.element_ty == tl.float16:
+        measure_rows(program - features.table.cells, query, key, call, features, tile)
+
+
+@triton.jit
+def _line_of(table, line, tile: tl.constexpr):
+    """A line's covers, with their stride and number, and its list."""
+    if tile.owns_queries:
+        return table.covers + line * table.key_cells, 1, table.key_cells, table.lists + line * (2 * table.key_cells + 1)
+    else:
+        first = line // table.key_cells * table.query_cells * table.key_cells + line % table.key_cells
+        before = table.lists + line * (2 * table.query_cells + 1)
+        return table.covers + first, table.key_cells, table.query_cells, before
+
+
+@triton.jit
+def list_cells(call, features, grid, tile: tl.constexpr):
+    """Each program lists one line. Compiled as `list_by_queries`, and as `list_by_keys`, which needs that one first.
+
+    The lowest finite value usually means "hidden". It is taken so where each row of the line also sees a zero, and
+    no score can make up for it. Otherwise it keeps its meaning: a row of nothing else gives the mean of the values.
+    """
+    table, line = features.table, program_index(grid)
+    covers, stride, cells, before = _line_of(table, line, tile)
+    count = 0
+    for first in range(0, cells + 1, tile.rows):
+        index = first + tl.arange(0, tile.rows)
+        cover = tl.load(covers + index.to(tl.int64) * stride, index < cells, _EMPTY)
+        if tile.owns_queries:
+            has_zero = tl.load(table.has_zero + line * _CELL + tl.arange(0, _CELL), is_given(table.has_zero), 0)
+            is_hidden = (tl.min(has_zero) > 0) & ~may_outweigh_lowest(call, features)
+            cover = tl.where(cover == _LOWEST, tl.where(is_hidden, _EMPTY, MIXED), cover)
+            tl.store(covers + index, cover, index < cells)
+        is_listed = (cover != _EMPTY).to(tl.int32)
+        position = count + tl.cumsum(is_listed) - is_listed
+        tl.store(before + index, position, index <= cells)
+        tl.store(before + cells + 1 + position, 4 * index + cover, is_listed != 0)
+        count += tl.sum(is_listed)
+
+
+@triton.jit
+def plan_route(steps, first_row, sequence, head, features, tile: tl.constexpr):
+    """Takes the empty cells out of the steps that the band leaves."""
+    mask, table = features.mask, features.table
+    per_cell: tl.constexpr = _CELL // tile.step
+    lines = table.query_cells if tile.owns_queries else table.key_cells
+    plane = tl.where(mask.batch_stride == 0, 0, sequence.batch) * table.heads + tl.minimum(head, table.heads - 1)
+    covers, _, cells, before = _line_of(table, plane * lines + tl.minimum(first_row // _CELL, lines - 1), tile)
+    has_mask = is_given(table.covers)
+    is_listed = has_mask & (cells > 1) & (steps.edges > 0)
+    cover = tl.load(covers, has_mask & (cells == 1), _WHOLE)
+    begin = tl.load(before + steps.first // per_cell, is_listed, 0)
+    end = tl.load(before + tl.cdiv(steps.first + steps.edges, per_cell), is_listed, 0)
+    count = tl.where(is_listed, (end - begin) * per_cell, tl.where(cover == _EMPTY, 0, steps.edges))
+    return Route(tl.where(is_listed, begin * per_cell, steps.first), count, before + cells + 1, is_listed, cover)
+
+
+@triton.jit
+def follow_route(route, index, tile: tl.constexpr):
+    """Where a step starts, and its cover."""
+    per_cell: tl.constexpr = _CELL // tile.step
+    step = route.first + index
+    entry = tl.load(route.entries + step // per_cell, route.is_listed, 0)
+    entry = tl.where(route.is_listed, entry, step // per_cell * 4 + route.cover)
+    return (entry >> 2) * _CELL + step % per_cell * tile.step, entry & 3

@@ -1,0 +1,76 @@
+// Every value that a Triton kernel may take. An image's manifest entry picks its own by name, in its own order.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "common/params.h"
+
+namespace attnmux::aotriton {
+
+// A MaskView, with a pointer for each type. At most one is not null.
+struct MaskArguments {
+  void *bools, *elements, *floats;
+  int64_t batch_stride, head_stride, query_stride;
+  int key_stride;
+};
+
+// Only the kernels with features take these.
+struct FeatureArguments {
+  MaskArguments mask;
+  struct {  // see aotriton/kernels/masks.py
+    int *covers, *lists;
+    uint8_t* has_zero;  // for each row of a float mask
+    int* squares;       // of the longest query and key, under an fp16 mask
+    float lowest;
+    int64_t cells;
+    int heads, query_cells, key_cells;
+  } table;
+  struct {
+    const void *query_offsets, *key_offsets;
+    int *query_bounds, *key_bounds;  // see aotriton/kernels/offsets.py
+    int64_t* mailbox;
+    int is_int64, sequences, left, right, bottom_right;
+  } packing;
+  AlibiSlopes slopes;
+  Dropout dropout;
+  const float* sinks;
+  float softcap, inverse_softcap;
+  int batch, diagonal;
+};
+
+struct Arguments {
+  TensorView query, key, value, out, grad_out, grad_query, grad_key, grad_value;
+  struct {
+    const RowStats* stats;
+    const float* grad_lse;
+    int heads, group, queries, keys, lowest, highest;
+    float scale;
+  } call;
+  struct {
+    float *deltas, *biases;  // `stride` for each query head
+    int* is_huge;            // one for each KV head
+    int64_t stride;
+  } handover;
+  struct {
+    int64_t first_program;
+    int tiles, parts, heads_together;
+  } grid;
+  struct {
+    float* carry;
+    int index;  // -1 when the sums are not cut
+    int begin, end, first_head, end_head;
+  } chunk;
+  FeatureArguments features;
+  MaskArguments grad_mask;
+  // Triton appends these to every kernel. The build checks that ours need neither.
+  void *global_scratch, *profile_scratch;
+};
+
+constexpr size_t kMostArguments = 128;
+
+// Offsets into Arguments, from a list such as "query.data:pointer call.scale:fp32". Throws on a name or type not here.
+std::vector<size_t> argument_offsets(const std::string& layout);
+
+}  // namespace attnmux::aotriton

@@ -1,0 +1,100 @@
+#include "features.h"
+
+#include <algorithm>
+#include <cfloat>
+
+#include "driver.h"
+
+namespace attnmux::aotriton {
+namespace {
+
+MaskArguments arguments_of(const MaskView& mask) {
+  const auto data_if = [&](MaskType type) { return mask.type == type ? mask.data : nullptr; };
+  return {data_if(MaskType::Bool), data_if(MaskType::Element), data_if(MaskType::Float32),
+          mask.batch_stride,       mask.head_stride,           mask.query_stride,
+          mask.key_stride};
+}
+
+float lowest_finite(MaskType type, ElementType element) {
+  return type != MaskType::Element ? -FLT_MAX : element == ElementType::Float16 ? -65504.f : -0x1.fep127f;
+}
+
+// How many pieces of `size` an axis is stored in.
+int pieces(int length, int64_t stride, int size = 1) { return stride == 0 ? 1 : ceil_div(length, size); }
+
+int64_t planes_of(const MaskArguments& mask, const Arguments& arguments) {
+  return int64_t(pieces(arguments.features.batch, mask.batch_stride)) * pieces(arguments.call.heads, mask.head_stride);
+}
+
+void build_table(const ImageSet& image_set, const ForwardParams& params, Arguments& arguments, const Launch& launch) {
+  const MaskView& mask = params.features.mask;
+  const Image& classify = image_set.at("classify_tiles");
+  auto& table = arguments.features.table;
+  table.lowest = lowest_finite(mask.type, params.element);
+  table.heads = pieces(params.query.heads, mask.head_stride);
+  table.query_cells = pieces(params.band.queries, mask.query_stride, classify.rows);
+  table.key_cells = pieces(params.band.keys, mask.key_stride, classify.step);
+  const int64_t planes = planes_of(arguments.features.mask, arguments), lines = planes * table.query_cells;
+  table.cells = lines * table.key_cells;
+  table.covers = static_cast<int*>(launch.allocate(table.cells * sizeof(int)));
+  const int64_t most_lines = planes * std::max(table.query_cells, table.key_cells);  // by queries, or later by keys
+  table.lists = static_cast<int*>(launch.allocate((2 * table.cells + most_lines) * sizeof(int)));
+  int64_t measurers = 0;
+  if (mask.is_float()) {
+    const size_t bytes = 2 * sizeof(int) + lines * classify.rows;
+    int* zeros = static_cast<int*>(launch.allocate(bytes));
+    if (!launch.is_rehearsal()) driver::clear(zeros, bytes, launch.stream);
+    table.has_zero = reinterpret_cast<uint8_t*>(zeros + 2);
+    if (mask.type == MaskType::Element && params.element == ElementType::Float16) {
+      table.squares = zeros;
+      const int tiles = ceil_div(std::max(params.band.queries, params.band.keys), classify.rows);
+      measurers = int64_t(params.query.batch) * params.query.heads * tiles;
+    }
+  }
+  classify.launch(arguments, table.cells + measurers, launch);
+  image_set.at("list_by_queries").launch(arguments, lines, launch);
+}
+
+void bound_sequences(const ImageSet& image_set, const Packing& packing, Arguments& arguments, const Launch& launch) {
+  const size_t count = 2 * (size_t(packing.sequences) + 3);  // the bounds of one tensor, and their flags
+  int* bounds = static_cast<int*>(launch.allocate(2 * count * sizeof(int)));
+  const Window& window = packing.window;
+  arguments.features.packing = {
+      packing.query_offsets, packing.key_offsets, bounds,      bounds + count, packing.mailbox,
+      packing.is_int64,      packing.sequences,   window.left, window.right,   window.bottom_right};
+  image_set.at("bound_sequences").launch(arguments, 1, launch);
+}
+
+}  // namespace
+
+void prepare_features(const ImageSet& image_set, const ForwardParams& params, Arguments& arguments,
+                      const Launch& launch) {
+  const Features& features = params.features;
+  FeatureArguments& filled = arguments.features;
+  filled.mask = arguments_of(features.mask);
+  filled.slopes = features.slopes;
+  filled.dropout = features.dropout;
+  filled.sinks = features.sinks;
+  filled.softcap = features.softcap;
+  filled.inverse_softcap = features.softcap != 0.f ? 1.f / features.softcap : 0.f;
+  filled.batch = params.query.batch;
+  filled.diagonal = params.band.diagonal;
+  if (features.mask.data != nullptr) build_table(image_set, params, arguments, launch);
+  if (features.is_packed()) bound_sequences(image_set, features.packing, arguments, launch);
+}
+
+void list_mask_by_keys(const ImageSet& image_set, Arguments& arguments, const Launch& launch) {
+  const auto& table = arguments.features.table;
+  if (table.covers != nullptr) image_set.at("list_by_keys").launch(arguments, table.cells / table.query_cells, launch);
+}
+
+void fill_mask_gradient(const ImageSet& image_set, const MaskView& grad_mask, Arguments& arguments,
+                        const Launch& launch) {
+  const Image& image = image_set.at("mask_gradient");
+  arguments.grad_mask = arguments_of(grad_mask);
+  const int64_t blocks = int64_t(pieces(arguments.call.queries, grad_mask.query_stride, image.rows)) *
+                         pieces(arguments.call.keys, grad_mask.key_stride, image.step);
+  image.launch(arguments, planes_of(arguments.grad_mask, arguments) * blocks, launch);
+}
+
+}  // namespace attnmux::aotriton

@@ -1,0 +1,168 @@
+// Turns a call into launches of Triton images: the grid, the workspaces, and the cutting of very long sums.
+#include <algorithm>
+#include <initializer_list>
+
+#include "driver.h"
+#include "features.h"
+#include "images.h"
+
+namespace attnmux {
+namespace aotriton {
+namespace {
+
+constexpr int64_t kCachedBytes = 16 << 20;  // of the inputs that the heads running together walk over
+
+// NVIDIA's matrix units round toward zero as they accumulate (see common/sums/long_sum.cuh), and a plain fp32 sum
+// drifts too. So a launch sums about this many terms, and the launches' sums are added with rounding to nearest.
+// Forward's headroom (aotriton/kernels/forward.py) counts on these limits.
+int longest_sum(ElementType element) {
+  return element == ElementType::BFloat16 ? 1 << 17 : element == ElementType::Float16 ? 1 << 14 : 1 << 13;
+}
+
+bool has_features(const ForwardParams& params) { return params.features.feature_set() != FeatureSet::Plain; }
+
+// Sinks show in backward only as a wish for the deltas.
+bool has_features(const BackwardParams& params) { return has_features(params.forward) || params.deltas != nullptr; }
+
+Arguments arguments_of(const ForwardParams& params) {
+  Arguments arguments{};
+  arguments.query = params.query;
+  arguments.key = params.key;
+  arguments.value = params.value;
+  arguments.out = params.out;
+  const Band& band = params.band;
+  const int heads = params.query.heads, group = heads / params.key.heads;
+  arguments.call = {params.stats, nullptr,     heads,        group,       band.queries,
+                    band.keys,    band.lowest, band.highest, params.scale};
+  return arguments;
+}
+
+int heads_together(int64_t heads, int64_t bytes_per_head) {
+  int count = 1;
+  while (heads % (2 * count) == 0 && 2 * count * bytes_per_head <= kCachedBytes) count *= 2;
+  return count;
+}
+
+// The launches of one attention kernel.
+class Pass {
+ public:
+  Pass(const Image& image, const ForwardParams& params) : image_(image) {
+    const bool is_forward = image.kernel == "forward", owns_queries = is_forward || image.kernel == "query_gradient";
+    const Band& band = params.band;
+    const int head_dim = params.query.width, value_dim = params.value.width;
+    const int width = is_forward ? value_dim : owns_queries ? head_dim : std::max(head_dim, value_dim);
+    length_ = owns_queries ? band.keys : band.queries;
+    members_ = owns_queries ? 1 : params.query.heads / params.key.heads;
+    const int64_t heads = int64_t(params.query.batch) * (params.query.heads / members_);
+
+    const Packing& packing = params.features.packing;
+    const bool is_packed = params.features.is_packed();
+    const int owned = owns_queries ? band.queries : band.keys;
+    grid_.tiles = is_packed ? owned / image.rows + packing.sequences + 2 : ceil_div(owned, image.rows);
+    grid_.parts = ceil_div(width, image.columns);
+    const int element_bytes = params.element == ElementType::Float32 ? 4 : 2;
+    grid_.heads_together = heads_together(heads, int64_t(members_) * length_ * (head_dim + value_dim) * element_bytes);
+    programs_ = heads * grid_.tiles * grid_.parts;
+
+    const int longest = longest_sum(params.element);
+    const int64_t reach =
+        is_packed ? int64_t(packing.window.left) + packing.window.right : int64_t(band.highest) - band.lowest;
+    const int64_t terms = std::min<int64_t>(length_, reach + 1);  // of a row, in a head
+    positions_at_once_ = terms > longest ? longest : length_;
+    members_at_once_ = std::clamp<int64_t>(longest / std::max<int64_t>(terms, 1), 1, members_);
+    const int sums = image.kernel == "key_value_gradients" ? 2 : 1;
+    if (is_cut()) carry_bytes_ = heads * grid_.parts * owned * (sums * image.columns + 4) * sizeof(float);
+  }
+
+  size_t carry_bytes() const { return carry_bytes_; }
+
+  void run(Arguments arguments, const Launch& launch) const {
+    arguments.grid = grid_;
+    auto& chunk = arguments.chunk;
+    chunk.index = is_cut() ? 0 : -1;
+    for (chunk.first_head = 0; chunk.first_head < members_; chunk.first_head = chunk.end_head) {
+      chunk.end_head = std::min(chunk.first_head + members_at_once_, members_);
+      for (chunk.begin = 0; chunk.begin < length_; chunk.begin = chunk.end, ++chunk.index) {
+        chunk.end = std::min(chunk.begin + positions_at_once_, length_);
+        image_.launch(arguments, programs_, launch);
+      }
+    }
+  }
+
+ private:
+  bool is_cut() const { return positions_at_once_ < length_ || members_at_once_ < members_; }
+
+  const Image& image_;
+  decltype(Arguments::grid) grid_{};
+  int64_t programs_;
+  int length_, members_;  // a program sums over that many positions of that many heads
+  int positions_at_once_, members_at_once_;
+  size_t carry_bytes_ = 0;
+};
+
+// Passes run in turn, so they share it.
+void allocate_carry(std::initializer_list<size_t> needs, Arguments& arguments, const Launch& launch) {
+  if (const size_t bytes = std::max(needs)) arguments.chunk.carry = static_cast<float*>(launch.allocate(bytes));
+}
+
+void allocate_handover(const BackwardParams& params, Arguments& arguments, const Launch& launch) {
+  auto& handover = arguments.handover;
+  const TensorView& query = params.forward.query;
+  const int64_t heads = int64_t(query.batch) * query.heads;
+  if (has_features(params)) {
+    handover.stride = query.length;
+    handover.deltas = params.deltas;
+    if (!params.deltas) handover.deltas = static_cast<float*>(launch.allocate(heads * query.length * sizeof(float)));
+    return;
+  }
+  handover.stride = ceil_div(query.length, 4) * 4;
+  const size_t per_query = heads * handover.stride;
+  const size_t flag_bytes = int64_t(query.batch) * params.forward.key.heads * sizeof(int);
+  handover.deltas = static_cast<float*>(launch.allocate(2 * per_query * sizeof(float) + flag_bytes));
+  handover.biases = handover.deltas + per_query;
+  handover.is_huge = reinterpret_cast<int*>(handover.biases + per_query);
+  if (!launch.is_rehearsal()) driver::clear(handover.is_huge, flag_bytes, launch.stream);
+}
+
+}  // namespace
+}  // namespace aotriton
+
+void run_forward(const ForwardParams& params, const Launch& launch) {
+  using namespace aotriton;
+  driver::bind_thread(launch.device);
+  const ImageSet& image_set = find_image_set(params, has_features(params), launch.device);
+  Arguments arguments = arguments_of(params);
+  const Pass forward(image_set.at("forward"), params);
+  allocate_carry({forward.carry_bytes()}, arguments, launch);
+  prepare_features(image_set, params, arguments, launch);
+  forward.run(arguments, launch);
+}
+
+// Always deterministic, since each gradient element has one program that sums it.
+void run_backward(const BackwardParams& params, const Launch& launch) {
+  using namespace aotriton;
+  driver::bind_thread(launch.device);
+  const ImageSet& image_set = find_image_set(params.forward, has_features(params), launch.device);
+  Arguments arguments = arguments_of(params.forward);
+  arguments.grad_out = params.grad_out;
+  arguments.grad_query = params.grad_query;
+  arguments.grad_key = params.grad_key;
+  arguments.grad_value = params.grad_value;
+  arguments.call.grad_lse = params.grad_lse;
+
+  const Image* both = image_set.find("key_value_gradients");
+  const Pass queries(image_set.at("query_gradient"), params.forward);
+  const Pass keys(both ? *both : image_set.at("key_gradient"), params.forward);
+  const Pass values(both ? *both : image_set.at("value_gradient"), params.forward);
+  allocate_carry({queries.carry_bytes(), keys.carry_bytes(), values.carry_bytes()}, arguments, launch);
+  allocate_handover(params, arguments, launch);
+  prepare_features(image_set, params.forward, arguments, launch);
+  queries.run(arguments, launch);
+  if (params.grad_mask.data != nullptr) fill_mask_gradient(image_set, params.grad_mask, arguments, launch);
+
+  list_mask_by_keys(image_set, arguments, launch);
+  keys.run(arguments, launch);
+  if (!both) values.run(arguments, launch);
+}
+
+}  // namespace attnmux

@@ -1,0 +1,163 @@
+"""The tile table: which images each architecture gets, and the shape of each."""
+
+from dataclasses import dataclass, replace
+
+from tools.targets import GPUS
+
+DTYPES = ("bfloat16", "float16", "float32")
+MAX_HEAD_DIM = 512
+MASK_CELL = 64  # the side of a cell in a mask's table, which tiles and steps divide where there are features
+_OWNERS_OF_KEYS = ("key_value_gradients", "key_gradient", "value_gradient", "list_by_keys")
+
+
+@dataclass(frozen=True)
+class Tile:
+    """All that one image fixes, but for its dtype. The kernels take it as a compile-time argument."""
+
+    kernel: str
+    rows: int  # queries, or keys, that a program owns
+    step: int  # positions of the other axis in one turn of its loop
+    warps: int
+    stages: int
+    edge_stages: int | None = None  # of the masked loop, if it differs
+    registers: int | None = None  # a cap for each thread, on NVIDIA
+    columns: int = 0  # of the result that a program sums
+    depth: int = 0  # columns in one pass of Q K^T; 0 when a head is held whole
+    inner_loop: bool = True  # whether steps that need no mask have a loop of their own
+    splits_fp32: bool = False  # into three bf16 parts, for the matrix units
+    widens_fp16: bool = False  # to fp32, for a matrix unit that would read its denormals as zero
+    has_features: bool = False  # whether it serves masks, packed sequences, dropout, softcap, ALiBi and sinks
+
+    @property
+    def owns_queries(self) -> bool:
+        return not any(self.kernel == name for name in _OWNERS_OF_KEYS)
+
+    @property
+    def sums(self) -> int:
+        return 2 if self.kernel == "key_value_gradients" else 1
+
+
+Shape = tuple[int, ...]  # rows, step, warps, stages, and perhaps edge stages and registers
+
+
+def _held(head_dim: int, forward: Shape, query: Shape, *keys: Shape) -> list[Tile]:
+    """One shape in `keys` sums dK and dV together, and two sum them apart."""
+    key_kernels = ["key_value_gradients"] if len(keys) == 1 else ["key_gradient", "value_gradient"]
+    shapes = zip(["forward", "query_gradient", *key_kernels], [forward, query, *keys], strict=True)
+    return [replace(Tile(kernel, *shape), columns=head_dim) for kernel, shape in shapes]  # type: ignore[arg-type]
+
+
+def _wide(shape: Shape, columns: int, depth: int) -> list[Tile]:
+    """Serves any head dim: the programs of a tile share out its columns, and each computes all of its scores."""
+    tiles = _held(columns, shape, shape, shape)
+    return [replace(tile, columns=columns // tile.sums, depth=depth, inner_loop=False) for tile in tiles]
+
+
+# Head dim -> tiles, for 16-bit elements.
+_HOPPER = {
+    64: _held(64, (128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
+    128: _held(128, (128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+    256: _held(256, (128, 64, 8, 2), (128, 32, 8, 3), (128, 32, 8, 2), (128, 64, 8, 2)),
+    512: _wide((64, 64, 4, 2), 256, 64),
+}
+_AMPERE = {
+    64: _held(64, (128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 2)),
+    128: _held(128, (128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 4, 2)),
+    256: _held(256, (64, 32, 4, 2), (64, 16, 4, 2), (64, 16, 4, 2), (64, 32, 4, 2)),
+    512: _wide((64, 32, 4, 2), 256, 64),
+}
+_SMALL_NVIDIA = _AMPERE | {
+    128: _held(128, (128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 4, 2)),
+    256: _held(256, (64, 32, 4, 2), (64, 16, 4, 1), (64, 16, 4, 1), (64, 16, 4, 2)),
+}
+_BLACKWELL = {
+    64: _held(64, (128, 64, 4, 2), (128, 64, 4, 2), (128, 64, 8, 2)),
+    128: _held(128, (128, 64, 8, 2), (128, 64, 8, 2), (128, 32, 8, 2)),
+    256: _held(256, (128, 32, 8, 2), (128, 32, 8, 1), (128, 32, 8, 1), (128, 32, 8, 2)),
+    512: _wide((64, 32, 4, 1), 128, 64),
+}
+_CDNA = {
+    64: _held(64, (128, 64, 4, 1), (64, 64, 4, 1), (64, 32, 4, 1)),
+    128: _held(128, (128, 32, 4, 1), (64, 32, 4, 1), (64, 32, 4, 1)),
+    256: _held(256, (64, 32, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1)),
+    512: _wide((64, 32, 4, 1), 256, 64),
+}
+_RDNA = {
+    64: _held(64, (64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
+    128: _held(128, (64, 32, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1)),
+    512: _wide((64, 32, 4, 1), 128, 32),
+}
+_FLOAT32 = {
+    64: _held(64, (64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
+    512: _wide((64, 32, 4, 1), 128, 32),
+}
+_HOPPER_FLOAT32 = _FLOAT32 | {64: _held(64, (64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1))}
+# From 64 rows on, MMAs go to tensor memory, which cannot hold the six parts of each.
+_BLACKWELL_FLOAT32 = {
+    64: _held(64, (32, 32, 4, 1), (32, 32, 4, 1), (32, 16, 4, 1)),
+    512: _wide((32, 32, 4, 1), 128, 32),
+}
+_RDNA_FLOAT32 = {512: _wide((32, 32, 4, 1), 64, 16)}
+
+# A GPU's `triton_tiles` -> the table for 16-bit elements, and that for fp32.
+TABLES = {
+    "ampere": (_AMPERE, _FLOAT32),
+    "small_nvidia": (_SMALL_NVIDIA, _FLOAT32),
+    "hopper": (_HOPPER, _HOPPER_FLOAT32),
+    "blackwell": (_BLACKWELL, _BLACKWELL_FLOAT32),
+    "cdna": (_CDNA, _FLOAT32),
+    "rdna": (_RDNA, _RDNA_FLOAT32),
+}
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """The images that serve one dtype up to a head dim, for plain calls or for those with features."""
+
+    architecture: str
+    dtype: str
+    head_dim: int
+    tiles: tuple[Tile, ...]
+
+    @property
+    def has_features(self) -> bool:
+        return self.tiles[0].has_features
+
+    @property
+    def name(self) -> str:
+        return f"{'features_' if self.has_features else ''}{self.dtype}_{self.head_dim}"
+
+
+_PRE_PASSES = [
+    Tile("classify_tiles", MASK_CELL, MASK_CELL, warps=4, stages=1),
+    *(Tile(kernel, 256, 0, warps=4, stages=1) for kernel in ("list_by_queries", "list_by_keys", "bound_sequences")),
+]
+
+
+def _with_features(plain: list[Tile]) -> list[Tile]:
+    """One loop with a branch for each feature. Smaller tiles leave those registers, and compile faster."""
+
+    def shrink(tile: Tile) -> Tile:
+        step = min(tile.step, MASK_CELL if tile.kernel == "forward" and tile.columns <= 128 else 32)
+        return replace(tile, rows=min(tile.rows, MASK_CELL), step=step, warps=4, stages=min(tile.stages, 2))
+
+    tiles = [shrink(tile) for tile in plain]
+    mask_gradient = replace(tiles[1], kernel="mask_gradient", stages=1)
+    return [replace(tile, inner_loop=False, has_features=True) for tile in (*tiles, mask_gradient, *_PRE_PASSES)]
+
+
+def image_sets(architecture: str) -> list[ImageSet]:
+    gpu = GPUS[architecture]
+    half, single = TABLES[gpu.triton_tiles]
+    splits = gpu.platform == "cuda"  # NVIDIA's matrix units take no exact fp32
+    # Folding the LSE into one FMA, as backward's inner loop does, is too coarse for fp32.
+    single = {dim: [replace(tile, inner_loop=False, splits_fp32=splits) for tile in single[dim]] for dim in single}
+    float16 = {dim: [replace(tile, widens_fp16=gpu.flushes_denormals) for tile in half[dim]] for dim in half}
+    tables = {"bfloat16": half, "float16": float16, "float32": single}
+    return [
+        ImageSet(architecture, dtype, head_dim, tuple(_with_features(tiles) if has_features else tiles))
+        for has_features in (False, True)
+        for dtype in DTYPES
+        for head_dim, tiles in tables[dtype].items()
+        if not (has_features and head_dim == 256)  # it would spill registers, and make as many MMAs as the wide one
+    ]

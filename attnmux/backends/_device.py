@@ -1,0 +1,92 @@
+"""What attnmux asks of a device and its driver: architecture, version, and whether a graph is being captured."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+
+import torch
+
+RELAXED = 2  # a capture mode
+_OLDEST_RELEASES = {12: 525, 13: 580}  # of the driver, for each major version of CUDA
+_POOLED_STREAMS = 32
+
+
+def devices() -> list[torch.device]:
+    """The CPU, then each GPU."""
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def architecture(device: torch.device) -> str:
+    """Such as "sm_90" or "gfx942"; for a device that is no GPU, its type."""
+    if device.type != "cuda":
+        return device.type
+    if not torch.cuda.is_available():
+        return "a GPU that torch cannot see"
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return str(properties.gcnArchName).partition(":")[0]
+    return f"sm_{properties.major}{properties.minor}"
+
+
+def compute_capability(device: torch.device) -> int:
+    """Such as 90 or 120; 0 for a device that is no NVIDIA GPU."""
+    arch = architecture(device)
+    return int(arch.removeprefix("sm_")) if arch.startswith("sm_") else 0
+
+
+@functools.cache
+def cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that NVIDIA's driver supports, if there is a driver. Starts no context."""
+    version = ctypes.c_int()
+    try:
+        status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if status == 0 and version.value else None
+
+
+def too_old_for(toolkit: str | None, can_rebuild: bool = True) -> str | None:
+    """A refusal, if the driver cannot run what this CUDA toolkit made. With no PTX, only the major version counts."""
+    driver = cuda_version()
+    if not toolkit or driver is None or (major := int(toolkit.partition(".")[0])) <= driver[0]:
+        return None
+    release = f"release {_OLDEST_RELEASES[major]} or later" if major in _OLDEST_RELEASES else f"one for CUDA {major}"
+    rebuild = f", or reinstall attnmux with CUDA_HOME set to a CUDA {driver[0]} toolkit" if can_rebuild else ""
+    return (
+        f"was built with CUDA {toolkit}, and the NVIDIA driver supports only CUDA {driver[0]}.{driver[1]}; "
+        f"update the driver to {release}{rebuild}"
+    )
+
+
+def exchange_capture_mode(mode: int) -> int:
+    """Sets this thread's leave to allocate and wait during a capture, and returns the one that it had."""
+    if torch.version.hip:  # through torch's library, to find the runtime that it loaded
+        function = ctypes.CDLL(torch._C.__file__).hipThreadExchangeStreamCaptureMode
+    else:
+        function = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    held = ctypes.c_int(mode)
+    if status := function(ctypes.byref(held)):
+        raise RuntimeError(f"the GPU's driver refused to change the capture mode, with error {status}")
+    return held.value
+
+
+@contextlib.contextmanager
+def outside_capture(device: torch.device) -> Iterator[None]:
+    """Work in this block runs at once and may be waited for, and a graph that is being captured sees none of it."""
+    with contextlib.ExitStack() as stack:
+        if is_capturing(device):
+            stack.callback(exchange_capture_mode, exchange_capture_mode(RELAXED))
+            # Torch deals streams out of a pool, so the next may be part of the capture too.
+            for _ in range(_POOLED_STREAMS):
+                stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))
+                if not is_capturing(device):
+                    break
+        yield

@@ -1,0 +1,164 @@
+"""Which backend would serve a call, and why not the others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from attnmux._checks import check_tensor
+from attnmux.backends import _registry
+from attnmux.dispatch.inputs import jagged
+from attnmux.dispatch.inputs.arguments import Scalars, parse
+from attnmux.dispatch.inputs.interception import PLAIN_OR_NONE, is_transformed, wants_gradient, wants_mask_gradient
+from attnmux.dispatch.inputs.kvcache import check_hint, split_scale
+from attnmux.dispatch.inputs.overlap import check_writable
+from attnmux.dispatch.inputs.shapes import check_out
+from attnmux.dispatch.planning import describe, select
+from attnmux.problem import INDEX_DTYPES, Extras, Feature
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    backend: str | None  # None when every backend refuses
+    refusals: dict[str, list[str]]  # all the reasons of each backend that refuses
+    times: dict[str, float] = field(default_factory=dict)  # in seconds, under `attnmux.backends.benchmark`
+
+    def _verdict(self, name: str) -> str:
+        if name == self.backend:
+            return "chosen"
+        return "refuses" if name in self.refusals else "accepts"
+
+    def __repr__(self) -> str:
+        rows = [("backend", "verdict", "time or reasons" if self.times else "reasons")]
+        for name in _registry.BACKENDS:
+            verdict = self._verdict(name)
+            time = f"{self.times[name] * 1e6:.1f} us" if name in self.times else ""
+            first, *rest = self.refusals[name] if verdict == "refuses" else [time]
+            rows += [(name, verdict, first), *(("", "", reason) for reason in rest)]
+        width = max(len(row[0]) for row in rows)
+        return "\n".join(f"{name:{width}}  {verdict:7}  {reason}".rstrip() for name, verdict, reason in rows)
+
+
+def _explain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: Extras,
+    scalars: Scalars,
+    out: Tensor | None,
+    max_seqlen_q: int | None = None,
+) -> Explanation:
+    query, key, value, extras, options, geometry = parse(query, key, value, extras, scalars, out)
+    is_differentiable = extras.seq_lens is None
+    needs_grad = is_differentiable and wants_gradient(query, key, value, extras)
+    transformed = is_transformed(query, key, value, *extras)
+    if out is not None:
+        check_out(out, query, geometry.out_shape, needs_grad)
+        if not transformed and PLAIN_OR_NONE.issuperset(map(type, (out, query, key, value, *extras))):
+            check_writable(out, query, key, value, extras)
+    mask_grad = wants_mask_gradient(extras, needs_grad)
+    request = describe.Request(query, key, value, extras, options, needs_grad, mask_grad, max_seqlen_q)
+    call = describe.make_call(request, geometry)
+    problem = describe.make_problem(request, geometry, call)
+    if transformed and is_differentiable:
+        problem = problem.needing(Feature.TRANSFORMS)
+    trial = describe.trial_for(request, geometry, call, problem)
+    can_run = not transformed and not any(map(is_fake, (query, key, value)))
+    times = select.race(trial) if trial is not None and can_run else {}
+    accepting, refusals = select.eligible_backends(problem)
+    return Explanation(next(iter(times or accepting), None), refusals, times)
+
+
+def explain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    out: Tensor | None = None,
+    backend: str | Sequence[str] | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+) -> Explanation:
+    """Says how `scaled_dot_product_attention` would serve these arguments, without running it.
+
+    Only with `attnmux.backends.benchmark` set does anything run: the backends are timed, as by a first call. With
+    `cu_seqlens_q` and `cu_seqlens_k`, the tensors hold packed sequences, as for `varlen_attention`.
+
+    Returns:
+        An object that prints as a table. `.backend` is the chosen backend's name, or None if all refuse.
+        `.refusals` maps the name of each backend that refuses to all its reasons, and `.times` that of each timed one
+        to its seconds.
+
+    Example:
+        >>> query, key, value = torch.randn(3, 2, 8, 128, 64)
+        >>> explanation = attnmux.explain(query, key, value, softcap=30.0)
+        >>> explanation.backend, explanation.refusals["torch"]
+        ('math', ['does not support softcap'])
+    """
+    extras = Extras(attn_mask, alibi_slopes, sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    if jagged.is_jagged(query):
+        query, key, value, extras = jagged.unpack(query, key, value, extras, out)
+    scalars = Scalars(
+        window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
+    )
+    return _explain(query, key, value, extras, scalars, out)
+
+
+def explain_paged(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor | None,
+    seq_lens: Tensor,
+    *,
+    is_causal: bool = True,
+    enable_gqa: bool = True,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    num_splits: int | None = None,
+    tree_mask: Tensor | None = None,
+    scale: float | None = None,
+    causal_align: str = "bottom_right",
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    out: Tensor | None = None,
+    backend: str | Sequence[str] | None = None,
+) -> Explanation:
+    """Says how `paged_attention` would serve these arguments, without running it, as `explain` does.
+
+    Example:
+        >>> cache = torch.randn(2, 16, 2, 64)
+        >>> attnmux.explain_paged(torch.randn(2, 1, 8, 64), cache, cache, None, torch.tensor([16, 9])).backend
+        'math'
+    """
+    check_tensor("seq_lens", seq_lens, None, INDEX_DTYPES)
+    k_tensor, k_factor = split_scale("k_scale", k_scale, key_cache)
+    v_tensor, v_factor = split_scale("v_scale", v_scale, key_cache)
+    extras = Extras(
+        alibi_slopes=alibi_slopes, sinks=sinks, cu_seqlens_q=cu_seqlens_q, seq_lens=seq_lens, block_table=block_table,
+        k_scale=k_tensor, v_scale=v_tensor, tree_mask=tree_mask,
+    )  # fmt: skip
+    scalars = Scalars(
+        window, 0.0, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend,
+        num_splits, k_factor, v_factor,
+    )  # fmt: skip
+    return _explain(query, key_cache, value_cache, extras, scalars, out, check_hint(max_seqlen_q))

@@ -1,0 +1,92 @@
+"""The dense attention call."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+from torch import Tensor
+from typing_extensions import Unpack
+
+from attnmux.dispatch.api.keywords import Keywords
+from attnmux.dispatch.route import attend
+from attnmux.problem import NO_EXTRAS, Extras
+
+
+# fmt: off
+@overload
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, return_lse: Literal[False] = False, **keywords: Unpack[Keywords]
+) -> Tensor: ...
+@overload
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, return_lse: Literal[True], **keywords: Unpack[Keywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, return_lse: bool, **keywords: Unpack[Keywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+# fmt: on
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    out: Tensor | None = None,
+    backend: str | Sequence[str] | None = None,
+) -> Any:
+    """Attention on the best backend that accepts the call. Up to `enable_gqa`, the arguments are torch's.
+
+    Args:
+        query: (..., H, Sq, D). The dimensions before the last two broadcast with those of key and value.
+            All three may be jagged nested tensors, (B, H, jagged, D), with no `attn_mask` or `out`.
+        key: (..., Hk, Sk, D).
+        value: (..., Hv, Sk, Dv).
+        attn_mask: broadcasts to (..., H, Sq, Sk). True keeps a score; a float mask is added to the scores.
+        dropout_p: the chance that a probability is dropped. It applies whenever it is above 0.
+        is_causal: hides the keys after each query's diagonal. Combines with `attn_mask`.
+        scale: multiplies the scores; 1 / sqrt(D) by default.
+        enable_gqa: lets Hk and Hv be divisors of H.
+        causal_align: "top_left" or "bottom_right": the corner that the diagonal of `is_causal`, `window` and
+            `alibi_slopes` touches.
+        window: (left, right), how far from the diagonal a query sees, inclusive. None or -1 opens a side.
+        softcap: c, which turns a scaled score s into c * tanh(s / c).
+        alibi_slopes: (H,) or (..., H). Adds -slope * |distance from the diagonal|.
+        sinks: (H,). One more logit for each head, with no value.
+        return_lse: also return each row's log-sum-exp, (..., H, Sq), which is differentiable.
+        deterministic: True makes gradients bitwise repeatable, as torch's global switch does.
+        out: where to write the output, for inference only. Any strides.
+        backend: a name, or several to try in order.
+
+    Returns:
+        The output, (..., H, Sq, Dv), in query's memory order; with `return_lse`, (output, lse).
+
+    Raises:
+        ValueError, TypeError: an argument is wrong.
+        NoBackendError: every allowed backend refuses the call.
+
+    Example:
+        >>> query, key, value = torch.randn(3, 2, 8, 128, 64)  # each (batch, heads, length, head dim)
+        >>> attnmux.scaled_dot_product_attention(query, key, value, window=(31, 0), softcap=30.0).shape
+        torch.Size([2, 8, 128, 64])
+    """
+    extras = (
+        NO_EXTRAS
+        if attn_mask is None and alibi_slopes is None and sinks is None
+        else Extras(attn_mask, alibi_slopes, sinks)
+    )
+    scalars = window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
+    return attend(query, key, value, extras, scalars, out)

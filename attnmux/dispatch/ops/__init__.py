@@ -1,0 +1,1 @@
+"""The registered ops, which compilers and tensor subclasses see, and their derivatives."""

@@ -1,0 +1,141 @@
+"""Derivatives: the autograd node of an attention call, and the registered ops' rules for autograd and vmap."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from attnmux.backends._index_errors import raise_pending
+from attnmux.backends._interface import Saved
+from attnmux.dispatch.inputs import context_parallel
+from attnmux.dispatch.inputs.interception import is_transformed, wants_gradient
+from attnmux.dispatch.inputs.shapes import check_rng_state
+from attnmux.dispatch.ops import attention, save_lists
+from attnmux.dispatch.ops.isolation import isolated
+from attnmux.dispatch.ops.library import library
+from attnmux.dispatch.ops.snapshot import snapshot
+from attnmux.dispatch.planning.transformed import transformable_forward
+from attnmux.problem import NO_EXTRAS, Extras, Options
+
+
+def _recomputed_gradients(
+    saved: Saved, options: Options, grad_out: Tensor, grad_stats: Tensor | None, needed: tuple[bool, ...]
+) -> list[Tensor | None]:
+    """Gradients by autograd through a second, transformable forward pass."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view of each input keeps their gradients apart when one tensor was passed twice.
+        tensors: tuple[Any, ...] = (*saved[:3], *saved.extras)
+        inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+        attend = functools.partial(transformable_forward, options=options, counted=False)
+        out, stats = isolated(attend, inputs[0], inputs[1], inputs[2], Extras(*inputs[3:]))
+    pairs = [(y, grad) for y, grad in ((out, grad_out), (stats, grad_stats)) if grad is not None and y.requires_grad]
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need]
+    if pairs:
+        outputs, grad_outputs = zip(*pairs, strict=True)
+        grads = torch.autograd.grad(outputs, wanted, grad_outputs, create_graph=create_graph, materialize_grads=True)
+    else:
+        grads = tuple(torch.zeros_like(tensor) for tensor in wanted)
+    remaining = iter(grads)
+    return [next(remaining) if need else None for need in needed]
+
+
+class Attention(torch.autograd.Function):
+    """Returns the output, and the row statistics too if `with_stats`. The extras are passed all or not at all.
+
+    `plan` is a `Plan` or an `_OpPlan`. Of the statistics, the offset counts as a constant, so the log-sum
+    carries the whole gradient of the LSE.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, plan: Any, with_stats: bool, query: Tensor, key: Tensor, value: Tensor, *extras: Any) -> Any:
+        given = Extras(*extras) if extras else NO_EXTRAS
+        if type(plan) is _OpPlan:
+            with torch._C._AutoDispatchBelowAutograd():
+                if save_lists.compiler_replays_draws():
+                    out, stats = attention.call_forward(query, key, value, given, plan.options, True)
+                else:
+                    *_, out, stats, extras = attention.call_forward_for_backward(query, key, value, given, plan.options)
+        else:
+            out, stats = plan.kernels.forward(plan.call, query, key, value, given, None, True)
+        ctx.save_for_backward(query, key, value, out, stats, *extras)
+        ctx.plan = plan
+        if with_stats:
+            ctx.set_materialize_grads(False)
+            return out, stats
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_stats: Tensor | None = None) -> Any:  # type: ignore[override]
+        query, key, value, out, stats, *extras = ctx.saved_tensors
+        saved = Saved(query, key, value, out, stats, Extras(*extras) if extras else NO_EXTRAS)
+        plan = ctx.plan
+        if grad_out is None:
+            grad_out = torch.zeros_like(out)
+        compiling = torch.compiler.is_dynamo_compiling()
+        if not compiling and (torch.is_grad_enabled() or is_transformed(grad_out, grad_stats)):
+            needed = ctx.needs_input_grad[2:]
+            return None, None, *_recomputed_gradients(saved, plan.options, grad_out, grad_stats, needed)
+
+        grad_lse = None if grad_stats is None else grad_stats[..., 1]
+        wanted = Extras(*ctx.needs_input_grad[-len(extras) :]) if extras else NO_EXTRAS
+        mask_grad, sinks_grad = bool(wanted.attn_mask), bool(wanted.sinks)
+        if compiling or type(plan) is _OpPlan or type(grad_out) is not Tensor or torch._C._len_torch_dispatch_stack():
+            grads = attention.call_backward(saved, plan.options, grad_out, grad_lse, mask_grad, sinks_grad)
+        else:
+            grads = plan.kernels.backward(plan.call, saved, grad_out, grad_lse, mask_grad, sinks_grad)
+        of_extras = Extras(attn_mask=grads.attn_mask, sinks=grads.sinks) if extras else ()
+        return None, None, grads.query, grads.key, grads.value, *of_extras
+
+
+# `Function.apply` is a Python wrapper for torch.func transforms, which never reach this node.
+apply_attention: Callable[..., Any] = super(torch.autograd.Function, Attention).apply  # type: ignore[misc]
+
+
+@dataclass(slots=True)
+class _OpPlan:
+    """Stands in for a plan, and leaves the planning to the registered ops."""
+
+    options: Options
+
+
+def _transformed_op(
+    extras: Extras, options: Options, query: Tensor, key: Tensor, value: Tensor, return_state: bool
+) -> tuple[Tensor, Tensor]:
+    check_rng_state(extras.rng_state, options.dropout_p, query.device)
+    if not is_fake(query):
+        raise_pending(query.device)
+    context_parallel.refuse("attnmux::forward")
+    copies = snapshot(query, extras) if torch.is_grad_enabled() else extras
+    out, stats = isolated(functools.partial(transformable_forward, options=options), query, key, value, copies)
+    return out, attention.with_state(stats, extras, return_state)
+
+
+@attention.forward.by_name
+def _with_derivatives(
+    extras: Extras, options: Options, query: Tensor, key: Tensor, value: Tensor, return_state: bool
+) -> tuple[Tensor, Tensor] | None:
+    """Forward's results, unless no derivative is wanted."""
+    if is_transformed(query, key, value, *extras):
+        return _transformed_op(extras, options, query, key, value, return_state)
+    save_lists.extend_policies()
+    if not wants_gradient(query, key, value, extras):
+        return None
+    out, stats = apply_attention(_OpPlan(options), True, query, key, value, *snapshot(query, extras))
+    return out, attention.with_state(stats, extras, return_state)
+
+
+def _forward_op_autograd(*args: Any) -> Any:
+    # Written by hand: the kernel that `register_autograd` makes drops forward-mode tangents without a word.
+    if (results := _with_derivatives(*args)) is not None:
+        return results
+    with torch._C._AutoDispatchBelowAutograd():
+        return attention.forward.call_packed(args)
+
+
+library.impl("forward", _forward_op_autograd, "Autograd")
+attention.forward.implement("FuncTorchBatchedDecomposition", _transformed_op)

@@ -1,0 +1,1 @@
+"""From checked arguments to a cached plan: which kernels serve a call, and with what numbers."""

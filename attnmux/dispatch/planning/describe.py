@@ -1,0 +1,218 @@
+"""A checked call as a `Problem`, for the choice of backend, and as a `Call`, for the kernels."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnmux import backends
+from attnmux.backends import _order
+from attnmux.backends._interface import Call
+from attnmux.backends._kvcache import Cache, cache_of
+from attnmux.dispatch.planning import timing
+from attnmux.dispatch.planning.cache import Limits
+from attnmux.problem import (
+    FP8_DTYPES,
+    MOST_PACKED_DECODING_ROWS,
+    OPEN,
+    WIDEST_DECODING_HEAD,
+    Extras,
+    Feature,
+    Geometry,
+    Options,
+    Problem,
+    band_features,
+)
+
+_HUGE = 2**30
+HUGE_IN_CACHE = 2**29
+_LARGE_MASK = 2**31
+_SMALLEST_FP32 = torch.finfo(torch.float32).tiny
+_LARGEST_SOFTCAP = 2.0**100
+_MOST_DECODING_QUERIES = 16
+_DECODING_ROWS = 2**24
+_DECODING_KEYS = range(256, 2**29)  # with fewer, a prefill kernel's one or two steps take no longer
+
+
+class Request(NamedTuple):
+    """All that a plan is made from."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    extras: Extras
+    options: Options
+    needs_grad: bool = False
+    mask_grad: bool = False
+    max_seqlen_q: int | None = None  # only a paged call's plan takes the hint
+
+
+def _longest_ordinary(geometry: Geometry) -> int:
+    """The greatest length at which a call is not `Problem.large`."""
+    batch, heads = math.prod(geometry.batch), geometry.heads
+    if batch >= 2**16 or heads >= 2**16:
+        return 0
+    per_token = batch * heads * (max(geometry.head_dim, geometry.value_dim) + 16)  # rows may be padded
+    return min(2**15, (2**31 - 1) // max(per_token, 1))
+
+
+def _shortest_huge(geometry: Geometry, extras: Extras) -> int:
+    """The least length at which a call is `Problem.huge`. Our kernels count tiles of 16 tokens or more in 32 bits."""
+    packed = 0 if extras.cu_seqlens_q is None else extras.cu_seqlens_q.shape[0]
+    lines = max(math.prod(geometry.batch) * geometry.heads, 1)
+    return 0 if lines * max(packed, 1) >= _HUGE else min(_HUGE, 16 * _HUGE // lines)
+
+
+def _is_large_mask(mask: Tensor | None, queries: int, keys: int, banded: bool) -> bool:
+    if mask is None:
+        return False
+    rows = queries if banded else math.prod(mask.shape[-2:-1])
+    return bool(math.prod(mask.shape[:-2]) * rows * keys >= _LARGE_MASK)
+
+
+def _fewest_not_decoding(geometry: Geometry) -> int:
+    """The least number of queries at which a call is not `Problem.decoding`."""
+    return min(_MOST_DECODING_QUERIES + 1, -(-_DECODING_ROWS // max(geometry.heads * math.prod(geometry.batch), 1)))
+
+
+def _most_paged_decoding_queries(request: Request, geometry: Geometry) -> int:
+    """Up to this many queries, over all sequences if they are packed, a paged call prefers the decode kernel."""
+    offsets, longest = request.extras.cu_seqlens_q, request.max_seqlen_q
+    group = max(geometry.heads // max(geometry.key_heads, 1), 1)
+    if request.extras.tree_mask is not None or max(geometry.head_dim, geometry.value_dim) > WIDEST_DECODING_HEAD:
+        return 0
+    if request.options.num_splits:  # which promises the same bits in any batch, and so the same kernel
+        return 0
+    if offsets is None:
+        return (64 if request.key.dtype in FP8_DTYPES else 128) // group
+    if longest is None:
+        return len(offsets) - 1
+    return HUGE_IN_CACHE if longest * group <= MOST_PACKED_DECODING_ROWS else 0
+
+
+def _band(queries: int, keys: int, extras: Extras, options: Options) -> tuple[int, int, bool]:
+    """Drops a side that excludes nothing, so that more backends accept the call and no side exceeds the lengths."""
+    if extras.seq_lens is not None:  # whose lengths only the device knows
+        return options.left, options.right if extras.tree_mask is None else OPEN, options.bottom_right
+    if extras.cu_seqlens_q is None:
+        diagonal = keys - queries if options.bottom_right else 0
+        reach_left, reach_right, corners_differ = queries - 1 + diagonal, keys - 1 - diagonal, diagonal != 0
+    else:
+        reach_left = reach_right = torch.sym_max(queries, keys) - 1
+        corners_differ = options.bottom_right
+    left = OPEN if options.left >= reach_left else options.left
+    right = OPEN if options.right >= reach_right else options.right
+    return left, right, bool(corners_differ and (left != OPEN or right != OPEN or extras.alibi_slopes is not None))
+
+
+def _features(request: Request, call: Call) -> list[Feature]:
+    extras, mask = request.extras, request.extras.attn_mask
+    used = {
+        Feature.PACKED: extras.cu_seqlens_k is not None,
+        Feature.GRADIENTS: request.needs_grad,
+        Feature.BOOL_MASK: mask is not None and mask.dtype == torch.bool,
+        Feature.FLOAT_MASK: mask is not None and mask.dtype != torch.bool,
+        Feature.MASK_GRADIENT: request.mask_grad,
+        Feature.DROPOUT: call.dropout_p > 0,
+        Feature.SOFTCAP: call.softcap is not None,
+        Feature.ALIBI: extras.alibi_slopes is not None,
+        Feature.SINKS: extras.sinks is not None,
+        Feature.SCALED_CACHE: not (extras.k_scale is extras.v_scale is None and call.k_factor == call.v_factor == 1),
+        Feature.LEFT_PADDING: extras.seq_starts is not None,
+        Feature.FIXED_SPLITS: call.num_splits > 0,
+        Feature.TREE: extras.tree_mask is not None,
+        Feature.VLLM: extras.vllm is not None,
+    }
+    return band_features(call.left, call.right, call.bottom_right) + [each for each in used if used[each]]
+
+
+def make_call(request: Request, geometry: Geometry) -> Call:
+    options = request.options
+    left, right, bottom_right = _band(geometry.queries, geometry.keys, request.extras, options)
+    # In fp32 a cap beyond these limits would be 0 or infinite, and give NaN. The nearest one gives the same softmax.
+    softcap = options.softcap
+    if softcap is not None and request.query.dtype != torch.float64:
+        softcap = min(max(softcap, _SMALLEST_FP32), _LARGEST_SOFTCAP)
+    return Call(
+        scale=1 / math.sqrt(max(geometry.head_dim, 1)) if options.scale is None else options.scale,
+        value_dim=geometry.value_dim,
+        left=left,
+        right=right,
+        bottom_right=bottom_right,
+        dropout_p=options.dropout_p,
+        softcap=softcap,
+        return_lse=options.return_lse,
+        deterministic=options.deterministic,
+        num_splits=options.num_splits,
+        k_factor=options.k_factor,
+        v_factor=options.v_factor,
+    )
+
+
+def cache_problem(tokens: Tensor, cache: Cache) -> Problem:
+    """What reading a cache has in common with writing one."""
+    return Problem(
+        tokens.device,
+        tokens.dtype,
+        int(tokens.shape[-1]),
+        int(cache.value.shape[-1]),
+        huge=bool(max(cache.capacity, len(cache.key), len(cache.seq_lens), tokens.shape[:-1].numel()) >= HUGE_IN_CACHE),
+        empty=0 in (*tokens.shape, *cache.value.shape, len(cache.seq_lens), cache.capacity),
+    ).on_cache(cache.key.dtype)
+
+
+def cache_limits(tokens: Tensor) -> set[int]:
+    """The numbers of tokens, and of a sequence's slots, at which `cache_problem` may change."""
+    rows_per_token = math.prod(tokens.shape[:-3]) * tokens.shape[-2]
+    return {1, HUGE_IN_CACHE, -(-HUGE_IN_CACHE // max(rows_per_token, 1))}
+
+
+def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
+    """Whatever a length is compared with, here or in `make_call`, must be among `length_limits`."""
+    query, extras = request.query, request.extras
+    batch, heads, _, _, queries, keys, head_dim, value_dim, _ = geometry
+    if extras.seq_lens is not None:
+        problem = cache_problem(query, cache_of(request.key, request.value, extras))
+        problem = problem._replace(decoding=bool(queries <= _most_paged_decoding_queries(request, geometry)))
+    else:
+        sequences = math.prod(batch) if extras.cu_seqlens_q is None else extras.cu_seqlens_q.shape[0] - 1
+        is_few_on_many = queries < _fewest_not_decoding(geometry) and _DECODING_KEYS.start <= keys < _DECODING_KEYS.stop
+        problem = Problem(
+            query.device,
+            query.dtype,
+            int(head_dim),
+            int(value_dim),
+            empty=0 in (sequences, heads, queries, keys, head_dim, value_dim),
+            single=bool(queries == 1 or keys == 1),
+            large=bool(max(queries, keys) > _longest_ordinary(geometry)),
+            large_mask=_is_large_mask(extras.attn_mask, queries, keys, call.left != OPEN or call.right != OPEN),
+            huge=bool(max(queries, keys) >= _shortest_huge(geometry, extras)),
+            decoding=bool(is_few_on_many),
+        )
+    allowed, positive_scale = _order.allowed_names(request.options.backend), bool(call.scale >= _SMALLEST_FP32)
+    return problem.needing(*_features(request, call))._replace(allowed=allowed, positive_scale=positive_scale)
+
+
+def length_limits(request: Request, geometry: Geometry) -> Limits:
+    """The lengths at which the plan for this kind of call may change."""
+    extras, options = request.extras, request.options
+    lengths = set(timing.LIMITS if backends.benchmark else ())
+    if extras.seq_lens is not None:
+        return Limits({*lengths, *cache_limits(request.query), _most_paged_decoding_queries(request, geometry) + 1})
+    lengths |= {1, 2, _longest_ordinary(geometry) + 1, _shortest_huge(geometry, extras)}  # not empty, not single, ...
+    lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
+    lengths |= {_fewest_not_decoding(geometry), _DECODING_KEYS.start, _DECODING_KEYS.stop}
+    if extras.attn_mask is None:
+        return Limits(lengths)
+    large_mask = -(-_LARGE_MASK // max(math.prod(extras.attn_mask.shape[:-2]), 1))  # for one row, or for all
+    return Limits({*lengths, large_mask}, large_mask)
+
+
+def trial_for(request: Request, geometry: Geometry, call: Call, problem: Problem) -> timing.Trial | None:
+    """What to time the backends on, if the user wants them timed and the call has work for them."""
+    if not backends.benchmark or problem.empty or problem.device.type == "meta":
+        return None
+    if call.num_splits:  # another batch might find another backend faster, and so change a sequence's bits
+        return None
+    return timing.Trial(problem, call, geometry, (request.query, request.key, request.value), request.extras)

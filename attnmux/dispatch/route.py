@@ -1,0 +1,179 @@
+"""The one route from a public attention call to its kernels, whether it is dense, packed or paged.
+
+An eager call on plain tensors is one cached plan and one kernel, because for small inputs the host's time is all there
+is. Its plan is filed under the arguments as they were given, so a call that is found needs no parsing. Whatever traces
+or intercepts ops goes through a registered op instead.
+"""
+
+from collections.abc import Hashable
+from marshal import dumps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from attnmux.backends._index_errors import has_mail, mailboxes
+from attnmux.backends._math.dropout import draw_state
+from attnmux.backends._registry import check_watches, open_scopes, scoped_names, watches
+from attnmux.dispatch.inputs import context_parallel, jagged
+from attnmux.dispatch.inputs.arguments import Scalars, parse
+from attnmux.dispatch.inputs.autocast import cast_call
+from attnmux.dispatch.inputs.context_parallel import TORCH_SDPA
+from attnmux.dispatch.inputs.interception import PLAIN, is_recording, must_use_op, wants_gradient, wants_mask_gradient
+from attnmux.dispatch.inputs.overlap import check_writable
+from attnmux.dispatch.inputs.shapes import check_out
+from attnmux.dispatch.inputs.values import CHECK_VARIABLE, RAW_ENVIRONMENT
+from attnmux.dispatch.ops import attention, paged, sharded
+from attnmux.dispatch.ops.autograd import apply_attention
+from attnmux.dispatch.ops.snapshot import snapshot
+from attnmux.dispatch.planning.cache import dense_kind, kind_of
+from attnmux.dispatch.planning.describe import Request
+from attnmux.dispatch.planning.plan import Plan, add_plan, plan_for, plans
+from attnmux.dispatch.planning.record import recorders
+from attnmux.problem import NO_EXTRAS, Extras
+
+# Scalars are filed by their marshalled bytes, which is the fastest key that takes lists and tells True from 1. It
+# refuses a 0-dim tensor, whose value may change. In this version of the format, equal values give equal bytes.
+_WITHOUT_REFERENCES = 2
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: Extras,
+    scalars: tuple[Any, ...],
+    out: Tensor | None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+) -> Any:
+    """`scalars` is a plain tuple in the order of `Scalars`. Only the two lengths have been checked."""
+    if functional.scaled_dot_product_attention is not TORCH_SDPA and context_parallel.is_active():
+        if extras.seq_lens is not None or extras.cu_seqlens_q is not None:
+            context_parallel.refuse("varlen_attention" if extras.seq_lens is None else "paged_attention")
+        return context_parallel.attend(query, key, value, extras, Scalars(*scalars), out)
+    if (  # `must_use_op`, spelt out for its host time
+        is_dynamo_compiling()
+        or type(query) not in PLAIN
+        or type(key) not in PLAIN
+        or type(value) not in PLAIN
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+        or not (out is None or type(out) in PLAIN)
+    ):
+        return _through_op(query, key, value, extras, Scalars(*scalars), out, max_seqlen_q)
+
+    if _is_any_autocast_enabled():
+        query, key, value, extras = cast_call(query, key, value, extras, out)
+    if watches:
+        check_watches()
+
+    kind: Hashable
+    try:
+        if extras is NO_EXTRAS:
+            tensors, queries, keys = dense_kind(query, key, value)
+        else:
+            tensors, queries, keys = kind_of(query, key, value, extras, max_seqlen_q)
+        is_trained = (query.requires_grad or key.requires_grad or value.requires_grad) and is_recording()
+        kind = tensors, dumps(scalars, _WITHOUT_REFERENCES), is_trained, scoped_names() if open_scopes else None
+        plan = plans.find(kind, queries, keys)
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # a scalar is a tensor, or an argument is wrong
+        kind = plan = None
+    if plan is None:
+        if _needs_op_after_all(query, key, value, extras):
+            return _through_op(query, key, value, extras, Scalars(*scalars), out, max_seqlen_q)
+        request = _request(query, key, value, extras, Scalars(*scalars), max_seqlen_q)
+        plan = plan_for(request) if kind is None else add_plan(kind, request)
+
+    call, needs_grad = plan.call, plan.needs_grad
+    if out is not None:
+        check_out(out, query, plan.outline.out_shape(query), needs_grad)
+        check_writable(out, query, key, value, extras)
+    if not plan.is_quiet or (mailboxes and has_mail()) or recorders or CHECK_VARIABLE in RAW_ENVIRONMENT:
+        plan.start(query, key, value, extras, max_seqlen_q, max_seqlen_k)
+    if out is None and not (call.dropout_p or call.return_lse):
+        if not needs_grad:
+            return plan.kernels.forward(call, query, key, value, extras, None, False)[0]
+        if extras is NO_EXTRAS:
+            return apply_attention(plan, False, query, key, value)
+    return _run(plan, query, key, value, extras, out)
+
+
+def _needs_op_after_all(query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> bool:
+    """The rare reasons: an optional tensor is a subclass, or a paged call needs the op's backward, which raises.
+
+    Both are part of a call's kind, and such a call never gets a plan, so a hit need not ask.
+    """
+    return must_use_op(*extras) or (extras.seq_lens is not None and _records_graph(query, key, value, extras))
+
+
+def _records_graph(query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> bool:
+    return wants_gradient(query, key, value, extras) and is_recording()
+
+
+def _request(
+    query: Tensor, key: Tensor, value: Tensor, extras: Extras, scalars: Scalars, max_seqlen_q: int | None
+) -> Request:
+    *_, options, _ = parse(query, key, value, extras, scalars)
+    needs_grad = _records_graph(query, key, value, extras)
+    return Request(
+        query, key, value, extras, options, needs_grad, wants_mask_gradient(extras, needs_grad), max_seqlen_q
+    )
+
+
+def _run(plan: Plan, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None) -> Any:
+    call, needs_grad = plan.call, plan.needs_grad
+    if out is not None:  # autograd must learn of the write, in case it saved this tensor for some other backward
+        torch.autograd.graph.increment_version(out)
+    if needs_grad and extras is not NO_EXTRAS:
+        extras = snapshot(query, extras)
+    if call.dropout_p:
+        extras = extras._replace(rng_state=draw_state(query.device))
+    stats: Any
+    if not needs_grad:
+        result, stats = plan.kernels.forward(call, query, key, value, extras, out, call.return_lse)
+    elif call.return_lse:
+        result, stats = apply_attention(plan, True, query, key, value, *extras)
+    else:
+        return apply_attention(plan, False, query, key, value, *extras)
+    if not call.return_lse:
+        return result
+    return result, stats.sum(-1) if extras.seq_lens is None else stats
+
+
+def _through_op(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: Extras,
+    scalars: Scalars,
+    out: Tensor | None,
+    max_seqlen_q: int | None,
+) -> Any:
+    if jagged.is_jagged(query) and extras.cu_seqlens_q is None and extras.seq_lens is None:
+        return jagged.repack(query, _through_op(*jagged.unpack(query, key, value, extras, out), scalars, None, None))
+    query, key, value, extras, options, geometry = parse(query, key, value, extras, scalars, out)
+    needs_grad = wants_gradient(query, key, value, extras)
+    if extras.seq_lens is None and any(map(sharded.is_dtensor, (query, key, value, out, *extras))):
+        return sharded.attend(query, key, value, extras, options, out)
+    if out is not None:
+        check_out(out, query, geometry.out_shape, needs_grad)
+    if extras.seq_lens is not None:
+        result, lse = paged.forward(
+            extras, options, query=query, key_cache=key, value_cache=value, max_seqlen_q=max_seqlen_q
+        )
+    else:
+        if options.dropout_p > 0:
+            extras = extras._replace(rng_state=draw_state(query.device))
+        # The op's autograd kernel sets needs_grad when it runs, which may differ from how the call was traced.
+        result, stats = attention.call_forward(query, key, value, extras, options, False)
+        lse = stats.sum(-1) if options.return_lse else None
+    if out is not None:
+        result = out.copy_(result)
+    return (result, lse) if options.return_lse else result

@@ -1,0 +1,96 @@
+#include "binding/features.h"
+
+#include <climits>
+
+namespace attnmux::binding {
+namespace {
+
+// The stride with which `tensor` is broadcast to `size` along an axis.
+int64_t broadcast_stride(const char* name, const Tensor& tensor, int axis, int64_t size) {
+  STD_TORCH_CHECK(tensor.size(axis) == 1 || tensor.size(axis) == size, "attnmux: ", name, " does not broadcast");
+  return tensor.size(axis) == 1 ? 0 : tensor.stride(axis);
+}
+
+template <typename Value>
+const Value* read_vector(const char* name, const Tensor& tensor, int64_t size, ScalarType dtype, int device) {
+  expect(name, tensor, {size}, dtype, device);
+  STD_TORCH_CHECK(tensor.is_contiguous(), "attnmux: ", name, " must be contiguous");
+  return static_cast<const Value*>(tensor.data_ptr());
+}
+
+Packing read_packing(const Dimensions& dims, const Window& window, const FeatureArguments& arguments) {
+  const Tensor &queries = *arguments.query_offsets, &keys = *arguments.key_offsets;
+  const int64_t count = queries.numel();
+  STD_TORCH_CHECK(dims.batch == 1 && count > 0, "attnmux: packed sequences need a batch of one, and offsets");
+  const int64_t most_tiles = ceil_div<int64_t>(std::max(dims.queries, dims.keys), 16) + count + 4;
+  STD_TORCH_CHECK(dims.heads * most_tiles < 2 * kSizeLimit, "attnmux: too many heads or sequences for one call");
+  const bool is_int64 = queries.scalar_type() == ScalarType::Long;
+  const ScalarType dtype = is_int64 ? ScalarType::Long : ScalarType::Int;
+  return {read_vector<void>("cu_seqlens_q", queries, count, dtype, dims.device),
+          read_vector<void>("cu_seqlens_k", keys, count, dtype, dims.device),
+          is_int64,
+          int(count - 1),
+          arguments.skips_outside,
+          window,
+          read_mailbox(*arguments.mailbox)};
+}
+
+AlibiSlopes read_slopes(const Dimensions& dims, const Tensor& slopes, int64_t batch) {
+  STD_TORCH_CHECK(slopes.dim() == 2 && slopes.is_contiguous(), "attnmux: alibi_slopes must be 2-D and contiguous");
+  expect("alibi_slopes", slopes, {slopes.size(0), slopes.size(1)}, ScalarType::Float, dims.device);
+  return {static_cast<const float*>(slopes.data_ptr()), int(broadcast_stride("alibi_slopes", slopes, 0, batch)),
+          int(broadcast_stride("alibi_slopes", slopes, 1, dims.heads))};
+}
+
+void expect_features_built(const FeatureArguments& arguments) {
+  const bool is_bool_mask = arguments.mask && arguments.mask->scalar_type() == ScalarType::Bool;
+  expect_built(built::kMask, is_bool_mask, "mask");
+  expect_built(built::kBias, arguments.mask && !is_bool_mask, "bias");
+  expect_built(built::kAlibi, arguments.slopes.has_value(), "alibi");
+  expect_built(built::kSinks, arguments.sinks.has_value(), "sinks");
+  expect_built(built::kVarlen, arguments.query_offsets.has_value(), "varlen");
+  expect_built(built::kDropout, arguments.dropout_p > 0, "dropout");
+  expect_built(built::kSoftcap, arguments.softcap != 0, "softcap");
+}
+
+}  // namespace
+
+MaskView read_mask(const Dimensions& dims, const Tensor& mask) {
+  const ScalarType dtype = mask.scalar_type();
+  STD_TORCH_CHECK(mask.dim() == 4 && mask.is_cuda() && mask.get_device_index() == dims.device &&
+                      (dtype == ScalarType::Bool || dtype == ScalarType::Float || dtype == dims.dtype),
+                  "attnmux: the rank, dtype or device of attn_mask does not fit the other tensors");
+  const auto stride = [&](int axis, int64_t size) { return broadcast_stride("attn_mask", mask, axis, size); };
+  const int64_t query_stride = stride(2, dims.queries), key_stride = stride(3, dims.keys);
+  STD_TORCH_CHECK(query_stride <= INT_MAX && key_stride <= 1, "attnmux: the rows of attn_mask must be contiguous");
+  const MaskType type = dtype == ScalarType::Bool    ? MaskType::Bool
+                        : dtype == ScalarType::Float ? MaskType::Float32
+                                                     : MaskType::Element;
+  return {mask.data_ptr(), type, stride(0, dims.batch), stride(1, dims.heads), int(query_stride), int(key_stride)};
+}
+
+Features read_features(const Dimensions& dims, const Window& window, const FeatureArguments& arguments) {
+  expect_features_built(arguments);
+  Features features{};
+  int64_t batch = dims.batch;
+  if (arguments.query_offsets) {
+    STD_TORCH_CHECK(arguments.key_offsets && arguments.mailbox && !arguments.mask,
+                    "attnmux: packed sequences need two offsets, a mailbox and no mask");
+    features.packing = read_packing(dims, window, arguments);
+    batch = features.packing.sequences;
+  }
+  if (arguments.mask) features.mask = read_mask(dims, *arguments.mask);
+  if (arguments.slopes) features.slopes = read_slopes(dims, *arguments.slopes, batch);
+  if (arguments.sinks) {
+    features.sinks = read_vector<float>("sinks", *arguments.sinks, dims.heads, ScalarType::Float, dims.device);
+  }
+  features.softcap = arguments.softcap;
+  if (const double p = arguments.dropout_p; arguments.rng_state && p > 0) {
+    const uint32_t threshold = p * 65536 + 0.5;
+    features.dropout = {read_vector<int64_t>("rng_state", *arguments.rng_state, 2, ScalarType::Long, dims.device),
+                        threshold, threshold < 65536 ? float(1 / (1 - p)) : 0.f};
+  }
+  return features;
+}
+
+}  // namespace attnmux::binding

@@ -1,0 +1,19 @@
+// Reads the optional arguments of the ops with features.
+#pragma once
+
+#include "binding/dimensions.h"
+
+namespace attnmux::binding {
+
+struct FeatureArguments {
+  const OptionalTensor &mask, &slopes, &sinks, &rng_state, &query_offsets, &key_offsets, &mailbox;
+  bool skips_outside;
+  double dropout_p, softcap;
+};
+
+Features read_features(const Dimensions& dims, const Window& window, const FeatureArguments& arguments);
+
+// A mask or its gradient. Only an axis of one is broadcast in a gradient.
+MaskView read_mask(const Dimensions& dims, const Tensor& mask);
+
+}  // namespace attnmux::binding

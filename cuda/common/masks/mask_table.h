@@ -1,0 +1,67 @@
+// What a pass over an attn_mask tells the kernels: which tiles hold anything, and how to mask each.
+#pragma once
+
+#include "common/params.h"
+
+namespace attnmux {
+
+enum class Cover : int {
+  Empty,   // every score is hidden
+  Whole,   // none is changed
+  Bits,    // some are hidden, as the mask's bits say
+  Biased,  // the float mask itself must be read
+};
+
+// Bit k of a word keeps the score of key 32 * word + k. Words and queries are padded to whole tiles, with one spare
+// word; padding, and words outside the band, hold anything. A stride is 0 along an axis that the mask broadcasts.
+struct MaskBits {
+  uint32_t* words;
+  int64_t batch_stride, head_stride;
+  int word_stride, query_stride;  // the second is 0 or 1
+
+  ATTNMUX_INLINE uint32_t* of_head(int batch, int head) const {
+    return words + batch * batch_stride + head * head_stride;
+  }
+};
+
+struct alignas(16) MaskTile {
+  int index;  // along the list's axis
+  Cover cover;
+  int place, contributors;  // backward only: among the key tiles that are listed with this block of queries
+};
+
+// A list for each tile of queries (forward) or of keys (backward): the tiles that it meets inside the band and that are
+// not empty, in ascending order. Backward's count KV heads: there a cover holds for every head of the GQA group.
+struct MaskTable {
+  MaskBits bits;
+  MaskTile* lists;                // null when there is no mask, or they would outgrow the inputs
+  Cover unlisted = Cover::Whole;  // with no lists, the cover of every tile in the band
+  int* counts;                    // of each tile of queries, then for backward of each tile of keys
+  int query_tiles, key_tiles;
+  int batches, heads;  // 1 where the mask is broadcast
+
+  ATTNMUX_INLINE int64_t plane(int batch, int head) const {
+    return int64_t(batches > 1 ? batch : 0) * heads + (heads > 1 ? head : 0);
+  }
+  ATTNMUX_INLINE int* count_at_queries(int batch, int head, int tile) const {
+    return counts + plane(batch, head) * (query_tiles + key_tiles) + tile;
+  }
+  ATTNMUX_INLINE int* count_at_keys(int batch, int kv_head, int tile) const {
+    return count_at_queries(batch, kv_head, query_tiles + tile);
+  }
+  ATTNMUX_INLINE MaskTile* list_at_queries(int batch, int head, int tile) const {
+    return lists + (plane(batch, head) * query_tiles + tile) * key_tiles;
+  }
+  ATTNMUX_INLINE MaskTile* list_at_keys(int batch, int kv_head, int tile) const {
+    return lists + (plane(batch, kv_head) * key_tiles + tile) * query_tiles;
+  }
+};
+
+constexpr int kMostTileQueries = 256;
+
+// These read the mask afresh, at its own size, and give an empty table if there is none. `tile_keys` is a multiple
+// of 16.
+MaskTable forward_mask_table(const ForwardParams& params, int tile_queries, int tile_keys, const Launch& launch);
+MaskTable backward_mask_table(const ForwardParams& params, int tile_queries, int tile_keys, const Launch& launch);
+
+}  // namespace attnmux

@@ -1,0 +1,155 @@
+// Forward's Rows for tensors: a warpgroup's 64 rows are consecutive queries of one head.
+#pragma once
+
+#include "arch/fragment_store.cuh"
+#include "common/scores/dropout.cuh"
+#include "hopper/forward/consumer.cuh"
+#include "hopper/forward/tma_loader.cuh"
+
+namespace attnmux::hopper {
+
+template <typename Element, typename Tiles>
+class HeadRows {
+  using Fragments = ForwardFragments<Element, Tiles>;
+  using ScoreMap = typename Fragments::ScoreMap;
+  using OutMap = typename Fragments::OutMap;
+  static constexpr FeatureSet kFeatureSet = Tiles::kFeatureSet;
+  static constexpr bool kLoadsBiasEarly =
+      kFeatureSet == FeatureSet::Masked && Tiles::kValueDim <= 64;  // registers allow
+
+ public:
+  using Arguments = ForwardArguments;
+  using Storage = ForwardStorage<Tiles>;
+  // O then leaves by TMA, through the rows that held its Q.
+  static constexpr bool kWritesThroughQuery = kHasSpareQuery<Tiles>;
+
+  __device__ __forceinline__ HeadRows(const Arguments& args, Storage& shared, int warp)
+      : args_(args), shared_(shared), warp_(warp), index_(warp / arch::kWarpgroupWarps) {}
+
+  __device__ __forceinline__ const ScoreScale& scale(const ForwardWork&) const { return args_.scale; }
+
+  // The last key block that this warpgroup's own queries see, or else the tile's first.
+  __device__ __forceinline__ int top_block(const ForwardWork& work) const {
+    if (Tiles::kHasFeatures && args_.changes.table.lists != nullptr) return work.key_blocks.end - 1;
+    const Range blocks = sequence(work).band.keys_seen_by(first_query(work), 64).blocks(Tiles::kKeys);
+    return larger((Tiles::kHasFeatures ? arch::uniform(blocks.end) : blocks.end) - 1, work.key_blocks.begin);
+  }
+
+  // That count as summed before a tile's first, when a long sum is cut into chunks.
+  static __device__ constexpr int blocks_before(int, int) { return 0; }
+
+  // Once the tile before has been written.
+  __device__ __forceinline__ void enter(const ForwardWork& work) {
+    if constexpr (Tiles::kHasFeatures && !kLoadsBiasEarly) batch_ = arch::uniform(sequence(work).index);
+    if (has_dropout()) dropout_stream_ = {args_.dropout, batch_, work.head};
+  }
+
+  // Once K has landed. At a tile's first keys, the tile before may be unwritten.
+  __device__ __forceinline__ void meet_keys(const ForwardWork& work, int stage, bool is_first) {
+    if constexpr (Tiles::kHasFeatures) {
+      metadata_ = shared_.metadata[stage];
+      metadata_.make_uniform();
+    }
+    if constexpr (kLoadsBiasEarly) {
+      if (is_first) batch_ = arch::uniform(sequence(work).index);
+      load_bias(work);
+    }
+  }
+
+  __device__ __forceinline__ void change_scores(typename Fragments::Scores& scores, const ForwardWork& work,
+                                                int block) {
+    if constexpr (Tiles::kHasFeatures) {
+      const bool scales_with_bias =
+          kFeatureSet == FeatureSet::Masked && metadata_.adds_shared_bias() && args_.has_exact_scale;
+      if (!scales_with_bias) scale_and_cap<kFeatureSet>(scores, args_.scale, args_.changes);
+      if (metadata_.adds_shared_bias()) {
+        if constexpr (!kLoadsBiasEarly) load_bias(work);
+        bias_.add_to(scores, scales_with_bias ? args_.scale.early : 1.f);
+      }
+      if (!metadata_.needs_bias_or_mask()) return;
+      bias_and_mask<Element, ScoreMap, Tiles::kKeys>(scores, args_.changes, scored_head(sequence(work), work.head),
+                                                     score_block(work, metadata_.index()), metadata_.cover());
+    } else {
+      prepare_scores<ScoreMap>(scores, args_.scale, args_.tiles.band, score_block(work, block));
+    }
+  }
+
+  __device__ __forceinline__ bool has_dropout() const {
+    return kFeatureSet == FeatureSet::Full && built::kDropout && args_.dropout.state != nullptr;
+  }
+
+  __device__ __forceinline__ void drop_weights(const ForwardWork& work, typename Fragments::Weights& weights) {
+    if (has_dropout())
+      drop_own_pairs<ScoreMap>(weights, args_.dropout, dropout_stream_, score_block(work, metadata_.index()));
+  }
+
+  __device__ __forceinline__ void write(const ForwardWork& work, typename Fragments::Output& sums,
+                                        const typename Fragments::Softmax& softmax) {
+    const TensorView& out = args_.out;
+    const auto& own = sequence(work);
+    const int head = work.head + head_offset();
+    const int64_t head_start = own.flat_query(out, head, args_.tiles.is_packed<Tiles::kHasFeatures>());
+    const bool has_sink =
+        Tiles::kHasFeatures && built::kSinks && args_.sinks != nullptr && arch::uniform(own.index) >= 0;
+    float normaliser[ScoreMap::kQueries];
+    softmax.finish(normaliser, args_.scale, kFeatureSet == FeatureSet::Full ? args_.dropout.keep_scale : 1.f,
+                   args_.stats ? args_.stats + head_start : nullptr, first_query(work), own.band.queries,
+                   has_sink ? args_.sinks + head : nullptr);
+    const int batch = own.query_batch,
+              row = args_.tiles.query_row(own) + work.first_query + warp_ * 16 - head_offset() * 64;
+    write_rounded<Element, OutMap>(sums, normaliser, [&](const auto& pairs) {
+      if constexpr (kWritesThroughQuery) {
+        shared_.query[output_at_.stage()].write_rows(warp_ * 16, pairs);
+      } else {
+        arch::store_rows(pairs, arch::Corner::of(out, batch, head, row));
+      }
+    });
+    if constexpr (kWritesThroughQuery) {
+      shared_.query[output_at_.stage()].template send_rows<Tiles::kValueDim>(warp_ * 16, args_.out_map, batch, head,
+                                                                             row);
+      holds_output_ = true;
+    }
+  }
+
+  // Put off until TMA has had time to read the previous tile's output.
+  __device__ __forceinline__ void release_output() {
+    if (!kWritesThroughQuery || !holds_output_) return;
+    arch::wait_for_store_reads();
+    shared_.query_pipe.release(output_at_);
+    holds_output_ = false;
+  }
+
+ private:
+  __device__ __forceinline__ int head_offset() const { return index_ & pairs_heads<Tiles>(args_); }
+
+  __device__ __forceinline__ int first_query(const ForwardWork& work) const {
+    return work.first_query + (index_ - head_offset()) * 64;
+  }
+
+  __device__ __forceinline__ decltype(auto) sequence(const ForwardWork& work) const {
+    return shared_.sequences.get(work.sequence, args_.tiles);
+  }
+
+  __device__ __forceinline__ ScoreBlock score_block(const ForwardWork& work, int block) const {
+    return {first_query(work), 64, block * Tiles::kKeys, Tiles::kKeys};
+  }
+
+  __device__ __forceinline__ void load_bias(const ForwardWork& work) {
+    bias_ = {};  // or its registers would stay reserved through the softmax
+    if (!metadata_.adds_shared_bias()) return;
+    const unsigned query_tile = unsigned(work.first_query) / Storage::kQueries;
+    bias_.load(args_.bias, args_.bias.tile(batch_, work.head, query_tile, metadata_.index()));
+  }
+
+  const Arguments& args_;
+  Storage& shared_;
+  const int warp_, index_;  // among the consumer warps, and the consumer warpgroups
+  Cursor<Tiles::kQueryStages> output_at_;
+  bool holds_output_ = false;
+  StepMetadata metadata_;
+  int batch_;  // Sequence::index
+  BiasFragment<Element, ForwardBiasLayout<Tiles>> bias_;
+  DropoutStream dropout_stream_{};
+};
+
+}  // namespace attnmux::hopper

@@ -1,0 +1,64 @@
+// Launches Hopper's forward loop on a paged cache. portable/prefill/plan.h has the whole picture.
+#pragma once
+
+#include <numeric>
+
+#include "hopper/host.h"
+#include "hopper/prefill/paged_rows.cuh"
+#include "hopper/tiles.h"
+
+namespace attnmux::hopper {
+
+// Its batch axis counts pages.
+inline arch::TensorMap page_map(const portable::Cache& cache, const portable::CacheSide& side, int box_rows) {
+  const int64_t* bytes = side.entries.strides;
+  return tensor_map({reinterpret_cast<uint16_t*>(side.entries.data), bytes[0] / 2, bytes[2] / 2, bytes[1] / 2,
+                     cache.pages, cache.heads, cache.page_size, side.width},
+                    box_rows, false);
+}
+
+template <typename Element, typename Tiles>
+void launch_prefill_tiled(const portable::PagedParams& params, const Launch& launch) {
+  using Storage = ForwardRings<Tiles, PlannedTiles>;
+  const int workers = device_facts(launch.device).multiprocessors;
+  PrefillArguments args{portable::plan_prefill(params, {Storage::kQueries, Tiles::kKeys, workers}, launch)};
+  const portable::Cache& cache = params.cache;
+  constexpr int kWarpRows = Tiles::kKeys / Tiles::kCopyWarps;
+  args.run_rows = cache.capacity == cache.page_size ? kWarpRows : std::gcd(cache.page_size, kWarpRows);
+  if (!Tiles::kIsFp8 && args.has_aligned_rows() && args.run_rows >= larger(kWarpRows / 4, 8)) {
+    args.box_rows = args.run_rows;
+    args.key_map = page_map(cache, cache.key, args.box_rows);
+    args.value_map = page_map(cache, cache.value, args.box_rows);
+  }
+  args.long_sums = ForwardFragments<Element, Tiles>::allocate_long_sums(params.cache.capacity, args.blocks, launch);
+  launch_kernel<forward_kernel<Element, Tiles, PagedLoader, PagedRows>>(
+      {args.blocks, kForwardThreads<Tiles>, sizeof(Storage), true}, launch, args);
+  portable::finish_prefill(args, launch);
+}
+
+// A latent (MLA) cache's values are the first columns of its keys.
+inline bool is_latent(const portable::Cache& cache) {
+  const auto &key = cache.key.entries, &value = cache.value.entries;
+  return key.data == value.data && std::equal(key.strides, key.strides + 4, value.strides) &&
+         cache.value.width <= cache.key.width;
+}
+
+template <typename Element, int kHeadDim, int kValueDim, bool kIsFp8>
+void launch_prefill_of(const portable::PagedParams& params, const Launch& launch) {
+  if constexpr (kValueDim > 256) {
+    if (is_latent(params.cache))
+      return launch_prefill_tiled<Element, PrefillTiles<kHeadDim, kValueDim, kIsFp8, true>>(params, launch);
+  }
+  launch_prefill_tiled<Element, PrefillTiles<kHeadDim, kValueDim, kIsFp8, false>>(params, launch);
+}
+
+template <typename Element, int kHeadDim, int kValueDim>
+void launch_prefill(const portable::PagedParams& params, const Launch& launch) {
+  if constexpr (built::kFp8) {
+    if (is_fp8(params.cache.key.entries.type))
+      return launch_prefill_of<Element, kHeadDim, kValueDim, true>(params, launch);
+  }
+  launch_prefill_of<Element, kHeadDim, kValueDim, false>(params, launch);
+}
+
+}  // namespace attnmux::hopper

@@ -1,0 +1,162 @@
+// Forward's Loader for a paged cache. Whole warps copy (paged_stream.cuh).
+//   warps 0 and 1   copy K, and warp 0 draws the tiles
+//   warps 2 and 3   copy Q and V. If V is part of K, all four share Q and K instead.
+#pragma once
+
+#include "hopper/forward/rings.cuh"
+#include "hopper/prefill/paged_stream.cuh"
+#include "hopper/prefill/tile_queue.cuh"
+#include "portable/prefill/tile_rows.cuh"
+
+namespace attnmux::hopper {
+
+template <typename Element, typename Tiles>
+class PagedLoader {
+  using Storage = ForwardRings<Tiles, PlannedTiles>;
+  using At = Cursor<Tiles::kKeyStages>;
+  static constexpr int kCopyThreads = Tiles::kCopyWarps * arch::kWarpSize;
+  // A tile is drawn so many steps before the last of the one before: in time, but hardly before the block is free.
+  static constexpr int kLeadSteps = 3;
+
+ public:
+  // For the whole block.
+  static __device__ __forceinline__ void set_up(const PrefillArguments& args, Storage& shared) {
+    if (threadIdx.x == 0) shared.init(kCopyThreads, arch::kWarpgroupWarps);
+    if (threadIdx.x == 0 && args.box_rows > 0) {
+      arch::prefetch_map(args.key_map);
+      arch::prefetch_map(args.value_map);
+    }
+    // The rows that pad a tile are never copied. They change no result, but huge ones would slow the softmax.
+    for (int i = threadIdx.x; i < sizeof(shared.query) / sizeof(uint4); i += blockDim.x)
+      reinterpret_cast<uint4*>(shared.query)[i] = {};
+    arch::fence_for_async_reads();
+    __syncthreads();
+    arch::wait_for_previous_kernel();
+    arch::let_next_kernel_start();
+  }
+
+  template <bool kIsLoader>
+  static __device__ __forceinline__ bool has_first_tile(const PrefillArguments& args, Storage& shared) {
+    if (kIsLoader && arch::warp_index() == 0) {
+      Drawer drawer(args);
+      drawer.start(args);
+      drawer.publish(args, shared, {});
+    }
+    return shared.work.has_first();
+  }
+
+  static __device__ __forceinline__ void run(const PrefillArguments& args, Storage& shared, int warp) {
+    if (warp < Tiles::kCopyWarps) {
+      stream<true>(args, shared, warp == 0);
+    } else if constexpr (!Tiles::kValueIsKey) {
+      stream<false>(args, shared, false);
+    }
+    arch::end_stream_step();
+    arch::wait_for_stream<0>();
+  }
+
+ private:
+  // For a whole warp.
+  struct Drawer {
+    portable::TileDraw draw;
+    bool has_started = false;
+
+    explicit __device__ __forceinline__ Drawer(const PrefillArguments& args) : draw(*args.queues) {}
+
+    __device__ __forceinline__ void start(const PrefillArguments& args) {
+      if (!has_started && arch::lane_index() == 0) draw.start(*args.queues);
+      has_started = true;
+      __syncwarp();
+    }
+
+    __device__ __forceinline__ void publish(const PrefillArguments& args, Storage& shared, const PlannedTiles::At& at) {
+      const int index = arch::uniform(arch::lane_index() == 0 ? draw.finish(*args.queues) : 0);
+      shared.work.publish(at, args.tiles, index);
+      has_started = false;
+    }
+  };
+
+  static __device__ __forceinline__ void copy_queries(const PrefillArguments& args, typename Storage::QueryTile& target,
+                                                      const PrefillTile& tile) {
+    const unsigned thread = arch::not_hoisted(threadIdx.x) % kCopyThreads;
+    const PrefillTile own = tile;  // or every copy would have it read again
+#pragma unroll 2
+    for (int row = thread / 8; row < own.rows; row += kCopyThreads / 8) {
+      const char* source = portable::row_of(args.params.query, args, own, row) + thread % 8 * 16;
+#pragma unroll
+      for (int first = 0; first < Tiles::kHeadDim / 8; first += 8) {
+        const int chunk = first + thread % 8;
+        arch::ChunkCopies<1>().start(0, &target.chunk_at(row, chunk), source + first * 16,
+                                     chunk * 8 < args.params.cache.key.width);
+      }
+    }
+    __syncwarp();
+  }
+
+  template <bool kIsKey>
+  static __device__ __forceinline__ void stream(const PrefillArguments& args, Storage& shared, bool draws) {
+    using Stream = PagedStream<Element, Tiles, kIsKey ? Tiles::kHeadDim : Tiles::kValueDim>;
+    const portable::CacheSide& side = kIsKey ? args.params.cache.key : args.params.cache.value;
+    auto& pipe = kIsKey ? shared.key_pipe : shared.value_pipe;
+    const auto slot_at = [&](const At& at) -> auto& {
+      if constexpr (kIsKey) {
+        return shared.key[at.stage()];
+      } else {
+        return shared.value[at.stage()];
+      }
+    };
+    // For what this lane has written itself, or has yet to widen.
+    const auto hand_over = [&](const At& at) {
+      if constexpr (Tiles::kIsFp8) {
+        if (args.has_aligned_rows()) Stream::widen(slot_at(at), side.entries.type);
+      }
+      arch::fence_for_async_reads();
+      pipe.full(at).arrive();
+    };
+
+    PlannedTiles::At work_at;
+    Cursor<Tiles::kQueryStages> query_at;
+    At at;
+    Drawer drawer(args);
+    for (PagedWork work; (work = shared.work.take_as_warp(work_at)).key_blocks.size() > 0;) {
+      const Range blocks = work.key_blocks;
+      Stream source(args, side, shared.work[work], blocks.end - 1);
+      if constexpr (!kIsKey || Tiles::kValueIsKey) {
+        shared.query_pipe.wait_until_empty(query_at);
+        copy_queries(args, shared.query[query_at.stage()], shared.work[work]);
+        shared.query_pipe.full(query_at).arrive_when_copied();
+        query_at.advance();
+      }
+      At before;
+#pragma unroll 1
+      for (int block = blocks.end - 1; block >= blocks.begin; --block, before = at, at.advance()) {
+        (Tiles::kValueIsKey ? shared.value_pipe : pipe).wait_until_empty(at);
+        if (source.has_boxes(block)) {
+          source.start_boxes(slot_at(at), block, kIsKey ? args.key_map : args.value_map, pipe.full(at));
+        } else {
+          source.start(slot_at(at), block);
+          if (!Tiles::kIsFp8) args.has_aligned_rows() ? pipe.full(at).arrive_when_copied() : hand_over(at);
+        }
+        const int left = block - blocks.begin;
+        if constexpr (Tiles::kIsFp8) {
+          arch::end_stream_step();
+#pragma unroll 1
+          for (int age = Tiles::kWidensLate && block < blocks.end - 1; age >= (Tiles::kWidensLate && left > 0); --age) {
+            age == 1 ? arch::wait_for_stream<1>() : arch::wait_for_stream<0>();
+            hand_over(age == 1 ? before : at);
+          }
+        }
+
+        // Among short tiles, the draw runs a whole tile further ahead.
+        const int publishing = smaller(kLeadSteps, blocks.size()) - 1;
+        if (!kIsKey || !draws || left > kLeadSteps || left < publishing) continue;
+        drawer.start(args);
+        if (left > publishing) continue;
+        drawer.publish(args, shared, work_at);
+        if (blocks.size() <= kLeadSteps) drawer.start(args);
+      }
+    }
+  }
+};
+
+}  // namespace attnmux::hopper

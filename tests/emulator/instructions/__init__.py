@@ -1,0 +1,1 @@
+"""Decoding instructions, and what each one does."""

@@ -1,0 +1,1 @@
+"""What instructions act on: registers, LDS and global memory."""

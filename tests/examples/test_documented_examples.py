@@ -1,0 +1,54 @@
+"""The examples in the docstrings and the tutorial run, and type checkers see what a call returns."""
+
+import doctest
+import inspect
+import re
+from pathlib import Path
+from typing import get_type_hints
+
+import pytest
+import torch
+
+import attnmux
+from attnmux.dispatch.api import keywords
+
+ROOT = Path(__file__).parents[2]
+MAIN_FUNCTIONS = [
+    name for name in attnmux.__all__ if inspect.isfunction(getattr(attnmux, name)) and name != "deactivate"
+]
+
+
+@pytest.mark.parametrize("name", MAIN_FUNCTIONS)
+def test_a_docstring_has_an_example_that_runs(name):
+    names = {"attnmux": attnmux, "torch": torch}
+    example = doctest.DocTestParser().get_doctest(getattr(attnmux, name).__doc__, names, name, None, None)
+    results = doctest.DocTestRunner(verbose=False).run(example)
+    assert results.attempted and not results.failed
+
+
+def test_the_tutorial_runs(device):
+    """It makes its own assertions."""
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL | re.MULTILINE)
+    choice = '"cuda" if torch.cuda.is_available() else "cpu"'
+    assert choice in blocks[0]
+    torch.manual_seed(0)
+    exec("".join(blocks).replace(choice, repr(device.type)), {})
+
+
+@pytest.mark.parametrize(
+    ("function", "typed"),
+    [
+        (attnmux.scaled_dot_product_attention, keywords.Keywords),
+        (attnmux.varlen_attention, keywords.VarlenKeywords),
+        (attnmux.paged_attention, keywords.PagedKeywords),
+    ],
+)
+def test_the_overloads_have_every_keyword(function, typed):
+    hints, names = get_type_hints(function), inspect.getfullargspec(function).kwonlyargs
+    assert get_type_hints(typed) == {name: hints[name] for name in names if name != "return_lse"}
+
+
+def test_explain_takes_the_arguments_of_its_call():
+    paged, dense = (inspect.signature(each).parameters for each in (attnmux.explain_paged, attnmux.explain))
+    assert paged == inspect.signature(attnmux.paged_attention).parameters
+    assert inspect.signature(attnmux.scaled_dot_product_attention).parameters.items() <= dense.items()

@@ -1,0 +1,129 @@
+"""Masks, packed sequences, dropout, softcap, ALiBi and sinks on `aotriton`'s AMD machine code, under emulation."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from caches import stop_checking_values
+from checks import assert_meets_rule, check, run
+from index_faults import OFFSETS
+from inputs import PEAKED, make_grad_out, make_qkv
+from masks import Mask
+from targets import Target, wide_fused_call
+from variants import FEATURES, Packing, Variant, check_draw, check_variants
+
+from aotriton import tiles
+from tests import emulator
+from tests.accuracy.bad_indices.test_bad_packed_offsets import check_packed_offsets
+from tools.triton_build import images
+
+AOTRITON = Target("cpu", "aotriton", wide_fused_call, is_default=True)
+on_one_target = pytest.mark.parametrize("architecture", ["gfx942"])
+on_each_wave_size = pytest.mark.parametrize("architecture", ["gfx942", "gfx1201"])
+
+
+@pytest.fixture
+def gpu(pretend, architecture, aotriton_backend):
+    pretend(architecture, aotriton_backend)
+    with emulator.Device(f"{architecture}:xnack-") as device:
+        yield device
+
+
+def every_image_set():
+    for architecture in emulator.TARGETS:
+        for image_set in filter(lambda each: each.has_features, tiles.image_sets(architecture)):
+            marks = [] if images.is_chosen(image_set, images.EMULATED_PATTERNS) else [pytest.mark.exhaustive]
+            yield pytest.param(architecture, image_set, id=f"{architecture}-{image_set.name}", marks=marks)
+
+
+@pytest.mark.parametrize(("architecture", "image_set"), list(every_image_set()))
+def test_every_feature_at_once(gpu, image_set):
+    changes = {"dropout_p": 0.2, "softcap": 20.0, "alibi": "bh", "sinks": "frozen", "window": (60, 30)}
+    sizes = {"batch": 1, "heads": 2, "kv_heads": 1, "queries": 70, "keys": 135, "head_dim": image_set.head_dim}
+    dtype = getattr(torch, image_set.dtype)
+    call = Variant(**sizes, **changes, dtype=dtype, causal_align="bottom_right", return_lse=True, score_std=PEAKED)
+    check_variants(
+        AOTRITON,
+        replace(call, mask=Mask("random", "bias", "qk", grad=True)),
+        replace(call, packing=Packing((70, 0, 9), (66, 5, 20), before=1, after=2)),
+    )
+
+
+@on_each_wave_size
+def test_a_few_random_combinations(gpu):
+    check_draw(AOTRITON, seed=0, count=6, dtypes=[torch.bfloat16], widest=64)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_random_combinations(gpu, seed):
+    check_draw(AOTRITON, seed, count=10, dtypes=[torch.bfloat16, torch.float16, torch.float32])
+
+
+@pytest.mark.exhaustive
+@on_each_wave_size
+@pytest.mark.parametrize("feature", FEATURES)
+def test_feature(gpu, feature):
+    check_variants(AOTRITON, FEATURES[feature])
+
+
+@on_one_target
+def test_sinks_alone(gpu):
+    small = Variant(
+        batch=1, heads=16, queries=20, keys=12, is_causal=True, causal_align="bottom_right", return_lse=True
+    )
+    check_variants(AOTRITON, replace(small, sinks="trained"), replace(small, sinks="frozen"))
+
+
+@on_one_target
+@pytest.mark.parametrize("hidden", [False, -math.inf, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_hidden_cells_are_never_read(gpu, hidden, rows):
+    query, key, value = make_qkv(AOTRITON, (1, 1, 70, 64), keys=200)
+    mask = torch.ones(rows, 200, dtype=torch.bool) if hidden is False else torch.zeros(rows, 200, dtype=query.dtype)
+    mask[:, 64:128] = hidden
+    grad_out, spoilt = make_grad_out(query, value), value.clone()
+    spoilt[:, :, 64:128] = math.nan
+    results = run(AOTRITON, grad_out, None, ["attn_mask"], query=query, key=key, value=spoilt, attn_mask=mask)
+    assert_meets_rule(results, query=query, key=key, value=value, attn_mask=mask, grad_out=grad_out)
+
+
+@on_one_target
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("rows", [1, 140])
+def test_the_lowest_bias_counts_in_a_row_that_sees_no_zero(gpu, dtype, rows):
+    mask = torch.zeros(rows, 140, dtype=dtype)
+    mask[:, :70] = torch.finfo(dtype).min
+    check(AOTRITON, *make_qkv(AOTRITON, (1, 1, 140, 64)), attn_mask=mask, is_causal=True)
+
+
+@on_one_target
+@pytest.mark.parametrize("softcap", [1e-30, 0.5, 1e4, 1e30])
+def test_any_softcap(gpu, softcap):
+    check(AOTRITON, *make_qkv(AOTRITON, (1, 2, 64, 64), score_std=PEAKED), softcap=softcap, return_lse=True)
+
+
+@on_one_target
+@pytest.mark.parametrize(("case", "name"), list(zip(OFFSETS, ["cu_seqlens_q", "cu_seqlens_k"] * 3, strict=True)))
+def test_bad_offsets(gpu, monkeypatch, case, name):
+    stop_checking_values(monkeypatch)
+    check_packed_offsets(AOTRITON, case, name, scale=8)
+
+
+@on_one_target
+def test_more_sequences_than_the_pre_pass_reads_at_once(gpu):
+    lengths = (3, *[0] * 252, 5, 1, 0, 70, 2)
+    check_variants(AOTRITON, Variant(heads=1, packing=Packing(lengths, lengths), return_lse=True))
+
+
+@pytest.mark.exhaustive
+@on_one_target
+def test_more_terms_than_one_sum_may_hold(gpu):
+    long, call = 2**14 + 70, Variant(batch=1, heads=1, head_dim=8, dtype=torch.float16, return_lse=True)
+    check_variants(
+        AOTRITON,
+        replace(call, queries=5, keys=long, mask=Mask("tiles"), sinks="frozen", dropout_p=0.1),
+        replace(call, queries=long, keys=5, mask=Mask("tiles"), dropout_p=0.1),
+        replace(call, packing=Packing((5, 9, long), (long, 20, 3))),
+    )

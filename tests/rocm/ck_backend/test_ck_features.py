@@ -1,0 +1,126 @@
+"""Masks, score changes, dropout and packed sequences on the `ck` library, under emulation."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from caches import stop_checking_values
+from checks import assert_meets_rule, run
+from index_faults import OFFSETS
+from inputs import PEAKED, make_grad_out, make_qkv
+from masks import Mask
+from targets import HALF_DTYPES
+from test_ck import CK, launched
+from variants import FEATURES, Packing, Variant, check_draw, check_variants
+
+from tests.accuracy.bad_indices.test_bad_packed_offsets import check_packed_offsets
+
+exhaustive = pytest.mark.exhaustive
+on_one_target = pytest.mark.parametrize("architecture", ["gfx942"])
+
+ALWAYS_BUILT = (torch.bfloat16, 64), (torch.float16, 128)  # see EMULATED_CK_PATTERNS
+EVERY_CHANGE = Variant(
+    batch=1,
+    heads=2,
+    kv_heads=1,
+    queries=90,
+    keys=150,
+    dropout_p=0.2,
+    softcap=20.0,
+    alibi="bh",
+    sinks="frozen",
+    window=(100, 20),
+    causal_align="bottom_right",
+    score_std=PEAKED,
+    return_lse=True,
+)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"),
+    [
+        pytest.param(*each, marks=() if each in ALWAYS_BUILT else exhaustive, id=f"{each[0]}-{each[1]}")
+        for each in itertools.product(HALF_DTYPES, (64, 128, 256))
+    ],
+)
+def test_every_feature_at_once(gpu, dtype, head_dim):
+    variant = replace(EVERY_CHANGE, dtype=dtype, head_dim=head_dim)
+    check_variants(
+        CK,
+        replace(variant, mask=Mask("tiles", "bias", "qk", grad=True)),
+        replace(variant, mask=Mask("specks")),
+        replace(variant, packing=Packing((40, 0, 9, 35), (70, 5, 0, 33), before=1, after=2)),
+    )
+
+
+def test_a_draw_of_the_combinations_that_real_gpus_get(gpu, architecture):
+    check_draw(CK, architecture, count=3, longest=120, dtypes=[torch.bfloat16], widest=64)
+
+
+@exhaustive
+def test_a_larger_draw(gpu, architecture):
+    check_draw(CK, architecture, count=30, longest=300)
+
+
+@exhaustive
+@pytest.mark.parametrize("name", FEATURES)
+def test_feature(gpu, name):
+    variant = FEATURES[name]
+    if variant.sinks:
+        variant = replace(variant, queries=90, keys=min(variant.keys, 100))
+    else:
+        variant = replace(variant, heads=2, kv_heads=variant.kv_heads and 1, batch=1 + (variant.queries < 400))
+    check_variants(CK, variant)
+
+
+@on_one_target
+def test_empty_tiles_are_never_read(gpu):
+    query, key, value = make_qkv(CK, (1, 1, 130, 64), keys=640)
+    mask = (torch.arange(640) // 128 % 2 == 1).expand(130, 640)
+    arguments = {"query": query, "attn_mask": mask, "grad_out": make_grad_out(query, value)}
+    spoilt = [tensor.masked_fill(~mask[0, :, None], torch.nan) for tensor in (key, value)]
+    assert_meets_rule(run(CK, key=spoilt[0], value=spoilt[1], **arguments), key=key, value=value, **arguments)
+
+
+@on_one_target
+@pytest.mark.parametrize("compute_units", [1, 16], ids=["whole", "in-parts"])
+def test_deterministic_turns_pass_over_empty_tiles(open_gpu, compute_units):
+    # The emulator always repeats its bits. A wrong turn shows as a deadlock.
+    variant = Variant(batch=1, heads=2, kv_heads=1, queries=200, keys=400, mask=Mask("tiles"), deterministic=True)
+    with open_gpu(compute_units=compute_units) as device:
+        check_variants(CK, variant)
+    assert launched(device).count("backward_finish_kernel") == (2 if compute_units == 1 else 6)
+
+
+@on_one_target
+def test_packed_key_tiles_take_turns_inside_their_sequence(gpu):
+    check_variants(CK, replace(EVERY_CHANGE, window=None, packing=Packing((40, 33), (270, 140)), deterministic=True))
+
+
+@on_one_target
+@pytest.mark.parametrize(("case", "name"), list(zip(OFFSETS, ["cu_seqlens_q", "cu_seqlens_k"] * 3, strict=True)))
+def test_bad_offsets(gpu, monkeypatch, case, name):
+    stop_checking_values(monkeypatch)
+    check_packed_offsets(CK, case, name, scale=8)
+
+
+@exhaustive
+@on_one_target
+def test_more_sequences_than_the_plan_has_threads(gpu):
+    lengths = tuple(random.Random(0).choices([0, 0, 0, 1, 7], k=300))
+    check_variants(CK, Variant(heads=1, packing=Packing(lengths, lengths), is_causal=True))
+
+
+@exhaustive
+@on_one_target
+def test_sums_longer_than_an_accumulator_may_hold(gpu):
+    long = Variant(batch=1, heads=1, queries=5, keys=2**14 + 3000, head_dim=8, dtype=torch.float16, mode="inference")
+    check_variants(
+        CK,
+        replace(long, mask=Mask("left padding", axes="k"), dropout_p=0.1),
+        replace(long, packing=Packing((3, 5), (40, 2**14 + 70))),
+        replace(long, heads=2, kv_heads=1, packing=Packing((30, 2**13 + 70), (140, 5)), mode="training"),
+    )
+    assert launched(gpu).count("backward_finish_kernel") == 3

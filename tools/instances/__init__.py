@@ -1,0 +1,1 @@
+"""The instance table: which native libraries exist, and which kernel instances each holds."""

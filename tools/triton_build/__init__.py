@@ -1,0 +1,1 @@
+"""Compiles the Triton kernels in aotriton/ to images."""
