@@ -49,8 +49,8 @@ add_compile_options(-O3
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=-v>"
   # Products that must be rounded stay apart from the sums after them, LDS is read under several types, and fp32
-  # atomics use the hardware's addition.
-  "$<$<COMPILE_LANGUAGE:HIP>:-ffp-contract=on;-fno-strict-aliasing;-munsafe-fp-atomics>")
+  # atomics use the hardware's addition. The SLP vectoriser would make packed fp32, which cannot overlap an MFMA.
+  "$<$<COMPILE_LANGUAGE:HIP>:-ffp-contract=on;-fno-strict-aliasing;-munsafe-fp-atomics;-fno-slp-vectorize>")
 if(ATTNMUX_DEBUG)
   add_compile_definitions(ATTNMUX_DEBUG)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
