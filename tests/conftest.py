@@ -1,5 +1,6 @@
 """The `gpu` marker, the fixtures and the hypothesis profile that all the tests share."""
 
+import contextlib
 import os
 
 import pytest
@@ -63,6 +64,14 @@ def no_index_error_left():
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def serving_everything(request):
+    """Names the CPU's backends, so that `activate` leaves no call to torch for want of a fused kernel."""
+    on_gpu = "device" in request.fixturenames and request.getfixturevalue("device").type != "cpu"
+    with contextlib.nullcontext() if on_gpu else attnmux.backends.sdpa_kernel(["torch", "math"]):
+        yield
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ from attnmux.dispatch.ops import attention, paged, sharded
 from attnmux.dispatch.ops.autograd import apply_attention
 from attnmux.dispatch.ops.snapshot import snapshot
 from attnmux.dispatch.planning.cache import dense_kind, kind_of
+from attnmux.dispatch.planning.declining import Declined, decline, decline_kind, declined
 from attnmux.dispatch.planning.describe import Request
 from attnmux.dispatch.planning.plan import Plan, add_plan, plan_for, plans
 from attnmux.dispatch.planning.record import recorders
@@ -86,9 +87,14 @@ def attend(
     except (AttributeError, RuntimeError, TypeError, ValueError):  # a scalar is a tensor, or an argument is wrong
         kind = plan = None
     if plan is None:
+        if kind is not None and (answer := declined.find(kind, queries, keys)):
+            return answer
+        given = Scalars(*scalars)
         if _needs_op_after_all(query, key, value, extras):
-            return _through_op(query, key, value, extras, Scalars(*scalars), out, max_seqlen_q)
-        request = _request(query, key, value, extras, Scalars(*scalars), max_seqlen_q)
+            return _through_op(query, key, value, extras, given, out, max_seqlen_q)
+        request = _request(query, key, value, extras, given, max_seqlen_q)
+        if given.declines_math and (answer := decline_kind(kind, request)):
+            return answer
         plan = plan_for(request) if kind is None else add_plan(kind, request)
 
     call, needs_grad = plan.call, plan.needs_grad
@@ -157,9 +163,14 @@ def _through_op(
     max_seqlen_q: int | None,
 ) -> Any:
     if jagged.is_jagged(query) and extras.cu_seqlens_q is None and extras.seq_lens is None:
-        return jagged.repack(query, _through_op(*jagged.unpack(query, key, value, extras, out), scalars, None, None))
+        packed = _through_op(*jagged.unpack(query, key, value, extras, out), scalars, None, None)
+        return packed if isinstance(packed, Declined) else jagged.repack(query, packed)
     query, key, value, extras, options, geometry = parse(query, key, value, extras, scalars, out)
     needs_grad = wants_gradient(query, key, value, extras)
+    if scalars.declines_math:
+        request = Request(query, key, value, extras, options, needs_grad, wants_mask_gradient(extras, needs_grad))
+        if answer := decline(request, geometry):
+            return answer
     if extras.seq_lens is None and any(map(sharded.is_dtensor, (query, key, value, out, *extras))):
         return sharded.attend(query, key, value, extras, options, out)
     if out is not None:

@@ -4,6 +4,7 @@ The aten op is overridden, not the Python function, so it makes no difference ho
 """
 
 import contextlib
+import hashlib
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -21,10 +22,16 @@ from torch._C import (
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.nn import attention as torch_attention
 
+import attnmux
+from attnmux.backends import _order, _registry
+from attnmux.dispatch import route
 from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.inputs import context_parallel
-from attnmux.dispatch.inputs.interception import PLAIN_OR_NONE
+from attnmux.dispatch.inputs.interception import PLAIN, PLAIN_OR_NONE
 from attnmux.dispatch.ops.sharded import is_dtensor, sharding_refusal
+from attnmux.dispatch.planning.declining import Declined
+from attnmux.dispatch.planning.select import is_strict
+from attnmux.problem import NO_EXTRAS, Extras
 
 NAME = "attnmux"
 
@@ -64,6 +71,31 @@ def _why_torch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | No
     return None
 
 
+def _serve(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor | str:
+    """The output, or the reason to leave the call to torch after all."""
+    # Torch may refuse a mask beside `is_causal`, and on the CPU jagged tensors and DTensors.
+    declines = attn_mask is None or not is_causal
+    if type(query) not in PLAIN:
+        declines = declines and not (query.is_cpu and (query.is_nested or is_dtensor(query)))
+        if is_fake(query):
+            _tag_disk_caches()
+    extras = NO_EXTRAS if attn_mask is None else Extras(attn_mask)
+    scalars = None, dropout_p, is_causal, scale, enable_gqa, "top_left", None, False, None, None, None, 1.0, 1.0
+    out = route.attend(query, key, value, extras, (*scalars, declines), None)
+    if type(out) is not Declined:
+        return out
+    return route.attend(query, key, value, extras, scalars, None) if out.is_fallback and is_strict() else out.reason
+
+
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -75,15 +107,14 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    reason = _why_torch(query, key, value, attn_mask)
-    if reason is not None:
-        left_to_torch[reason] += not is_fake(query)
+    out = _why_torch(query, key, value, attn_mask) or _serve(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    )
+    if isinstance(out, str):
+        left_to_torch[out] += type(query) in PLAIN or not is_fake(query)
         return _OP._op_dk(
             _COMPOSITE, query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    out = scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
     # For other ranks torch's result is contiguous on every device, so callers may `view` it.
     return out if out.dim() == 4 else out.contiguous()
 
@@ -111,9 +142,11 @@ def _unless_left(original: Callable[..., Any]) -> Callable[..., Any]:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Any:
-        ours = torch.compiler.is_dynamo_compiling() or _why_torch(query, key, value, None) is None
-        function: Any = scaled_dot_product_attention if ours else original
-        return function(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        arguments = query, key, value, attn_mask, dropout_p, is_causal
+        if torch.compiler.is_dynamo_compiling():  # which cannot trace the choice of a backend
+            return scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+        out = _why_torch(query, key, value, None) or _serve(*arguments, scale, enable_gqa)
+        return original(*arguments, scale=scale, enable_gqa=enable_gqa) if isinstance(out, str) else out
 
     return attend
 
@@ -132,7 +165,16 @@ def _separate_disk_caches(undo: contextlib.ExitStack) -> None:
     """Compiled graphs are stored under a key that names the op, not its kernel, so they need a tag of their own."""
     config: Any = torch.compiler.config
     # An ordinary assignment would reach only this thread.
-    _replace(undo, config._config["cache_key_tag"], "env_value_force", f"{config.cache_key_tag}+{NAME}")
+    _replace(undo, config._config["cache_key_tag"], "env_value_force", f"{config.cache_key_tag}+{NAME}:")
+
+
+def _tag_disk_caches() -> None:
+    """While a call is traced, adds to the tag all that decides whether it stays with torch."""
+    config: Any = torch.compiler.config
+    switches = [*map(_registry.turned_off, _registry.BACKENDS)]
+    facts = attnmux.__version__, attnmux.backends.build_info(), switches, _order.allowed_names(None), is_strict()
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    config._config["cache_key_tag"].env_value_force = f"{config.cache_key_tag.rpartition(':')[0]}:{digest}"
 
 
 def _replace(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:

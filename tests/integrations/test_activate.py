@@ -1,19 +1,25 @@
 """`attnmux.activate()`: torch's own attention calls, served by attnmux."""
 
+import contextlib
 import threading
 import warnings
 
 import pytest
 import torch
 from model_checks import check_model, model_dtype, served
+from stand_ins import StandIn
 from torch import nn
 from torch.nn import attention as torch_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnmux
+from attnmux.dispatch.planning import select
+from attnmux.integrations import _activation
+from attnmux.problem import Feature
 
 CPU = torch.device("cpu")
 
@@ -48,7 +54,7 @@ def check_activated(model, run, device, calls):
 
 
 @pytest.mark.parametrize("form", ["plain", "causal", "bool mask", "bias", "gqa", "3-D", "lower right"])
-def test_outputs_and_gradients(form, device):
+def test_outputs_and_gradients(form, device, serving_everything):
     shapes = {"q": (2, 4, 24, 64), "k": (2, 4, 40, 64), "v": (2, 4, 40, 64), "bias": (4, 24, 40)}
     torch.manual_seed(0)
     leaves = nn.ParameterDict({name: torch.randn(shape) for name, shape in shapes.items()})
@@ -72,7 +78,7 @@ def test_outputs_and_gradients(form, device):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
-def test_every_mode_before_during_and_after(compiler, mode, device):
+def test_every_mode_before_during_and_after(compiler, mode, device, serving_everything):
     def attend(*tensors):
         return imported_earlier(*tensors)
 
@@ -134,6 +140,111 @@ def test_what_stays_with_torch():
         imported_earlier(*tensors)
 
 
+ONLY_MATH = {
+    "bool mask": lambda q, k, v: imported_earlier(q, k, v, q[..., :24] > -1),
+    "bias": lambda q, k, v: imported_earlier(q, k, v, q[..., :24]),
+    "dropout": lambda q, k, v: imported_earlier(q, k, v, dropout_p=0.5),
+    "narrow value": lambda q, k, v: imported_earlier(q, k, v[..., :8]),
+    "lower right": lambda q, k, v: imported_earlier(q[:, :, :9], k, v, causal_lower_right(9, 24)),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "compiles"), [*((form, False) for form in ONLY_MATH), ("bool mask", True), ("dropout", True)]
+)
+def test_a_call_that_only_math_would_serve_gives_torchs_own_bits(form, compiles):
+    def train():
+        torch.manual_seed(0)
+        leaves = [each.clone().requires_grad_() for each in qkv()]
+        out = function(*leaves)
+        return out, *torch.autograd.grad(out.square().sum(), leaves)
+
+    function = torch.compile(ONLY_MATH[form], backend="aot_eager", fullgraph=True) if compiles else ONLY_MATH[form]
+    expected = train()
+    with attnmux.activate(), served(0):
+        for _ in range(2):  # the second call finds the first one's answer
+            assert all(map(torch.equal, train(), expected))
+
+
+def test_the_answer_follows_the_lengths_and_the_preferences(pretend):
+    pretend("sm_90", StandIn("torch", refuses=lambda problem: problem.single))
+    query, key, value = qkv()
+    with attnmux.activate():
+        for queries, calls in [(1, 0), (2, 1), (1, 0), (0, 1)]:
+            with served(calls):
+                imported_earlier(query[:, :, :queries], key, value)
+        single = query[:, :, :1], key, value
+        with served(1):
+            attnmux.scaled_dot_product_attention(*single)
+        with served(0):
+            imported_earlier(*single)
+        with served(1), attnmux.backends.sdpa_kernel("math"):
+            imported_earlier(*single)
+        with pytest.raises(attnmux.NoBackendError), attnmux.backends.sdpa_kernel("torch"):
+            imported_earlier(*single)
+        attnmux.backends.enable("torch", False)
+        with served(1):
+            imported_earlier(*single)
+
+
+def test_what_torch_may_refuse_is_not_left_to_it():
+    tensors, mask = qkv(), randn(24, 24) > -1
+    with attnmux.activate(), served(1):
+        out = imported_earlier(*tensors, mask, dropout_p=1e-9, is_causal=True)
+    assert_is_attention(out, *tensors, mask.tril())
+
+
+def test_strict_mode_still_forbids_a_gpu_call_that_only_math_would_serve(pretend, monkeypatch):
+    monkeypatch.setattr(select, "is_fallback", lambda name, problem: name == "math")  # as on a GPU
+    with attnmux.activate(), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ONLY_MATH["dropout"](*qkv())
+        monkeypatch.setenv("ATTNMUX_STRICT", "1")
+        with pytest.raises(attnmux.NoBackendError, match="ATTNMUX_STRICT"):
+            ONLY_MATH["dropout"](*qkv())
+
+
+@pytest.mark.parametrize("under_a_mode", [False, True])
+def test_a_backend_that_fails_its_self_test_leaves_the_call_to_torch(pretend, under_a_mode):
+    pretend("gfx1151", StandIn("torch", spoil=lambda name, result: result.add_(1)))
+    mode = FlopCounterMode(display=False) if under_a_mode else contextlib.nullcontext()
+    with attnmux.activate(), served(0), pytest.warns(UserWarning, match="self-test"), mode:
+        out = imported_earlier(*qkv())
+    assert_is_attention(out, *qkv())
+    assert any("torch: turned off on cpu because it failed" in reason for reason in _activation.left_to_torch)
+
+
+def test_dropout_goes_one_way_with_and_without_gradients(pretend):
+    pretend("sm_90", StandIn("hopper", refuses=lambda problem: Feature.GRADIENTS in problem.features))
+    with attnmux.activate(), served(0), torch.no_grad():  # as in a reentrant checkpoint's first pass
+        ONLY_MATH["dropout"](*qkv())
+
+
+def test_leaving_a_call_to_torch_adds_no_guard_on_its_sizes():
+    function = torch.compile(lambda q, mask: imported_earlier(q, q, q, mask), backend="aot_eager", dynamic=True)
+    with attnmux.activate(), served(0), torch._dynamo.config.patch(error_on_recompile=True):
+        for length in (5, 20, 300):
+            query, mask = randn(2, 3, length, 8).float(), randn(length, length) > -1
+            assert_is_attention(function(query, mask), query, query, query, mask)
+
+
+def test_a_graph_that_left_a_call_to_torch_is_not_read_from_disk_where_a_backend_is_named():
+    function = torch.compile(lambda *tensors: imported_earlier(*tensors), fullgraph=True)
+    tensors = *qkv(), randn(24, 24) > -1
+    for scope, calls in [(contextlib.nullcontext(), 0), (attnmux.backends.sdpa_kernel("math"), 1)]:
+        with attnmux.activate(), scope, served(calls):
+            assert_is_attention(function(*tensors), *tensors)
+
+
+@pytest.mark.gpu
+def test_a_gpu_call_that_only_math_would_serve_stays_with_torch():
+    tensors = [each.double() for each in qkv(torch.device("cuda"))]
+    expected = imported_earlier(*tensors)
+    with attnmux.activate(), served(0), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert torch.equal(imported_earlier(*tensors), expected)
+
+
 def test_math_is_honoured_inside_compiled_code():
     @torch.compile(backend="aot_eager", fullgraph=True)
     def twice(q, k, v):
@@ -159,7 +270,7 @@ def test_an_exported_program_stays_free_of_attnmux():
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_transformer_encoder(training, device):
+def test_transformer_encoder(training, device, serving_everything):
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(128, 2, 64, dropout=0.0, batch_first=True)
     model = nn.TransformerEncoder(layer, 2).train(training).requires_grad_(training)
@@ -185,7 +296,7 @@ def test_multihead_attention_unless_it_returns_weights():
     torch.testing.assert_close(out, expected)
 
 
-def test_diffusers_unet(device):
+def test_diffusers_unet(device, serving_everything):
     diffusers = pytest.importorskip("diffusers")
     torch.manual_seed(0)
     model = diffusers.UNet2DConditionModel(

@@ -20,6 +20,7 @@ x = torch.randn(1, 2, 8, 16)
 attention(x, x, x)
 flash_attn_func(x, x, x)
 attention(x, x, x, x[..., :8] > 0)
+flash_attn_func(x, x, x, softcap=9.0)
 with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
     attention(x, x, x)
 threading.Thread(target=lambda: (time.sleep(0.2), attention(x, x, x))).start()
@@ -42,12 +43,13 @@ def test_script_gets_its_arguments_and_status_and_a_report(tmp_path):
     )
     done = python(tmp_path, "-m", "attnmux", "run", "--flash-attn", "job/script.py", "--help", "--", "-m")
     assert (done.returncode, done.stdout) == (3, "__main__ ['--help', '--', '-m']\n"), done.stderr
-    assert done.stderr.splitlines()[-6:] == [
+    assert done.stderr.splitlines()[-7:] == [
         "attnmux served 4 calls",
         "        3  torch",
         "        1  math",
         "1 call fell back to math:",
-        "  torch: does not support bool masks",
+        "  torch: does not support softcap",
+        "1 call stayed with PyTorch: attnmux has only math for it (torch: does not support bool masks)",
         "1 call stayed with PyTorch: torch's fused kernels are turned off, as by sdpa_kernel(SDPBackend.MATH)",
     ]
 

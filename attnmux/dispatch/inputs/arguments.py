@@ -33,6 +33,7 @@ class Scalars(NamedTuple):
     num_splits: Any = None
     k_factor: float = 1.0  # these two come checked, from `split_scale`
     v_factor: float = 1.0
+    declines_math: bool = False  # a call that only `math` would serve returns `Declined`
 
 
 def _check_window_side(side: Any) -> int:

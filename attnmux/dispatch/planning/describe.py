@@ -1,7 +1,7 @@
 """A checked call as a `Problem`, for the choice of backend, and as a `Call`, for the kernels."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,6 +48,11 @@ class Request(NamedTuple):
     max_seqlen_q: int | None = None  # only a paged call's plan takes the hint
 
 
+def size_hint(size: Any) -> int:
+    """While tracing, the size in this call, or an ordinary one if that depends on data. Adds no guard."""
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
 def _longest_ordinary(geometry: Geometry) -> int:
     """The greatest length at which a call is not `Problem.large`."""
     batch, heads = math.prod(geometry.batch), geometry.heads
@@ -59,7 +64,7 @@ def _longest_ordinary(geometry: Geometry) -> int:
 
 def _shortest_huge(geometry: Geometry, extras: Extras) -> int:
     """The least length at which a call is `Problem.huge`. Our kernels count tiles of 16 tokens or more in 32 bits."""
-    packed = 0 if extras.cu_seqlens_q is None else extras.cu_seqlens_q.shape[0]
+    packed = 0 if extras.cu_seqlens_q is None else size_hint(extras.cu_seqlens_q.shape[0])
     lines = max(math.prod(geometry.batch) * geometry.heads, 1)
     return 0 if lines * max(packed, 1) >= _HUGE else min(_HUGE, 16 * _HUGE // lines)
 
@@ -67,8 +72,9 @@ def _shortest_huge(geometry: Geometry, extras: Extras) -> int:
 def _is_large_mask(mask: Tensor | None, queries: int, keys: int, banded: bool) -> bool:
     if mask is None:
         return False
-    rows = queries if banded else math.prod(mask.shape[-2:-1])
-    return bool(math.prod(mask.shape[:-2]) * rows * keys >= _LARGE_MASK)
+    shape = [*map(size_hint, mask.shape)]
+    rows = queries if banded else math.prod(shape[-2:-1])
+    return bool(math.prod(shape[:-2]) * rows * keys >= _LARGE_MASK)
 
 
 def _fewest_not_decoding(geometry: Geometry) -> int:
@@ -176,7 +182,7 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
         problem = cache_problem(query, cache_of(request.key, request.value, extras))
         problem = problem._replace(decoding=bool(queries <= _most_paged_decoding_queries(request, geometry)))
     else:
-        sequences = math.prod(batch) if extras.cu_seqlens_q is None else extras.cu_seqlens_q.shape[0] - 1
+        sequences = math.prod(batch) if extras.cu_seqlens_q is None else size_hint(extras.cu_seqlens_q.shape[0]) - 1
         is_few_on_many = queries < _fewest_not_decoding(geometry) and _DECODING_KEYS.start <= keys < _DECODING_KEYS.stop
         problem = Problem(
             query.device,

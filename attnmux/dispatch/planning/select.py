@@ -68,7 +68,7 @@ def _passes_self_test(name: str, problem: Problem) -> bool:
     return _selftest.passes(_registry.BACKENDS[name], problem)
 
 
-def _is_fallback(name: str, problem: Problem) -> bool:
+def is_fallback(name: str, problem: Problem) -> bool:
     is_on_gpu = problem.device.type not in ("cpu", "meta")
     return name == "math" and is_on_gpu and problem.allowed is None and not problem.empty
 
@@ -77,7 +77,7 @@ def race(trial: timing.Trial) -> dict[str, float]:
     """The seconds that each eligible backend takes for this kind of call, the fastest first."""
     problem = trial.problem
     with _registry.preferences_lock:
-        names = [name for name in eligible_backends(problem)[0] if not _is_fallback(name, problem)]
+        names = [name for name in eligible_backends(problem)[0] if not is_fallback(name, problem)]
         names = [name for name in names if _passes_self_test(name, problem)]
         if len(timing.known_times(trial, names)) < len(names):
             if _must_wait_for_capture(problem.device):
@@ -94,7 +94,7 @@ def _decide(problem: Problem, trial: timing.Trial | None) -> Choice:
             raise NoBackendError(f"no backend can serve this attention call:{_listing(refusals)}")
         name = next(name for name in fastest + accepting if name in accepting)
         if _passes_self_test(name, problem):
-            kernels, fallback = _registry.BACKENDS[name].kernels(problem), _is_fallback(name, problem)
+            kernels, fallback = _registry.BACKENDS[name].kernels(problem), is_fallback(name, problem)
             return Choice(problem, name, kernels, refusals if fallback else None)
 
 
@@ -109,9 +109,13 @@ def choose(problem: Problem, trial: timing.Trial | None = None) -> Choice:
         return choice
 
 
+def is_strict() -> bool:
+    return os.environ.get("ATTNMUX_STRICT", "").lower() in ("1", "true", "on", "yes")
+
+
 def report_fallback(refusals: Refusals) -> None:
     """Warns once for each reason, or raises in strict mode."""
-    if os.environ.get("ATTNMUX_STRICT", "").lower() in ("1", "true", "on", "yes"):
+    if is_strict():
         raise NoBackendError(f"ATTNMUX_STRICT forbids falling back to the math backend:{_listing(refusals)}")
     reasons = {(name, reason) for name in refusals for reason in refusals[name]}
     if not reasons <= _warned:

@@ -41,7 +41,7 @@ def masks(device, kind):
 @pytest.mark.parametrize("kind", ["bool", "float"])
 @pytest.mark.parametrize("compiler", [None, "aot_eager", "inductor"])
 @pytest.mark.parametrize("activated", [False, True])
-def test_mask(device, activated, compiler, kind, write):
+def test_mask(device, activated, compiler, kind, write, serving_everything):
     def attend(query, key, value, mask):
         function = torch.nn.functional.scaled_dot_product_attention if activated else sdpa
         return function(query, key, value, mask.expand(2, 4, 40, 40))

@@ -90,7 +90,7 @@ def seeded(function, inputs):
 
 @pytest.mark.parametrize("call", WITH_DROPOUT)
 @pytest.mark.parametrize("saved", [FORWARD, FLASH], ids=str)
-def test_a_saved_call_keeps_its_dropout_mask(device, call, saved):
+def test_a_saved_call_keeps_its_dropout_mask(device, call, saved, serving_everything):
     if call == "activated":
         attnmux.activate()
     function, tensors = WITH_DROPOUT[call], qkv(device, 24, 24, grad=True)

@@ -41,7 +41,7 @@ def torchs_counts_for_sequences(queries, keys):
 
 @pytest.mark.parametrize("activated", [False, True])
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.5}], ids=str)
-def test_dense(device, activated, options):
+def test_dense(device, activated, options, serving_everything):
     tensors = randn(device, (2, 4, 24, 16), (2, 2, 40, 16), (2, 2, 40, 32), grad=True)
     function = torch.nn.functional.scaled_dot_product_attention if activated else sdpa
     with attnmux.activate():

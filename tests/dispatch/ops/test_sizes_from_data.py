@@ -128,7 +128,7 @@ def check(function, tracer, device):
 
 @pytest.mark.parametrize("tracer", ["aot_eager", "export", "strict export"])
 @pytest.mark.parametrize("function", CALLS)
-def test_one_graph_serves_every_size(function, tracer):
+def test_one_graph_serves_every_size(function, tracer, serving_everything):
     check(function, tracer, CPU)
 
 
