@@ -22,6 +22,7 @@ from transformers import masking_utils as _masking
 
 from attnmux.integrations.transformers import _hooks
 from attnmux.integrations.transformers._attention import attention as _attention_function
+from attnmux.integrations.transformers._batching import manager as _manager
 from attnmux.integrations.transformers._masks import make_mask as _mask_function
 
 __all__: list[str] = []
@@ -32,3 +33,4 @@ _transformers.AttentionMaskInterface.register("attnmux", _mask_function)
 _model: _Any = _transformers.PreTrainedModel
 _model.get_correct_attn_implementation = _hooks.preparing_models(_model.get_correct_attn_implementation)
 _masking._preprocess_mask_arguments = _hooks.passing_positions(_masking._preprocess_mask_arguments)
+_manager.admit()

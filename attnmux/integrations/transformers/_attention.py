@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from attnmux.integrations.transformers import _calls
+from attnmux.integrations.transformers._batching.probe import refusal
 from attnmux.integrations.transformers._layer_packing import Offsets, apply_packing
 from attnmux.integrations.transformers._lazy import LazyMask
 from attnmux.integrations.transformers._models import causal_without_mask
+from attnmux.integrations.transformers._stacks import note_offsets_arrived
 from attnmux.integrations.transformers._structure import Structure, additive, document_ids, visible
 
 
@@ -77,6 +79,13 @@ def attention(
             f"attn_implementation='attnmux' does not take {type(module).__name__}'s sparse `block_indices`; "
             "use attn_implementation='sdpa' under attnmux.activate()"
         )
+    if (requests := kwargs.get("attnmux_batch")) is not None:
+        has_mask = attention_mask is not None and attention_mask.numel() > 0
+        if has_mask or sinks is not None or position_bias is not None or indices is not None:
+            raise refusal(module, "it changes its scores in a way of its own")
+        note_offsets_arrived()
+        return requests.attend(module, query, key, value, scale=scaling, softcap=softcap or None, sinks=s_aux), None
+
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
     lazy = attention_mask if isinstance(attention_mask, LazyMask) else None

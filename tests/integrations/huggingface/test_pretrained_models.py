@@ -7,6 +7,8 @@ import torch
 from model_checks import served
 from tiny_models import use
 
+import attnmux
+
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("attnmux.integrations.transformers")
 
@@ -48,6 +50,22 @@ def test_smollm2_generates_from_a_left_padded_batch():
     assert not inputs.attention_mask[0, 0]
     sequences = check_generation(load_model(transformers.AutoModelForCausalLM, name), inputs, 4, 4 * 30)
     assert "Paris" in tokenizer.decode(sequences[0])
+
+
+def test_smollm2_batches_continuously():
+    """The chats share their system prompt, and each is longer than a batch."""
+    pytest.importorskip("psutil")
+    from continuous_checks import check_greedy, generate, generate_batch
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer, model = load(transformers.AutoTokenizer, name), load_model(transformers.AutoModelForCausalLM, name)
+    chats = [[{"role": "user", "content": each}] for each in SENTENCES]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    with attnmux.record() as calls:
+        results = generate_batch(model, prompts, 4, num_blocks=32)
+    assert calls.total() >= 30 * (4 + 1)
+    check_greedy(model, prompts, results)
+    assert [result.generated_tokens for result in results] == [generate(model, each, 4) for each in prompts]
 
 
 def test_t5_translates_a_padded_batch():

@@ -25,6 +25,7 @@ def watch_calls(monkeypatch):
 
     watch("scaled_dot_product_attention")
     watch("varlen_attention")
+    watch("paged_attention")
     return seen
 
 

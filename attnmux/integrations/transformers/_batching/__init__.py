@@ -1,0 +1,1 @@
+"""Continuous batching, as in `generate_batch`: attention over transformers' paged cache."""
