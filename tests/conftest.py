@@ -27,6 +27,9 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_configure(config):
+    # Tests expect the usual order, on any GPU and in the processes that they start. Those of timing turn it on.
+    os.environ["ATTNMUX_BENCHMARK"] = "0"
+    attnmux.backends.benchmark = False
     if getattr(config.option, "numprocesses", None):
         os.environ["OMP_NUM_THREADS"] = "1"  # for the workers, which would fight over the cores
 
@@ -43,6 +46,11 @@ def pytest_runtest_teardown(item):
     # Parallel workers share one GPU, so none may sit on what a large case left in its cache.
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_real_cache(tmp_path_factory):
+    os.environ["ATTNMUX_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)
@@ -75,10 +83,22 @@ def serving_everything(request):
 
 
 @pytest.fixture
-def pretend(monkeypatch, tmp_path):
+def no_times(monkeypatch, tmp_path):
+    """The test starts in the usual order, with no times in memory or on disk, and leaves none behind."""
+    monkeypatch.setenv("ATTNMUX_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(timing, "_races", {})
+    monkeypatch.setattr(timing, "_compiled_shapes", {})
+    monkeypatch.setattr(_registry, "_disabled", {})
+    monkeypatch.setattr(_order, "_preference", _order.Library.Default)
+    monkeypatch.setattr(_order, "_environment_prefers_ck", False)
+    monkeypatch.setattr(attnmux.backends, "benchmark", False)
+
+
+@pytest.fixture
+def pretend(monkeypatch, tmp_path, no_times):
     """`pretend("gfx942", backend, ...)` has the dispatcher take the CPU for that GPU, with these backends in place.
 
-    The test starts with default preferences and no verdicts or times, and leaves none behind.
+    The test starts with no verdicts, and leaves none behind.
     """
 
     def install(architecture, *backends):
@@ -92,11 +112,6 @@ def pretend(monkeypatch, tmp_path):
         if isinstance(backend, NativeBackend):
             monkeypatch.setitem(_registry.BACKENDS, name, type(backend)(tmp_path / "nothing built"))
     monkeypatch.setattr(_device, "devices", lambda: [torch.device("cpu")])
-    monkeypatch.setattr(_registry, "_disabled", {})
     monkeypatch.setattr(_selftest, "_verdicts", {})
-    monkeypatch.setattr(timing, "_seconds", {})
-    monkeypatch.setattr(_order, "_preference", _order.Library.Default)
-    monkeypatch.setattr(_order, "_environment_prefers_ck", False)
-    monkeypatch.setattr(attnmux.backends, "benchmark", False)
     yield install
     _registry.forget_choices()

@@ -1,6 +1,7 @@
 """Which backends exist on this machine, and which of them may serve a call."""
 
 import functools as _functools
+import os as _os
 import sys as _sys
 import threading as _threading
 from collections.abc import Callable as _Callable
@@ -54,8 +55,16 @@ __all__ = [
 _IN_ORDER_OF_PREFERENCE = _Hopper(), _Cuda(), _Aotriton(), _Ck(), _Cudnn(), _Torch(), _Math()
 _registry.BACKENDS.update({backend.name: backend for backend in _IN_ORDER_OF_PREFERENCE})
 
-benchmark: bool = False
-"""Set it to time the backends that accept a call, once for each kind of call, and keep the fastest."""
+
+def _benchmark_by_environment() -> bool | None:
+    word = _os.environ.get("ATTNMUX_BENCHMARK", "")
+    if word.lower() not in ("", "1", "true", "on", "yes", "0", "false", "off", "no"):
+        raise ValueError(f"ATTNMUX_BENCHMARK must be 1 or 0, got {word!r}")
+    return word.lower() in ("1", "true", "on", "yes") if word else None
+
+
+benchmark: bool | None = _benchmark_by_environment()
+"""Whether timing chooses among the backends that accept a call. None: on a GPU whose order we have not measured."""
 
 
 class _Settings(_ModuleType):
@@ -65,7 +74,8 @@ class _Settings(_ModuleType):
         if name != "benchmark":
             return super().__setattr__(name, value)
         with _registry.preferences_lock:
-            super().__setattr__(name, _checks.check_flag("attnmux.backends.benchmark", value))
+            flag = None if value is None else _checks.check_flag("attnmux.backends.benchmark", value)
+            super().__setattr__(name, flag)
             _registry.forget_choices()
 
 

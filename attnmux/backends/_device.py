@@ -3,13 +3,18 @@
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 RELAXED = 2  # a capture mode
 _OLDEST_RELEASES = {12: 525, 13: 580}  # of the driver, for each major version of CUDA
 _POOLED_STREAMS = 32
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_DRIVER_RELEASES = Path("/sys/module/nvidia/version"), Path("/sys/module/amdgpu/version")
+_MOST_KEPT_BYTES = 2**28
 
 
 def devices() -> list[torch.device]:
@@ -36,6 +41,34 @@ def architecture(device: torch.device) -> str:
     return f"sm_{properties.major}{properties.minor}"
 
 
+def is_gpu(device: torch.device) -> bool:
+    return architecture(device).startswith(("sm_", "gfx"))
+
+
+def identity(device: torch.device) -> list[object]:
+    """What a GPU's speed rests on: its model, its share of the chip, and the driver."""
+    if device.type != "cuda":
+        return []
+    properties = torch.cuda.get_device_properties(device)
+    releases = [path.read_text() for path in _DRIVER_RELEASES if path.exists()]
+    return [properties.name, properties.multi_processor_count, cuda_version(), *releases]
+
+
+def wait(device: torch.device) -> None:
+    """For the current stream alone: another may hold a transfer that ends only after this rank's next step."""
+    if device.type != "cpu":
+        torch.accelerator.current_stream(device).synchronize()
+
+
+@contextlib.contextmanager
+def returning_memory(device: torch.device) -> Iterator[None]:
+    """If the block made torch's allocator grow by much, gives that back, since NCCL and cuBLAS allocate past it."""
+    before = torch.cuda.memory_reserved(device) if device.type == "cuda" else None
+    yield
+    if before is not None and torch.cuda.memory_reserved(device) > before + _MOST_KEPT_BYTES:
+        torch.cuda.empty_cache()
+
+
 def compute_capability(device: torch.device) -> int:
     """Such as 90 or 120; 0 for a device that is no NVIDIA GPU."""
     arch = architecture(device)
@@ -47,7 +80,7 @@ def cuda_version() -> tuple[int, int] | None:
     """The newest CUDA that NVIDIA's driver supports, if there is a driver. Starts no context."""
     version = ctypes.c_int()
     try:
-        status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        status = ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(version))
     except (OSError, AttributeError):
         return None
     return (version.value // 1000, version.value % 1000 // 10) if status == 0 and version.value else None
@@ -68,10 +101,13 @@ def too_old_for(toolkit: str | None, can_rebuild: bool = True) -> str | None:
 
 def exchange_capture_mode(mode: int) -> int:
     """Sets this thread's leave to allocate and wait during a capture, and returns the one that it had."""
-    if torch.version.hip:  # through torch's library, to find the runtime that it loaded
-        function = ctypes.CDLL(torch._C.__file__).hipThreadExchangeStreamCaptureMode
+    if torch.version.hip:  # through torch's library, to find the runtime that it loaded; Windows needs its name
+        runtime = (
+            f"amdhip64_{torch.version.hip.partition('.')[0]}.dll" if sys.platform == "win32" else torch._C.__file__
+        )
+        function = ctypes.CDLL(runtime).hipThreadExchangeStreamCaptureMode
     else:
-        function = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+        function = ctypes.CDLL(_DRIVER).cuThreadExchangeStreamCaptureMode
     held = ctypes.c_int(mode)
     if status := function(ctypes.byref(held)):
         raise RuntimeError(f"the GPU's driver refused to change the capture mode, with error {status}")

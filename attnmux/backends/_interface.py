@@ -136,6 +136,7 @@ class Backend(Kernels):
     """A name that users choose by. It is its own general set of kernels, and may have others for some problems."""
 
     name: str
+    compiles_each_shape = False  # which makes the first call of a shape slow
 
     def unavailable(self, device: torch.device) -> list[str]:
         """Every reason why no call on `device` can be served."""

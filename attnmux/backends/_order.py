@@ -19,6 +19,11 @@ _environment_prefers_ck = os.environ.get("TORCH_ROCM_FA_PREFER_CK") == "1"
 _preference = Library.Default
 
 
+def named_by_environment() -> str | None:
+    """Unchecked, for reports."""
+    return ",".join(_named_by_environment) or None
+
+
 def allowed_names(named: str | None) -> str | None:
     """The backends that a call may use, joined by commas: its own choice, its block's, or the process's."""
     if _registry.watches:
@@ -36,14 +41,20 @@ def on_device(device: torch.device) -> list[str]:
     names = list(_registry.BACKENDS)
     if _device.compute_capability(device) >= 100:  # we have no kernels tuned for these
         names.sort(key=lambda name: name != "cudnn")
-    if _device.architecture(device).startswith("gfx"):
-        if _preference == Library.Default and not _environment_prefers_ck:
-            seen = _torch_preference()
-            _registry.watches.setdefault("torch's ROCm preference", lambda: _torch_preference() != seen)
-        if rocm_preference() == Library.Ck:
-            names.remove("ck")
-            names.insert(names.index("aotriton"), "ck")
+    if has_rocm_preference(device) and rocm_preference() == Library.Ck:
+        names.remove("ck")
+        names.insert(names.index("aotriton"), "ck")
     return names
+
+
+def has_rocm_preference(device: torch.device) -> bool:
+    """Whether this is an AMD GPU, and the user has said which library comes first."""
+    if not _device.architecture(device).startswith("gfx"):
+        return False
+    seen = _torch_preference()
+    _registry.watches.setdefault("torch's ROCm preference", lambda: _torch_preference() != seen)
+    # Torch reads its own default back as AOTriton, so only Ck shows a wish.
+    return _preference != Library.Default or _environment_prefers_ck or seen == Library.Ck
 
 
 def for_problem(problem: Problem) -> list[str]:

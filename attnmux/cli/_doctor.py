@@ -1,4 +1,4 @@
-"""`attnmux doctor`: versions, devices, what was built, and why any backend is unavailable."""
+"""`attnmux doctor`: versions, devices, what was built, why any backend is unavailable, and what timing found."""
 
 import argparse
 import json
@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-import attnmux
 from attnmux.backends import _registry, _selftest
 from attnmux.cli._common import format_table
-from attnmux.cli._environment import describe_environment, version_line
+from attnmux.cli._environment import describe_choices, describe_environment, version_line
 
 HELP = "print versions, devices, what was built, and why any backend is unavailable"
 
 _OTHER_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "TORCH_ROCM_FA_PREFER_CK")
+_SHOWN_RACES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = describe_environment()
-    devices = [*(gpu["device"] for gpu in report["gpus"]), "cpu"]
-    report["backends"] = {device: attnmux.backends._unavailable(device) for device in devices}
+    report = describe_environment() | describe_choices()
     report["variables"] = {
         name: value
         for name, value in sorted(os.environ.items())
@@ -72,6 +70,19 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"\n{device}: {titles[device]}"
         checks = report.get("checks", {}).get(device, {})
         yield format_table([["", name, _status(reasons, checks.get(name))] for name, reasons in backends.items()])
+        if device in report["timing"]:
+            yield from _timing_lines(report["timing"][device])
+
+
+def _timing_lines(timing: dict[str, Any]) -> Iterator[str]:
+    races = timing["races"]
+    yield f"  Timing is off, because {timing['why_off']}" if timing["why_off"] else "  Timing chooses among these"
+    if races or not timing["why_off"]:
+        shown = f"; the last {_SHOWN_RACES}, and --json has all" if len(races) > _SHOWN_RACES else ""
+        yield f"  Kinds of call timed: {len(races)}, in {timing['file']}{shown}"
+    for race in races[-_SHOWN_RACES:]:
+        yield f"    {race['kind']}"
+        yield f"      {', '.join(f'{name} {seconds * 1e6:.1f} us' for name, seconds in race['seconds'].items())}"
 
 
 def _build_lines(build: dict[str, Any]) -> Iterator[str]:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 import attnmux
-from attnmux.backends import _device
-from attnmux.backends._torch.cudnn import version_name
+from attnmux.backends import _device, _order
+from attnmux.backends._torch.cudnn import version_in_words
+from attnmux.dispatch.planning import timing, timing_file
 
 
 def describe_environment() -> dict[str, Any]:
@@ -21,11 +22,33 @@ def describe_environment() -> dict[str, Any]:
         "cuda": torch.version.cuda,
         "driver_cuda": "{}.{}".format(*driver) if (driver := _device.cuda_version()) else None,
         "hip": torch.version.hip,
-        "cudnn": _cudnn_version(),
+        "cudnn": version_in_words(),
         "platform": platform.platform(),
         "cpu": device_name(torch.device("cpu")),
         "gpus": [_describe_gpu(index) for index in gpus],
         "build": attnmux.backends.build_info(),
+    }
+
+
+def describe_choices() -> dict[str, Any]:
+    """By device: why each backend is unavailable, and on a GPU what timing has found."""
+    cpu, *gpus = _device.devices()
+    devices = [*gpus, cpu]
+    return {
+        "backends": {str(device): attnmux.backends._unavailable(device) for device in devices},
+        "timing": {str(device): _describe_timing(device) for device in devices if _device.is_gpu(device)},
+    }
+
+
+def _describe_timing(device: torch.device) -> dict[str, Any]:
+    file = timing_file.path(device)
+    first_races: dict[tuple[str, ...], Any] = {}
+    for kind, times in timing_file.read(device):
+        first_races.setdefault((kind, *times), {"kind": kind, "seconds": times})
+    return {
+        "why_off": timing.why_untimed(device, _order.named_by_environment()),
+        "file": file and str(file),
+        "races": [*first_races.values()],
     }
 
 
@@ -61,11 +84,3 @@ def _describe_gpu(index: int) -> dict[str, Any]:
         "memory_bytes": properties.total_memory,
         "multiprocessors": properties.multi_processor_count,
     }
-
-
-def _cudnn_version() -> str | None:
-    try:
-        version = torch.backends.cudnn.version() if torch.version.cuda else None
-    except RuntimeError as error:  # the library found at run time is not the one that torch was built for
-        return f"unusable ({error})"
-    return version_name(version) if version else None

@@ -14,7 +14,7 @@ import attnmux
 from attnmux.backends import _order, _registry
 from attnmux.cli._common import UsageError
 from attnmux.compat import flash_attn
-from attnmux.dispatch.planning import record, select
+from attnmux.dispatch.planning import record, select, timing
 from attnmux.integrations._activation import left_to_torch
 from attnmux.problem import Problem
 
@@ -38,7 +38,9 @@ def _passed_over(backend: str, problem: Problem) -> list[str]:
     # On a GPU that runs none of our kernels, why not is the main news.
     if problem.device.type != "cuda" or backend in _OWN_KERNELS or not set(usable).isdisjoint(_OWN_KERNELS):
         earlier = usable
-    return [f"{name}: {'; '.join(refusals.get(name, ['accepts, but another was asked for']))}" for name in earlier]
+    is_timed = not timing.why_untimed(problem.device, problem.allowed)
+    accepts = ["accepts, but was slower" if is_timed else "accepts, but another was asked for"]
+    return [f"{name}: {'; '.join(refusals.get(name, accepts))}" for name in earlier]
 
 
 class _Tally:

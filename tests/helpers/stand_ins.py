@@ -8,6 +8,7 @@ import torch
 from attnmux.backends._math.attention import Math
 from attnmux.backends._native.cuda import Cuda
 from attnmux.backends._native.hopper import Hopper
+from attnmux.dispatch.planning import timing
 
 
 class StandIn(Math):
@@ -34,6 +35,27 @@ class StandIn(Math):
         for name in ("query", "key", "value"):
             self.spoil(name, getattr(grads, name))
         return grads
+
+
+class Clock:
+    """Takes the place of timing's clock. Only the backends that it makes move it."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.milliseconds = 0.0, {}
+        monkeypatch.setattr(timing, "time", self)
+
+    def perf_counter(self):
+        return self.now
+
+    def backend(self, name, forward, backward=0, **options):
+        """Each pass takes so many milliseconds: a number, or a function that gives one or raises."""
+
+        def spend(result_name, result):
+            cost = self.milliseconds[name].get(result_name, 0)
+            self.now += (cost() if callable(cost) else cost) / 1000
+
+        self.milliseconds[name] = {"out": forward, "query": backward}
+        return StandIn(name, spoil=spend, **options)
 
 
 def stub_libraries(pretend, monkeypatch):

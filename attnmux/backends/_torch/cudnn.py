@@ -42,6 +42,14 @@ def version_name(version: int) -> str:
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
+def version_in_words() -> str | None:
+    try:
+        version = torch.backends.cudnn.version() if torch.version.cuda else None
+    except RuntimeError as error:
+        return f"unusable ({error})"
+    return version_name(version) if version else None
+
+
 def _backward_is_safe(call: Call, queries: int, keys: int) -> bool:
     """cuDNN scores the padding of its last key tile as 0, which overflows to NaN when the real scores are far below."""
     return keys % _KEY_TILE == 0 or (call.right == 0 and queries == keys)
@@ -74,6 +82,7 @@ def _kernel_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tenso
 class Cudnn(Backend):
     name = "cudnn"
     supports = frozenset({Feature.GRADIENTS, Feature.CAUSAL})
+    compiles_each_shape = True
 
     def unavailable(self, device: torch.device) -> list[str]:
         if _device.compute_capability(device) < 80:

@@ -24,7 +24,7 @@ from attnmux.cli._bench.rows import DeviceLost, measure, warm_up
 from attnmux.cli._bench.step import Step
 from attnmux.cli._bench.workload import Workload
 from attnmux.cli._common import UsageError, choose_device, format_table
-from attnmux.cli._environment import describe_environment, device_name, version_line
+from attnmux.cli._environment import describe_choices, describe_environment, device_name, version_line
 
 HELP = "time attnmux beside other attention kernels"
 _AUTO = "auto"
@@ -73,6 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
             _execute(plan, report)
     except (DeviceLost, torch.OutOfMemoryError, KeyboardInterrupt) as error:
         report.stopped = str(error) or "interrupted"
+    report = replace(report, **describe_choices())
     saved = not arguments.json or _save(arguments.json, lambda path: path.write_text(report.to_json()))
     for line in report.closing_lines():
         print(line)

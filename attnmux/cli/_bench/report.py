@@ -39,6 +39,8 @@ class Report:
     rows: list[Row] = field(default_factory=list)
     memory: list[Peak] = field(default_factory=list)
     stopped: str | None = None  # why the run ended early
+    backends: dict[str, Any] = field(default_factory=dict)  # these two as `doctor` has them, after the run
+    timing: dict[str, Any] = field(default_factory=dict)
 
     def means(self) -> list[Mean]:
         """Geometric means of the ratios, over the rows that both sides ran."""

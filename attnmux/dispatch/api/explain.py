@@ -1,5 +1,6 @@
 """Which backend would serve a call, and why not the others."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from attnmux.dispatch.inputs.interception import PLAIN_OR_NONE, is_transformed, 
 from attnmux.dispatch.inputs.kvcache import check_hint, split_scale
 from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
-from attnmux.dispatch.planning import describe, select
+from attnmux.dispatch.planning import describe, select, timing
 from attnmux.problem import INDEX_DTYPES, Extras, Feature
 
 
@@ -22,7 +23,7 @@ from attnmux.problem import INDEX_DTYPES, Extras, Feature
 class Explanation:
     backend: str | None  # None when every backend refuses
     refusals: dict[str, list[str]]  # all the reasons of each backend that refuses
-    times: dict[str, float] = field(default_factory=dict)  # in seconds, under `attnmux.backends.benchmark`
+    times: dict[str, float] = field(default_factory=dict)  # in seconds, the fastest first, where timing chooses
 
     def _verdict(self, name: str) -> str:
         if name == self.backend:
@@ -65,9 +66,12 @@ def _explain(
         problem = problem.needing(Feature.TRANSFORMS)
     trial = describe.trial_for(request, geometry, call, problem)
     can_run = not transformed and not any(map(is_fake, (query, key, value)))
-    times = select.race(trial) if trial is not None and can_run else {}
+    times = select.race(trial) if trial is not None and can_run else None
     accepting, refusals = select.eligible_backends(problem)
-    return Explanation(next(iter(times or accepting), None), refusals, times)
+    if trial is None or times is None:
+        return Explanation(next(iter(accepting), None), refusals)
+    finished = {name: times[name] for name in sorted(times, key=times.__getitem__) if times[name] < math.inf}
+    return Explanation(timing.winner(trial, times), refusals, finished)
 
 
 def explain(
@@ -94,7 +98,7 @@ def explain(
 ) -> Explanation:
     """Says how `scaled_dot_product_attention` would serve these arguments, without running it.
 
-    Only with `attnmux.backends.benchmark` set does anything run: the backends are timed, as by a first call. With
+    Only where timing chooses the backend does anything run: the backends are timed, as by a first call. With
     `cu_seqlens_q` and `cu_seqlens_k`, the tensors hold packed sequences, as for `varlen_attention`.
 
     Returns:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnmux import backends
 from attnmux.backends import _order
 from attnmux.backends._interface import Call
 from attnmux.backends._kvcache import Cache, cache_of
@@ -200,10 +199,10 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
     return problem.needing(*_features(request, call))._replace(allowed=allowed, positive_scale=positive_scale)
 
 
-def length_limits(request: Request, geometry: Geometry) -> Limits:
-    """The lengths at which the plan for this kind of call may change."""
+def length_limits(request: Request, geometry: Geometry, timed: frozenset[int] = frozenset()) -> Limits:
+    """The lengths at which the plan for this kind of call may change. `timed` are those that a race adds."""
     extras, options = request.extras, request.options
-    lengths = set(timing.LIMITS if backends.benchmark else ())
+    lengths = set(timed)
     if extras.seq_lens is not None:
         return Limits({*lengths, *cache_limits(request.query), _most_paged_decoding_queries(request, geometry) + 1})
     lengths |= {1, 2, _longest_ordinary(geometry) + 1, _shortest_huge(geometry, extras)}  # not empty, not single, ...
@@ -216,8 +215,8 @@ def length_limits(request: Request, geometry: Geometry) -> Limits:
 
 
 def trial_for(request: Request, geometry: Geometry, call: Call, problem: Problem) -> timing.Trial | None:
-    """What to time the backends on, if the user wants them timed and the call has work for them."""
-    if not backends.benchmark or problem.empty or problem.device.type == "meta":
+    """What to time the backends on, if the call has work for them and promises no particular bits."""
+    if problem.empty or problem.device.type == "meta" or call.deterministic:
         return None
     if call.num_splits:  # another batch might find another backend faster, and so change a sequence's bits
         return None

@@ -81,7 +81,8 @@ def add_plan(kind: Hashable, request: Request) -> Plan:
     geometry = check_tensors(request.query, request.key, request.value, request.extras, request.options.enable_gqa)
     with _registry.preferences_lock:
         plan = make_plan(request, geometry)
-        plans.add(kind, geometry.queries, geometry.keys, describe.length_limits(request, geometry), plan)
+        limits = describe.length_limits(request, geometry, plan.choice.lengths)
+        plans.add(kind, geometry.queries, geometry.keys, limits, plan)
     return plan
 
 

@@ -1,20 +1,23 @@
 """Choosing the backend for a problem, and saying so when the choice is a poor one."""
 
+import math
 import os
-from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from attnmux import backends
 from attnmux._warnings import warn_caller
 from attnmux.backends import _device, _order, _registry, _selftest
 from attnmux.backends._interface import Kernels
 from attnmux.dispatch.planning import record, timing
+from attnmux.dispatch.planning.timing_file import Times
 from attnmux.problem import Problem
 
 Refusals = dict[str, list[str]]
 
-_choices: dict[Hashable, "Choice"] = _registry.new_cache()
+_choices: dict[Problem, "Choice"] = _registry.new_cache()
 _warned: set[tuple[str, str]] = set()
 
 
@@ -30,6 +33,7 @@ class Choice:
     backend: str
     kernels: Kernels = field(compare=False)
     fallback: Refusals | None  # why the others refused, when a GPU call goes to `math` unasked
+    lengths: frozenset[int] = field(default=frozenset(), compare=False)  # at which timing may choose another
 
     def announce(self, counted: bool = True) -> None:
         """Reports a call that is about to run."""
@@ -73,39 +77,82 @@ def is_fallback(name: str, problem: Problem) -> bool:
     return name == "math" and is_on_gpu and problem.allowed is None and not problem.empty
 
 
-def race(trial: timing.Trial) -> dict[str, float]:
-    """The seconds that each eligible backend takes for this kind of call, the fastest first."""
+def race(trial: timing.Trial) -> Times | None:
+    """The times of the backends that compete for this kind of call, the preferred first; None if the order is fixed."""
     problem = trial.problem
     with _registry.preferences_lock:
-        names = [name for name in eligible_backends(problem)[0] if not is_fallback(name, problem)]
-        names = [name for name in names if _passes_self_test(name, problem)]
-        if len(timing.known_times(trial, names)) < len(names):
+        while not timing.why_untimed(problem.device, problem.allowed):
+            names = eligible_backends(problem)[0]
+            if problem.allowed is None and _device.is_gpu(problem.device):
+                names = [name for name in names if name != "math"]
+            if len(names) < (1 if backends.benchmark else 2):
+                break
+            if (times := timing.known_times(trial, names)) is not None:
+                return times
+            untimed = dict.fromkeys(names, math.inf)
             if _must_wait_for_capture(problem.device):
-                return {}
-            timing.measure(trial, names)
-        return dict(sorted(timing.known_times(trial, names).items(), key=lambda entry: entry[1]))
+                return untimed
+            try:
+                if all(_passes_self_test(name, problem) for name in names):
+                    timing.keep(trial, timing.measure(trial, names))
+            except torch.OutOfMemoryError:
+                timing.keep(trial, untimed)
+    return None
 
 
-def _decide(problem: Problem, trial: timing.Trial | None) -> Choice:
-    fastest = [] if trial is None else [*race(trial)]
+class _OrElse(Kernels):
+    """A winner may need more memory than the usual kernels, which then serve as they would have without timing."""
+
+    def __init__(self, winner: Kernels, usual: Kernels) -> None:
+        self._winner, self._usual = winner, usual
+
+    def _run(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self._winner, method)(*arguments)
+        except torch.OutOfMemoryError:
+            pass  # the error's frames hold the winner's memory until this block ends
+        return getattr(self._usual, method)(*arguments)
+
+    def forward(self, *arguments: Any) -> Any:
+        return self._run("forward", *arguments)
+
+    def forward_packed(self, *arguments: Any) -> Any:
+        return self._run("forward_packed", *arguments)
+
+    def backward(self, *arguments: Any) -> Any:
+        return self._run("backward", *arguments)
+
+
+def _by_timing(trial: timing.Trial) -> Choice | None:
+    problem = trial.problem
+    while (times := race(trial)) is not None:
+        usual, name = next(iter(times)), timing.winner(trial, times)
+        if _passes_self_test(usual, problem) and _passes_self_test(name, problem):
+            kernels = _registry.BACKENDS[name].kernels(problem)
+            if name != usual:
+                kernels = _OrElse(kernels, _registry.BACKENDS[usual].kernels(problem))
+            return Choice(problem, name, kernels, None, timing.claim(trial, name, name == usual))
+    return None
+
+
+def _by_order(problem: Problem) -> Choice:
     while True:
         accepting, refusals = eligible_backends(problem)
         if not accepting:
             raise NoBackendError(f"no backend can serve this attention call:{_listing(refusals)}")
-        name = next(name for name in fastest + accepting if name in accepting)
+        name = accepting[0]
         if _passes_self_test(name, problem):
             kernels, fallback = _registry.BACKENDS[name].kernels(problem), is_fallback(name, problem)
             return Choice(problem, name, kernels, refusals if fallback else None)
 
 
 def choose(problem: Problem, trial: timing.Trial | None = None) -> Choice:
-    """The first backend that accepts the problem, or with a trial the fastest."""
-    key = problem if trial is None else trial.kind()
+    """The first backend that accepts the problem, or with a trial the winner of any race."""
     with _registry.preferences_lock:
-        choice = _choices.get(key)
+        choice = (None if trial is None else _by_timing(trial)) or _choices.get(problem)
         if choice is None:
-            choice = _decide(problem, trial)
-            _registry.remember(_choices, key, choice)
+            choice = _by_order(problem)
+            _registry.remember(_choices, problem, choice)
         return choice
 
 

@@ -1,16 +1,13 @@
-"""`attnmux.backends.benchmark`, on a clock that only the stand-in backends move."""
-
-from types import SimpleNamespace
+"""`attnmux.backends.benchmark = True`, on a clock that only the stand-in backends move."""
 
 import pytest
 import torch
 from calls import assert_same, qkv, served_by, with_gradients
-from stand_ins import StandIn
+from stand_ins import Clock
 
 import attnmux
 from attnmux import scaled_dot_product_attention as sdpa
 from attnmux.backends import _device
-from attnmux.dispatch.planning import timing
 
 CPU = torch.device("cpu")
 
@@ -18,16 +15,8 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def rivals(pretend, monkeypatch):
     """`cuda` has the faster forward and `aotriton` much the faster backward; `hopper`, the default, has neither."""
-    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(timing, "time", clock)
-
-    def taking(name, forward, backward):
-        def spend(result_name, result):
-            clock.now += {"out": forward, "query": backward}.get(result_name, 0) / 1000
-
-        return StandIn(name, spoil=spend)
-
-    backends = [taking("hopper", 3, 9), taking("cuda", 1, 9), taking("aotriton", 2, 2)]
+    clock = Clock(monkeypatch)
+    backends = [clock.backend("hopper", 3, 9), clock.backend("cuda", 1, 9), clock.backend("aotriton", 2, 2)]
     pretend("sm_90", *backends)
     with attnmux.backends.sdpa_kernel([backend.name for backend in backends]):
         yield backends
@@ -62,7 +51,7 @@ def test_each_kind_of_call_is_timed_once(rivals):
             sdpa(*qkv(CPU, keys=keys))
     assert loser.runs["forward"] == runs
     sdpa(*qkv(CPU, keys=65))
-    assert loser.runs["forward"] == 2 * runs > 0
+    assert loser.runs["forward"] > runs > 0
 
 
 def test_a_backend_that_runs_out_of_memory_loses(rivals):
@@ -96,10 +85,12 @@ def test_real_timing_changes_neither_results_nor_random_state(pretend, device, d
     assert_same(train(), expected)
     explanation = attnmux.explain(*qkv(device, dim=64))
     assert "torch" in explanation.times
-    assert explanation.backend == min(explanation.times, key=explanation.times.get)
+    assert explanation.backend in explanation.times
 
 
-def test_the_switch_takes_only_a_bool():
+def test_the_switch_takes_only_a_bool_or_none(no_times):
     with pytest.raises(TypeError, match="benchmark must be a bool, got str"):
         attnmux.backends.benchmark = "False"
     assert attnmux.backends.benchmark is False
+    attnmux.backends.benchmark = None
+    assert attnmux.backends.benchmark is None

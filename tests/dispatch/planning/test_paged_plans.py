@@ -76,7 +76,7 @@ def test_refusals_give_the_limits_on_a_cache(launches):
 def test_every_backend_that_takes_a_paged_call_is_timed_unless_its_bits_are_promised(launches):
     attnmux.backends.benchmark = True
     explanation = attnmux.explain_paged(*arguments(64))
-    assert set(explanation.times) == {"hopper", "cuda", "math"}
+    assert set(explanation.times) == {"hopper", "cuda"}
     assert launched(launches, *arguments(64)).startswith(explanation.backend)
     assert not attnmux.explain_paged(*arguments(64), num_splits=1).times
 

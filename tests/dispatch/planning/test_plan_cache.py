@@ -91,7 +91,7 @@ def test_lengths_share_a_timed_plan_only_if_they_share_their_times(pretend, monk
     pretend("sm_90")
     kinds = {}
     options = parse_options(Scalars(backend="math"))
-    monkeypatch.setattr(timing, "measure", lambda trial, names: None)
+    monkeypatch.setattr(timing, "measure", lambda trial, names: dict.fromkeys(names, 1.0))
     attnmux.backends.benchmark = True
     for queries, keys in itertools.product([3, 4, 5, 8, 9, 31, 32, 33], repeat=2):
         tensors = qkv(CPU, queries, keys)

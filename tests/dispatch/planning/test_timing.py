@@ -1,0 +1,408 @@
+"""Choosing by timing by default, on stand-in GPUs and a clock that only their backends move."""
+
+import itertools
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from calls import assert_same, qkv, served_by, with_gradients
+from stand_ins import Clock, StandIn
+from torch.utils.checkpoint import checkpoint
+
+import attnmux
+from attnmux import scaled_dot_product_attention as sdpa
+from attnmux.backends import _device, _order, _registry, _selftest
+from attnmux.cli import main
+from attnmux.dispatch.planning import timing, timing_file
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
+
+
+@pytest.fixture
+def gpu(pretend, clock, monkeypatch):
+    """`gpu("sm_80", cuda=3, torch=1)` has backends whose forward takes so many milliseconds, and returns them."""
+
+    def install(architecture="sm_80", **milliseconds):
+        backends = {name: clock.backend(name, each) for name, each in milliseconds.items()}
+        absent = [StandIn(name, refuses=lambda problem: True) for name in {"cudnn", "torch"} - set(backends)]
+        monkeypatch.setattr(_selftest, "_PROVEN", (architecture,))
+        pretend(architecture, *backends.values(), *absent)
+        attnmux.backends.benchmark = None
+        return backends
+
+    return install
+
+
+def start_another_process():
+    timing._races.clear()
+    timing._compiled_shapes.clear()
+    _registry.forget_choices()
+
+
+def server(*tensors, **options):
+    with attnmux.record() as calls:
+        sdpa(*(tensors or qkv(CPU)), **options)
+    (name,) = calls.elements()
+    return name
+
+
+def run_out():
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize(
+    ("architecture", "milliseconds", "expected"),
+    [
+        ("sm_80", {"cuda": 3, "torch": 1}, "torch"),
+        ("sm_80", {"cuda": 3, "aotriton": 2.75, "torch": 2.8}, "cuda"),
+        ("sm_80", {"cuda": 3, "aotriton": 2, "torch": 1.9}, "aotriton"),
+        ("sm_100", {"cuda": 1, "cudnn": 1.05}, "cudnn"),
+        ("gfx942", {"aotriton": 3, "ck": 1}, "ck"),
+        ("sm_90", {"cuda": 3, "torch": 1}, "torch"),
+    ],
+    ids=str,
+)
+def test_only_a_clearly_faster_backend_displaces_an_earlier_one(gpu, architecture, milliseconds, expected):
+    gpu(architecture, **milliseconds)
+    explanation = attnmux.explain(*qkv(CPU))
+    assert server() == explanation.backend == expected
+    assert explanation.times == pytest.approx({name: each / 1000 for name, each in milliseconds.items()})
+
+
+def test_sm_90_is_timed_only_without_hopper_and_the_cpu_never(gpu, pretend):
+    backends = gpu("sm_90", hopper=9, cuda=3, torch=1)
+    assert server() == "hopper" and not backends["torch"].runs and not _registry.watches
+    attnmux.backends.enable("hopper", False)
+    assert server() == "torch"
+    pretend("cpu")
+    assert server() == "cuda"
+
+
+def test_a_call_that_one_backend_accepts_is_not_timed(gpu):
+    backends = gpu(cuda=3)
+    assert server() == "cuda" and backends["cuda"].runs == {"forward": 1}
+
+
+def test_what_keeps_a_fixed_order(gpu, monkeypatch):
+    gpu("gfx942", aotriton=3, ck=2, torch=1)
+    assert server() == "torch"
+    assert server(backend=["aotriton", "torch"]) == server(deterministic=True) == "aotriton"
+    with attnmux.backends.sdpa_kernel(["ck", "torch"]):
+        assert server() == "ck"
+    for switch, on, off, expected in [
+        (attnmux.backends.preferred_rocm_fa_library, "aotriton", "default", "aotriton"),
+        (attnmux.backends.preferred_rocm_fa_library, "ck", "default", "ck"),
+        (torch.backends.cuda.preferred_rocm_fa_library, "ck", "default", "ck"),
+        (torch.use_deterministic_algorithms, True, False, "aotriton"),
+        (torch._C._set_cudnn_deterministic, True, False, "aotriton"),
+        (lambda value: setattr(attnmux.backends, "benchmark", value), False, None, "aotriton"),
+    ]:
+        switch(on)
+        try:
+            assert server() == expected
+        finally:
+            switch(off)
+        assert server() == "torch"
+    monkeypatch.setattr(_order, "_named_by_environment", ["aotriton", "torch"])
+    _registry.forget_choices()
+    assert server() == "aotriton"
+
+
+@pytest.mark.parametrize(("word", "expected"), [("", None), ("1", True), ("Off", False)])
+def test_the_variable(monkeypatch, word, expected):
+    monkeypatch.setenv("ATTNMUX_BENCHMARK", word)
+    assert attnmux.backends._benchmark_by_environment() is expected
+    monkeypatch.setenv("ATTNMUX_BENCHMARK", "fast")
+    with pytest.raises(ValueError, match="ATTNMUX_BENCHMARK must be 1 or 0, got 'fast'"):
+        attnmux.backends._benchmark_by_environment()
+
+
+def test_a_slow_start_and_a_hiccup_decide_nothing(gpu):
+    uneven = itertools.chain([5000, 900], itertools.repeat(2))
+    gpu(cuda=lambda: next(uneven), torch=3)
+    assert server() == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "runs"), [((200, 210), [2, 2]), ((2, 2), [6, 6]), ((2, 2, 9), [6, 6, 3]), ((0.01, 0.01), [42, 42])]
+)
+def test_a_race_is_short(gpu, milliseconds, runs):
+    backends = gpu(**dict(zip(("cuda", "aotriton", "torch"), milliseconds, strict=False)))
+    attnmux.explain(*qkv(CPU, 2, 2))
+    assert [each.runs["forward"] for each in backends.values()] == runs
+
+
+def test_kinds_tell_apart_what_changes_a_backends_speed(gpu):
+    gpu(cuda=3, torch=1)
+    for shape in [(24, 40), (1, 1, 24, 40), (2, 1, 1, 40), (4, 24, 40)]:
+        server(*qkv(CPU), torch.zeros(shape))
+    server(*qkv(CPU, 17, 64, kv_heads=2), window=(5, 0), enable_gqa=True)
+    assert [kind.removeprefix("float32 d16:16 heads=8 ") for kind, _ in timing_file.read(CPU)] == [
+        *(f"group=1 queries=32 keys=64 float_mask mask=float32:{axes}" for axes in ("11QK", "B11K", "1HQK")),
+        "group=2 queries=32 keys=64 left=8 right=0 causal window",
+    ]
+
+
+def test_a_backend_that_compiles_each_shape_gets_only_a_few_and_keeps_them(gpu):
+    backends = gpu(cuda=3, cudnn=1, torch=2)
+    backends["cudnn"].compiles_each_shape = True
+    lengths = [40, 50, 34, 60, 45, 41, 63]
+    for _ in range(2):
+        assert [server(*qkv(CPU, keys=keys)) for keys in lengths] == ["cudnn"] * 4 + ["torch"] * 3
+    assert [attnmux.explain(*qkv(CPU, keys=keys)).backend for keys in (50, 51)] == ["cudnn", "torch"]
+
+
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError(), RuntimeError("no plan")], ids=repr)
+def test_a_backend_that_fails_while_timed_loses_in_this_process_alone(gpu, clock, fault):
+    def fail():
+        raise fault
+
+    gpu(cuda=3, torch=fail)
+    assert server() == "cuda"
+    clock.milliseconds["torch"]["out"] = 1
+    _registry.forget_choices()
+    assert server() == "cuda"
+    start_another_process()
+    assert server() == "torch"
+
+
+def test_no_room_for_any_backward_or_for_a_self_test_fails_no_call(gpu, clock, monkeypatch):
+    gpu(cuda=3, torch=1)
+    clock.milliseconds["cuda"]["query"] = clock.milliseconds["torch"]["query"] = run_out
+    assert server(*qkv(CPU, grad=True)) == "cuda"
+    clock.milliseconds["cuda"]["query"] = 0
+    monkeypatch.setattr(_selftest, "_PROVEN", ())
+    assert server() == "cuda" and not timing_file.read(CPU)
+
+
+@pytest.mark.parametrize("result", ["out", "query"])
+def test_the_usual_backend_steps_in_when_the_winner_runs_out_of_memory(gpu, clock, result):
+    backends = gpu(cuda=3, torch=1)
+    expected = with_gradients(sdpa, qkv(CPU, grad=True))
+    clock.milliseconds["torch"][result] = run_out
+    backends["cuda"].runs.clear()
+    assert_same(with_gradients(sdpa, qkv(CPU, grad=True)), expected)
+    assert backends["cuda"].runs == {"forward" if result == "out" else "backward": 1}
+
+
+def test_a_wrong_backend_does_not_win_in_this_process_or_the_next(gpu, monkeypatch):
+    backends = gpu(cuda=3, aotriton=2, torch=1)
+    backends["torch"].spoil = lambda name, result: result.add_(1)
+    monkeypatch.setattr(_selftest, "_PROVEN", ())
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="torch backend is turned off"):
+            assert server() == "aotriton"
+        start_another_process()
+        _selftest._verdicts.clear()
+    assert len(timing_file.read(CPU)) == 1
+
+
+def test_a_capture_uses_known_times_and_measures_none(gpu, monkeypatch):
+    backends = gpu(cuda=3, torch=1)
+    server()
+    start_another_process()
+    monkeypatch.setattr(_device, "is_capturing", lambda device: True)
+    monkeypatch.setattr(_device, "wait", lambda device: pytest.fail("waited during a capture"))
+    backends["cuda"].runs.clear()
+    assert [server(*qkv(CPU, keys=keys)) for keys in (100, 40)] == ["cuda", "torch"]
+    assert backends["cuda"].runs == {"forward": 1}
+
+
+@pytest.mark.parametrize("wrap", ["eager", "compiled", "checkpoint"])
+def test_the_first_call_is_like_the_second(gpu, wrap):
+    def attend(*tensors):
+        return sdpa(*tensors, dropout_p=0.5) * torch.rand(())
+
+    def train():
+        torch.manual_seed(0)
+        with served_by("torch", 2 if wrap == "checkpoint" else 1):
+            return *with_gradients(function, tensors), torch.get_rng_state(), *(each.clone() for each in tensors)
+
+    gpu(cuda=3, torch=1)
+    function = {
+        "eager": attend,
+        "compiled": torch.compile(attend, backend="aot_eager", fullgraph=True),
+        "checkpoint": lambda *tensors: checkpoint(attend, *tensors, use_reentrant=False),
+    }[wrap]
+    tensors = [*qkv(CPU, grad=True), torch.zeros(24, 40, requires_grad=True)]
+    assert all(map(torch.equal, train(), train()))
+    kind, _ = timing_file.read(CPU)[-1]  # compiled, only backward knows of the mask's gradient
+    assert "dropout float_mask gradients mask_gradient" in kind
+
+
+def test_threads_that_meet_a_kind_together_time_it_once(gpu):
+    backends, together = gpu(cuda=3, torch=2), threading.Barrier(4, timeout=60)
+    with served_by("torch", 4), ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda tensors: (together.wait(), sdpa(*tensors)), [qkv(CPU)] * 4))
+    assert len(timing_file.read(CPU)) == 1 and backends["cuda"].runs == {"forward": 6}
+
+
+def test_a_later_process_chooses_alike_with_no_timing(gpu):
+    gpu(cuda=3, torch=1)
+    server()
+    start_another_process()
+    backends = gpu(cuda=1, torch=3)
+    assert server() == "torch"
+    assert [each.runs.total() for each in backends.values()] == [0, 1]
+
+
+@pytest.mark.parametrize("change", ["architecture", "driver", "software", "backends"])
+def test_times_from_another_setup_are_not_used(gpu, monkeypatch, change):
+    gpu(cuda=3, torch=1)
+    server()
+    start_another_process()
+    if change == "driver":
+        monkeypatch.setattr(_device, "identity", lambda device: ["a later one"])
+    if change == "software":
+        monkeypatch.setattr(timing_file, "_software", lambda: ["a later one"])
+    gpu(
+        "sm_86" if change == "architecture" else "sm_80",
+        cuda=1,
+        torch=3,
+        **{"aotriton": 2} if change == "backends" else {},
+    )
+    assert server() == "cuda"
+
+
+def test_a_rebuilt_library_is_another_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing_file.library, "LIBRARY_DIR", tmp_path)
+    before = timing_file._software.__wrapped__()
+    (tmp_path / "libattnmux_cuda.so").write_bytes(b"code")
+    assert timing_file._software.__wrapped__() != before
+
+
+def test_a_rank_takes_the_race_that_reached_the_file_first(gpu, monkeypatch):
+    def measure_while_another_rank_writes(trial, names):
+        timing_file.append(*trial.key(), {"cuda": 1.0, "torch": 1.0})
+        return measure(trial, names)
+
+    gpu(cuda=3, torch=1)
+    measure = timing.measure
+    monkeypatch.setattr(timing, "measure", measure_while_another_rank_writes)
+    assert server() == "cuda" and len(timing_file.read(CPU)) == 2
+
+
+def test_writers_at_once_lose_no_line(gpu):
+    gpu()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda kind: timing_file.append(CPU, str(kind), {"cuda": 1.0}), range(200)))
+    assert sorted(int(kind) for kind, _ in timing_file.read(CPU)) == [*range(200)]
+
+
+DAMAGE = {
+    "cut short": lambda text: text[:-9],
+    "not text": lambda text: text.replace(b"cuda", b"\xff\xfe"),
+    "not a table": lambda text: b"[" + text.strip() + b"]",
+    "no times": lambda text: text.replace(b"seconds", b"other"),
+    "negative": lambda text: text.replace(b'"torch": ', b'"torch": -'),
+    "not a number": lambda text: text.replace(b'"torch": ', b'"torch": NaN, "x": '),
+    "unknown backend": lambda text: text.replace(b"torch", b"other"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_costs_one_new_timing(gpu, damage):
+    gpu(cuda=3, torch=1)
+    server()
+    file = timing_file.path(CPU)
+    file.write_bytes(DAMAGE[damage](file.read_bytes()))
+    for is_timed in (True, False):
+        start_another_process()
+        backends = gpu(cuda=1, torch=3)
+        assert server() == "cuda" and bool(backends["torch"].runs) == is_timed
+
+
+def test_an_unwritable_file_costs_a_timing_in_each_process(gpu, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    backends = gpu(cuda=3, torch=2)
+    for runs in (6, 12):
+        start_another_process()
+        assert server() == server(*qkv(CPU, keys=41), scale=2.0) == "torch"
+        assert backends["cuda"].runs == {"forward": runs}
+
+
+def test_the_folder(gpu, monkeypatch, tmp_path):
+    gpu()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    for variable, folder in [
+        ("ATTNMUX_CACHE_DIR", "cache"),
+        ("XDG_CACHE_HOME", "xdg/attnmux"),
+        ("HOME", "home/.cache/attnmux"),
+    ]:
+        assert timing_file.path(CPU).parent == tmp_path / folder
+        monkeypatch.delenv(variable)
+
+
+def test_doctor_and_bench_report_the_times(gpu, capsys, tmp_path):
+    gpu(cuda=3, torch=1)
+    assert main(["bench", "cpu-decode", "--device", "cpu", "--rounds", "1", "--json", str(tmp_path / "run.json")]) == 0
+    report = json.loads((tmp_path / "run.json").read_text())
+    (race,) = report["timing"]["cpu"]["races"]
+    assert race["seconds"] == pytest.approx({"cuda": 3e-3, "torch": 1e-3}) and report["backends"]["cpu"]["ck"]
+    attnmux.backends.benchmark = False
+    assert main(["doctor"]) == 0
+    text = capsys.readouterr().out
+    assert "off, because attnmux.backends.benchmark is False" in text and str(timing_file.path(CPU)) in text
+    assert f"{race['kind']}\n      cuda 3000.0 us, torch 1000.0 us" in text
+
+
+@pytest.fixture
+def unmeasured_gpu(no_times):
+    attnmux.backends.enable("hopper", False)
+    attnmux.backends.benchmark = None
+    yield torch.device("cuda", torch.cuda.current_device())
+    _registry.forget_choices()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"dropout_p": 0.5}], ids=str)
+def test_a_real_gpu_is_timed_once_and_without_a_trace(unmeasured_gpu, monkeypatch, options):
+    def train():
+        torch.manual_seed(0)
+        with attnmux.record() as calls:
+            results = with_gradients(lambda *tensors: sdpa(*tensors, **options), tensors)
+        return results, calls, torch.cuda.get_rng_state()
+
+    tensors = qkv(unmeasured_gpu, 512, 512, dim=64, grad=True)
+    first, calls, state = train()
+    ((_, times),) = timing_file.read(unmeasured_gpu)
+    assert len(times) > 1 and set(calls) <= set(times)
+    start_another_process()
+    monkeypatch.setattr(timing, "measure", lambda *_: pytest.fail("timed again"))
+    second, later_calls, later_state = train()
+    assert torch.equal(first[0], second[0]) and calls == later_calls and torch.equal(state, later_state)
+    attnmux.backends.benchmark = False
+    assert_same(first, train()[0])
+
+
+@pytest.mark.gpu
+def test_a_real_capture_after_a_warm_up_has_the_winner(unmeasured_gpu):
+    tensors = qkv(unmeasured_gpu, 512, 512, dim=64)
+    expected = sdpa(*tensors)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out, untimed = sdpa(*tensors), sdpa(*tensors, is_causal=True)
+    graph.replay()
+    assert torch.equal(out, expected) and len(timing_file.read(unmeasured_gpu)) == 1
+    assert_same([untimed], [sdpa(*tensors, is_causal=True)])
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_with_room_only_for_the_call(unmeasured_gpu):
+    tensors = qkv(unmeasured_gpu, 8192, 8192, batch=4, heads=16, kv_heads=16, dim=128, grad=True)
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + 2 * tensors[0].nbytes  # for the output, but not for three gradients
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(unmeasured_gpu).total_memory)
+    try:
+        with attnmux.record() as calls:
+            sdpa(*tensors, softcap=30.0)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert calls.total() == 1 and not timing_file.read(unmeasured_gpu)
