@@ -177,6 +177,7 @@ class Problem(NamedTuple):
     positive_scale: bool = True
     empty: bool = False  # some dimension is 0
     single: bool = False  # there is one query, or one key
+    unequal: bool = False  # the queries and the keys differ in number, off a cache
     large: bool = False  # a length passes 2^15, batch or heads reach 2^16, or a tensor may reach 2^31 elements
     large_mask: bool = False  # with the band written into it, the mask reaches 2^31 elements
     huge: bool = False  # beyond what our own kernels count in 32 bits

@@ -1,5 +1,6 @@
 """What a backend is given, and what it must provide."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -99,6 +100,10 @@ class Kernels:
     def limits(self, problem: Problem) -> list[str]:
         """Every reason against `problem` that is not a missing feature, such as its dtype or size."""
         return []
+
+    def variant(self, problem: Problem) -> Hashable:
+        """Problems that differ in this each get a self-test of their own."""
+        return None
 
     def lack(self, feature: Feature) -> str:
         return f"does not support {feature.words}"

@@ -51,10 +51,15 @@ def has_rocm_preference(device: torch.device) -> bool:
     """Whether this is an AMD GPU, and the user has said which library comes first."""
     if not _device.architecture(device).startswith("gfx"):
         return False
+    # Torch reads its own default back as AOTriton, so only Ck shows a wish.
+    return torch_prefers_ck() or _preference != Library.Default or _environment_prefers_ck
+
+
+def torch_prefers_ck() -> bool:
+    """Choices that rest on this hold only until it changes."""
     seen = _torch_preference()
     _registry.watches.setdefault("torch's ROCm preference", lambda: _torch_preference() != seen)
-    # Torch reads its own default back as AOTriton, so only Ck shows a wish.
-    return _preference != Library.Default or _environment_prefers_ck or seen == Library.Ck
+    return seen == Library.Ck
 
 
 def for_problem(problem: Problem) -> list[str]:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -35,8 +35,8 @@ _OUT_OF_MEMORY = re.compile(
 # Gives a backend's results by name, from inputs that it first passes through its second argument.
 _Run = Callable[[Backend, Callable[[Tensor], Tensor]], dict[str, Tensor]]
 
-# By backend, device and kind: why it failed, or None if it passed.
-_verdicts: dict[tuple[str, torch.device, str], str | None] = {}
+# By backend, device, kind and variant: why it failed, or None if it passed. With no variant, the kind's latest.
+_verdicts: dict[tuple[str, torch.device, str, Hashable], str | None] = {}
 
 
 def kind_of(problem: Problem) -> str:
@@ -47,14 +47,17 @@ def kind_of(problem: Problem) -> str:
     return _PLAIN if problem.features <= PLAIN else _FEATURES
 
 
-def _key(name: str, device: torch.device, kind: str) -> tuple[str, torch.device, str]:
+def _key(
+    name: str, device: torch.device, kind: str, variant: Hashable = None
+) -> tuple[str, torch.device, str, Hashable]:
     if device.type == "cuda" and device.index is None and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
-    return name, device, kind
+    return name, device, kind, variant
 
 
-def is_due(name: str, device: torch.device, kind: str = _PLAIN) -> bool:
-    return name != "math" and _device.architecture(device) not in _PROVEN and _key(name, device, kind) not in _verdicts
+def is_due(name: str, device: torch.device, kind: str = _PLAIN, variant: Hashable = None) -> bool:
+    is_proven = name == "math" or _device.architecture(device) in _PROVEN
+    return not is_proven and _key(name, device, kind, variant) not in _verdicts
 
 
 def failed(name: str, device: torch.device) -> list[str]:
@@ -70,7 +73,7 @@ def out_of_use(name: str, device: torch.device) -> list[str]:
 def passes(backend: Backend, problem: Problem) -> bool:
     """For a problem that the backend accepts. Runs the test if it is due, and warns of a failure."""
     name, device = backend.name, problem.device
-    if is_due(name, device, kind_of(problem)):
+    if is_due(name, device, kind_of(problem), backend.kernels(problem).variant(problem)):
         run_once(backend, problem)
         for reason in failed(name, device):
             _registry.forget_choices()
@@ -98,7 +101,8 @@ def run_once(backend: Backend, problem: Problem) -> None:
         fault = _find_fault(backend, dense if backend.refusals(small) else small) or _find_decode_fault(backend, dense)
         if kind not in _DENSE_KINDS and problem.cache_dtype is not None:
             fault = fault or _find_paged_faults(backend, plain, problem.cache_dtype)
-    _verdicts[_key(backend.name, problem.device, kind)] = fault
+    for variant in (None, backend.kernels(problem).variant(problem)):
+        _verdicts[_key(backend.name, problem.device, kind, variant)] = fault
 
 
 def _find_decode_fault(backend: Backend, plain: Problem) -> str | None:

@@ -73,6 +73,7 @@ def machine(pretend, monkeypatch):
         pretend(architecture, *natives)
         return torch.device("cpu" if architecture == "cpu" else "cuda:0")
 
+    monkeypatch.setenv("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
     monkeypatch.setattr(Aotriton, "_add_image_set", lambda *_: None)
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
     return install
@@ -94,12 +95,16 @@ def test_order_and_features_on_each_device(machine, architecture):
         def accepts(name=name, **changes):
             return not _registry.BACKENDS[name].refusals(Problem(device, torch.bfloat16, 64, 64)._replace(**changes))
 
-        column = f"`torch`, {'CPU' if architecture == 'cpu' else 'GPU'}" if name == "torch" else f"`{name}`"
+        vendor = {"cpu": "CPU", "sm_": "NVIDIA", "gfx": "AMD"}[architecture[:3]]
+        column = f"`torch`, {vendor}" if name == "torch" else f"`{name}`"
+        if name == "torch" and architecture == "gfx90a":  # the page's further limits
+            assert not accepts(dtype=torch.float16)
+            features["bf16, fp16"][column] = None
+        if name == "torch" and architecture.startswith("gfx11"):
+            features["Largest head dim"][column] = "256"
         for feature, cases in FEATURES.items():
-            assert {"yes" if accepts(**case) else "no" for case in cases} == {features[feature][column]}, (
-                name,
-                feature,
-            )
+            answers, listed = {"yes" if accepts(**case) else "no" for case in cases}, features[feature][column]
+            assert answers == ({listed} if listed else {"yes", "no"}), (name, feature)
         largest = max(dim for dim in range(8, 2049, 8) if accepts(head_dim=dim, value_dim=dim))
         assert features["Largest head dim"][column] == ("any" if largest == 2048 else str(largest)), name
 

@@ -10,7 +10,7 @@ from attnmux.backends import _device
 from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved
 from attnmux.backends._layout import as_gradient
 from attnmux.backends._math.attention import LSE_LIMIT, Math
-from attnmux.backends._torch import gpu
+from attnmux.backends._torch import gpu, rocm
 from attnmux.backends._torch.operands import stats_from_lse
 from attnmux.backends._torch.overflow import with_headroom
 from attnmux.problem import DTYPES, Extras, Feature, Problem
@@ -90,10 +90,14 @@ class Torch(Backend):
     def unavailable(self, device: torch.device) -> list[str]:
         if device.type == "cpu" or _device.compute_capability(device) >= 70:
             return []
-        return [f"needs a CPU or an NVIDIA GPU from sm_70 on, got {_device.architecture(device)}"]
+        if (architecture := _device.architecture(device)).startswith("gfx"):
+            return rocm.unavailable(architecture)
+        return [f"needs a CPU, an AMD GPU or an NVIDIA GPU from sm_70 on, got {architecture}"]
 
     def kernels(self, problem: Problem) -> Kernels:
-        return self if problem.device.type == "cpu" else gpu.KERNELS
+        if problem.device.type == "cpu":
+            return self
+        return rocm.KERNELS if _device.architecture(problem.device).startswith("gfx") else gpu.KERNELS
 
     def limits(self, problem: Problem) -> list[str]:
         reasons = []

@@ -1,4 +1,4 @@
-"""Torch's memory-efficient kernel for NVIDIA GPUs, through its aten ops: masks, fp32 and any head dim.
+"""Torch's memory-efficient kernel, through its aten ops: masks, fp32 and any head dim. See `rocm` for AMD's limits.
 
 The kernel keeps one fp32 LSE for a row, which loses the row's sum under a huge bias. So a row whose largest bias is far
 from zero has that peak taken off. Where the peak is so large that it absorbs the scores, as `finfo.min` does, forward
@@ -26,7 +26,7 @@ _ABSORBING = 2.0**40
 def _kernel_dtype(call: Call, query: Tensor, mask: Tensor | None) -> torch.dtype:
     # The kernel reads the bias in the query's dtype, and rounds dS after scaling it, which can underflow in fp16.
     wider_mask = mask is not None and mask.dtype == torch.float32
-    tiny_scale = query.dtype == torch.float16 and abs(call.scale) < 2**-6
+    tiny_scale = query.dtype == torch.float16 and abs(call.scale) < 2**-6 and not torch.version.hip
     return torch.float32 if wider_mask or tiny_scale else query.dtype
 
 
@@ -102,9 +102,11 @@ def forward(
         elif stats:
             peak = bias.amax(-1, keepdim=True)
         bias = _kernel_bias(bias.to(dtype), shift, query, keys)
+    # AOTriton has no kernel for a bias beside the causal flag. The bias holds the band anyway.
+    causal_kind = _NOT_CAUSAL if torch.version.hip and bias is not None else _causal_kind(call, queries, keys)
     result, lse, *_ = _aten._efficient_attention_forward.default(
         *_operands(dtype, heads, live_query, key, value), bias, None, None, None, None,
-        0.0, _causal_kind(call, queries, keys), stats, scale=call.scale,
+        0.0, causal_kind, stats, scale=call.scale,
     )  # fmt: skip
     out = as_output(call, trimmed(result.transpose(1, 2), value), query, out)
     if not stats:
@@ -113,9 +115,11 @@ def forward(
     if peak is None:
         return out, stats_from_lse(lse)
     lse = lse.unsqueeze(-1)
+    if torch.version.hip:  # where a row with no key gets a huge negative LSE
+        lse = lse.masked_fill(peak == -torch.inf, 0)
     offset = lse if shift is None else lse + shift
     log_total = torch.zeros_like(lse) if shift is None else lse - (offset - shift)
-    # For a row with no key the kernel gives an LSE of 0, which is the right offset.
+    # For a row with no key NVIDIA's kernel gives an LSE of 0, which is the right offset.
     return out, torch.cat((offset, log_total.masked_fill_(peak == -torch.inf, -torch.inf)), -1).contiguous()
 
 
@@ -153,7 +157,8 @@ def backward(
         offset = offset - shift
         if mask.dtype != torch.float16:
             grad_out = (grad_out * torch.where(offset.abs() >= _ABSORBING, -log_total, 0).exp()).to(dtype)
-    lse = pad((offset + log_total).squeeze(-1), (0, -queries % _LSE_ALIGNMENT), value=torch.inf).contiguous()
+    padding = 0 if torch.version.hip else -queries % _LSE_ALIGNMENT
+    lse = pad((offset + log_total).squeeze(-1), (0, padding), value=torch.inf).contiguous()
 
     # The kernel assumes that the rows of O are packed.
     grad_out, out = (tensor.contiguous() for tensor in _operands(dtype, heads, grad_out, out))

@@ -1,6 +1,6 @@
 """The `torch` backend on NVIDIA GPUs: the flash kernel where that is right, and otherwise the efficient one.
 
-`cudnn` passes its own kernels through `forward` and `backward`, which guard against overflow and huge scores.
+`cudnn` and `rocm` pass their kernels through `forward` and `backward`, which guard against overflow and huge scores.
 """
 
 from collections.abc import Callable
@@ -88,7 +88,7 @@ def _centred_backward(
     return Gradients(grad_query, grad_key, grad_value, grads.attn_mask)
 
 
-def _math_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool) -> Gradients:
+def math_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool) -> Gradients:
     query, key, value, out, stats, extras = saved
     fresh_out, fresh_stats = Math().forward(call, query, key, value, extras, out.new_empty(out.shape), True)
     assert fresh_stats is not None
@@ -120,7 +120,7 @@ def backward(
             return second_pass.mend_gradients(own, call, saved, grad_out, grad_lse, grads)
         if _can_be_centred(saved.query, saved.key, mask_grad):
             return _centred_backward(call, saved, grad_out, grad_lse, mask_grad)
-        return _math_backward(call, saved, grad_out, grad_lse, mask_grad)
+        return math_backward(call, saved, grad_out, grad_lse, mask_grad)
 
 
 class _Kernels(Kernels):

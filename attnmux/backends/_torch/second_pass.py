@@ -13,16 +13,25 @@ from torch import Tensor
 from attnmux.backends import _registry, _selftest
 from attnmux.backends._interface import Backend, Call, Gradients, Saved
 from attnmux.backends._torch import unsound_rows
-from attnmux.problem import Extras, Feature, Problem, band_features
+from attnmux.problem import PLAIN, Extras, Feature, Problem, band_features
 
-_OWN = "hopper", "cuda", "aotriton"
+_OWN = "hopper", "cuda", "ck", "aotriton"
 
 _choices: dict[Hashable, Backend | None] = _registry.new_cache()
 
 
+def _accepts(backend: Backend, problem: Problem) -> bool:
+    return not (_selftest.out_of_use(backend.name, problem.device) or backend.refusals(problem))
+
+
 def _is_fit(backend: Backend, problem: Problem) -> bool:
-    is_refused = _selftest.out_of_use(backend.name, problem.device) or backend.refusals(problem)
-    return not is_refused and _selftest.passes(backend, problem)
+    return _accepts(backend, problem) and _selftest.passes(backend, problem)
+
+
+def is_possible(problem: Problem) -> bool:
+    """Whether, but for its mask, one of our backends would take this problem's second pass. Runs nothing."""
+    packed = Problem(*problem[:4]).needing(Feature.PACKED, *problem.features & PLAIN)
+    return any(_accepts(_registry.BACKENDS[name], packed) for name in _OWN)
 
 
 def own_kernels(call: Call, query: Tensor, needs_grad: bool) -> Backend | None:

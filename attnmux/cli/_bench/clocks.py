@@ -12,7 +12,7 @@ ROUNDS = 15
 _HOST_CALLS = 200
 NEW_LENGTHS = 3  # in a round; few, because torch's cuDNN path spends a tenth of a second on each
 _SETTLING_CALLS = 20
-_FLUSH_BYTES = 512 * 2**20  # twice the largest cache, which is MI300X's
+_FLUSH_BYTES = (512 if torch.version.hip else 256) * 2**20  # at least twice any cache, MI300X's Infinity Cache too
 _CYCLES_PER_SECOND = 2e9
 _SHORTEST_LEAD, _LONGEST_LEAD = 1e-4, 3e-3
 

@@ -190,6 +190,7 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             int(value_dim),
             empty=0 in (sequences, heads, queries, keys, head_dim, value_dim),
             single=bool(queries == 1 or keys == 1),
+            unequal=bool(queries != keys),
             large=bool(max(queries, keys) > _longest_ordinary(geometry)),
             large_mask=_is_large_mask(extras.attn_mask, queries, keys, call.left != OPEN or call.right != OPEN),
             huge=bool(max(queries, keys) >= _shortest_huge(geometry, extras)),

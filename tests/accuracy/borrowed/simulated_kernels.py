@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import torch
 from torch.nn.functional import pad
 
+from attnmux.backends import _device
+from attnmux.backends._interface import Backend
 from attnmux.backends._math.attention import Math
-from attnmux.backends._torch import cudnn, efficient, flash, gpu
+from attnmux.backends._torch import cudnn, efficient, flash, gpu, rocm
 
 LOG2E = torch.tensor(math.log2(math.e))
 
@@ -100,6 +102,46 @@ def _efficient_backward(grad_out, query, key, value, bias, out, *rest, scale, nu
     lse, band = rest[4][..., : query.shape[1]], _efficient_band(rest[-2], query, key)
     *grads, grad_bias = _backward(*_swapped(grad_out, query, key, value, out), lse, bias, scale, band)
     return *_swapped(*grads), grad_bias
+
+
+def _amd_forward(query, key, value, bias, *rest, scale):
+    """With what torch's adapters and AOTriton demand, and AOTriton's LSE."""
+    *_, causal_kind, stats = rest
+    assert query.shape[2:] == key.shape[2:] == value.shape[2:] and scale > 0
+    assert not causal_kind or (bias is None and query.shape[1] == key.shape[1])
+    assert bias is None or bias.dtype == query.dtype
+    out, lse = _forward(*_swapped(query, key, value), bias, scale, _efficient_band(causal_kind, query, key))
+    if bias is not None:
+        lse = lse.masked_fill((bias * LOG2E == -math.inf).all(-1), -2.36e38)
+    return out.transpose(1, 2), lse if stats else lse[..., :0]
+
+
+def _amd_backward(grad_out, query, key, value, bias, out, *rest, scale, num_splits_key):
+    assert query.shape[2:] == key.shape[2:] == value.shape[2:] and bias is num_splits_key is None
+    assert rest[4].shape[2] == query.shape[1] and rest[4].is_contiguous()
+    return _efficient_backward(grad_out, query, key, value, bias, out, *rest, scale=scale, num_splits_key=None)
+
+
+class _AmdTorch(Backend):
+    name = "torch"
+
+    def unavailable(self, device):
+        return rocm.unavailable(_device.architecture(device))
+
+    def kernels(self, problem):
+        return rocm.KERNELS
+
+
+def install_amd(pretend, monkeypatch, architecture, *own):
+    """`torch` then takes CPU tensors down its path for AMD GPUs. Returns the ops, which a test may replace."""
+    aten = SimpleNamespace(
+        _efficient_attention_forward=SimpleNamespace(default=_amd_forward),
+        _efficient_attention_backward=SimpleNamespace(default=_amd_backward),
+    )
+    monkeypatch.setattr(efficient, "_aten", aten)
+    monkeypatch.setattr(torch.version, "hip", "7.1.0")
+    pretend(architecture, _AmdTorch(), *own)
+    return aten
 
 
 class _Cudnn(cudnn.Cudnn):

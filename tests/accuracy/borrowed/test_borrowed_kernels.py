@@ -119,6 +119,8 @@ def borrowed(request, monkeypatch):
     """Gives a borrowed backend's target, with our own kernels there for a second pass or turned off."""
     if request.param == "cpu":
         simulated_kernels.install(request.getfixturevalue("pretend"), monkeypatch)
+    elif torch.version.hip:
+        pytest.skip("test_torch_on_rocm.py has the calls that torch serves on an AMD GPU")
     monkeypatch.setattr(_registry, "_disabled", {})
 
     def target(backend, with_own_kernels):

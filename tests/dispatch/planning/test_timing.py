@@ -145,8 +145,8 @@ def test_kinds_tell_apart_what_changes_a_backends_speed(gpu):
         server(*qkv(CPU), torch.zeros(shape))
     server(*qkv(CPU, 17, 64, kv_heads=2), window=(5, 0), enable_gqa=True)
     assert [kind.removeprefix("float32 d16:16 heads=8 ") for kind, _ in timing_file.read(CPU)] == [
-        *(f"group=1 queries=32 keys=64 float_mask mask=float32:{axes}" for axes in ("11QK", "B11K", "1HQK")),
-        "group=2 queries=32 keys=64 left=8 right=0 causal window",
+        *(f"group=1 queries=32 keys=64 float_mask unequal mask=float32:{axes}" for axes in ("11QK", "B11K", "1HQK")),
+        "group=2 queries=32 keys=64 left=8 right=0 causal window unequal",
     ]
 
 
