@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -13,9 +13,10 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from attnmux.backends._registry import check_name
-from attnmux.cli._bench import cells, contenders
-from attnmux.cli._bench.cells import BACKWARD, FORWARD, Cell
+import attnmux
+from attnmux.backends._registry import check_name, turned_off
+from attnmux.cli._bench import cells, contenders, sweep
+from attnmux.cli._bench.cells import BACKWARD, FORWARD, SWEEP, Cell
 from attnmux.cli._bench.clocks import ROUNDS
 from attnmux.cli._bench.contenders import PEERS, Contender
 from attnmux.cli._bench.memory import PROCESS_STATUS, Peak, measure_math, measure_on_gpu
@@ -42,9 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="print the cells, and run nothing")
     add("--warm", action="store_true", help="run each peer once to fill torch's compile cache, and time nothing")
     add("--backends", type=_names, metavar="A,B", help=f"our backends to time; {_AUTO} (default) is the one chosen")
+    add("--off", type=_names, default=[], metavar="A,B", help="our backends to turn off, as on a GPU without them")
     add("--peers", type=_names, metavar="A,B", help=f"from {', '.join(PEERS)}; or none")
     add("--pass", choices=(FORWARD, BACKWARD), dest="direction", help="time only this pass")
     add("--rounds", type=int, default=ROUNDS, metavar="N", help="launches of each contender (default: %(default)s)")
+    add("--seed", type=int, metavar="N", help="which calls the sweep draws (default: 0)")
+    add("--calls", type=int, metavar="N", help=f"how many it draws (default: {sweep.CALLS})")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
@@ -59,14 +63,25 @@ class Plan:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    with ExitStack() as stack:
+        for name in [_checked_name("--off", name) for name in arguments.off]:
+            if not turned_off(name):
+                attnmux.backends.enable(name, False)
+                stack.callback(attnmux.backends.enable, name)
+        return _run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> int:
     if arguments.list:
-        listed = cells.select(arguments.cells or ["*"])
+        listed = cells.select(arguments.cells or ["*"], _draw(arguments, on_cpu=arguments.device == "cpu"))
         print(format_table([[cell.suite, cell.name, cell.describe()] for cell in listed]))
         return 0
     plan = _plan(arguments)
     if arguments.warm:
         return _warm(plan)
     report = Report(describe_environment(), device_name(plan.device), arguments.rounds)
+    if any(cell.suite == SWEEP for cell in plan.cells):
+        report.seed = arguments.seed or 0
     print(f"{report.device}; {version_line(report.environment)}; median of {report.rounds}", flush=True)
     try:
         with _on(plan.device):
@@ -95,7 +110,8 @@ def _warm(plan: Plan) -> int:
     try:
         with _on(plan.device):
             for cell in plan.cells:
-                if cell.suite not in (*cells.MEMORY_SUITES, "serving", "costs", "host"):  # where no peer compiles
+                # In these suites no peer compiles.
+                if cell.suite not in (*cells.MEMORY_SUITES, "serving", "costs", "host", *cells.BESIDE_TORCH):
                     work = Workload.create(cell, plan.device)
                     for direction in cell.passes:
                         failures += [
@@ -113,6 +129,8 @@ def _entrants(plan: Plan, suite: str) -> list[Contender]:
         return [*plan.ours, contenders.plain(plan.ours[0])]
     if suite == "serving":  # no other peer takes a paged cache
         return [*plan.ours, *(peer for peer in plan.peers if peer.name == "fa3")]
+    if suite in cells.BESIDE_TORCH:  # where a fall to `math` is a loss like any other
+        return [*(contenders.ours() if each.name == contenders.OURS else each for each in plan.ours), PEERS["torch"]]
     # Forcing one of torch's kernels costs host time, which is what the host suite measures.
     return [*plan.ours, *([PEERS["torch"]] if suite == "host" else plan.peers)]
 
@@ -165,7 +183,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     device = choose_device(arguments.device)
     plan = Plan(
         device,
-        _choose_cells(arguments.cells, arguments.direction, device),
+        _choose_cells(arguments, device),
         [_choose_backend(name) for name in arguments.backends or [_AUTO]],
         _choose_peers(arguments.peers, device),
     )
@@ -176,11 +194,25 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     return plan
 
 
-def _choose_cells(patterns: Sequence[str], direction: str | None, device: torch.device) -> list[Cell]:
-    on_cpu = device.type == "cpu"
-    chosen = cells.select(patterns or (cells.CPU_SUITES if on_cpu else cells.GPU_SUITES))
+def _draw(arguments: argparse.Namespace, on_cpu: bool) -> list[Cell]:
+    """The sweep's cells, if a pattern asks for them by its first word."""
+    if not any(pattern.startswith(SWEEP) for pattern in arguments.cells):
+        if arguments.seed is not None or arguments.calls is not None:
+            raise UsageError("--seed and --calls are for the sweep, as in: attnmux bench sweep --seed 1")
+        return []
+    calls = sweep.CALLS if arguments.calls is None else arguments.calls
+    if calls < 1:
+        raise UsageError(f"--calls is {calls}; expected 1 or more")
+    return sweep.draw(arguments.seed or 0, calls, on_cpu)
+
+
+def _choose_cells(arguments: argparse.Namespace, device: torch.device) -> list[Cell]:
+    on_cpu, direction = device.type == "cpu", arguments.direction
+    patterns = arguments.cells or (cells.CPU_SUITES if on_cpu else cells.GPU_SUITES)
+    chosen = cells.select(patterns, _draw(arguments, on_cpu))
     if on_cpu and (large := [cell.name for cell in chosen if cell.suite in cells.GPU_ONLY_SUITES]):
-        raise UsageError(f"{large[0]} needs a GPU; the suites for the CPU are {', '.join(cells.CPU_SUITES)} and memory")
+        suites = ", ".join((*cells.CPU_SUITES, SWEEP))
+        raise UsageError(f"{large[0]} needs a GPU; the suites for the CPU are {suites} and memory")
     if on_cpu and any(cell.suite == "memory" for cell in chosen) and not PROCESS_STATUS.exists():
         raise UsageError(f"the memory suite reads {PROCESS_STATUS}, which this system lacks")
     if direction:
@@ -193,10 +225,14 @@ def _choose_cells(patterns: Sequence[str], direction: str | None, device: torch.
 def _choose_backend(name: str) -> Contender:
     if name == _AUTO:
         return contenders.ours(math_on_gpu=False)
+    return contenders.ours(_checked_name("--backends", name))
+
+
+def _checked_name(option: str, name: str) -> str:
     try:
-        return contenders.ours(check_name(name))
+        return check_name(name)
     except ValueError as error:
-        raise UsageError(f"--backends: {error}") from None
+        raise UsageError(f"{option}: {error}") from None
 
 
 def _choose_peers(names: Sequence[str] | None, device: torch.device) -> list[Contender]:

@@ -11,6 +11,7 @@ from attnmux.cli._common import UsageError
 
 FORWARD, BACKWARD = "forward", "backward"
 AUTOGRAD = "autograd"  # a forward call that records its graph
+SWEEP = "sweep"  # whose cells are drawn at random
 
 
 Length = int | tuple[int, int]  # a range is drawn from log-uniformly
@@ -56,8 +57,12 @@ class Cell:
     window: int | None = None  # keys to the left of the diagonal, in a causal cell
     softcap: float | None = None
     dropout: float = 0.0
-    mask: Literal["key padding", "left padding", "documents"] | None = None
+    mask: Literal["causal", "key padding", "left padding", "documents"] | None = None  # from the bottom right
+    hidden: float | Literal["min"] | None = None  # makes the mask a float one, with this where it hides a key
     bias: bool = False
+    bias_batch: int = 1
+    autocast: bool = False  # with the bias in float32
+    spread: float = 1.0  # multiplies the query, which makes the scores peaked
     alibi: bool = False
     sinks: bool = False
     deterministic: bool = False
@@ -70,6 +75,7 @@ class Cell:
     grows: Literal["lengths", "keys"] | None = None  # what is one longer in each timed call than in the last
     dtype: torch.dtype | None = None  # bfloat16 on a GPU and float32 on the CPU, unless given
     passes: tuple[str, ...] = (FORWARD, BACKWARD)
+    family: str | None = None  # in the sweep
 
     def __post_init__(self) -> None:
         for name, twin in (("kv_heads", self.heads), ("keys", self.queries), ("value_dim", self.head_dim)):
@@ -85,6 +91,11 @@ class Cell:
         """Then forward is timed as in training too, because that decides which kernels can serve it."""
         return self.bias and BACKWARD in self.passes
 
+    @property
+    def trains_forward(self) -> bool:
+        """Whether forward's inputs require gradients."""
+        return self.trains_bias or (self.suite == SWEEP and BACKWARD in self.passes)
+
     def plain(self) -> "Cell":
         """The same shapes and scores, without the features that only add work."""
         cell = replace(self, cache_dtype=None, vllm=False)
@@ -97,6 +108,7 @@ class Cell:
         def pair(first: int, second: int) -> str:
             return str(first) if first == second else f"{first}:{second}"
 
+        hidden = "" if self.hidden is None else " of finfo.min" if self.hidden == "min" else f" of {self.hidden:g}"
         parts = [
             self.traffic.describe() if self.traffic else f"B{self.batch}",
             f"H{pair(self.heads, self.kv_heads)}",
@@ -106,8 +118,11 @@ class Cell:
             self.window is not None and f"window ({self.window}, 0)",
             self.softcap and f"softcap {self.softcap:g}",
             self.dropout and f"dropout {self.dropout:g}",
-            self.mask and f"{self.mask} mask",
+            self.mask and f"{self.mask} mask{hidden}",
             self.bias and ("bias with its gradient" if self.trains_bias else "bias"),
+            self.bias_batch > 1 and "for each batch entry",
+            self.autocast and "in float32 under autocast",
+            self.spread != 1 and f"spread {self.spread:g}",
             self.alibi and "ALiBi",
             self.sinks and "sinks",
             self.deterministic and "deterministic",
@@ -144,6 +159,15 @@ def _serving(
 
 def _latent(name: str, heads: int, requests: tuple[int, Length, Length], page: int, table_width: int = 8192) -> Cell:
     return _serving(name, Traffic((requests,), "latent", table_width), heads, 1, 576, value_dim=512, page=page)
+
+
+def _peaked(head_dim: int, spread: int) -> Cell:
+    cell = _dense(head_dim, "causal" if head_dim == 128 else "full", 4096)
+    return replace(cell, name=f"d{head_dim}-spread{spread}", suite="peaked", spread=spread, passes=(FORWARD,))
+
+
+def _few_queries(name: str, batch: int, heads: int, queries: int, keys: int, head_dim: int, **changes: Any) -> Cell:
+    return Cell(name, "cliffs", batch, heads, queries, head_dim, keys=keys, passes=(FORWARD,), **changes)
 
 
 def _cost(feature: str, **changes: Any) -> Cell:
@@ -222,6 +246,19 @@ CELLS = (
     _serving("page1-decode", Traffic(((64, 1, (512, 16384)),), "two pools"), page=1),
     _latent("mla-128-heads", 128, (128, 2, (2048, 8192)), page=64),
     _latent("mla-sparse-2048", 128, (128, 1, 2048), page=1, table_width=2048),
+    *(_peaked(head_dim, spread) for head_dim in (128, 64) for spread in (4, 16)),
+    _few_queries("masked-decode", 16, 32, 1, 4096, 128, kv_heads=8, mask="left padding"),
+    _few_queries("masked-decode-1", 1, 32, 1, 32768, 128, mask="left padding"),
+    _few_queries("17-on-32k", 1, 8, 17, 32768, 128),
+    _few_queries("64-on-1m", 1, 1, 64, 2**20, 128),
+    _few_queries("d100-decode", 8, 32, 1, 2048, 100),
+    _few_queries("d512-decode", 8, 8, 1, 8192, 512),
+    Cell("swin-bias", "cliffs", 4096, 4, 49, 32, bias=True, autocast=True),
+    Cell("full-bias", "cliffs", 8, 16, 1024, 64, bias=True, bias_batch=8),
+    Cell("minus-1e4", "cliffs", 8, 32, 2048, 128, mask="left padding", hidden=-1e4),
+    Cell("d384", "cliffs", 2, 8, 4096, 384),
+    Cell("d512", "cliffs", 2, 4, 4096, 512),
+    Cell("fp32-d512", "cliffs", 1, 1, 4096, 512, dtype=torch.float32, passes=(FORWARD,)),
     Cell("cost-softcap", "costs", 2, 16, 4096, 256, kv_heads=8, causal=True, softcap=50.0),
     _cost("deterministic", deterministic=True, passes=(BACKWARD,)),
     _cost("dropout", dropout=0.1),
@@ -246,18 +283,20 @@ CELLS = (
     Cell("memory-32k", "memory", 1, 1, 32768, 64, causal=True),
 )
 GPU_SUITES = ("dense", "models", "decode")
-GPU_ONLY_SUITES = (*GPU_SUITES, "shapes", "inference", "serving", "costs", "scaling")
+GPU_ONLY_SUITES = (*GPU_SUITES, "shapes", "inference", "serving", "peaked", "cliffs", "costs", "scaling")
+BESIDE_TORCH = ("cliffs", SWEEP)  # what a user gets from each call, whichever kernel serves it
 MEMORY_SUITES = ("memory", "scaling")
 CPU_SUITES = ("cpu", "host")
-SUITES = tuple(dict.fromkeys(cell.suite for cell in CELLS))
+SUITES = (*dict.fromkeys(cell.suite for cell in CELLS), SWEEP)
 
 
-def select(patterns: Sequence[str]) -> list[Cell]:
+def select(patterns: Sequence[str], drawn: Sequence[Cell] = ()) -> list[Cell]:
     """The cells that any pattern names, by suite or by a glob on the name, in the table's order."""
+    table = *CELLS, *drawn
     chosen: set[Cell] = set()
     for pattern in patterns:
-        matches = {cell for cell in CELLS if cell.suite == pattern or fnmatchcase(cell.name, pattern)}
+        matches = {cell for cell in table if cell.suite == pattern or fnmatchcase(cell.name, pattern)}
         if not matches:
             raise UsageError(f"{pattern!r} is no suite ({', '.join(SUITES)}) and matches no cell (see --list)")
         chosen |= matches
-    return [cell for cell in CELLS if cell in chosen]
+    return [cell for cell in table if cell in chosen]

@@ -117,7 +117,8 @@ def _flex(work: Workload) -> Call:
     if cap := cell.softcap:
         score_mod = lambda score, batch, head, query, key: cap * torch.tanh(score / cap)  # noqa: E731
     elif cell.bias and bias is not None:
-        score_mod = lambda score, batch, head, query, key: score + bias[0, head, query, key]  # noqa: E731
+        each = cell.bias_batch > 1
+        score_mod = lambda score, batch, head, query, key: score + bias[batch if each else 0, head, query, key]  # noqa: E731
     torch.compiler.reset()  # after a few shapes, torch would stop recompiling and quietly run it eagerly
     compiled = torch.compile(flex_attention, dynamic=False)
 

@@ -10,9 +10,11 @@ from typing import Any
 from attnmux.cli._bench.contenders import OURS, Contender
 from attnmux.cli._bench.memory import Peak
 from attnmux.cli._bench.rows import Result, Row
+from attnmux.cli._bench.sweep import FAMILIES
 from attnmux.cli._common import format_table
 
 BEST = "best peer"
+_LOSING = 0.9
 LEGEND = (
     "Each entry is microseconds / rate, and in the serving suite also / GB/s of the cache.\n"
     "A ratio is the peer's time over ours: above 1, attnmux is faster.\n"
@@ -32,12 +34,26 @@ class Mean:
 
 
 @dataclass
+class Family:
+    """How a contender did on one family of the sweep, or on all."""
+
+    name: str
+    contender: str
+    ratio: float
+    rows: int
+    of_rows: int
+    losers: int
+    worst: float
+
+
+@dataclass
 class Report:
     environment: dict[str, Any]
     device: str
     rounds: int
     rows: list[Row] = field(default_factory=list)
     memory: list[Peak] = field(default_factory=list)
+    seed: int | None = None  # of the sweep
     stopped: str | None = None  # why the run ended early
     backends: dict[str, Any] = field(default_factory=dict)  # these two as `doctor` has them, after the run
     timing: dict[str, Any] = field(default_factory=dict)
@@ -55,6 +71,34 @@ class Report:
                         means.append(Mean(suite, direction, contender, peer or BEST, mean, len(ratios), len(rows)))
         return means
 
+    def families(self) -> list[Family]:
+        swept, families = [row for row in self.rows if row.family], []
+        for contender in swept[0].ours if swept else ():
+            for name in (*FAMILIES, "all"):
+                rows = [row for row in swept if name in (row.family, "all")]
+                if ratios := [ratio for row in rows if (ratio := row.ratio(contender))]:
+                    mean, losers = statistics.geometric_mean(ratios), sum(ratio < _LOSING for ratio in ratios)
+                    families.append(Family(name, contender, mean, len(ratios), len(rows), losers, min(ratios)))
+        return families
+
+    def _sweep_lines(self) -> Iterator[str]:
+        """The losers, the worst last, then the means by family."""
+        ratios = [(row.ratio(name), row, name) for row in self.rows if row.family for name in row.ours]
+        losers = [(ratio, row, name) for ratio, row, name in ratios if ratio and ratio < _LOSING]
+        body = [
+            [f"{ratio:.2f}", row.cell, row.direction, row.ours[name].backend or "-", row.shape]
+            for ratio, row, name in sorted(losers, key=lambda loser: -loser[0])
+        ]
+        if body:
+            yield f"\n{format_table([['ratio', f'under {_LOSING}', 'pass', 'served by', 'call'], *body])}"
+        header = [f"seed {self.seed}", "contender", "geometric mean", "rows", f"under {_LOSING}", "worst"]
+        body = [
+            [f.name, f.contender, f"{f.ratio:.3f}", f"{f.rows} of {f.of_rows}", str(f.losers), f"{f.worst:.2f}"]
+            for f in self.families()
+        ]
+        if body:
+            yield f"\n{format_table([header, *body])}"
+
     @property
     def passed(self) -> bool:
         results = (result for row in self.rows for result in row.ours.values())
@@ -62,6 +106,7 @@ class Report:
 
     def to_json(self) -> str:
         document = asdict(self) | {"means": [asdict(mean) for mean in self.means()]}
+        document["families"] = [asdict(family) for family in self.families()]
         for row, entry in zip(self.rows, document["rows"], strict=True):
             for name, result in entry["ours"].items():
                 result["ratio"] = row.ratio(name)
@@ -86,6 +131,7 @@ class Report:
                 for m in means
             ]
             yield f"\n{format_table([header, *body])}"
+        yield from self._sweep_lines()
 
 
 class Table:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import attnmux
 from attnmux._accuracy import Formula, Sample, Verdict, judge
-from attnmux.cli._bench.cells import BACKWARD, FORWARD, Cell
+from attnmux.cli._bench.cells import BACKWARD, BESIDE_TORCH, FORWARD, Cell
 from attnmux.cli._bench.clocks import NEW_LENGTHS, FirstCallClock, LaunchError, clock_for, median_seconds, synchronize
 from attnmux.cli._bench.contenders import Contender, Refused
 from attnmux.cli._bench.step import Step
@@ -48,6 +48,7 @@ class Row:
     rate_unit: str | None
     ours: dict[str, Result]
     peers: dict[str, Result]
+    family: str | None = None
 
     def ratio(self, contender: str, peer: str | None = None) -> float | None:
         """A peer's time over ours: by default the best peer's."""
@@ -78,6 +79,7 @@ def measure(work: Workload, direction: str, contenders: Sequence[Contender], rou
         unit,
         ours={contender.name: results[contender.name] for contender in contenders if contender.ours},
         peers={contender.name: results[contender.name] for contender in contenders if not contender.ours},
+        family=cell.family,
     )
 
 
@@ -118,7 +120,7 @@ def _admit(contender: Contender, work: Workload, direction: str) -> tuple[Result
     result = Result("inaccurate" if faults else "ok", "; ".join(faults), counted=True, accuracy=verdicts)
     if contender.ours:
         result.backend = "+".join(sorted(calls))
-        result.counted = not faults and is_our_speed(calls, work.query.device)
+        result.counted = not faults and (work.cell.suite in BESIDE_TORCH or is_our_speed(calls, work.query.device))
     return result, launch
 
 
@@ -128,10 +130,11 @@ def is_our_speed(backends: Iterable[str], device: torch.device) -> bool:
 
 
 def _launch(contender: Contender, work: Workload, direction: str) -> Callable[[], Tensor | tuple[Tensor, ...]]:
-    if direction == FORWARD and not work.cell.trains_bias:
-        return contender.bind(work)
-    work = work.with_gradients()
+    if direction != FORWARD or work.cell.trains_forward:
+        work = work.with_gradients()
     call = contender.bind(work)
+    if work.cell.autocast:
+        call = torch.autocast(work.query.device.type, work.query.dtype)(call)
     if direction == BACKWARD:
         out = work.by_head(call())
         return partial(torch.autograd.grad, out, list(work.leaves.values()), work.grad_out, retain_graph=True)

@@ -48,12 +48,16 @@ class Workload:
 
         attn_mask = None
         if cell.bias:
-            attn_mask = normal(1, cell.heads, cell.queries, cell.keys)
+            attn_mask = normal(cell.bias_batch, cell.heads, cell.queries, cell.keys)
+            attn_mask = attn_mask.float() if cell.autocast else attn_mask
         elif cell.mask:
             attn_mask = dense_mask(cell, device)
+            if attn_mask is not None and cell.hidden is not None:
+                hidden = torch.finfo(dtype).min if cell.hidden == "min" else cell.hidden
+                attn_mask = torch.zeros_like(attn_mask, dtype=dtype).masked_fill_(~attn_mask, hidden)
         return cls(
             cell,
-            query=activations(cell.queries, cell.heads, cell.head_dim),
+            query=activations(cell.queries, cell.heads, cell.head_dim).mul_(cell.spread),
             key=cached(cell.head_dim),
             value=cached(cell.value_dim),
             grad_out=activations(cell.queries, cell.heads, cell.value_dim),
@@ -111,7 +115,8 @@ class Workload:
         cell = self.cell
         scores = cell.batch * cell.heads * cell.queries * cell.keys
         if cell.mask and self.attn_mask is not None:
-            scores = scores // self.attn_mask.numel() * int(self.attn_mask.count_nonzero())
+            kept = self.attn_mask if cell.hidden is None else self.attn_mask == 0
+            scores = scores // kept.numel() * int(kept.count_nonzero())
         elif cell.lengths:
             scores = cell.heads * sum(n * (n + 1) // 2 for n in sequence_lengths(cell))
         elif cell.causal:
@@ -144,12 +149,16 @@ def sequence_lengths(cell: Cell) -> list[int]:
 
 def predicate(cell: Cell, device: torch.device) -> Predicate | None:
     """The cell's mask or band, or None where every score is kept."""
-    lengths = torch.linspace(cell.keys / 4, cell.keys, cell.batch, device=device).round().int()
+    shortest = cell.keys / 4 if cell.batch > 1 else cell.keys * 5 / 8  # a lone sequence has the mean length
+    lengths = torch.linspace(shortest, cell.keys, cell.batch, device=device).round().int()
+    diagonal = cell.keys - cell.queries
+    if cell.mask == "causal":
+        return lambda batch, head, query, key: key <= query + diagonal
     if cell.mask == "key padding":
         return lambda batch, head, query, key: key < lengths[batch]
     if cell.mask == "left padding":
         starts = cell.keys - lengths
-        return lambda batch, head, query, key: (key <= query) & (key >= starts[batch])
+        return lambda batch, head, query, key: (key <= query + diagonal) & (key >= starts[batch])
     if cell.mask == "documents" or cell.lengths:
         shares = (int(share * cell.keys) for share in _DOCUMENT_CUTS)
         cuts = torch.tensor(
