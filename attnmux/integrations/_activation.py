@@ -71,6 +71,11 @@ def _why_torch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | No
     return None
 
 
+def _is_foreign_to_torch(query: Tensor) -> bool:
+    """On the CPU, torch refuses many calls on jagged tensors and DTensors."""
+    return query.is_cpu and (query.is_nested or is_dtensor(query))
+
+
 def _serve(
     query: Tensor,
     key: Tensor,
@@ -82,10 +87,9 @@ def _serve(
     enable_gqa: bool,
 ) -> Tensor | str:
     """The output, or the reason to leave the call to torch after all."""
-    # Torch may refuse a mask beside `is_causal`, and on the CPU jagged tensors and DTensors.
-    declines = attn_mask is None or not is_causal
+    declines = attn_mask is None or not is_causal  # torch may refuse the two together
     if type(query) not in PLAIN:
-        declines = declines and not (query.is_cpu and (query.is_nested or is_dtensor(query)))
+        declines = declines and not _is_foreign_to_torch(query)
         if is_fake(query):
             _tag_disk_caches()
     extras = NO_EXTRAS if attn_mask is None else Extras(attn_mask)

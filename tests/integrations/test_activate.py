@@ -194,6 +194,21 @@ def test_what_torch_may_refuse_is_not_left_to_it():
     assert_is_attention(out, *tensors, mask.tril())
 
 
+@pytest.mark.parametrize(("compiles", "has_kernels"), [(False, False), (False, True), (True, True)])
+def test_jagged_tensors_on_a_gpu_follow_the_same_rule(pretend, monkeypatch, compiles, has_kernels):
+    def attend(tensor):
+        return imported_earlier(tensor, tensor, tensor)
+
+    pretend("sm_90", *[StandIn("hopper")] * has_kernels)
+    monkeypatch.setattr(_activation, "_is_foreign_to_torch", lambda query: False)
+    parts = [randn(length, 2, 16).float() for length in (5, 9)]
+    jagged = torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
+    with attnmux.activate(), served(int(has_kernels)):
+        out = (torch.compile(attend, backend="aot_eager", fullgraph=True) if compiles else attend)(jagged)
+    for result, part in zip(out.unbind(), parts, strict=True):
+        assert_is_attention(result, *[part.transpose(0, 1)] * 3)
+
+
 def test_strict_mode_still_forbids_a_gpu_call_that_only_math_would_serve(pretend, monkeypatch):
     monkeypatch.setattr(select, "is_fallback", lambda name, problem: name == "math")  # as on a GPU
     with attnmux.activate(), warnings.catch_warnings():

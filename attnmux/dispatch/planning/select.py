@@ -101,7 +101,7 @@ def race(trial: timing.Trial) -> Times | None:
 
 
 class _OrElse(Kernels):
-    """A winner may need more memory than the usual kernels, which then serve as they would have without timing."""
+    """A winner may run out of memory, or fail on another shape of its kind. Then the usual kernels serve after all."""
 
     def __init__(self, winner: Kernels, usual: Kernels) -> None:
         self._winner, self._usual = winner, usual
@@ -109,7 +109,7 @@ class _OrElse(Kernels):
     def _run(self, method: str, *arguments: Any) -> Any:
         try:
             return getattr(self._winner, method)(*arguments)
-        except torch.OutOfMemoryError:
+        except RuntimeError:
             pass  # the error's frames hold the winner's memory until this block ends
         return getattr(self._usual, method)(*arguments)
 

@@ -57,6 +57,10 @@ def run_out():
     raise torch.OutOfMemoryError
 
 
+def find_no_plan():
+    raise RuntimeError("no plan")
+
+
 @pytest.mark.parametrize(
     ("architecture", "milliseconds", "expected"),
     [
@@ -159,11 +163,8 @@ def test_a_backend_that_compiles_each_shape_gets_only_a_few_and_keeps_them(gpu):
     assert [attnmux.explain(*qkv(CPU, keys=keys)).backend for keys in (50, 51)] == ["cudnn", "torch"]
 
 
-@pytest.mark.parametrize("fault", [torch.OutOfMemoryError(), RuntimeError("no plan")], ids=repr)
-def test_a_backend_that_fails_while_timed_loses_in_this_process_alone(gpu, clock, fault):
-    def fail():
-        raise fault
-
+@pytest.mark.parametrize("fail", [run_out, find_no_plan])
+def test_a_backend_that_fails_while_timed_loses_in_this_process_alone(gpu, clock, fail):
     gpu(cuda=3, torch=fail)
     assert server() == "cuda"
     clock.milliseconds["torch"]["out"] = 1
@@ -183,10 +184,11 @@ def test_no_room_for_any_backward_or_for_a_self_test_fails_no_call(gpu, clock, m
 
 
 @pytest.mark.parametrize("result", ["out", "query"])
-def test_the_usual_backend_steps_in_when_the_winner_runs_out_of_memory(gpu, clock, result):
+@pytest.mark.parametrize("fail", [run_out, find_no_plan])
+def test_the_usual_backend_steps_in_when_the_winner_fails(gpu, clock, result, fail):
     backends = gpu(cuda=3, torch=1)
     expected = with_gradients(sdpa, qkv(CPU, grad=True))
-    clock.milliseconds["torch"][result] = run_out
+    clock.milliseconds["torch"][result] = fail
     backends["cuda"].runs.clear()
     assert_same(with_gradients(sdpa, qkv(CPU, grad=True)), expected)
     assert backends["cuda"].runs == {"forward" if result == "out" else "backward": 1}
