@@ -3,6 +3,7 @@
 import torch
 
 from attnmux.backends._native.portable import Portable
+from attnmux.problem import Problem
 
 
 class Ck(Portable):
@@ -12,6 +13,10 @@ class Ck(Portable):
 
     def runs_on(self, arch: str) -> bool:
         return self.has_source_for(arch, "gfx")
+
+    def refusals(self, problem: Problem) -> list[str]:
+        too_many = ["may need 2^32 threads in one launch, which HIP does not allow"] if problem.many_threads else []
+        return super().refusals(problem) + too_many
 
     def runtime_conflict(self) -> str | None:
         # Another major version would load a second HIP runtime, to which torch's streams and memory mean nothing.

@@ -16,6 +16,7 @@ from attnmux.problem import BAND, SCORE_CHANGES, Extras, Feature, Problem
 
 _ELEMENTWISE_DTYPES = (*paged.HALF_DTYPES, torch.float32)
 _MOST_MERGED_PARTS = 16
+_MOST_MERGED_ROWS = 2**28 - 16  # backward takes 16 threads for each, and a HIP launch must have fewer than 2^32
 
 _by_device: dict[torch.device, "Serving | None"] = _registry.new_cache()
 
@@ -50,7 +51,8 @@ def merging_ops(outputs: Sequence[Tensor]) -> Any:
     first = outputs[0]
     if first.dtype not in _ELEMENTWISE_DTYPES or len(outputs) > _MOST_MERGED_PARTS or not first.numel():
         return None
-    serving = serving_on(first.device) if max(first.shape[-1], first.shape[:-1].numel()) < 2**29 else None
+    fits = first.shape[-1] < 2**29 and first.shape[:-1].numel() <= _MOST_MERGED_ROWS
+    serving = serving_on(first.device) if fits else None
     return None if serving is None else serving.ops
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from attnmux.backends import _order
 from attnmux.backends._interface import Call
 from attnmux.backends._kvcache import Cache, cache_of
-from attnmux.dispatch.planning import timing
+from attnmux.dispatch.planning import grids, timing
 from attnmux.dispatch.planning.cache import Limits
 from attnmux.problem import (
     FP8_DTYPES,
@@ -66,6 +66,18 @@ def _shortest_huge(geometry: Geometry, extras: Extras) -> int:
     packed = 0 if extras.cu_seqlens_q is None else size_hint(extras.cu_seqlens_q.shape[0])
     lines = max(math.prod(geometry.batch) * geometry.heads, 1)
     return 0 if lines * max(packed, 1) >= _HUGE else min(_HUGE, 16 * _HUGE // lines)
+
+
+def _shortest_with_many_threads(geometry: Geometry, extras: Extras) -> int:
+    packed = 0 if extras.cu_seqlens_q is None else size_hint(extras.cu_seqlens_q.shape[0])
+    return grids.shortest(geometry, packed, extras.attn_mask is not None)
+
+
+def _many_threads_in_decoding(geometry: Geometry, extras: Extras) -> tuple[int, int]:
+    """The least number of queries, and for vLLM of keys, at which the decode kernel on a cache may take that many."""
+    assert extras.seq_lens is not None
+    sequences = size_hint(extras.seq_lens.shape[0])
+    return grids.fewest_decoded_queries(geometry, sequences), grids.fewest_partitioned_keys(geometry, sequences)
 
 
 def _is_large_mask(mask: Tensor | None, queries: int, keys: int, banded: bool) -> bool:
@@ -163,14 +175,16 @@ def cache_problem(tokens: Tensor, cache: Cache) -> Problem:
         int(tokens.shape[-1]),
         int(cache.value.shape[-1]),
         huge=bool(max(cache.capacity, len(cache.key), len(cache.seq_lens), tokens.shape[:-1].numel()) >= HUGE_IN_CACHE),
+        many_threads=bool(tokens.shape[:-2].numel() >= grids.fewest_written_tokens()),
         empty=0 in (*tokens.shape, *cache.value.shape, len(cache.seq_lens), cache.capacity),
     ).on_cache(cache.key.dtype)
 
 
 def cache_limits(tokens: Tensor) -> set[int]:
     """The numbers of tokens, and of a sequence's slots, at which `cache_problem` may change."""
-    rows_per_token = math.prod(tokens.shape[:-3]) * tokens.shape[-2]
-    return {1, HUGE_IN_CACHE, -(-HUGE_IN_CACHE // max(rows_per_token, 1))}
+    batch = math.prod(tokens.shape[:-3])
+    many_threads = -(-grids.fewest_written_tokens() // max(batch, 1))
+    return {1, HUGE_IN_CACHE, -(-HUGE_IN_CACHE // max(batch * tokens.shape[-2], 1)), many_threads}
 
 
 def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
@@ -180,6 +194,10 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
     if extras.seq_lens is not None:
         problem = cache_problem(query, cache_of(request.key, request.value, extras))
         problem = problem._replace(decoding=bool(queries <= _most_paged_decoding_queries(request, geometry)))
+        if problem.decoding or extras.vllm is not None:
+            of_queries, of_keys = _many_threads_in_decoding(geometry, extras)
+            is_past = queries >= of_queries or (extras.vllm is not None and keys >= of_keys)
+            problem = problem._replace(many_threads=bool(problem.many_threads or is_past))
     else:
         sequences = math.prod(batch) if extras.cu_seqlens_q is None else size_hint(extras.cu_seqlens_q.shape[0]) - 1
         is_few_on_many = queries < _fewest_not_decoding(geometry) and _DECODING_KEYS.start <= keys < _DECODING_KEYS.stop
@@ -194,8 +212,15 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             large=bool(max(queries, keys) > _longest_ordinary(geometry)),
             large_mask=_is_large_mask(extras.attn_mask, queries, keys, call.left != OPEN or call.right != OPEN),
             huge=bool(max(queries, keys) >= _shortest_huge(geometry, extras)),
+            many_threads=bool(max(queries, keys) >= _shortest_with_many_threads(geometry, extras)),
             decoding=bool(is_few_on_many),
         )
+        if (
+            request.mask_grad
+            and problem.large_mask
+            and max(queries, keys) >= grids.shortest_for_mask_gradient(geometry)
+        ):
+            problem = problem._replace(many_threads=True)
     allowed, positive_scale = _order.allowed_names(request.options.backend), bool(call.scale >= _SMALLEST_FP32)
     return problem.needing(*_features(request, call))._replace(allowed=allowed, positive_scale=positive_scale)
 
@@ -205,8 +230,11 @@ def length_limits(request: Request, geometry: Geometry, timed: frozenset[int] = 
     extras, options = request.extras, request.options
     lengths = set(timed)
     if extras.seq_lens is not None:
+        lengths |= {*_many_threads_in_decoding(geometry, extras)}
         return Limits({*lengths, *cache_limits(request.query), _most_paged_decoding_queries(request, geometry) + 1})
     lengths |= {1, 2, _longest_ordinary(geometry) + 1, _shortest_huge(geometry, extras)}  # not empty, not single, ...
+    lengths |= {_shortest_with_many_threads(geometry, extras)}
+    lengths |= {grids.shortest_for_mask_gradient(geometry)} if request.mask_grad else set()
     lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
     lengths |= {_fewest_not_decoding(geometry), _DECODING_KEYS.start, _DECODING_KEYS.stop}
     if extras.attn_mask is None:

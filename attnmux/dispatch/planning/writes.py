@@ -7,7 +7,7 @@ from torch import Tensor
 from attnmux.backends import _order, _registry
 from attnmux.backends._kvcache import Cache, CacheWriters, Rotary
 from attnmux.dispatch.inputs.kvcache import check_append, check_write
-from attnmux.dispatch.planning import describe, select
+from attnmux.dispatch.planning import describe, grids, select
 from attnmux.dispatch.planning.cache import Limits, PlanCache, signature, split_length
 from attnmux.problem import Feature, Problem
 
@@ -80,4 +80,5 @@ def rotate(tensors: Sequence[Tensor], positions: Tensor, offsets: Tensor | None,
     """`CacheWriters.rotate`, by the kernels that would write these tokens to a cache."""
     first, huge = tensors[0], max(len(positions), len(rotary.cos)) >= describe.HUGE_IN_CACHE
     problem = Problem(first.device, first.dtype, first.shape[-1], first.shape[-1], huge=huge).on_cache(first.dtype)
+    problem = problem._replace(many_threads=len(positions) >= grids.fewest_written_tokens())
     writers_of(choose(problem)).rotate(tensors, positions, offsets, rotary)
