@@ -13,6 +13,11 @@ if(GPU STREQUAL "HIP")
   # A runtime from conda needs a newer libstdc++ than the linker finds; it finds its own when it is loaded.
   set(CMAKE_HIP_FLAGS_INIT "--rocm-path=${CMAKE_HIP_COMPILER_ROCM_ROOT} -Wl,--allow-shlib-undefined")
   string(APPEND CMAKE_HIP_FLAGS_INIT " -Wno-unused-command-line-argument")
+  # ROCm from pip keeps the device libraries where --rocm-path does not lead.
+  set(bitcode "${CMAKE_HIP_COMPILER_ROCM_ROOT}/lib/llvm/amdgcn/bitcode")
+  if(EXISTS "${bitcode}")
+    string(APPEND CMAKE_HIP_FLAGS_INIT " --rocm-device-lib-path=${bitcode}")
+  endif()
 else()
   # NVIDIA's Python packages keep the runtime in lib, where their own nvcc does not look.
   get_filename_component(toolkit "${CMAKE_CUDA_COMPILER}/../.." ABSOLUTE)

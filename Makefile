@@ -13,6 +13,7 @@ parallel = --numprocesses auto --dist loadfile
 transformers_tests = $(wildcard tests/integrations/huggingface/test_transformers*.py)
 
 .PHONY: setup demo test test-fast test-gpu test-rocm test-slim test-transformers test-full memcheck build audit lint clean
+.PHONY: wheel wheel-cuda wheel-rocm
 .NOTPARALLEL:
 
 setup: $(call needs,build audit lint test)
@@ -33,7 +34,7 @@ test-gpu: $(call needs,test,build)
 	ATTNMUX_REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu $(ARGS)
 
 # Builds `ck` and `aotriton` into build/emulated with the pinned toolchain, and runs their machine code on the CPU.
-ROCM_ARCHITECTURES = $(or $(PYTORCH_ROCM_ARCH),$(shell $(PYTHON) -m tools.targets hip))
+ROCM_ARCHITECTURES = $(or $(PYTORCH_ROCM_ARCH),$(shell $(PYTHON) -m tools.targets hip --main))
 test-rocm: $(call needs,build test)
 	ROCM_PATH=$$($(PYTHON) -m tools.rocm_toolchain) && export ROCM_PATH USE_ROCM=1 PYTORCH_ROCM_ARCH='$(ROCM_ARCHITECTURES)' && \
 	  $(PYTHON) -m tools.native --emulated && $(PYTHON) -m tools.audit
@@ -62,7 +63,7 @@ test-full:
 	$(MAKE) test ARGS='--ignore=tests/rocm'
 	$(MAKE) test ARGS='-m exhaustive $(transformers_tests)'
 	$(MAKE) test-transformers ARGS="-m ''"
-	$(MAKE) test-rocm ARGS="-m ''"
+	PYTORCH_ROCM_ARCH="$$($(PYTHON) -m tools.targets hip)" $(MAKE) test-rocm ARGS="-m ''"
 
 # Without the caching allocator every tensor is an allocation of its own, so an overrun cannot hide in a pool.
 memcheck: $(call needs,test,build)
@@ -77,6 +78,16 @@ build: $(call needs,build)
 
 audit: $(call needs,audit,build)
 	$(PYTHON) -m tools.audit $(only)
+
+wheel: wheel-cuda wheel-rocm
+
+wheel-cuda wheel-rocm: wheel-%: $(call needs,build) build/auditwheel
+	@$(if $(call needs,build),$(if $(filter cuda,$*),USE_ROCM=0 TORCH_CUDA_ARCH_LIST=All $(PYTHON) -m tools.provision nvcc))
+	PATH="$(CURDIR)/build/auditwheel/bin:$$PATH" PYTHONPATH="$(CURDIR)/build/auditwheel" $(PYTHON) -m tools.wheel $*
+
+build/auditwheel: | $(call needs,build)
+	$(PYTHON) -m pip install --quiet --upgrade --target $@.partial 'auditwheel>=6.3' patchelf
+	mv $@.partial $@
 
 lint: $(call needs,lint test)
 	$(PYTHON) -m ruff check .

@@ -12,19 +12,23 @@ from setuptools.command.build import build
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from tools import BuildError, native
+from tools.config.isolation import outer_packages, outer_version
 from tools.config.settings import Settings, read_settings
+from tools.config.toolchain import is_new_enough
 from tools.rocm_toolchain import TRITON
-
-# The build takes only headers from torch, and the libraries run under any from 2.10 on. It is a range because each GPU
-# wheel of torch pins a Triton: pip then picks one that agrees with ours.
-NATIVE_REQUIREMENTS = ["torch>=2.10,<2.14", "cmake>=3.25.2", "ninja>=1.11"]
 
 
 def build_requirements(settings: Settings) -> list[str]:
+    """The build takes only headers from torch, so the one that is installed serves."""
     if not settings.targets:
         return []
-    has_images = any(target.library.has_images for target in settings.targets)
-    return [*NATIVE_REQUIREMENTS, TRITON] if has_images else NATIVE_REQUIREMENTS
+    tools = ["cmake>=3.25.2", "ninja>=1.11"]
+    triton = [TRITON] if any(target.library.has_images for target in settings.targets) else []
+    if is_new_enough(outer_version("torch") or "0"):
+        return [*tools, *triton]
+    # Each GPU wheel of torch pins a Triton. Asking for ours beside it would bring another torch than the install's, so
+    # the build installs ours apart, if there is a pip to do that.
+    return ["torch>=2.10", *tools, *([] if outer_version("pip") else triton)]
 
 
 class BuildNative(Command):
@@ -38,6 +42,7 @@ class BuildNative(Command):
     def finalize_options(self) -> None:
         self.set_undefined_options("build_py", ("build_lib", "build_lib"))
 
+    @outer_packages()
     def run(self) -> None:
         if not self.editable_mode:
             native.build(settings, Path(self.build_lib, "attnmux", "lib"))

@@ -1,7 +1,6 @@
 """Builds the native libraries with CMake and Ninja. Run as a module, it builds in place."""
 
 import argparse
-import fcntl
 import filecmp
 import json
 import os
@@ -16,7 +15,7 @@ from tools import BuildError
 from tools.config.settings import Settings, read_settings
 from tools.config.slim import KERNEL_FEATURES
 from tools.config.toolchain import Toolchain, check_architectures, find_toolchain
-from tools.files import remove_others, write_if_changed
+from tools.files import locked, remove_others, write_if_changed
 from tools.hipify import hipify
 from tools.instances import units
 from tools.instances.libraries import EMULATED_CK_PATTERNS, Target
@@ -159,8 +158,7 @@ def _configured(settings: Settings, folder: Path | None, only: Sequence[str] = (
         )
     if settings.disabled:
         _say(f"leaving out {', '.join(settings.disabled)}")
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(folder / "lock"):
         kernel_tree = ROOT / "cuda"
         if settings.platform == "hip":
             # hip/arch takes the place of cuda/arch, and the binding is plain C++.

@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 from tools import BuildError
-from tools.config.settings import read_settings, visible_amd_gpus, visible_gpus
+from tools.config.devices import visible_amd_gpus, visible_gpus
+from tools.config.settings import read_settings
 from tools.config.toolchain import find_nvcc
 from tools.native import ROOT
 

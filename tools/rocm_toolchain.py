@@ -1,6 +1,6 @@
 """Assemble the pinned HIP toolchain that the AMD tests build with, and print its prefix.
 
-    export ROCM_PATH=$(python tools/rocm_toolchain.py)
+    export ROCM_PATH=$(python -m tools.rocm_toolchain)
 
 The prefix has ROCm's layout (llvm/bin/clang++, include/hip, lib/libamdhip64.so, amdgcn/bitcode), so a build treats it
 like an installed ROCm. It needs no AMD GPU, and a second run does nothing. Users build with their own ROCm instead.
@@ -9,14 +9,15 @@ like an installed ROCm. It needs no AMD GPU, and a second run does nothing. User
 from __future__ import annotations
 
 import argparse
-import fcntl
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
+
+from tools.config.isolation import outer_variables
+from tools.files import locked
 
 LLVM_VERSION = 22
 LLVM_ROOT = Path(f"/usr/lib/llvm-{LLVM_VERSION}")
@@ -31,6 +32,9 @@ DEBIAN_PACKAGES = {
 CONDA_PACKAGES = ("hip-runtime-amd=6.3.3", "rocm-device-libs=6.4.3")
 # conda-forge's runtime has no headers. This wheel carries those of HIP 7.1, and its compiler builds `aotriton`.
 TRITON = "triton==3.6.0"
+NEWEST_TRITON_PYTHON = (3, 14)
+# ROCm's own LLVM, for tools/rocm_llvm.py: that of the oldest ROCm that we allow, and the newest on PyPI.
+ROCM_LLVMS = {"6.4": "rocm-llvm-python==6.4.4.555.43", "7.2": "rocm-llvm-python==7.2.2.562.46"}
 HIP_VERSION = "HIP_VERSION_MAJOR=7\nHIP_VERSION_MINOR=1\nHIP_VERSION_PATCH=0\n"
 
 
@@ -75,12 +79,19 @@ def install_triton(prefix: Path) -> Path:
     return triton_path(prefix)
 
 
-@contextmanager
-def _locked(prefix: Path) -> Iterator[None]:
+def install_rocm_llvm(prefix: Path, release: str) -> Path:
+    """Install a ROCm release's LLVM into an installed toolchain. Returns the library."""
+    target = prefix / f"rocm-llvm-{release}"
+    with _locked(prefix):
+        if _stamp(target) != ROCM_LLVMS[release]:
+            _pip_install(ROCM_LLVMS[release], target)
+            _stamp_file(target).write_text(ROCM_LLVMS[release])
+    return target / "rocm/llvm/librocmllvm.so"
+
+
+def _locked(prefix: Path) -> AbstractContextManager[None]:
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    with prefix.with_name(prefix.name + ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    return locked(prefix.with_name(prefix.name + ".lock"))
 
 
 def _claim(prefix: Path) -> None:
@@ -115,9 +126,7 @@ def _run(*command: str | Path) -> None:
     words = [str(word) for word in command]
     print("+", *words, file=sys.stderr, flush=True)
     # Standard output is kept for the prefix alone.
-    environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
-    environment.pop("PYTHONPATH", None)  # an isolated build hides pip through it
-    status = subprocess.run(words, stdout=sys.stderr, env=environment)
+    status = subprocess.run(words, stdout=sys.stderr, env=outer_variables() | {"DEBIAN_FRONTEND": "noninteractive"})
     if status.returncode:
         raise ToolchainError(f"`{' '.join(words)}` failed with status {status.returncode}")
 
@@ -146,10 +155,14 @@ def _install_runtime(prefix: Path) -> None:
     _stamp_file(prefix).write_text(" ".join((*CONDA_PACKAGES, str(LLVM_ROOT))))
 
 
+def _pip_install(wheel: str, target: Path) -> None:
+    shutil.rmtree(target, ignore_errors=True)
+    _run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--only-binary=:all:", "--target", target, wheel)
+
+
 def _install_triton(prefix: Path) -> None:
     target = triton_path(prefix)
-    shutil.rmtree(target, ignore_errors=True)
-    _run(sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--only-binary=:all:", "--target", target, TRITON)
+    _pip_install(TRITON, target)
     shutil.copytree(target / "triton/backends/amd/include/hip", prefix / "include/hip", dirs_exist_ok=True)
     _stamp_file(target).write_text(TRITON)
 

@@ -28,6 +28,7 @@ class Gpu:
     runs_code_of: str | None = None  # an older GPU whose portable kernels it takes, to spare compiling its own
     first_cuda: tuple[int, int] | None = None  # the first toolkit that knows it, if that is past our oldest
     flushes_denormals: bool = False  # whether its 16-bit MMA reads them as zero
+    relative: str | None = None  # a GPU with the same source and tiles, which the default tests run in its place
 
     @property
     def platform(self) -> Platform:
@@ -49,6 +50,12 @@ GPUS = {
         Gpu("gfx942", "Cdna2", "cdna", 64, 64 * KB, 64 * KB, 512, 8, 8),
         Gpu("gfx950", "Cdna4", "cdna", 64, 160 * KB, 160 * KB, 512, 8, 8),
         Gpu("gfx1100", "Rdna3", "rdna", 32, 64 * KB, 128 * KB, 1536, 24, 16),
+        Gpu("gfx1101", "Rdna3", "rdna", 32, 64 * KB, 128 * KB, 1536, 24, 16, relative="gfx1100"),
+        Gpu("gfx1102", "Rdna3", "rdna", 32, 64 * KB, 128 * KB, 1024, 16, 16, relative="gfx1100"),
+        Gpu("gfx1103", "Rdna3", "rdna", 32, 64 * KB, 128 * KB, 1024, 16, 16, relative="gfx1100"),
+        Gpu("gfx1150", "Rdna3", "rdna", 32, 64 * KB, 128 * KB, 1024, 16, 16, relative="gfx1100"),
+        Gpu("gfx1151", "Rdna3", "rdna", 32, 64 * KB, 128 * KB, 1536, 24, 16, relative="gfx1100"),
+        Gpu("gfx1200", "Rdna4", "rdna", 32, 64 * KB, 128 * KB, 1536, 24, 16, relative="gfx1201"),
         Gpu("gfx1201", "Rdna4", "rdna", 32, 64 * KB, 128 * KB, 1536, 24, 16),
     )
 }
@@ -61,4 +68,7 @@ def supported_architectures(platform: Platform) -> list[str]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tools.targets", description="Print the GPUs of a platform.")
     parser.add_argument("platform", choices=get_args(Platform))
-    print(*supported_architectures(parser.parse_args().platform))
+    parser.add_argument("--main", action="store_true", help="leave out those that a relative stands for")
+    arguments = parser.parse_args()
+    names = supported_architectures(arguments.platform)
+    print(*(name for name in names if not (arguments.main and GPUS[name].relative)))

@@ -12,7 +12,7 @@ jobs:
   full:
     runs-on: ubuntu-24.04
     container: python:3.11-bookworm
-    timeout-minutes: 240
+    timeout-minutes: 360
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/environment

@@ -1,6 +1,7 @@
 // The part of common/host.h that is AMD's own.
 #include "common/host.h"
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 
@@ -19,6 +20,12 @@ DeviceFacts describe_device(int device) {
   if (name == "gfx942") return facts(Family::Cdna2, units / 38);
   if (name == "gfx950") return facts(Family::Cdna4, units / 32);
   if (name == "gfx1100") return facts(Family::Rdna3, 1);
+  if (name == "gfx1101") return facts(Family::Rdna3, 1);
+  if (name == "gfx1102") return facts(Family::Rdna3, 1);
+  if (name == "gfx1103") return facts(Family::Rdna3, 1);
+  if (name == "gfx1150") return facts(Family::Rdna3, 1);
+  if (name == "gfx1151") return facts(Family::Rdna3, 1);
+  if (name == "gfx1200") return facts(Family::Rdna4, 1);
   if (name == "gfx1201") return facts(Family::Rdna4, 1);
   throw std::runtime_error("attnmux: there are no ck kernels for " + name);
 }
@@ -27,6 +34,10 @@ DeviceFacts describe_device(int device) {
 unsigned* lasting_counters(size_t, const Launch&) { return nullptr; }
 
 void launch_untyped(const void* kernel, const LaunchShape& shape, const Launch& launch, void** arguments) {
+  // The planner refuses such calls first (attnmux/dispatch/planning/grids.py). HIP would say "invalid configuration".
+  if (uint64_t(shape.blocks) * shape.threads > UINT32_MAX)
+    throw std::invalid_argument(
+        "attnmux: this call needs 2^32 threads or more in one launch, which HIP does not allow");
   check(hipLaunchKernel(kernel, dim3(shape.blocks), dim3(shape.threads), arguments, shape.shared_bytes,
                         static_cast<hipStream_t>(launch.stream)),
         "launching a kernel");

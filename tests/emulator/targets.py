@@ -1,5 +1,6 @@
-"""The emulated devices."""
+"""The emulated devices: the main AMD targets, and any other that PYTORCH_ROCM_ARCH names."""
 
+import os
 from typing import NamedTuple
 
 from tools.targets import GPUS
@@ -15,5 +16,5 @@ class Target(NamedTuple):
 TARGETS = {
     name: Target(name, int(name[3:-2]), gpu.warp_size, gpu.block_shared_bytes)
     for name, gpu in GPUS.items()
-    if gpu.platform == "hip"
+    if gpu.platform == "hip" and (gpu.relative is None or name in os.environ.get("PYTORCH_ROCM_ARCH", ""))
 }

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from tools import native
 from tools.config.settings import Settings
@@ -81,18 +83,17 @@ def test_installing_spares_a_loaded_library_and_leaves_no_stale_one(tmp_path):
     assert {path.name: path.read_text() for path in destination.iterdir()} == {"libkept.so": "new"}
 
 
-def test_a_wheel_without_kernels_needs_no_tools_and_holds_no_stale_library(tmp_path):
+@pytest.fixture
+def backend(tmp_path):
+    """Runs code that calls setuptools' hooks, as pip does, in a copy of the project."""
     pytest.importorskip("setuptools", minversion="77")
     for folder in ("aotriton", "attnmux", "tools"):
         shutil.copytree(native.ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("lib", "__pycache__"))
     for name in ("setup.py", "pyproject.toml", "LICENSE"):
         shutil.copy(native.ROOT / name, tmp_path)
     (tmp_path / "README.md").touch()
-    for folder in ("attnmux/lib", "build/lib/attnmux/lib"):
-        (tmp_path / folder).mkdir(parents=True)
-        (tmp_path / folder / "libstale.so").touch()
 
-    def backend(code, architectures, **variables):
+    def run(code, architectures, **variables):
         environment = os.environ | {
             "USE_ROCM": "0",
             "TORCH_CUDA_ARCH_LIST": architectures,
@@ -101,17 +102,72 @@ def test_a_wheel_without_kernels_needs_no_tools_and_holds_no_stale_library(tmp_p
             **variables,
         }
         command = [sys.executable, "-c", f"from setuptools.build_meta import *; {code}"]
-        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result
 
-    requirements = "print(get_requires_for_build_wheel())"
-    for switch, expected in [("1", ["torch", "cmake", "ninja", "triton"]), ("0", ["torch", "cmake", "ninja"])]:
-        listed = backend(requirements, "9.0", USE_AOTRITON=switch).stdout.splitlines()[-1]
-        assert re.findall(r"'([a-z]+)", listed) == expected
-    result = backend(f"build_wheel('dist'); {requirements}", "")
+    return run
+
+
+REQUIREMENTS = "print(get_requires_for_build_wheel())"
+
+
+def wheel_contents(folder):
+    (wheel,) = folder.glob("*-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        return archive.namelist()
+
+
+def test_a_wheel_without_kernels_needs_no_tools_and_holds_no_stale_library(backend, tmp_path):
+    for folder in ("attnmux/lib", "build/lib/attnmux/lib"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "libstale.so").touch()
+    result = backend(f"build_wheel('dist'); {REQUIREMENTS}", "")
     assert result.stdout.splitlines()[-1] == "[]"
     assert "building no native code" in result.stderr
-    (wheel,) = (tmp_path / "dist").glob("*-py3-none-any.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        names = archive.namelist()
+    names = wheel_contents(tmp_path / "dist")
     assert {"attnmux/cli/_bench/cells.py", "attnmux/py.typed"} <= set(names)
     assert not [name for name in names if name.startswith(("attnmux/lib/", "aotriton/", "tools/"))]
+
+
+def test_windows_gets_a_wheel_without_kernels_that_imports(backend, tmp_path):
+    unix_only = "import sys; sys.modules.update(dict.fromkeys(['fcntl', 'resource', 'termios']))"
+    windows = f"{unix_only}; import tools.config.settings as ours; ours.system = lambda: 'Windows'"
+    assert "Windows, as the kernels need Linux" in backend(f"{windows}; build_wheel('dist')", "9.0").stderr
+    assert "attnmux/lib/build_info.json" in wheel_contents(tmp_path / "dist")
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    program = f"import torch; {unix_only}; sys.path[0] = {str(wheel)!r}; import attnmux.cli, attnmux.distributed"
+    assert str(wheel) in backend(f"{program}; print(attnmux.__file__)", "").stdout
+
+
+@pytest.mark.parametrize(
+    ("installed", "switch", "expected"),
+    [
+        ({"torch": "2.14.1+rocm7.2"}, "1", ["cmake", "ninja", "triton"]),
+        ({"torch": "2.10.0"}, "0", ["cmake", "ninja"]),
+        ({"torch": "2.9.1", "pip": "25.0"}, "1", ["torch", "cmake", "ninja"]),
+        ({}, "1", ["torch", "cmake", "ninja", "triton"]),
+    ],
+)
+def test_the_build_asks_for_a_torch_only_if_none_will_do(backend, installed, switch, expected):
+    pretend = f"import tools.config.isolation as i; i.outer_version = {installed}.get"
+    listed = backend(f"{pretend}; {REQUIREMENTS}", "9.0", USE_AOTRITON=switch).stdout.splitlines()[-1]
+    assert re.findall(r"'([a-z]+)", listed) == expected
+
+
+def test_an_isolated_build_finds_the_installed_torch_and_then_forgets_it(tmp_path):
+    # As pip hides the installed packages.
+    hide = "import sys; sys.path[:] = [each for each in sys.path if not each.endswith('-packages')]"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    program = """
+from importlib.util import find_spec
+from tools.config import isolation, toolchain
+assert find_spec("torch") is None and isolation.outer_version("absent") is None
+with isolation.outer_packages():
+    print(isolation.outer_version("torch"), *toolchain._find_torch())
+assert find_spec("torch") is None
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "PYTHONNOUSERSITE": "1"}
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=native.ROOT, env=environment, text=True)
+    version = importlib.metadata.version("torch")
+    assert output.split() == [version, str(Path(torch.__file__).parent), version]

@@ -1,11 +1,12 @@
 import ctypes
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 from tools import BuildError
-from tools.config import settings, toolchain
+from tools.config import devices, settings, toolchain
 
 BUILD_VARIABLES = (
     "ATTNMUX_",
@@ -16,6 +17,7 @@ BUILD_VARIABLES = (
     "MAX_JOBS",
     "CUDA_",
     "ROCM_",
+    "HSA_",
 )
 FOR_H100 = {"hopper": ("sm_90a",), "cuda": ("sm_90",)}
 
@@ -24,7 +26,9 @@ FOR_H100 = {"hopper": ("sm_90a",), "cuda": ("sm_90",)}
 def bare_machine(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith(BUILD_VARIABLES)]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(settings, "_AMD_TOPOLOGY", tmp_path / "nodes")
+    monkeypatch.setattr(devices, "_AMD_TOPOLOGY", tmp_path / "nodes")
+    monkeypatch.setattr(devices, "_WSL_GPU", tmp_path / "dxg")
+    monkeypatch.setattr(toolchain, "_SYSTEM_ROCM", tmp_path / "opt/rocm")
     monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver([]))
 
 
@@ -158,7 +162,7 @@ def test_an_nvcc_too_old_for_an_architecture_is_named():
 def plug_in_amd(*versions):
     """Topology nodes as the kernel driver lists them; the processor's has version 0."""
     for index, version in enumerate((0, *versions)):
-        node = settings._AMD_TOPOLOGY / str(index)
+        node = devices._AMD_TOPOLOGY / str(index)
         node.mkdir(parents=True)
         (node / "properties").write_text(f"simd_count 4\ngfx_target_version {version}\nvendor_id 4098\n")
 
@@ -167,6 +171,87 @@ def test_amd_gpus_are_found_without_rocm():
     plug_in_amd(90010, 90402, 90402, 120001, 100306)
     assert built() == {"ck": ("gfx90a", "gfx942", "gfx1201")}
     assert settings.read_settings().notes == ("skipping gfx1036: there are no kernels for it",)
+
+
+def test_the_radeons_of_each_family_get_their_own_code():
+    plug_in_amd(110001, 110002, 110003, 110500, 110501, 120000)
+    assert built() == {"ck": ("gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200")}
+
+
+@pytest.mark.parametrize(("version", "name"), [(100300, "gfx1030"), (110502, "gfx1152"), (120500, "gfx1250")])
+def test_a_gpu_with_no_kernels_gets_no_others_and_is_named(monkeypatch, version, name):
+    plug_in_amd(version)
+    result = settings.read_settings()
+    assert (result.targets, result.notes[0]) == ((), f"skipping {name}: there are no kernels for it")
+    assert "building no native code" in result.notes[-1]
+    monkeypatch.setenv("USE_ROCM", "1")
+    with pytest.raises(BuildError, match=f"there are no kernels for {name}, only for gfx90a, .*: unset USE_ROCM"):
+        settings.read_settings()
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", f"{name};gfx942")
+    assert built() == {"ck": ("gfx942",)}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}, ("gfx1100",)),
+        ({"HSA_OVERRIDE_GFX_VERSION": "9.0.10"}, ("gfx90a",)),
+        ({"HSA_OVERRIDE_GFX_VERSION_2": "11.5.1"}, ("gfx1103", "gfx1151")),
+        ({"HSA_OVERRIDE_GFX_VERSION": "11.0.2", "HSA_OVERRIDE_GFX_VERSION_2": "11.5.1"}, ("gfx1102", "gfx1151")),
+        ({"HSA_OVERRIDE_GFX_VERSION": "11.0.0", "PYTORCH_ROCM_ARCH": "gfx942"}, ("gfx942",)),
+    ],
+)
+def test_gpus_are_built_for_under_the_name_that_the_runtime_will_give(monkeypatch, variables, expected):
+    plug_in_amd(110003, 110502)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert built() == {"ck": expected}
+
+
+def test_an_override_counts_only_for_a_gpu_and_must_be_a_version(monkeypatch):
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "gfx1100")
+    assert built() == {}
+    plug_in_amd(110003)
+    with pytest.raises(BuildError, match="HSA_OVERRIDE_GFX_VERSION is 'gfx1100'; expected three numbers"):
+        built()
+
+
+def program(path, script=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def scripts(monkeypatch, tmp_path):
+    """The folder of a virtual environment's programs, and all of PATH."""
+    monkeypatch.setenv("PATH", str(tmp_path / "venv/bin"))
+    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda name: str(tmp_path / "venv/bin"))
+    return tmp_path / "venv/bin"
+
+
+def test_under_wsl_the_runtime_names_the_gpus(scripts):
+    lines = "  Name:  AMD Ryzen 9", "  Name:  gfx1101  ", "      Name:  amdgcn-amd-amdhsa--gfx11-generic"
+    program(scripts / "rocminfo", "\n".join(f"echo '{line}'" for line in lines))
+    assert devices.visible_amd_gpus() == []
+    devices._WSL_GPU.touch()
+    assert devices.visible_amd_gpus() == ["gfx1101"]
+
+
+def test_on_windows_nothing_is_built_whatever_is_asked(monkeypatch):
+    monkeypatch.setattr(settings, "system", lambda: "Windows")
+    monkeypatch.setenv("USE_ROCM", "1")
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx1151")
+    assert built() == {}
+    assert "leaving out ck: Windows, as the kernels need Linux" in settings.read_settings().notes
+
+
+def test_a_python_too_new_for_our_triton_builds_the_rest(monkeypatch):
+    monkeypatch.setattr(settings, "NEWEST_TRITON_PYTHON", (3, sys.version_info[1] - 1))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    result = settings.read_settings()
+    assert [target.library.name for target in result.targets] == ["hopper", "cuda"]
+    assert "has no wheel" in result.left_out["aotriton"]
 
 
 def test_graphics_inside_the_processor_do_not_outrank_a_gpu(monkeypatch):
@@ -218,8 +303,23 @@ def test_globs_choose_among_the_instances_of_ck_with_features_and_keep_every_pla
 
 def test_a_missing_rocm_is_one_line(monkeypatch):
     monkeypatch.setattr(toolchain.shutil, "which", lambda *args, **kwargs: None)
-    with pytest.raises(BuildError, match=r"^ROCm not found: install ROCm [^\n]*$"):
+    with pytest.raises(BuildError, match=r"^ROCm not found: install ROCm [^\n]*`rocm\[devel\]`[^\n]*$"):
         toolchain.find_toolchain("hip")
+
+
+def test_rocm_from_pip_comes_before_the_systems_if_it_can_compile(monkeypatch, scripts, tmp_path):
+    program(scripts / "hipcc")  # a console script, with no ROCm around it
+    program(scripts / "rocm-sdk", "exit 1")  # as without `rocm[devel]`
+    assert toolchain.find_rocm() is None
+    program(tmp_path / "opt/rocm/llvm/bin/clang++")
+    assert toolchain.find_rocm() == tmp_path / "opt/rocm"
+
+    program(tmp_path / "devel/lib/llvm/bin/clang++")
+    monkeypatch.setenv("PYTHONPATH", "pip-build-env")  # under which the script would not find its package
+    program(scripts / "rocm-sdk", f'[ "$*$PYTHONPATH" = "path --root" ] && echo {tmp_path}/devel')
+    assert toolchain.find_rocm() == tmp_path / "devel"
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "opt/rocm"))
+    assert toolchain.find_rocm() == tmp_path / "opt/rocm"
 
 
 def test_a_wrong_incomplete_or_old_rocm_path_is_named(monkeypatch, tmp_path):

@@ -5,9 +5,10 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+import torch
 import yaml
 
-from attnmux.backends import _registry
+from attnmux.backends import _device, _registry
 from tools import native
 from tools.config.settings import read_settings
 from tools.targets import GPUS, supported_architectures
@@ -85,8 +86,27 @@ def test_the_amd_page_has_a_row_for_each_gpu():
 
 @pytest.mark.parametrize("backend", ["ck", "aotriton"])
 def test_a_build_for_an_unsupported_gpu_tells_the_package_which_are_supported(backend, monkeypatch, tmp_path):
-    monkeypatch.setenv("USE_ROCM", "1")
-    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx906")
+    for name in ("USE_ROCM", "TORCH_CUDA_ARCH_LIST"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx1030;gfx1250")
     native.build(read_settings(), tmp_path)
     installed = type(_registry.BACKENDS[backend])(tmp_path)
-    assert [name for name in ("gfx906", *AMD) if installed.runs_on(name)] == AMD
+    assert [name for name in ("gfx1030", "gfx1250", *AMD) if installed.runs_on(name)] == AMD
+    monkeypatch.setattr(_device, "architecture", lambda device: "gfx1250")
+    (reason,) = installed.unavailable(torch.device("cpu"))  # and no advice to reinstall, which would not help
+    assert reason.endswith("got gfx1250")
+
+
+@pytest.mark.parametrize("backend", ["ck", "aotriton"])
+def test_machine_code_serves_only_the_amd_gpu_that_it_was_built_for(backend):
+    runs_on = _registry.BACKENDS[backend].code_runs_on
+    served = [(code, name) for code in AMD for name in (*AMD, "gfx1030", "gfx1152", "gfx1250") if runs_on(code, name)]
+    assert served == [(name, name) for name in AMD]
+
+
+def test_a_relative_has_the_same_source_and_tiles():
+    def shared(gpu):
+        return gpu.family, gpu.triton_tiles, gpu.warp_size, gpu.block_shared_bytes, gpu.flushes_denormals
+
+    for gpu in filter(lambda each: each.relative, GPUS.values()):
+        assert shared(gpu) == shared(GPUS[gpu.relative]) and GPUS[gpu.relative].relative is None

@@ -1,17 +1,19 @@
 """What to build, from the environment and the machine's GPUs."""
 
-import ctypes
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from platform import system
 
 from tools import BuildError
+from tools.config.devices import visible_amd_gpus, visible_gpus
 from tools.config.environment import job_count, switch, words
 from tools.config.slim import read_flags, slimmed
-from tools.config.toolchain import find_hip_compiler, find_nvcc
+from tools.config.toolchain import find_nvcc, find_rocm
 from tools.instances.libraries import LIBRARIES, Library, Target
+from tools.rocm_toolchain import NEWEST_TRITON_PYTHON, TRITON
 from tools.targets import Platform, supported_architectures
 
 # The family names that torch accepts in TORCH_CUDA_ARCH_LIST.
@@ -27,8 +29,6 @@ _FAMILIES = {
 }
 _ARCHITECTURE = re.compile(r"(?:sm_?|compute_)?([1-9]\d?)\.?(\d)[af]?")
 _AMD_ARCHITECTURE = re.compile(r"(gfx[0-9a-f]{3,4}|gfx[\d-]+generic)(?::\w+[+-])*")
-_AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ def read_settings(fallback: Sequence[str] = ()) -> Settings:
     flags = read_flags()
     patterns = tuple(os.environ.get("ATTNMUX_AOTRITON_VARIANTS", "").split()) or ("*",)
     debug, jobs = switch("ATTNMUX_DEBUG"), job_count()
-    left_out = {library.name: cause for library in LIBRARIES if (cause := flags.cause_against(library))}
+    causes = {library.name: flags.cause_against(library) or _obstacle(library) for library in LIBRARIES}
+    left_out = {name: cause for name, cause in causes.items() if cause}
     libraries = [slimmed(library, flags) for library in LIBRARIES if library.name not in left_out]
     if ck_patterns := tuple(os.environ.get("ATTNMUX_CK_VARIANTS", "").split()):
         libraries = [replace(each, feature_patterns=ck_patterns) if each.name == "ck" else each for each in libraries]
@@ -57,6 +58,12 @@ def read_settings(fallback: Sequence[str] = ()) -> Settings:
 
     notes = list(flags.notes)
     unsupported = tuple(name for name in wanted if name not in supported_architectures(platform))
+    if platform == "hip" and len(unsupported) == len(wanted) and switch("USE_ROCM"):
+        # pip hides the notes of a build that succeeds.
+        raise BuildError(
+            f"USE_ROCM is on, but there are no kernels for {', '.join(wanted)}, only for "
+            f"{', '.join(supported_architectures('hip'))}: unset USE_ROCM to install without our kernels"
+        )
     notes += [f"skipping {name}: there are no kernels for it" for name in unsupported]
     if flags.without_sm80:
         notes += [f"skipping {name}: {flags.without_sm80}" for name in wanted if name.startswith("sm_8")]
@@ -75,6 +82,15 @@ def read_settings(fallback: Sequence[str] = ()) -> Settings:
     return Settings(
         tuple(targets), tuple(notes), debug, jobs, platform, patterns, flags.disabled, left_out, unsupported
     )
+
+
+def _obstacle(library: Library) -> str | None:
+    """What keeps this machine from building a library, whatever the settings."""
+    if system() != "Linux":
+        return f"{system()}, as the kernels need Linux"
+    if library.has_images and sys.version_info[:2] > NEWEST_TRITON_PYTHON:
+        return f"Python {sys.version_info[0]}.{sys.version_info[1]}, which {TRITON} has no wheel for"
+    return None
 
 
 def _choose_architectures(fallback: Sequence[str], libraries: Sequence[Library]) -> tuple[Platform, list[str]]:
@@ -110,7 +126,7 @@ def _visible(platform: Platform) -> list[str]:
 
 def _has_compiler(platform: Platform) -> bool:
     try:
-        return (find_hip_compiler() if platform == "hip" else find_nvcc()) is not None
+        return (find_rocm() if platform == "hip" else find_nvcc()) is not None
     except BuildError:
         return False
 
@@ -124,20 +140,6 @@ def parse_amd_architectures(text: str) -> list[str]:
             raise BuildError(f"PYTORCH_ROCM_ARCH holds {word!r}; expected entries such as gfx942 or gfx90a:xnack-")
         names.append(match[1])
     return list(dict.fromkeys(names))
-
-
-def visible_amd_gpus() -> list[str]:
-    """Architectures from the kernel driver's topology, which needs no ROCm to read."""
-    names = set()
-    for path in _AMD_TOPOLOGY.glob("*/properties"):
-        try:
-            match = re.search(r"^gfx_target_version ([1-9]\d*)$", path.read_text(), re.MULTILINE)
-        except OSError:
-            continue  # a container may not read the GPUs that it was not given
-        if match:
-            version = int(match[1])
-            names.add(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
-    return sorted(names)
 
 
 def parse_architectures(text: str) -> list[int]:
@@ -155,25 +157,4 @@ def parse_architectures(text: str) -> list[int]:
             raise BuildError(
                 f"TORCH_CUDA_ARCH_LIST holds {word!r}; expected entries such as 9.0, 9.0a, sm_90, 8.0+PTX or Hopper"
             )
-    return sorted(capabilities)
-
-
-def visible_gpus() -> list[int]:
-    """Compute capabilities from the driver, since an isolated build's torch says nothing about this machine."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    capabilities = set()
-    for ordinal in range(count.value):
-        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-        if not (
-            driver.cuDeviceGet(ctypes.byref(device), ordinal)
-            or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
-            or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
-        ):
-            capabilities.add(10 * major.value + minor.value)
     return sorted(capabilities)

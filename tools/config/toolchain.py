@@ -8,16 +8,18 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from tools import BuildError
+from tools.config.isolation import outer_variables
 from tools.targets import GPUS, Platform
 
 MIN_CUDA = (12, 5)  # the first with cudaGetDriverEntryPointByVersion
 MIN_HIP = (6, 4)  # the first with gfx950 and gfx1201 in its compiler
 MIN_TORCH = (2, 10)
+_SYSTEM_ROCM = Path("/opt/rocm")
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,15 @@ class Toolchain:
 
 def find_toolchain(platform: Platform = "cuda") -> Toolchain:
     if platform == "hip":
-        clang = find_hip_compiler()
-        if clang is None:
+        rocm = find_rocm()
+        if rocm is None:
             raise BuildError(
                 f"ROCm not found: install ROCm {_dotted(MIN_HIP)} or later (the rocm-hip-runtime-dev package) "
-                "and set ROCM_PATH, or set USE_ROCM=0 for no AMD kernels"
+                "and set ROCM_PATH; or, if pip installed ROCm with torch, install `rocm[devel]` from the same index; "
+                "or set USE_ROCM=0 for no AMD kernels"
             )
-        rocm = _rocm_folder()
-        return Toolchain(
-            clang, _hip_version(rocm), *_find_torch(), _find_program("cmake"), _find_program("ninja"), rocm
-        )
+        clang, version = _clangs_in(rocm)[0], _hip_version(rocm)
+        return Toolchain(clang, version, *_find_torch(), _find_program("cmake"), _find_program("ninja"), rocm)
     nvcc = find_nvcc()
     if nvcc is None:
         raise BuildError(
@@ -63,21 +64,28 @@ def find_nvcc() -> Path | None:
     return Path(found).absolute() if found else None
 
 
-def find_hip_compiler() -> Path | None:
-    """ROCm's clang: in ROCM_PATH if that is set; else beside a hipcc on PATH, or in /opt/rocm."""
-    rocm = _rocm_folder()
-    if found := shutil.which("clang++", path=f"{rocm}/llvm/bin{os.pathsep}{rocm}/lib/llvm/bin"):
-        return Path(found)
+def find_rocm() -> Path | None:
+    """ROCM_PATH if that is set; else the first that has a compiler: pip's, that of a hipcc on PATH, or /opt/rocm."""
     if chosen := os.environ.get("ROCM_PATH"):
+        if _clangs_in(Path(chosen)):
+            return Path(chosen).absolute()
         raise BuildError(f"ROCM_PATH is {chosen!r}, which holds no llvm/bin/clang++: correct it or unset it")
-    return None
+    return next(filter(_clangs_in, _usual_rocm_folders()), None)
 
 
-def _rocm_folder() -> Path:
-    if chosen := os.environ.get("ROCM_PATH"):
-        return Path(chosen).absolute()
-    hipcc = shutil.which("hipcc")
-    return Path(hipcc).resolve().parent.parent if hipcc else Path("/opt/rocm")
+def _usual_rocm_folders() -> Iterator[Path]:
+    # A torch that took ROCm from pip runs on that one. The command fails if `rocm[devel]` is not installed.
+    if sdk := _which("rocm-sdk"):
+        answer = subprocess.run([sdk, "path", "--root"], env=outer_variables(), capture_output=True, text=True)
+        if answer.returncode == 0:
+            yield from map(Path, answer.stdout.splitlines()[-1:])
+    if hipcc := shutil.which("hipcc"):
+        yield Path(hipcc).resolve().parent.parent
+    yield _SYSTEM_ROCM
+
+
+def _clangs_in(rocm: Path) -> list[Path]:
+    return [path for folder in ("llvm", "lib/llvm") if (path := rocm / folder / "bin/clang++").is_file()]
 
 
 def _hip_version(rocm: Path) -> str:
@@ -117,14 +125,22 @@ def _find_torch() -> tuple[Path, str]:
     if spec is None or spec.origin is None:
         raise BuildError(f"{advice}: `pip install torch`")
     version = importlib.metadata.version("torch")
-    if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < MIN_TORCH:
+    if not is_new_enough(version):
         raise BuildError(f"{advice}, and this is torch {version}: `pip install --upgrade torch`")
     return Path(spec.origin).parent, version
 
 
-def _find_program(name: str) -> str:
+def is_new_enough(torch_version: str) -> bool:
+    return tuple(int(part) for part in re.findall(r"\d+", torch_version)[:2]) >= MIN_TORCH
+
+
+def _which(name: str) -> str | None:
     # A virtual environment that was not activated has its programs off PATH.
-    found = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+    return shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+
+
+def _find_program(name: str) -> str:
+    found = _which(name)
     if found is None:
         raise BuildError(f"{name} not found: `pip install {name}`")
     return found
