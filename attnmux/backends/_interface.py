@@ -136,6 +136,14 @@ class Kernels:
         """Returns the gradients: the mask's and the sinks' only when asked for."""
         raise NotImplementedError
 
+    def backward_into(
+        self, into: Gradients, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> None:
+        """Writes the gradients of query, key and value, with any strides. Our own kernels need no copy for it."""
+        grads = self.backward(call, saved, grad_out, grad_lse, False, False)
+        for target, grad in zip(into[:3], grads[:3], strict=True):
+            target.copy_(grad)
+
 
 class Backend(Kernels):
     """A name that users choose by. It is its own general set of kernels, and may have others for some problems."""

@@ -177,11 +177,23 @@ class NativeBackend(slim.BuiltKernels, Backend):
             self._forward_with_features(query, key, value, out, row_stats, call.scale, *band, *features)
         return out, row_stats
 
+    def backward_into(
+        self, into: Gradients, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> None:
+        self.backward(call, saved, grad_out, grad_lse, False, False, into)
+
     def backward(
-        self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
+        self,
+        call: Call,
+        saved: Saved,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        mask_grad: bool,
+        sinks_grad: bool,
+        into: Gradients | None = None,
     ) -> Gradients:
         query, key, value, out, stats, extras = saved
-        grads = new_gradient(query), new_gradient(key), new_gradient(value)
+        grads = (new_gradient(query), new_gradient(key), new_gradient(value)) if into is None else into[:3]
         deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
         band = call.left, call.right, call.bottom_right
         grad_lse = None if grad_lse is None else grad_lse.contiguous()

@@ -86,3 +86,13 @@ class Packed(Kernels):
         grads = self.kernels.backward(call, saved_4d, by_head(grad_out), grad_lse, False, sinks_grad)
         grad_query, grad_key, grad_value = map(_fold_gradient, grads[:3], saved[:3])
         return Gradients(grad_query, grad_key, grad_value, None, grads.sinks)
+
+    def backward_into(
+        self, into: Gradients, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> None:
+        if not self.is_ready:
+            return super().backward_into(into, call, saved, grad_out, grad_lse)
+        query, key, value, out, stats, extras = saved
+        saved_4d = Saved(by_head(query), by_head(key), by_head(value), by_head(out), stats.unsqueeze(0), extras)
+        grad_lse = None if grad_lse is None else grad_lse.unsqueeze(0)
+        self.kernels.backward_into(Gradients(*map(by_head, into[:3])), call, saved_4d, by_head(grad_out), grad_lse)

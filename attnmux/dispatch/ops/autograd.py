@@ -48,7 +48,7 @@ class Attention(torch.autograd.Function):
     """Returns the output, and the row statistics too if `with_stats`. The extras are passed all or not at all.
 
     `plan` is a `Plan` or an `_OpPlan`. Of the statistics, the offset counts as a constant, so the log-sum
-    carries the whole gradient of the LSE.
+    carries the whole gradient of the LSE. A caller may set the node's `new_gradients` to lay those out itself.
     """
 
     @staticmethod
@@ -86,6 +86,9 @@ class Attention(torch.autograd.Function):
         mask_grad, sinks_grad = bool(wanted.attn_mask), bool(wanted.sinks)
         if compiling or type(plan) is _OpPlan or type(grad_out) is not Tensor or torch._C._len_torch_dispatch_stack():
             grads = attention.call_backward(saved, plan.options, grad_out, grad_lse, mask_grad, sinks_grad)
+        elif hasattr(ctx, "new_gradients") and not (mask_grad or sinks_grad):
+            grads = ctx.new_gradients(query, key, value)
+            plan.kernels.backward_into(grads, plan.call, saved, grad_out, grad_lse)
         else:
             grads = plan.kernels.backward(plan.call, saved, grad_out, grad_lse, mask_grad, sinks_grad)
         of_extras = Extras(attn_mask=grads.attn_mask, sinks=grads.sinks) if extras else ()
