@@ -1,5 +1,8 @@
 """Between padded batches and packed sequences, with the names and results of flash-attn's module."""
 
+import importlib
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -14,6 +17,13 @@ __all__ = [
     "unpad_input",
     "unpad_input_for_concatenated_sequences",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """flash-attn's module imports these two from einops, and some dependants take them from there."""
+    if name in ("rearrange", "repeat"):
+        return getattr(importlib.import_module("einops"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:

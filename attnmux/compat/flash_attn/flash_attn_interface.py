@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from attnmux._checks import differ
-from attnmux.compat.flash_attn import _passes
-from attnmux.compat.flash_attn._kvcache import flash_attn_with_kvcache
-from attnmux.compat.flash_attn._translate import check_rank, flash_lse, key_lengths, keywords
-from attnmux.dispatch.api.paged import paged_attention
-from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
-from attnmux.dispatch.api.varlen import varlen_attention
+from attnmux.compat.flash_attn._calls import passes
+from attnmux.compat.flash_attn._calls.attention import dense, packed, packed_over_cache, with_splits
+from attnmux.compat.flash_attn._calls.kvcache import with_cache
+from attnmux.compat.flash_attn._calls.stacked import unstack
+from attnmux.compat.flash_attn._calls.translate import flash_lse, scalars
 
 __all__ = [
     "flash_attn_func",
@@ -22,9 +21,6 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-
-_flash_attn_forward = _wrapped_flash_attn_forward = _passes.forward
-_flash_attn_backward = _wrapped_flash_attn_backward = _passes.backward
 
 
 def _with_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,21 +45,9 @@ def flash_attn_func(
     Returns:
         The output, (B, Sq, H, Dv). With `return_attn_probs`: the output, the LSE (B, H, Sq) and an empty tensor.
     """
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_rank(name, tensor, "batch", "tokens", "heads", "head dim")
-    if differ(k.shape[0], q.shape[0]) or differ(v.shape[0], q.shape[0]):
-        raise ValueError(f"q, k and v must have one batch size, got {q.shape[0]}, {k.shape[0]} and {v.shape[0]}")
-    result: Any = scaled_dot_product_attention(
-        q.transpose(1, 2),
-        k.transpose(1, 2),
-        v.transpose(1, 2),
-        dropout_p=dropout_p,
-        alibi_slopes=alibi_slopes,
-        deterministic=deterministic,
-        return_lse=return_attn_probs,
-        **keywords(softmax_scale, causal, window_size, softcap),
-    )
-    return _with_lse(result[0].transpose(1, 2), result[1]) if return_attn_probs else result.transpose(1, 2)
+    options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    result = dense(q, k, v, options, alibi_slopes)
+    return _with_lse(*result) if type(result) is tuple else result
 
 
 def flash_attn_qkvpacked_func(
@@ -78,11 +62,10 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on qkv (B, S, 3, H, D)."""
-    check_rank("qkv", qkv, "batch", "tokens", "3", "heads", "head dim")
-    q, k, v = qkv.unbind(2)
-    return flash_attn_func(
-        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    )
+    q, k, v = unstack("qkv", qkv, 5, 3)
+    options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    result = dense(q, k, v, options, alibi_slopes, None, 3)
+    return _with_lse(*result) if type(result) is tuple else result
 
 
 def flash_attn_kvpacked_func(
@@ -98,11 +81,10 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on kv (B, Sk, 2, Hk, D)."""
-    check_rank("kv", kv, "batch", "tokens", "2", "KV heads", "head dim")
-    k, v = kv.unbind(2)
-    return flash_attn_func(
-        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    )
+    k, v = unstack("kv", kv, 5, 2)
+    options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    result = dense(q, k, v, options, alibi_slopes, None, 2)
+    return _with_lse(*result) if type(result) is tuple else result
 
 
 def flash_attn_varlen_func(
@@ -128,25 +110,14 @@ def flash_attn_varlen_func(
     Returns:
         The output, (Tq, H, Dv). With `return_attn_probs`: the output, the LSE (H, Tq) and an empty tensor.
     """
-    check_rank("q", q, "tokens", "heads", "head dim")
-    options = keywords(softmax_scale, causal, window_size, softcap)
-    options.update(alibi_slopes=alibi_slopes, deterministic=deterministic, return_lse=return_attn_probs)
-    # No result depends on the longest lengths, so one in a tensor is not worth waiting for.
-    longest_q = q.shape[0] if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
+    options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
     if block_table is None:
-        check_rank("k", k, "tokens", "KV heads", "head dim")
-        longest_k = k.shape[0] if isinstance(max_seqlen_k, Tensor) else max_seqlen_k
-        result = varlen_attention(
-            q, k, v, cu_seqlens_q, cu_seqlens_k, longest_q, longest_k, dropout_p=dropout_p, **options
-        )
+        result = packed(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options, alibi_slopes)
     else:
-        if dropout_p != 0:
-            raise ValueError(f"block_table is for inference, so dropout_p must be 0, got {dropout_p}")
-        seq_lens = key_lengths(cu_seqlens_k)
-        result = paged_attention(
-            q, k, v, block_table, seq_lens, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=longest_q, **options
+        result = packed_over_cache(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, options, alibi_slopes, None, block_table
         )
-    return _with_lse(*result) if return_attn_probs else result
+    return _with_lse(*result) if type(result) is tuple else result
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -163,12 +134,10 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` on qkv (T, 3, H, D)."""
-    check_rank("qkv", qkv, "tokens", "3", "heads", "head dim")
-    q, k, v = qkv.unbind(1)
-    return flash_attn_varlen_func(
-        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
-    )  # fmt: skip
+    q, k, v = unstack("qkv", qkv, 4, 3)
+    options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    result = packed(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, options, alibi_slopes, None, 3)
+    return _with_lse(*result) if type(result) is tuple else result
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -188,9 +157,114 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` on kv (Tk, 2, Hk, D)."""
-    check_rank("kv", kv, "tokens", "2", "KV heads", "head dim")
-    k, v = kv.unbind(1)
-    return flash_attn_varlen_func(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    k, v = unstack("kv", kv, 4, 2)
+    options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    result = packed(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options, alibi_slopes, None, 2)
+    return _with_lse(*result) if type(result) is tuple else result
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes `k` and `v` into the caches at `cache_seqlens`, which the caller advances, and attends. No gradient.
+
+    Args:
+        q: (B, Sq, H, D).
+        k_cache: (rows, capacity, Hk, D); with `block_table`, (pages, page size, Hk, D). `v_cache` likewise.
+        k: (B, new tokens, Hk, D). `v` likewise.
+        rotary_cos: (positions, R / 2). Rotates the first R elements of `q` and `k`. `rotary_sin` likewise.
+        cache_seqlens: the slots in use before this call, left padding included. None: the whole cache.
+        cache_batch_idx: (B,), each sequence's row of the cache.
+        cache_leftpad: (B,), the slot of each sequence's first key.
+        block_table: (B, columns), each sequence's pages.
+        num_splits: 0 leaves the choice to the kernel.
+
+    Returns:
+        The output, (B, Sq, H, Dv); with `return_softmax_lse`, also the LSE, (B, H, Sq).
+    """
+    options = with_splits(
+        scalars(0.0, softmax_scale, causal, window_size, softcap, False, return_softmax_lse), num_splits
+    )
+    result = with_cache(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table,
+        options, rotary_interleaved, alibi_slopes,
     )  # fmt: skip
+    return (result[0], flash_lse(result[1])) if type(result) is tuple else result
+
+
+# Dependants read the names and the defaults of these four from their signatures.
+def _flash_attn_forward(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, softmax_scale: float, causal: bool,
+    window_size_left: int, window_size_right: int, softcap: float, alibi_slopes: Tensor | None, return_softmax: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The output, the LSE, an empty tensor in place of the probabilities, and the dropout state."""
+    options = scalars(dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, False, True)
+    out, lse, rng_state = passes.forward(q, k, v, options, alibi_slopes)
+    return *_with_lse(out, lse), rng_state
+
+
+def _flash_attn_varlen_forward(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float, softmax_scale: float, causal: bool, window_size_left: int = -1, window_size_right: int = -1,
+    softcap: float = 0.0, alibi_slopes: Tensor | None = None, return_softmax: bool = False,
+    block_table: Tensor | None = None, leftpad_k: Tensor | None = None, seqused_k: Tensor | None = None,
+    zero_tensors: bool = False, num_splits: int = 0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """As `_flash_attn_forward`. Rows outside every sequence are 0, whatever `zero_tensors` says."""
+    options = scalars(dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, False, True)
+    if block_table is leftpad_k is seqused_k is None:
+        out, lse, rng_state = passes.forward(q, k, v, options, alibi_slopes, (cu_seqlens_q, cu_seqlens_k))
+        return *_with_lse(out, lse), rng_state
+    with torch.no_grad():
+        out, lse = packed_over_cache(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, with_splits(options, num_splits), alibi_slopes, None,
+            block_table, seqused_k, leftpad_k,
+        )  # fmt: skip
+    return *_with_lse(out, lse), q.new_zeros(2, dtype=torch.int64)
+
+
+def _flash_attn_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor,
+    dq: Tensor | None, dk: Tensor | None, dv: Tensor | None, dropout_p: float, softmax_scale: float, causal: bool,
+    window_size_left: int, window_size_right: int, softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Fills `dq`, `dk` and `dv`, and returns each row's sum of dout * out, (B, H, Sq)."""
+    window = window_size_left, window_size_right
+    options = scalars(dropout_p, softmax_scale, causal, window, softcap, deterministic, True)
+    return passes.backward((dout, q, k, v, out), softmax_lse, (dq, dk, dv), options, alibi_slopes, rng_state)
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor,
+    dq: Tensor | None, dk: Tensor | None, dv: Tensor | None, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, dropout_p: float, softmax_scale: float, causal: bool,
+    window_size_left: int, window_size_right: int, softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
+    rng_state: Tensor | None = None, zero_tensors: bool = False,
+) -> Tensor:  # fmt: skip
+    """As `_flash_attn_backward`. The sums are (H, Tq)."""
+    window, offsets = (window_size_left, window_size_right), (cu_seqlens_q, cu_seqlens_k)
+    options = scalars(dropout_p, softmax_scale, causal, window, softcap, deterministic, True)
+    return passes.backward((dout, q, k, v, out), softmax_lse, (dq, dk, dv), options, alibi_slopes, rng_state, offsets)
+
+
+_wrapped_flash_attn_forward, _wrapped_flash_attn_varlen_forward = _flash_attn_forward, _flash_attn_varlen_forward
+_wrapped_flash_attn_backward, _wrapped_flash_attn_varlen_backward = _flash_attn_backward, _flash_attn_varlen_backward

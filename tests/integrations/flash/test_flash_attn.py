@@ -1,55 +1,21 @@
-"""attnmux.compat.flash_attn against flash-attn's conventions, written out in float64."""
+"""The functions of flash-attn 2."""
 
-import importlib
-import importlib.metadata
-import importlib.util
+import functools
 import inspect
 import itertools
-import sys
 
 import pytest
 import torch
-from model_checks import check_model, model_dtype, served
-from tiny_models import LAYERS, build, hidden_states, tokens, use
+import torch.utils.checkpoint
+from flash_checks import CPU, HK, D, H, assert_near, formula, int32, maybe_compiled, randn, rotated
+from model_checks import served
+from tiny_models import tokens
 
-import attnmux
 from attnmux.compat import flash_attn as fa
 from attnmux.compat.flash_attn import bert_padding
 
-CPU = torch.device("cpu")
-H, HK, D = 4, 2, 64
 # After the tensors, and in flash-attn's order: dropout_p, softmax_scale, causal, window_size, softcap.
 TAILS = [(), (0.0, 0.2, True), (0.0, None, False, (3, 1)), (0.0, 0.3, True, (4, -1), 2.0)]
-
-
-def randn(device, *shapes):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).to(device, model_dtype(device)) for shape in shapes]
-
-
-def int32(device, values):
-    return torch.tensor(values, dtype=torch.int32, device=device)
-
-
-def formula(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, slopes=None):
-    """One sequence, (tokens, heads, dim). Returns the output and the LSE, (heads, tokens)."""
-    k, v = (tensor.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
-    scores = torch.einsum("ihd,jhd->hij", q.double(), k) * (softmax_scale or D**-0.5)
-    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-    ahead = (torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]).to(q.device)
-    scores = scores if slopes is None else scores - slopes[:, None, None] * ahead.abs()
-    left, right = (torch.inf if side < 0 else side for side in window_size)
-    hidden = (ahead < -left) | (ahead > (0 if causal else right))
-    no_key = hidden.all(-1)
-    scores = scores.masked_fill(hidden & ~no_key[:, None], -torch.inf)
-    out = torch.einsum("hij,jhd->ihd", scores.softmax(-1), v) * ~no_key[:, None, None]
-    return out, scores.logsumexp(-1).masked_fill(no_key, torch.inf)
-
-
-def assert_near(actual, expected, inputs):
-    size = expected.nan_to_num(posinf=0).abs().max().item()
-    tolerance = 2e-5 if inputs.dtype == torch.float32 else 2**-6
-    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance * size)
 
 
 def assert_same_with_gradients(result, expected, leaves):
@@ -59,10 +25,6 @@ def assert_same_with_gradients(result, expected, leaves):
     ours, exact = (torch.autograd.grad(each, leaves, weights.to(each.dtype)) for each in (out, expected[0]))
     for actual, wanted in zip((out, lse, *ours), (*expected, *exact), strict=True):
         assert_near(actual, wanted, out)
-
-
-def maybe_compiled(function, compiles):
-    return torch.compile(function, backend="aot_eager", fullgraph=True) if compiles else function
 
 
 def packed_as(packing, q, k, v, axis):
@@ -119,18 +81,6 @@ def test_dropout_is_the_fourth_argument():
     q = torch.zeros(1, D, H, D)
     weights = fa.flash_attn_func(q, q, torch.eye(D)[None, :, None].expand_as(q), 0.25)
     torch.testing.assert_close(weights.unique(), torch.tensor([0, 1 / 48]))
-
-
-def rotated(tensor, positions, angles, interleaved):
-    """Each pair as a complex number, turned by its position's angle."""
-    pairs = angles[0].shape[1]
-    first = torch.arange(pairs) * (2 if interleaved else 1)
-    second = first + (1 if interleaved else pairs)
-    result = tensor.double().clone()
-    turn = torch.complex(*[table.double()[positions, None] for table in angles])
-    turned = torch.complex(result[..., first], result[..., second]) * turn
-    result[..., first], result[..., second] = turned.real, turned.imag
-    return result.to(tensor.dtype)
 
 
 @pytest.mark.parametrize(
@@ -298,48 +248,6 @@ def test_the_separate_passes_equal_autograd(dropout_p):
         assert_near(actual, wanted, q)
 
 
-@pytest.fixture
-def installed(monkeypatch):
-    for name in [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]:
-        monkeypatch.delitem(sys.modules, name)
-    fa.install()
-    yield
-    fa.uninstall()
-
-
-def test_install_and_uninstall(installed, monkeypatch):
-    import flash_attn.bert_padding
-    from flash_attn.flash_attn_interface import flash_attn_varlen_func
-
-    fa.install()
-    assert flash_attn.flash_attn_func is fa.flash_attn_func and flash_attn_varlen_func is fa.flash_attn_varlen_func
-    assert flash_attn.bert_padding.unpad_input is bert_padding.unpad_input
-    assert importlib.util.find_spec("flash_attn").name == "flash_attn" and flash_attn.__version__ == "2.8.4"
-    assert importlib.metadata.version("flash-attn") == "2.8.4+attnmux"
-    assert "flash_attn" in importlib.metadata.packages_distributions()["flash_attn"]
-    with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.layers"):
-        importlib.import_module("flash_attn.layers.rotary")
-    fa.uninstall()
-    assert "flash_attn" not in sys.modules and fa.bert_padding.__name__.startswith("attnmux.")
-    monkeypatch.setitem(sys.modules, "flash_attn", attnmux)
-    with pytest.raises(RuntimeError, match="imported already"):
-        fa.install()
-
-
-def test_transformers_own_flash_path(installed, monkeypatch, device):
-    """Its unpadding, its windows and its choice of arguments, on our functions."""
-    utilities = pytest.importorskip("transformers.modeling_flash_attention_utils")
-    monkeypatch.setattr(utilities, "is_flash_attn_2_available", lambda *_: True)  # it asks for a GPU, and remembers
-    monkeypatch.setattr(utilities, "_loaded_implementation", None)
-    inputs = tokens(device)
-
-    def by_flash(model):
-        with served(LAYERS, device):
-            return hidden_states(use(model, "flash_attention_2"), inputs)
-
-    check_model(build("gemma2"), lambda model: hidden_states(use(model, "eager"), inputs), by_flash, device)
-
-
 def test_the_other_padding_helpers_compile_whole():
     def round_trip(hidden, in_length):
         packed, indices, offsets, _ = bert_padding.unpad_input_for_concatenated_sequences(hidden, in_length)
@@ -348,3 +256,97 @@ def test_the_other_padding_helpers_compile_whole():
 
     out, offsets = maybe_compiled(round_trip, True)(torch.ones(2, 4, 1), torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]]))
     assert (out.flatten().tolist(), offsets.tolist()) == ([2, 2, 2, 0, 2, 2, 2, 2], [0, 1, 3, 7])
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+def test_the_packed_passes_equal_autograd(dropout_p, device):
+    q, k, v, grad_out = randn(device, (9, H, D), (7, HK, D), (7, HK, D), (9, H, D))
+    sizes = int32(device, [0, 4, 9]), int32(device, [0, 5, 7]), 5, 5
+    options = (dropout_p, 0.2, True, 2, -1, 0.0, None)
+    torch.manual_seed(0)
+    out, lse, _, state = fa.flash_attn_interface._flash_attn_varlen_forward(q, k, v, *sizes, *options)
+    grads = [torch.empty_like(each) for each in (q, k, v)]
+    backward = functools.partial(
+        fa.flash_attn_interface._flash_attn_varlen_backward, grad_out, q, k, v, out, lse, *grads
+    )
+    sums = backward(*sizes, *options, False, state)
+    assert_near(sums, (grad_out.double() * out).sum(-1).T, q)
+    torch.manual_seed(0)
+    leaves = [each.requires_grad_() for each in (q, k, v)]
+    expected = fa.flash_attn_varlen_func(*leaves, *sizes, dropout_p, 0.2, True, (2, -1), return_attn_probs=True)
+    wanted = (*expected[:2], *torch.autograd.grad(expected[0], leaves, grad_out))
+    for actual, each in zip((out, lse, *grads), wanted, strict=True):
+        assert_near(actual, each, q)
+    if dropout_p:
+        with pytest.raises(ValueError, match="needs the rng_state"):
+            backward(*sizes, *options, False)
+
+
+@pytest.mark.parametrize("used, skipped", [([4, 3], None), (None, [2, 1]), ([4, 3], [1, 3])])
+def test_the_packed_forward_takes_a_part_of_each_sequence(used, skipped, device):
+    q, k, v = randn(device, (5, H, D), (11, HK, D), (11, HK, D))
+    parts = {name: each and int32(device, each) for name, each in (("seqused_k", used), ("leftpad_k", skipped))}
+    sizes = int32(device, [0, 2, 5]), int32(device, [0, 6, 11]), 3, 6
+    out, lse, _, _ = fa.flash_attn_interface._flash_attn_varlen_forward(q, k, v, *sizes, 0.0, None, True, **parts)
+    for rows, first, end, start in zip((slice(2), slice(2, 5)), (0, 6), used or (6, 5), skipped or (0, 0), strict=True):
+        keys = slice(first + start, first + end)
+        for actual, wanted in zip(
+            (out[rows], lse[:, rows]), formula(q[rows], k[keys], v[keys], causal=True), strict=True
+        ):
+            assert_near(actual, wanted, q)
+
+
+@pytest.mark.parametrize("part", [{"seqused_k": [7, 3]}, {"leftpad_k": [0, -1]}])
+def test_no_part_reaches_into_another_sequence(part):
+    q, k, v = randn(CPU, (5, H, D), (11, HK, D), (11, HK, D))
+    sizes, part = (int32(CPU, [0, 2, 5]), int32(CPU, [0, 6, 11]), 3, 6), {n: int32(CPU, x) for n, x in part.items()}
+    with pytest.raises(ValueError, match="seq_lens"):
+        fa.flash_attn_interface._flash_attn_varlen_forward(q, k, v, *sizes, 0.0, None, True, **part)
+
+
+@pytest.mark.parametrize("form", ["one tensor", "two tensors", "list"])
+def test_numbers_may_come_as_tensors(form, device):
+    q, k, v = randn(device, (1, 9, H, D), (1, 9, HK, D), (1, 9, HK, D))
+    window = {
+        "one tensor": int32(device, [3, -2]),
+        "two tensors": (int32(device, 3), int32(device, [-1])),
+        "list": [3, -5],
+    }
+    dropout_p, scale, softcap = torch.tensor([0, 0.25, 2.0], device=device)
+    out = fa.flash_attn_func(q, k, v, dropout_p, scale, int32(device, 1), window[form], softcap, deterministic=None)
+    assert torch.equal(out, fa.flash_attn_func(q, k, v, 0.0, 0.25, True, (3, -1), 2.0))
+    with pytest.raises(TypeError, match="takes no gradient"):
+        fa.flash_attn_func(q, k, v, softmax_scale=torch.ones((), requires_grad=True))
+
+
+STACKED = {
+    "qkv": lambda x, offsets: fa.flash_attn_qkvpacked_func(x, causal=True),
+    "kv": lambda x, offsets: fa.flash_attn_kvpacked_func(x.detach()[:, :, 0], x, causal=True),
+    "packed qkv": lambda x, offsets: fa.flash_attn_varlen_qkvpacked_func(x, offsets, 5),
+    "packed kv": lambda x, offsets: fa.flash_attn_varlen_kvpacked_func(x.detach()[:, 0], x, offsets, offsets, 5, 5),
+}
+
+
+def stacked_input(form, device):
+    shape = (*((8,) if "packed" in form else (2, 5)), 3 if "qkv" in form else 2, H, D)
+    return randn(device, shape)[0].requires_grad_(), int32(device, [0, 3, 8])
+
+
+@pytest.mark.parametrize("form", STACKED)
+def test_a_stacked_gradient_is_not_stacked_again(form, monkeypatch, device):
+    x, offsets = stacked_input(form, device)
+    expected = torch.func.grad(lambda x: STACKED[form](x, offsets).float().square().sum())(x)
+    loss = STACKED[form](x, offsets).float().square().sum()
+    stack, axes = torch.stack, []
+    monkeypatch.setattr(torch, "stack", lambda parts, *rest: axes.extend(rest) or stack(parts, *rest))
+    first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
+    assert -3 not in axes and first.is_contiguous() and first.data_ptr() != second.data_ptr()
+    assert_near(first, expected, x)
+
+
+def test_a_stacked_call_has_second_derivatives_and_checkpoints():
+    x = torch.randn(1, 3, 3, 1, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    assert torch.autograd.gradgradcheck(fa.flash_attn_qkvpacked_func, x, fast_mode=True)
+    assert torch.autograd.gradcheck(fa.flash_attn_qkvpacked_func, x, check_batched_grad=True, fast_mode=True)
+    again = functools.partial(torch.utils.checkpoint.checkpoint, fa.flash_attn_qkvpacked_func, use_reentrant=False)
+    assert torch.autograd.gradcheck(again, x, fast_mode=True)

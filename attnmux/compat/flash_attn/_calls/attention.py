@@ -1,0 +1,130 @@
+"""Dense and packed calls. They go straight to the route, and name a wrong shape only once it is found, for host time.
+
+`scalars` comes from `translate.scalars`. `stacked` is how many of the tensors came from `stacked.unstack`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from attnmux._checks import check_length, check_shape, check_tensor, differ
+from attnmux.compat.flash_attn._calls.stacked import stack_gradients
+from attnmux.compat.flash_attn._calls.translate import check_rank, key_lengths, number
+from attnmux.dispatch.inputs.kvcache import check_hint
+from attnmux.dispatch.route import attend
+from attnmux.problem import INDEX_DTYPES, NO_EXTRAS, Extras
+
+
+def _check_dense(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_rank(name, tensor, "batch", "tokens", "heads", "head dim")
+    if differ(k.shape[0], q.shape[0]) or differ(v.shape[0], q.shape[0]):
+        raise ValueError(f"q, k and v must have one batch size, got {q.shape[0]}, {k.shape[0]} and {v.shape[0]}")
+
+
+def dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scalars: tuple[Any, ...],
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    stacked: int = 0,
+) -> Any:
+    """On (B, S, H, D). Returns the output, or that and the LSE."""
+    if stacked != 3:
+        try:
+            (a, _, _, _), (b, _, _, _), (c, _, _, _) = q.shape, k.shape, v.shape
+            is_sound = not is_dynamo_compiling() and type(a) is type(b) is type(c) is int and a == b == c
+        except (AttributeError, ValueError):
+            is_sound = False
+        if not is_sound:
+            _check_dense(q, k, v)
+    extras = NO_EXTRAS if slopes is sinks is None else Extras(None, slopes, sinks)
+    result = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), extras, scalars, None)
+    if stacked:
+        stack_gradients(result, stacked)
+    return (result[0].transpose(1, 2), result[1]) if type(result) is tuple else result.transpose(1, 2)
+
+
+def _longest(name: str, given: Any) -> int | None:
+    """No result depends on it, so one in a tensor is not worth waiting for."""
+    return None if given is None or isinstance(given, Tensor) else check_length(name, given)
+
+
+def packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: Any,
+    max_seqlen_k: Any,
+    scalars: tuple[Any, ...],
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    stacked: int = 0,
+) -> Any:
+    """On (T, H, D). Returns the output, or that and the LSE."""
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and q.dim() == k.dim() == 3) or cu_seqlens_q is None:
+        check_rank("q", q, "tokens", "heads", "head dim")
+        check_rank("k", k, "tokens", "KV heads", "head dim")
+        check_tensor("cu_seqlens_q", cu_seqlens_q, None, INDEX_DTYPES)
+    if not (type(max_seqlen_q) is type(max_seqlen_k) is int):
+        max_seqlen_q, max_seqlen_k = _longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)
+    extras = Extras(None, slopes, sinks, None, cu_seqlens_q, cu_seqlens_k)
+    result = attend(q, k, v, extras, scalars, None, max_seqlen_q, max_seqlen_k)
+    if stacked:
+        stack_gradients(result, stacked)
+    return result
+
+
+def query_hint(max_seqlen_q: Any) -> int | None:
+    longest = _longest("max_seqlen_q", max_seqlen_q)
+    return None if longest is None else check_hint(longest)
+
+
+def with_splits(scalars: tuple[Any, ...], num_splits: Any) -> tuple[Any, ...]:
+    return *scalars, number(num_splits) or None
+
+
+def packed_over_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: Any,
+    scalars: tuple[Any, ...],
+    slopes: Tensor | None,
+    sinks: Tensor | None,
+    block_table: Tensor | None,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+) -> Any:
+    """Packed queries over pages, or over a part of each sequence's packed keys. There is no gradient."""
+    check_rank("q", q, "tokens", "heads", "head dim")
+    check_tensor("cu_seqlens_q", cu_seqlens_q, None, INDEX_DTYPES)
+    if scalars[1] != 0:
+        raise ValueError(
+            f"block_table, seqused_k and leftpad_k are for inference, so dropout_p must be 0, got {scalars[1]}"
+        )
+    ends, starts = key_lengths(cu_seqlens_k), leftpad_k
+    for name, each in (("seqused_k", seqused_k), ("leftpad_k", leftpad_k)):
+        if each is not None:
+            check_tensor(name, each, q.device, INDEX_DTYPES)
+            check_shape(name, each, "(sequences,)", len(ends))
+    if block_table is not None:
+        ends = ends if seqused_k is None else seqused_k
+    else:  # the keys are one page, in which each sequence has a start and an end
+        check_rank("k", k, "tokens", "KV heads", "head dim")
+        check_rank("v", v, "tokens", "KV heads", "head dim")
+        k, v, block_table, firsts = k[None], v[None], ends.new_zeros(len(ends), 1), cu_seqlens_k[:-1]
+        used, skipped = ends if seqused_k is None else seqused_k, 0 if leftpad_k is None else leftpad_k
+        # A sequence that would reach into another's keys gets a length that the kernels report.
+        is_sound = (used >= skipped) & (used <= ends) & (torch.zeros_like(used) <= skipped)
+        ends, starts = torch.where(is_sound, firsts + used, -1), firsts + skipped
+    extras = Extras(None, slopes, sinks, None, cu_seqlens_q, None, ends, block_table, starts)
+    return attend(q, k, v, extras, scalars, None, query_hint(max_seqlen_q))

@@ -1,0 +1,192 @@
+"""Attention over a cache, after an append to it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnmux._checks import check_count, check_shape, check_tensor
+from attnmux.backends._index_errors import Fault, Kind, reject
+from attnmux.backends._kvcache import Rotary
+from attnmux.backends._layout import new_dense
+from attnmux.compat.flash_attn._calls.attention import query_hint
+from attnmux.compat.flash_attn._calls.translate import check_rank, refuse
+from attnmux.dispatch.api.append import append_kv
+from attnmux.dispatch.inputs import context_parallel, values
+from attnmux.dispatch.inputs.arguments import Scalars, parse
+from attnmux.dispatch.inputs.interception import must_use_op, wants_gradient
+from attnmux.dispatch.inputs.kvcache import check_rotary
+from attnmux.dispatch.ops import paged
+from attnmux.dispatch.planning import writes
+from attnmux.dispatch.planning.describe import Request
+from attnmux.dispatch.planning.plan import plan_for
+from attnmux.dispatch.route import attend
+from attnmux.problem import INDEX_DTYPES, OPEN, Extras, Options
+
+
+def _per_sequence(name: str, tensor: Any, q: Tensor, batch: int) -> Tensor:
+    check_tensor(name, tensor, q.device, INDEX_DTYPES)
+    check_shape(name, tensor, "(batch,)", batch)
+    return tensor  # type: ignore[no-any-return]
+
+
+def _lengths(cache_seqlens: Any, q: Tensor, batch: int, capacity: int) -> Tensor:
+    if isinstance(cache_seqlens, Tensor):
+        lengths = cache_seqlens.to(q.device).expand(batch) if cache_seqlens.dim() == 0 else cache_seqlens
+        return _per_sequence("cache_seqlens", lengths, q, batch)
+    length = capacity if cache_seqlens is None else check_count("cache_seqlens", cache_seqlens, 0)
+    if length > capacity:
+        raise ValueError(f"cache_seqlens is {length}, but the cache holds only {capacity} tokens of each sequence")
+    return torch.full((batch,), length, dtype=torch.int32, device=q.device)
+
+
+def _query_steps(q: Tensor, options: Options) -> int:
+    """Queries take the positions of the new keys if attention is causal or windowed, and otherwise all the first."""
+    return q.shape[1] if options.left != OPEN or options.right != OPEN else 1
+
+
+def _check_positions(lengths: Tensor, steps: int, cos: Tensor) -> None:
+    reject(Fault(Kind.NO_ROTARY_ROOM, lengths, lengths > len(cos) - steps, len(cos)), "cache_seqlens")
+
+
+def _rotated_query(q: Tensor, lengths: Tensor, steps: int, new_tokens: int, rotary: Rotary) -> Tensor:
+    if values.checks_values(q):
+        _check_positions(lengths, steps, rotary.cos)
+    positions = lengths[:, None].expand(q.shape[:2])
+    if steps > 1:  # if any position of a sequence is past the table, all its queries take that one, and so NaN
+        last = lengths[:, None] + (max(steps, new_tokens) - 1)
+        positions = torch.where(last < len(rotary.cos), positions + torch.arange(steps, device=q.device), last)
+    rotated = new_dense(q, tuple(q.shape)).copy_(q)
+    by_token = rotated.flatten(0, 1)  # a copy, if the tokens have no single stride
+    if by_token.numel() and rotary.cos.numel():
+        writes.rotate([by_token], positions.flatten(), None, rotary)
+    return rotated.copy_(by_token.view(q.shape)) if by_token.data_ptr() != rotated.data_ptr() else rotated
+
+
+def _attend_appended(
+    extras: Extras,
+    options: Options,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    max_seqlen_q: int | None,
+    old_lens: Tensor,
+    new_tokens: int,
+    rotary_cos: Any,
+    rotary_sin: Any,
+    rotary_interleaved: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The steps after the append. A fault that it has just found is for the next call to raise, so no `Plan.start`."""
+    if rotary_cos is not None:
+        rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved)
+        query = _rotated_query(query, old_lens, _query_steps(query, options), new_tokens, rotary)
+    plan = plan_for(Request(query, key_cache, value_cache, extras, options, max_seqlen_q=max_seqlen_q))
+    if values.checks_values(query):
+        values.check_indices(options, query, key_cache, value_cache, extras)
+    plan.choice.announce()
+    return plan.kernels.forward(plan.call, query, key_cache, value_cache, extras, None, options.return_lse)
+
+
+_attend_appended_op = paged.define(
+    "flash_attend_appended",
+    _attend_appended,
+    ", Tensor old_lens, SymInt new_tokens, Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved",
+)
+
+
+def _check_new_tokens(k: Any, v: Any, cache_seqlens: Any, rotary: Any, cu_seqlens_q: Any, cu_seqlens_k: Any) -> None:
+    if (k is None) != (v is None):
+        raise ValueError("k and v must be given together, got only one")
+    if k is None:
+        raise ValueError("rotary_cos, rotary_sin and cu_seqlens_k_new need the new k and v")
+    if cu_seqlens_k is None:
+        check_rank("k", k, "batch", "new tokens", "KV heads", "head dim")
+    else:
+        check_rank("k", k, "new tokens", "KV heads", "head dim")
+        check_rank("cu_seqlens_k_new", cu_seqlens_k, "batch + 1")
+    if cache_seqlens is None:
+        raise ValueError("k and v need cache_seqlens, which says where to write them")
+    if cu_seqlens_q is not None or cu_seqlens_k is not None:
+        refuse(**{"rotary_cos with packed tokens": rotary})
+
+
+def with_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    cache_seqlens: Any,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+    block_table: Tensor | None,
+    scalars: tuple[Any, ...],
+    rotary_interleaved: bool = True,
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: Any = None,
+) -> Any:
+    """The arguments of `flash_attn_with_kvcache`. Returns the output, or that and the LSE."""
+    context_parallel.refuse("flash_attn_with_kvcache")
+    if cu_seqlens_q is not None:
+        check_rank("cu_seqlens_q", cu_seqlens_q, "batch + 1")
+        check_rank("q", q, "tokens", "heads", "head dim")
+    elif not (isinstance(q, Tensor) and q.dim() == 4):
+        check_rank("q", q, "batch", "queries", "heads", "head dim")
+    if not (isinstance(k_cache, Tensor) and k_cache.dim() == 4):
+        check_rank("k_cache", k_cache, "rows or pages", "slots", "KV heads", "head dim")
+    if not (k is v is rotary_cos is rotary_sin is cu_seqlens_k_new is None):
+        _check_new_tokens(k, v, cache_seqlens, rotary_cos, cu_seqlens_q, cu_seqlens_k_new)
+    batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    if block_table is not None:
+        if not (isinstance(block_table, Tensor) and block_table.dim() == 2):
+            check_rank("block_table", block_table, "batch", "pages of a sequence")
+        if cache_batch_idx is not None:
+            raise ValueError("cache_batch_idx does not go with block_table, which already names each sequence's pages")
+    elif cache_batch_idx is not None:  # a row of a dense cache is one page
+        block_table = _per_sequence("cache_batch_idx", cache_batch_idx, q, batch)[:, None]
+
+    lengths = cache_seqlens
+    if not (isinstance(lengths, Tensor) and lengths.shape == (batch,) and lengths.dtype is torch.int32):
+        lengths = _lengths(lengths, q, batch, k_cache.shape[1] * (1 if block_table is None else block_table.shape[1]))
+    starts = None if cache_leftpad is None else _per_sequence("cache_leftpad", cache_leftpad, q, batch)
+    hint = None if max_seqlen_q is None or cu_seqlens_q is None else query_hint(max_seqlen_q)
+    extras = Extras(None, slopes, sinks, None, cu_seqlens_q, None, lengths, block_table, starts)
+    if k is None or v is None:
+        return attend(q, k_cache, v_cache, extras, scalars, None, hint)
+
+    # Every check comes before anything is written. A negative length must stay one.
+    if cu_seqlens_k_new is None:
+        ends = lengths.add(lengths >= 0, alpha=k.shape[1])
+    else:
+        check_shape("cu_seqlens_k_new", cu_seqlens_k_new, "(batch + 1,)", batch + 1)
+        ends = lengths + (lengths >= 0) * cu_seqlens_k_new.diff()
+    q, k_cache, v_cache, extras, options, _ = parse(
+        q, k_cache, v_cache, extras._replace(seq_lens=ends), Scalars(*scalars)
+    )
+    intercepted = must_use_op(q, k_cache, v_cache, *extras, rotary_cos, rotary_sin)
+    if not intercepted and values.checks_values(q):
+        values.check_indices(options, q, k_cache, v_cache, extras, hint)
+        if rotary_cos is not None:
+            check_rotary(k, rotary_cos, rotary_sin)
+            _check_positions(lengths, max(_query_steps(q, options), k.shape[1]), rotary_cos)
+    rotary: dict[str, Any] = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+    append_kv(
+        k, v, k_cache, v_cache, block_table, lengths,
+        cu_seqlens=cu_seqlens_k_new, **rotary, rotary_interleaved=bool(rotary_interleaved),
+    )  # fmt: skip
+    has_learnt_rotary = torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in rotary.values()
+    )
+    needs_op = intercepted or has_learnt_rotary or wants_gradient(q, k_cache, v_cache, extras)
+    finish: Callable[..., Any] = _attend_appended_op if needs_op else _attend_appended
+    out, lse = finish(
+        extras, options, query=q, key_cache=k_cache, value_cache=v_cache, max_seqlen_q=hint,
+        old_lens=lengths, new_tokens=k.shape[-3], **rotary, rotary_interleaved=bool(rotary_interleaved),
+    )  # fmt: skip
+    return (out, lse) if options.return_lse else out

@@ -1,0 +1,1 @@
+"""The layers of flash-attn that attnmux has."""
