@@ -1,0 +1,71 @@
+"""Installs a serving engine in an environment of its own, under build/engines, and runs its tests there on the CPU.
+
+The environment also sees the packages of the Python that runs this, so it needs no second torch.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from tools.native import ROOT
+
+TESTS = ROOT / "tests" / "engines"
+# Servers stay on loopback and report to nobody. Triton's kernels run in its interpreter.
+VARIABLES = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OMP_NUM_THREADS": "1",
+    "TRITON_INTERPRET": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+
+
+def install(engine: str, folder: Path) -> Path:
+    """Returns the environment's Python. `engine.txt` lists what would bring a GPU's libraries with its dependencies."""
+    lists = [TESTS / f"{engine}_backend" / "requirements" / name for name in ("imports.txt", "engine.txt")]
+    python, stamp = folder / "bin" / "python", folder / "installed.txt"
+    wanted = "\n".join([sys.executable, *(each.read_text() for each in lists)])
+    if not (stamp.exists() and stamp.read_text() == wanted):
+        venv.create(folder, clear=True, symlinks=True)
+        packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+        (packages / "outer.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+        pip = [str(python), "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
+        subprocess.run([*pip, "--requirement", str(lists[0])], check=True)
+        subprocess.run([*pip, "--no-deps", "--requirement", str(lists[1])], check=True)
+        stamp.write_text(wanted)
+    return python
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.engines", description=__doc__, epilog="Other arguments go to pytest.", allow_abbrev=False
+    )
+    parser.add_argument("engine", choices=["vllm", "sglang"])
+    parser.add_argument("--gpu", action="store_true", help="run the backend's GPU tests, and not the whole engine")
+    arguments, for_pytest = parser.parse_known_args()
+    tests, folder = TESTS / f"{arguments.engine}_backend", ROOT / "build" / "engines" / arguments.engine
+    paths = [ROOT, TESTS / "common", tests / "stand_ins", *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | VARIABLES
+    environment |= {"ATTNMUX_TESTED_ENGINE": arguments.engine, "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    environment |= {"VLLM_CACHE_ROOT": str(folder / "cache")}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # each of an engine's processes would compile all its imports
+    if arguments.gpu:
+        environment["ATTNMUX_REQUIRE_GPU"], for_pytest = "1", ["-m", "gpu", *for_pytest]
+    else:
+        environment["CUDA_VISIBLE_DEVICES"] = environment["HIP_VISIBLE_DEVICES"] = ""
+    command = [str(install(arguments.engine, folder)), "-m", "pytest", str(tests), *for_pytest]
+    sys.exit(subprocess.run(command, cwd=ROOT, env=environment).returncode)
+
+
+if __name__ == "__main__":
+    main()
