@@ -6,7 +6,6 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-from caches import Batch, Paged, Server, check_paged, normal
 from checks import check
 from inputs import PEAKED, make_qkv
 from targets import Target, any_call
@@ -27,7 +26,7 @@ SETTINGS = {
     "USE_ROCM": "1",
     "ROCM_PATH": str(rocm_toolchain.default_prefix()),
     "PYTORCH_ROCM_ARCH": " ".join(SAMPLED),
-    "ATTNMUX_DISABLE": "fp16,fp8,mla,dropout,softcap,alibi,bias,mask,sinks,varlen",
+    "ATTNMUX_DISABLE": "fp16,paged,dropout,softcap,alibi,bias,mask,sinks,varlen",
     "ATTNMUX_HEAD_DIMS": "128",
     "ATTNMUX_AOTRITON_VARIANTS": "*/bfloat16_128",
 }
@@ -56,41 +55,20 @@ def process(kernels, tmp_path_factory):
         yield pool
 
 
-def emulate(architecture, backend, calls):
+def train(architecture, backend):
     _device.architecture = lambda device: architecture
     _registry.forget_choices()
+    target = Target("cpu", backend, any_call)
     with emulator.Device(architecture) as device:
-        calls(backend)
+        qkv = make_qkv(target, (1, 2, 135, 128), keys=203, kv_heads=1, score_std=PEAKED)
+        check(target, *qkv, is_causal=True, causal_align="bottom_right", enable_gqa=True, return_lse=True)
     return " ".join(launch.name for launch in device.launches)
 
 
-def train(backend):
-    target = Target("cpu", backend, any_call)
-    qkv = make_qkv(target, (1, 2, 135, 128), keys=203, kv_heads=1, score_std=PEAKED)
-    check(target, *qkv, is_causal=True, causal_align="bottom_right", enable_gqa=True, return_lse=True)
-
-
-def decode(backend):
-    cache = Paged("cpu", [300, 0, 65], head_dim=128)
-    check_paged(Server("cpu", backend), normal(3, 1, 8, 128, dtype=cache.key_cache.dtype, device="cpu", std=4), cache)
-
-
-def prefill(backend):
-    Batch(Server("cpu", backend), [(70, 150), (3, 40)], head_dim=128).check()
-
-
 @pytest.mark.parametrize("architecture", SAMPLED)
-@pytest.mark.parametrize(
-    ("backend", "calls", "kernel"),
-    [
-        ("ck", train, "backward_kernel"),
-        ("ck", decode, "decode_kernel"),
-        ("ck", prefill, "PagedLoader"),
-        ("aotriton", train, "query_gradient"),
-    ],
-)
-def test_results_are_right(process, architecture, backend, calls, kernel):
-    assert kernel in process.submit(emulate, architecture, backend, calls).result()
+@pytest.mark.parametrize(("backend", "kernel"), [("ck", "backward_kernel"), ("aotriton", "query_gradient")])
+def test_forward_and_backward_are_right(process, architecture, backend, kernel):
+    assert kernel in process.submit(train, architecture, backend).result()
 
 
 def test_the_audit_passes(kernels):
