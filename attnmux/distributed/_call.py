@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from attnmux._checks import check_tensor
 from attnmux.backends._index_errors import raise_pending
 from attnmux.dispatch.inputs import arguments
 from attnmux.dispatch.inputs.interception import wants_gradient
+from attnmux.dispatch.inputs.values import check_offsets
 from attnmux.dispatch.ops.sharded import is_dtensor
 from attnmux.distributed._layouts import check_layout
-from attnmux.problem import Extras, Options
+from attnmux.problem import INDEX_DTYPES, Extras, Options
 
 
 class Shards(NamedTuple):
@@ -18,6 +20,7 @@ class Shards(NamedTuple):
     value: Tensor
     extras: Extras
     options: Options
+    offsets: tuple[int, ...] | None = None  # of the documents in the whole sequence, unless it is all one
 
 
 def parse(
@@ -47,4 +50,29 @@ def parse(
     shared |= {"alibi_slopes": extras.alibi_slopes, "sinks": extras.sinks}
     shared |= {"the band of is_causal and window": (options.left, options.right)}
     shared |= {name: getattr(options, name) for name in ("dropout_p", "scale", "softcap", "return_lse")}
+    shared["cu_seqlens"] = None
     return Shards(query, key, value, extras, options), shared
+
+
+def with_documents(
+    shards: Shards, shared: dict[str, Any], cu_seqlens: Any, ranks: int
+) -> tuple[Shards, dict[str, Any]]:
+    """Adds `cu_seqlens` to what `parse` gave. This is the one place that reads it."""
+    if cu_seqlens is None:
+        return shards, shared
+    check_tensor("cu_seqlens", cu_seqlens, None, INDEX_DTYPES)
+    if is_dtensor(cu_seqlens):
+        raise TypeError("cu_seqlens must be a plain tensor of offsets in the whole sequence, got a DTensor")
+    if cu_seqlens.dim() != 1 or not len(cu_seqlens):
+        raise ValueError(f"cu_seqlens must have shape (documents + 1,), got {tuple(cu_seqlens.shape)}")
+    queries, keys = shards.query.shape[2], shards.key.shape[2]
+    if keys != queries:
+        raise ValueError(f"with cu_seqlens, there must be as many keys as queries, got {keys} and {queries}")
+    on_host = cu_seqlens.cpu()
+    check_offsets("cu_seqlens", on_host, queries * ranks)
+    offsets = tuple(dict.fromkeys(on_host.tolist()))  # without the empty documents
+    # Unlike a string's, the hash of a tuple of ints is the same in every process.
+    summary = f"{len(offsets) - 1} documents from {offsets[0]} to {offsets[-1]}, with hash {hash(offsets):x}"
+    return shards._replace(offsets=None if offsets == (0, queries * ranks) else offsets), shared | {
+        "cu_seqlens": summary
+    }

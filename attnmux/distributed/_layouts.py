@@ -55,33 +55,6 @@ def _own_share(whole: Tensor, dim: int, group: Group, layout: str) -> Tensor:
     return torch.cat([pieces[piece] for piece in pieces_of(group.rank, group.size, layout)], dim)
 
 
-class Relayout(torch.autograd.Function):
-    """Moves a sharded sequence from one layout to the other."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, dim: int, group: Group, old: str, new: str) -> Tensor:
-        ctx.reverse = dim, group, new, old
-        share, ranks = tensor.shape[dim], group.size
-        held, wanted = pieces_of(group.rank, ranks, old), pieces_of(group.rank, ranks, new)
-        outgoing = [[piece for piece in pieces_of(rank, ranks, new) if piece in held] for rank in range(ranks)]
-        incoming = [[piece for piece in pieces_of(rank, ranks, old) if piece in wanted] for rank in range(ranks)]
-
-        def lengths(by_rank: list[list[int]]) -> list[int]:
-            return [sum(piece_length(piece, share) for piece in pieces) for pieces in by_rank]
-
-        def flat(by_rank: list[list[int]]) -> list[int]:
-            return [piece for pieces in by_rank for piece in pieces]
-
-        sent = _reordered(tensor.movedim(dim, 0), 0, [*held], flat(outgoing), share).contiguous()
-        received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, lengths(incoming), lengths(outgoing), group.handle)
-        return _reordered(received, 0, flat(incoming), [*wanted], share).movedim(0, dim)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        return Relayout.apply(grad, *ctx.reverse), None, None, None, None
-
-
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, dim: int, group: Group, layout: str) -> Tensor:

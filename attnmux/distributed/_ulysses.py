@@ -15,7 +15,8 @@ from attnmux.dispatch.ops.sharded import draw_shard_state
 from attnmux.distributed import _call
 from attnmux.distributed._group import Group, agree, find_group, uncompiled
 from attnmux.distributed._layouts import to_natural_order, to_stacked_order
-from attnmux.problem import Extras
+from attnmux.distributed._rows import pack, unpack, upload
+from attnmux.problem import Extras, Options
 
 
 class _AllToAll(torch.autograd.Function):
@@ -53,6 +54,20 @@ def _own_heads(tensor: Tensor | None, group: Group) -> Tensor | None:
     return tensor.chunk(group.size, -1)[group.rank]
 
 
+def _attend_whole(
+    query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, offsets: Sequence[int] | None
+) -> tuple[Tensor, Tensor]:
+    if offsets is None:
+        return attention.call_forward(query, key, value, extras, options, False)
+    slopes, sinks = (
+        None if each is None else each.expand(query.shape[:2]).flatten() for each in (extras.alibi_slopes, extras.sinks)
+    )
+    cu_seqlens = upload(offsets, query.device)
+    extras = extras._replace(alibi_slopes=slopes, sinks=sinks, cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
+    out, stats = attention.call_forward(pack(query), pack(key), pack(value), extras, options, False)
+    return unpack(out, query), stats.unflatten(0, query.shape[:2])
+
+
 def attend(shards: _call.Shards, group: Group, layout: str) -> tuple[Tensor, ...]:
     """The output, and the LSE if it was asked for."""
     tensors = list(shards[:3])
@@ -63,7 +78,7 @@ def attend(shards: _call.Shards, group: Group, layout: str) -> tuple[Tensor, ...
     slopes, sinks = _own_heads(shards.extras.alibi_slopes, group), _own_heads(shards.extras.sinks, group)
     extras = Extras(None, slopes, sinks, draw_shard_state(shards.options, query.device, group.rank))
     with context_parallel.suspended():
-        out, stats = attention.call_forward(query, key, value, extras, shards.options, False)
+        out, stats = _attend_whole(query, key, value, extras, shards.options, shards.offsets)
     out = _gather_heads(out, group, layout)
     if not shards.options.return_lse:
         return (out,)
@@ -78,6 +93,7 @@ def ulysses_attention(
     *,
     group: Any = None,
     layout: str = "contiguous",
+    cu_seqlens: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -109,7 +125,7 @@ def ulysses_attention(
                 f"the number of ranks, {ranks.size}, must divide the heads of query, {query.shape[1]}; "
                 "ring_attention takes any number"
             )
-        return parsed
+        return _call.with_documents(*parsed, cu_seqlens, ranks.size)
 
     shards = agree(ranks, check_ranks, parse)
     results = attend(shards, ranks, layout)

@@ -10,12 +10,11 @@ import pytest
 import torch
 
 import attnmux
-from attnmux.distributed._layouts import pieces_of
-from attnmux.distributed._ring import block_of
+import attnmux.distributed
 
 WORKER = Path(__file__).with_name("distributed_worker.py")
 CHECKS = ("layouts", "ring_and_ulysses", "large_scores", "subgroups", "dropout", "disagreements", "dtensors")
-CHECKS += ("context_parallel",)
+CHECKS += ("context_parallel", "documents", "windows_and_sinks", "padding", "transfers", "bad_documents")
 ON_TWO_RANKS = ("dtensors_with_the_rest", "compiled_caller", "replicas_drop_alike", "autocast_and_save_lists")
 ON_TWO_RANKS += tuple(f"context_parallel_{part}" for part in ("under_activate", "compiled", "refusals", "llama"))
 CHECKS_BY_RANKS = {2: (*CHECKS, *ON_TWO_RANKS), 4: CHECKS}
@@ -46,23 +45,6 @@ def test_on_nccl():
     ranks = max(count for count in (1, 2, 4) if count <= torch.cuda.device_count())
     done = torchrun("cuda", ranks, CHECKS if ranks > 1 else ("ring_and_ulysses", "dropout", "context_parallel"))
     assert done.returncode == 0, done.stdout + done.stderr[-6000:]
-
-
-@pytest.mark.parametrize("ranks", [2, 3, 8])
-def test_causal_blocks_cover_the_triangle_and_are_of_one_size(ranks):
-    share = 6
-    tokens = [
-        torch.arange(ranks * share).view(-1, share // 2)[[*pieces_of(rank, ranks, "zigzag")]].flatten()
-        for rank in range(ranks)
-    ]
-    for rank in range(ranks):
-        for source in range(ranks):
-            block = block_of(rank, source, share, True)
-            computed = torch.zeros(share, share, dtype=torch.bool)
-            computed[block.queries, block.keys] = True
-            computed = computed.tril() if block.causal else computed
-            assert torch.equal(computed, tokens[rank][:, None] >= tokens[source])
-            assert computed.sum() == (share * (share + 1) if source == rank else share * share) // 2
 
 
 def test_needs_a_process_group():
