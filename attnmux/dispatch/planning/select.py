@@ -122,6 +122,9 @@ class _OrElse(Kernels):
     def backward(self, *arguments: Any) -> Any:
         return self._run("backward", *arguments)
 
+    def backward_into(self, *arguments: Any) -> None:
+        self._run("backward_into", *arguments)
+
 
 def _by_timing(trial: timing.Trial) -> Choice | None:
     problem = trial.problem

@@ -15,6 +15,7 @@ import attnmux
 from attnmux import scaled_dot_product_attention as sdpa
 from attnmux.backends import _device, _order, _registry, _selftest
 from attnmux.cli import main
+from attnmux.compat.flash_attn import flash_attn_qkvpacked_func
 from attnmux.dispatch.planning import timing, timing_file
 
 CPU = torch.device("cpu")
@@ -192,6 +193,14 @@ def test_the_usual_backend_steps_in_when_the_winner_fails(gpu, clock, result, fa
     backends["cuda"].runs.clear()
     assert_same(with_gradients(sdpa, qkv(CPU, grad=True)), expected)
     assert backends["cuda"].runs == {"forward" if result == "out" else "backward": 1}
+
+
+def test_the_winner_writes_stacked_gradients_in_place(gpu, monkeypatch):
+    backends, written = gpu(cuda=3, torch=1), []
+    monkeypatch.setattr(backends["torch"], "backward_into", lambda into, *rest: written.append(into), raising=False)
+    stacked = torch.randn(2, 16, 3, 2, 16, requires_grad=True)
+    (grad,) = torch.autograd.grad(flash_attn_qkvpacked_func(stacked).sum(), stacked)
+    assert [into.query.data_ptr() for into in written] == [grad.data_ptr()]
 
 
 def test_a_wrong_backend_does_not_win_in_this_process_or_the_next(gpu, monkeypatch):
