@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import SymBool, Tensor, _check
+from torch import SymBool, Tensor
 from torch.compiler import is_dynamo_compiling
+
+from attnmux._private import check_at_run_time
 
 
 def is_known(condition: Any) -> bool:
@@ -30,7 +32,7 @@ def differ(first: Any, second: Any) -> bool:
         return False
     if is_known(first != second):
         return True
-    _check(first == second)
+    check_at_run_time(first == second)
     return False
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from attnmux._private import EXTENSION_FILE, require
+
 RELAXED = 2  # a capture mode
 _OLDEST_RELEASES = {12: 525, 13: 580}  # of the driver, for each major version of CUDA
 _POOLED_STREAMS = 32
@@ -102,9 +104,8 @@ def too_old_for(toolkit: str | None, can_rebuild: bool = True) -> str | None:
 def exchange_capture_mode(mode: int) -> int:
     """Sets this thread's leave to allocate and wait during a capture, and returns the one that it had."""
     if torch.version.hip:  # through torch's library, to find the runtime that it loaded; Windows needs its name
-        runtime = (
-            f"amdhip64_{torch.version.hip.partition('.')[0]}.dll" if sys.platform == "win32" else torch._C.__file__
-        )
+        require("EXTENSION_FILE")
+        runtime = f"amdhip64_{torch.version.hip.partition('.')[0]}.dll" if sys.platform == "win32" else EXTENSION_FILE
         function = ctypes.CDLL(runtime).hipThreadExchangeStreamCaptureMode
     else:
         function = ctypes.CDLL(_DRIVER).cuThreadExchangeStreamCaptureMode

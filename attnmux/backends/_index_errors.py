@@ -20,6 +20,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnmux._private import storage_at
 from attnmux.backends import _device
 
 _WORDS = 16
@@ -87,7 +88,7 @@ def _allocate(device: torch.device) -> tuple[Tensor, memoryview]:
         _device.exchange_capture_mode(_device.RELAXED)  # before 2.11, torch's pinning would spoil a capture
     tensor = host = torch.zeros(_WORDS, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
     if device.type == "cuda":  # pinned memory has the same address on every GPU
-        storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes)
+        storage = storage_at(host.data_ptr(), device, host.nbytes)
         tensor = torch.empty(0, dtype=torch.int64, device=device).set_(storage, 0, (_WORDS,), (1,))
     words = (ctypes.c_int64 * _WORDS).from_address(host.data_ptr())
     words.owner = host  # type: ignore[attr-defined]

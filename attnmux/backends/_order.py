@@ -3,10 +3,11 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable
 
 import torch
-from torch._C import _ROCmFABackend as Library
 
+from attnmux._private import RocmLibrary as Library
 from attnmux.backends import _device, _registry
 from attnmux.problem import Problem
 
@@ -17,6 +18,7 @@ _named_by_environment = [name for name in map(str.strip, os.environ.get("ATTNMUX
 _environment_prefers_ck = os.environ.get("TORCH_ROCM_FA_PREFER_CK") == "1"
 
 _preference = Library.Default
+_torch_preference: Callable[[], Library] = torch.backends.cuda.preferred_rocm_fa_library
 
 
 def named_by_environment() -> str | None:
@@ -59,7 +61,7 @@ def torch_prefers_ck() -> bool:
     """Choices that rest on this hold only until it changes."""
     seen = _torch_preference()
     _registry.watches.setdefault("torch's ROCm preference", lambda: _torch_preference() != seen)
-    return seen == Library.Ck
+    return seen.name == "Ck"
 
 
 def for_problem(problem: Problem) -> list[str]:
@@ -70,10 +72,6 @@ def for_problem(problem: Problem) -> list[str]:
     if _preference != Library.AOTriton:  # which has no decode kernel, and yet was asked for
         names.sort(key=lambda name: not _registry.BACKENDS[name].kernels(problem).is_specialised)
     return names
-
-
-def _torch_preference() -> Library:
-    return torch._C._get_rocm_fa_preferred_backend()
 
 
 def _on_rocm() -> bool:
@@ -95,7 +93,7 @@ def rocm_preference() -> Library:
     """The preference in force."""
     if _preference != Library.Default:
         return _preference
-    if not (_environment_prefers_ck or _torch_preference() == Library.Ck):
+    if not (_environment_prefers_ck or _torch_preference().name == "Ck"):
         return Library.AOTriton if _on_rocm() else Library.Default
     if _on_rocm() and (reasons := why_no_ck()):
         source = "TORCH_ROCM_FA_PREFER_CK=1" if _environment_prefers_ck else "torch's preferred_rocm_fa_library"

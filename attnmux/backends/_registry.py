@@ -4,8 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
+from attnmux._private import backward_task
 from attnmux.backends._interface import Backend
 
 BACKENDS: dict[str, Backend] = {}  # in order of preference; filled by `attnmux.backends`
@@ -88,7 +87,7 @@ def scoped_names() -> str | None:
         if owner == thread:
             return names
     # Autograd runs a GPU backward, with its recomputation, on a thread of its own, for the thread that waits on it.
-    in_backward = torch._C._current_graph_task_id() != -1
+    in_backward = backward_task() != -1
     if scopes and in_backward and isinstance(threading.current_thread(), threading._DummyThread):
         return scopes[-1][1]
     return None

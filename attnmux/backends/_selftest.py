@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnmux._private import no_autocast
 from attnmux._warnings import warn_caller
 from attnmux.backends import _device, _registry
 from attnmux.backends._interface import Backend, Call, Saved
@@ -240,7 +241,7 @@ def _compare(backend: Backend, problem: Problem, run: _Run) -> str | None:
         case += f", {kind}"
     if problem.decoding:
         case += ", decoding"
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), no_autocast():
         # On the CPU, so that the verdict does not rest on the device that is in doubt.
         expected = run(Math(), Tensor.double)
         try:

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from attnmux import _private
 from attnmux.backends import _registry, _selftest
 from attnmux.cli._common import format_table
 from attnmux.cli._environment import describe_choices, describe_environment, version_line
+from attnmux.integrations._engines import find_engines
 
 HELP = "print versions, devices, what was built, and why any backend is unavailable"
 
@@ -32,6 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
         for name, value in sorted(os.environ.items())
         if name.startswith("ATTNMUX_") or name in _OTHER_VARIABLES
     }
+    report["engines"] = find_engines()
+    report["missing_from_torch"] = _private.lacking(*_private.NAMES)
     if arguments.check:
         report["checks"] = {device: _check(device, backends) for device, backends in report["backends"].items()}
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
@@ -59,6 +63,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield from (f"{name}={value}" for name, value in report["variables"].items())
     yield ""
     yield from _build_lines(report["build"])
+    yield from (f"{engine['name']} {engine['version']}: {engine['status']}" for engine in report["engines"])
+    yield from report["missing_from_torch"]
     titles = {
         gpu["device"]: f"{gpu['name']}, {gpu['architecture']}, {gpu['memory_bytes'] / 2**30:.0f} GiB"
         for gpu in report["gpus"]

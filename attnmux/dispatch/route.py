@@ -11,18 +11,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+from attnmux._private import (
+    DUAL_LEVEL,
+    TORCH_SDPA,
+    any_autocast,
+    count_modes,
+    forward_ad_state,
+    is_jit_tracing,
+    transforms_active,
+)
 from attnmux.backends._index_errors import has_mail, mailboxes
 from attnmux.backends._math.dropout import draw_state
 from attnmux.backends._registry import check_watches, open_scopes, scoped_names, watches
 from attnmux.dispatch.inputs import context_parallel, jagged
 from attnmux.dispatch.inputs.arguments import Scalars, parse
 from attnmux.dispatch.inputs.autocast import cast_call
-from attnmux.dispatch.inputs.context_parallel import TORCH_SDPA
 from attnmux.dispatch.inputs.interception import PLAIN, is_recording, must_use_op, wants_gradient, wants_mask_gradient
 from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
@@ -62,15 +68,15 @@ def attend(
         or type(query) not in PLAIN
         or type(key) not in PLAIN
         or type(value) not in PLAIN
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _is_tracing()
+        or count_modes()
+        or transforms_active()
+        or forward_ad_state[DUAL_LEVEL] >= 0
+        or is_jit_tracing()
         or not (out is None or type(out) in PLAIN)
     ):
         return _through_op(query, key, value, extras, Scalars(*scalars), out, max_seqlen_q)
 
-    if _is_any_autocast_enabled():
+    if any_autocast():
         query, key, value, extras = cast_call(query, key, value, extras, out)
     if watches:
         check_watches()

@@ -4,8 +4,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
+from attnmux._private import is_fake, require
 from attnmux.backends import _device
 from attnmux.dispatch.inputs import context_parallel, jagged
 from attnmux.dispatch.inputs.arguments import Scalars
@@ -41,18 +41,18 @@ def _local(tensor: Any, mesh: Any) -> Any:
 
 
 def _needs_whole_rows(shards: _call.Shards) -> bool:
-    """Whether the call has a feature that the ring lacks."""
+    """Whether the call runs as Ulysses attention."""
     extras, options = shards.extras, shards.options
     return options.left != OPEN or options.right > 0 or extras.alibi_slopes is not None or extras.sinks is not None
 
 
 def _break_graph(context: context_parallel.Context) -> NoReturn:
     """Under `activate`, where `torch.compile` meets us inside torch's op, and takes this error for a graph break."""
-    from torch._dynamo.eval_frame import set_code_exec_strategy
-    from torch._dynamo.types import FrameAction, FrameExecStrategy
+    from attnmux._private import SKIP_FRAME, FrameStrategy, set_frame_strategy
 
     # It would go on to compile the DTensor code that torch's wrapper calls, one function at a time, and fail.
-    set_code_exec_strategy(context.wrapper.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    require("SKIP_FRAME")
+    set_frame_strategy(context.wrapper.__code__, FrameStrategy(SKIP_FRAME, SKIP_FRAME))
     raise NotImplementedError(f"{_NAME} cannot be traced; compile without fullgraph=True")
 
 

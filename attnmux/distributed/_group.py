@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from attnmux._private import group_devices
+
 _MESSAGE_BYTES = 1024
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -49,7 +51,7 @@ def _summary(value: Any) -> str:
 
 def _from_every_rank(group: Group, message: str) -> list[str]:
     encoded = bytearray(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES))
-    types = [device.type for device in group.handle._device_types]
+    types = [device.type for device in group_devices(group.handle)]
     mine = torch.frombuffer(encoded, dtype=torch.uint8).to("cpu" if "cpu" in types or not types else types[0])
     everyone = mine.new_empty(group.size, _MESSAGE_BYTES)
     dist.all_gather(list(everyone), mine, group.handle)

@@ -12,17 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    DispatchKey,
-    _are_functorch_transforms_active,
-    _get_cudnn_sdp_enabled,
-    _get_flash_sdp_enabled,
-    _get_mem_efficient_sdp_enabled,
-)
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.backends.cuda import cudnn_sdp_enabled, flash_sdp_enabled, mem_efficient_sdp_enabled
 from torch.nn import attention as torch_attention
 
 import attnmux
+from attnmux._private import find, is_fake, require, sdpa_at_key, transforms_active
 from attnmux.backends import _order, _registry
 from attnmux.dispatch import route
 from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
@@ -36,7 +30,7 @@ from attnmux.problem import NO_EXTRAS, Extras
 NAME = "attnmux"
 
 _OP = torch.ops.aten.scaled_dot_product_attention.default
-_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 # Inference mode skips the autograd keys; a device key alone would leave autograd without a formula.
 _KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA")
 # The subclasses that pass on any op. Another may know only torch's own.
@@ -53,9 +47,9 @@ def _why_torch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | No
     if context_parallel.is_active() and (query.is_cuda or query.is_cpu):
         is_traced_ring = query.is_cuda and is_dtensor(query) and is_fake(query)
         return "only torch's own ring attention can be compiled into a graph" if is_traced_ring else None
-    if not (_get_flash_sdp_enabled() or _get_mem_efficient_sdp_enabled() or _get_cudnn_sdp_enabled()):
+    if not (flash_sdp_enabled() or mem_efficient_sdp_enabled() or cudnn_sdp_enabled()):
         return "torch's fused kernels are turned off, as by sdpa_kernel(SDPBackend.MATH)"
-    if _are_functorch_transforms_active():
+    if transforms_active():
         return "attnmux has no fused kernel under torch.func transforms"
     if not (query.is_cuda or query.is_cpu):
         return f"the tensors are on {query.device.type}"
@@ -116,7 +110,7 @@ def _attend(
     )
     if isinstance(out, str):
         left_to_torch[out] += type(query) in PLAIN or not is_fake(query)
-        return _OP._op_dk(
+        return sdpa_at_key(
             _COMPOSITE, query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     # For other ranks torch's result is contiguous on every device, so callers may `view` it.
@@ -126,13 +120,14 @@ def _attend(
 def _override_op(undo: contextlib.ExitStack) -> None:
     kernel = torch.compiler.disable(_attend)  # a kernel is no frame for the compiler to pick up
     library = torch.library.Library("aten", "IMPL")
-    undo.callback(library._destroy)
+    undo.callback(find("destroy_library"), library)
     for key in _KEYS:
         library.impl(_OP, kernel, key)
     # Below autograd, tracers decompose the op through this table and never reach a device key.
-    if _COMPOSITE not in _OP.py_kernels:
-        _OP.py_kernels[_COMPOSITE] = kernel
-        undo.callback(_OP.py_kernels.pop, _COMPOSITE, None)
+    python_kernels = find("sdpa_python_kernels")
+    if _COMPOSITE not in python_kernels:
+        python_kernels[_COMPOSITE] = kernel
+        undo.callback(python_kernels.pop, _COMPOSITE, None)
 
 
 def _unless_left(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,19 +152,17 @@ def _unless_left(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _override_detours(undo: contextlib.ExitStack) -> None:
     """`causal_lower_right` and jagged tensors catch the Python function and go to torch's kernels, past the op."""
-    from torch.nested._internal import ops as jagged
-    from torch.nn.attention.bias import CausalBias
-
-    _replace(undo, CausalBias, "_dispatch", staticmethod(_unless_left(CausalBias._dispatch)))
-    name = "jagged_scaled_dot_product_attention"
-    _replace(undo, jagged, name, _unless_left(getattr(jagged, name)))
+    for detour in filter(None, (find("causal_bias_detour"), find("jagged_detour"))):
+        owner, name = detour
+        attend = _unless_left(getattr(owner, name))
+        _replace(undo, owner, name, staticmethod(attend) if isinstance(owner, type) else attend)
 
 
 def _separate_disk_caches(undo: contextlib.ExitStack) -> None:
     """Compiled graphs are stored under a key that names the op, not its kernel, so they need a tag of their own."""
     config: Any = torch.compiler.config
     # An ordinary assignment would reach only this thread.
-    _replace(undo, config._config["cache_key_tag"], "env_value_force", f"{config.cache_key_tag}+{NAME}:")
+    _replace(undo, find("compiler_settings")["cache_key_tag"], "env_value_force", f"{config.cache_key_tag}+{NAME}:")
 
 
 def _tag_disk_caches() -> None:
@@ -178,7 +171,7 @@ def _tag_disk_caches() -> None:
     switches = [*map(_registry.turned_off, _registry.BACKENDS)]
     facts = attnmux.__version__, attnmux.backends.build_info(), switches, _order.allowed_names(None), is_strict()
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-    config._config["cache_key_tag"].env_value_force = f"{config.cache_key_tag.rpartition(':')[0]}:{digest}"
+    find("compiler_settings")["cache_key_tag"].env_value_force = f"{config.cache_key_tag.rpartition(':')[0]}:{digest}"
 
 
 def _replace(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -191,15 +184,17 @@ def _replace(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> N
 
 def _forget_traces() -> None:
     """Nothing that torch has traced is guarded on which kernel the op has."""
-    _OP._dispatch_cache.clear()
-    FakeTensorMode.cache_clear()
-    torch._dynamo.reset_code_caches()
+    find("sdpa_dispatch_cache").clear()
+    find("clear_fake_cache")()
+    find("forget_compiled")()
 
 
 def _set_active(active: bool) -> None:
     global _undo
     with _lock:
         if active and _undo is None:
+            require("sdpa_at_key", "sdpa_python_kernels", "sdpa_dispatch_cache")
+            require("destroy_library", "clear_fake_cache", "compiler_settings")
             with contextlib.ExitStack() as undo:
                 undo.callback(_forget_traces)
                 _override_op(undo)

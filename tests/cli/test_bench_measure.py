@@ -55,7 +55,7 @@ class Timeline:
                 return end.at - self.at
 
         monkeypatch.setattr(torch.cuda, "Event", Event)
-        monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: self.spend("sleep", cycles))
+        monkeypatch.setattr(clocks, "spin_gpu", lambda cycles: self.spend("sleep", cycles))
         monkeypatch.setattr(clocks, "_FLUSH_BYTES", 64)
         monkeypatch.setattr(measuring, "clock_for", lambda suite, device: clocks.DeviceClock(device))
 

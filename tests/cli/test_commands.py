@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from attnmux.cli import _bench, main
 from attnmux.cli._bench import cells
 from attnmux.cli._bench.cells import Cell
 from attnmux.cli._bench.rows import DeviceLost
+from attnmux.integrations._engines import VLLM
 
 ON_CPU = ["bench", "--device", "cpu", "--rounds", "1"]
 
@@ -39,6 +41,14 @@ def test_doctor_gives_each_reason_in_text_and_json(capsys, monkeypatch):
     assert report["backends"]["cpu"]["hopper"][0] in text
     assert "hopper: sm_90a; float16; head dims up to 128" in text
     assert "DEBUG" in text
+
+
+def test_doctor_lists_the_engines_that_are_installed(capsys, monkeypatch):
+    version, engines = importlib.metadata.version, {"vllm": f"{VLLM.series}.0", "sglang": "0.1.0"}
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: engines.get(name) or version(name))
+    assert main(["doctor"]) == 0
+    text = capsys.readouterr().out
+    assert f"vLLM {VLLM.series}.0: pass {VLLM.option}" in text and "SGLang 0.1.0: unsupported" in text
 
 
 def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from attnmux._private import no_autocast
 from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved, new_stats
 from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.backends._math import kvcache
@@ -52,7 +53,7 @@ def differentiable_forward(
     def attend(tiles: Tiles, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return _attend(tiles, tiles.all_rows(), query, key.to(tiles.dtype), value.to(tiles.dtype), False)
 
-    with torch._C._DisableAutocast():
+    with no_autocast():
         if extras.cu_seqlens_q is None:
             out, stats = attend(Tiles(call, query, key, value, extras), query, key, value)
         else:
@@ -182,7 +183,7 @@ class Math(Backend):
         if out is None:
             out = call.new_output(query)
         row_stats = new_stats(query, stats_dtype(query.dtype))
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), no_autocast():
             if extras.cu_seqlens_q is None:
                 _forward(Tiles(call, query, key, value, extras), query, key, value, out, row_stats)
             else:
@@ -209,7 +210,7 @@ class Math(Backend):
             None if mask is None else zeros(mask),
             None if sinks is None else zeros(sinks),
         )
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), no_autocast():
             if extras.cu_seqlens_q is None:
                 _backward(Tiles(call, query, key, value, extras), saved, grad_out, grad_lse, sums)
             else:

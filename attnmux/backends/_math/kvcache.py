@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnmux._private import no_autocast
 from attnmux.backends._index_errors import Fault, Kind, report
 from attnmux.backends._interface import Call, Kernels, new_paged_lse
 from attnmux.backends._kvcache import (
@@ -300,7 +301,7 @@ class _Paged(Kernels):
         if query.is_meta or query.shape[-2] == 0:
             return out, lse
         cache = cache_of(key, value, extras, call.k_factor, call.v_factor)
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), no_autocast():
             packing = _packing(Kind.QUERY_OFFSET, query, extras.cu_seqlens_q)
             attention = _Attention(call, query, cache, extras, packing.rising.diff() * packing.is_good)
             if extras.cu_seqlens_q is None:

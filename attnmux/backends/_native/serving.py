@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnmux._private import direct
 from attnmux.backends import _registry, _selftest
 from attnmux.backends._index_errors import mailbox
 from attnmux.backends._interface import Call, new_stats
@@ -91,7 +92,7 @@ class _Writers(paged.ServingKernels, CacheWriters):
         self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None
     ) -> None:
         cos, sin, interleaved = rotary if rotary is not None and rotary.cos.numel() else (None, None, False)
-        self._ops.append.default._op(
+        direct(self._ops.append.default)(
             key, value, *_readable_cache(cache), cu_seqlens, readable(cos), readable(sin), interleaved, False,
             mailbox(key.device),
         )  # fmt: skip
@@ -99,9 +100,9 @@ class _Writers(paged.ServingKernels, CacheWriters):
     def write_slots(self, key: Tensor, value: Tensor, cache: Cache, slots: Tensor) -> None:
         cache = _readable_cache(cache)._replace(seq_lens=slots)
         tokens = key.unsqueeze(1), value.unsqueeze(1)
-        self._ops.append.default._op(*tokens, *cache, None, None, None, False, True, mailbox(key.device))
+        direct(self._ops.append.default)(*tokens, *cache, None, None, None, False, True, mailbox(key.device))
 
     def rotate(self, tensors: Sequence[Tensor], positions: Tensor, offsets: Tensor | None, rotary: Rotary) -> None:
         cos, sin, interleaved = rotary
         tables = readable(cos), readable(sin)
-        self._ops.rotate.default._op(tensors, positions, offsets, *tables, interleaved, mailbox(positions.device))
+        direct(self._ops.rotate.default)(tensors, positions, offsets, *tables, interleaved, mailbox(positions.device))

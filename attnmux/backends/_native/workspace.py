@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from attnmux._private import direct
+
 # A call that needs more takes long enough to hide a rehearsal, and the next call should not hold that much.
 _MOST_GUESSED_BYTES = 2**24
 
@@ -16,7 +18,7 @@ class WorkspaceOp:
 
     def __init__(self, packet: Any) -> None:
         # The callable under the overload: each Python wrapper above it costs host time on every call.
-        self._op: Callable[..., int] = packet.default._op
+        self._op: Callable[..., int] = direct(packet.default)
         self._guess = 0
 
     def run(self, *arguments: Any) -> None:

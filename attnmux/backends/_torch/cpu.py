@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attnmux._private import cpu_backward, cpu_forward, lacking
 from attnmux.backends import _device
 from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved
 from attnmux.backends._layout import as_gradient
@@ -14,9 +15,6 @@ from attnmux.backends._torch import gpu, rocm
 from attnmux.backends._torch.operands import stats_from_lse
 from attnmux.backends._torch.overflow import with_headroom
 from attnmux.problem import DTYPES, Extras, Feature, Problem
-
-_fused_forward = torch._scaled_dot_product_flash_attention_for_cpu
-_fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default._op
 
 # With fewer keys than a vector holds, the kernel turns a row of NaN scores into zeros, unless it is given a bias.
 _VECTOR_WIDTH = 16
@@ -31,10 +29,8 @@ def _readable(tensor: Tensor) -> Tensor:
 
 def _kernel_forward(call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     if key.shape[2] < _VECTOR_WIDTH:
-        return _fused_forward(
-            query, key, value, 0.0, call.right == 0, attn_mask=_ZERO_BIAS[query.dtype], scale=call.scale
-        )
-    return _fused_forward(query, key, value, 0.0, call.right == 0, scale=call.scale)
+        return cpu_forward(query, key, value, 0.0, call.right == 0, attn_mask=_ZERO_BIAS[query.dtype], scale=call.scale)
+    return cpu_forward(query, key, value, 0.0, call.right == 0, scale=call.scale)
 
 
 def _without_overflow(call: Call, query: Tensor, key: Tensor, value: Tensor, result: Tensor) -> Tensor:
@@ -55,7 +51,7 @@ def _kernel_backward(call: Call, saved: Saved, lse: Tensor, grad_out: Tensor, gr
         grad_out, out = torch.cat((grad_out, grad_lse.unsqueeze(-1)), -1), pad(out, (0, 1), value=-1.0)
         query, key, value = (pad(tensor, (0, 1)) for tensor in (query, key, value))
     tensors = [each if each.is_contiguous() else _readable(each) for each in (grad_out, query, key, value, out)]
-    grads = _fused_backward(*tensors, lse, 0.0, call.right == 0, scale=call.scale)
+    grads = cpu_backward(*tensors, lse, 0.0, call.right == 0, scale=call.scale)
     return grads if grad_lse is None else [grad[..., :-1] for grad in grads]
 
 
@@ -88,10 +84,12 @@ class Torch(Backend):
     supports = frozenset({Feature.GRADIENTS, Feature.CAUSAL})
 
     def unavailable(self, device: torch.device) -> list[str]:
-        if device.type == "cpu" or _device.compute_capability(device) >= 70:
-            return []
+        if device.type == "cpu":
+            return lacking("cpu_forward", "cpu_backward")
+        if _device.compute_capability(device) >= 70:
+            return lacking(*gpu.OPS)
         if (architecture := _device.architecture(device)).startswith("gfx"):
-            return rocm.unavailable(architecture)
+            return rocm.unavailable(architecture) + lacking("efficient_forward", "efficient_backward")
         return [f"needs a CPU, an AMD GPU or an NVIDIA GPU from sm_70 on, got {architecture}"]
 
     def kernels(self, problem: Problem) -> Kernels:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from attnmux._private import lacking, sdpa_cudnn, sdpa_cudnn_backward
 from attnmux.backends import _device
 from attnmux.backends._interface import Backend, Call, Gradients, Saved
 from attnmux.backends._layout import as_gradient, real_dense_strides
@@ -16,8 +17,6 @@ from attnmux.backends._torch.operands import (
     with_strides,
 )
 from attnmux.problem import Extras, Feature, Problem
-
-_aten = torch.ops.aten
 
 _OLDEST_VERSION = 91501  # the first that torch itself prefers to its other kernels
 _KEY_TILE = 128
@@ -58,7 +57,7 @@ def _backward_is_safe(call: Call, queries: int, keys: int) -> bool:
 def _kernel_forward(
     call: Call, query: Tensor, key: Tensor, value: Tensor, mask: None, out: Tensor | None, stats: bool
 ) -> tuple[Tensor, Tensor | None]:
-    result, lse, *_ = _aten._scaled_dot_product_cudnn_attention.default(
+    result, lse, *_ = sdpa_cudnn(
         *map(addressable, (query, key, value)), mask, stats, _NO_DROPOUT, call.right == 0, scale=call.scale
     )
     return as_output(call, result, query, out), stats_from_lse(lse.view(query.shape[:3])) if stats else None
@@ -71,7 +70,7 @@ def _kernel_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tenso
     query, key, value = map(addressable, saved[:3])
     strides = real_dense_strides(query.shape, query.stride())
     no_seed = query.new_empty((), dtype=torch.int64)
-    grads = _aten._scaled_dot_product_cudnn_attention_backward.default(
+    grads = sdpa_cudnn_backward(
         with_strides(grad_out, strides), query, key, value, with_strides(saved.out, strides),
         saved.stats.sum(-1, keepdim=True).contiguous(), no_seed, no_seed, None, None, None, queries, keys,
         _NO_DROPOUT, call.right == 0, scale=call.scale,
@@ -87,7 +86,7 @@ class Cudnn(Backend):
     def unavailable(self, device: torch.device) -> list[str]:
         if _device.compute_capability(device) < 80:
             return [f"needs an NVIDIA GPU from sm_80 on, got {_device.architecture(device)}"]
-        return _version_refusals()
+        return _version_refusals() + lacking("sdpa_cudnn", "sdpa_cudnn_backward", *gpu.OPS)
 
     def limits(self, problem: Problem) -> list[str]:
         reasons = []

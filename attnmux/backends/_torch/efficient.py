@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attnmux._private import efficient_backward, efficient_forward
 from attnmux.backends._interface import Call, Gradients, Saved
 from attnmux.backends._layout import as_gradient
 from attnmux.backends._torch.operands import addressable, as_output, round_up, stats_from_lse, trimmed
 from attnmux.problem import OPEN
-
-_aten = torch.ops.aten
 
 _NOT_CAUSAL, _TOP_LEFT, _BOTTOM_RIGHT = range(3)
 _LSE_ALIGNMENT = 32
@@ -104,7 +103,7 @@ def forward(
         bias = _kernel_bias(bias.to(dtype), shift, query, keys)
     # AOTriton has no kernel for a bias beside the causal flag. The bias holds the band anyway.
     causal_kind = _NOT_CAUSAL if torch.version.hip and bias is not None else _causal_kind(call, queries, keys)
-    result, lse, *_ = _aten._efficient_attention_forward.default(
+    result, lse, *_ = efficient_forward(
         *_operands(dtype, heads, live_query, key, value), bias, None, None, None, None,
         0.0, causal_kind, stats, scale=call.scale,
     )  # fmt: skip
@@ -165,7 +164,7 @@ def backward(
     no_dropout = torch.empty((), dtype=torch.int64, device="cpu")
     # Under its causal flag the kernel leaves the bias's gradient unwritten in the tiles that it skips.
     causal_kind = _NOT_CAUSAL if mask_grad else _causal_kind(call, queries, keys)
-    *grads, grad_bias = _aten._efficient_attention_backward.default(
+    *grads, grad_bias = efficient_backward(
         grad_out, *_operands(dtype, heads, query, key, value),
         None if bias is None else _kernel_bias(bias.to(dtype), shift, query, keys), out, None, None, queries, keys, lse,
         0.0, no_dropout, no_dropout, causal_kind, mask_grad,

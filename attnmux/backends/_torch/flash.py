@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from attnmux._private import flash_backward, flash_forward
 from attnmux.backends._interface import Call, Gradients, Saved
 from attnmux.backends._layout import as_gradient
 from attnmux.backends._torch.operands import addressable, as_output, stats_from_lse, trimmed
 from attnmux.problem import OPEN
 
-_aten = torch.ops.aten
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
@@ -44,7 +44,7 @@ def _by_token(*tensors: Tensor) -> list[Tensor]:
 def forward(
     call: Call, query: Tensor, key: Tensor, value: Tensor, out: Tensor | None, stats: bool
 ) -> tuple[Tensor, Tensor | None]:
-    result, lse, *_ = _aten._flash_attention_forward.default(
+    result, lse, *_ = flash_forward(
         *_by_token(query, key, value), None, None, query.shape[2], key.shape[2], 0.0, False, False,
         scale=call.scale, window_size_left=call.left, window_size_right=call.right,
     )  # fmt: skip
@@ -56,7 +56,7 @@ def forward(
 def backward(call: Call, saved: Saved, grad_out: Tensor) -> Gradients:
     query, key, value, out, stats, _ = saved
     no_dropout = query.new_empty(2, dtype=torch.uint64)
-    grads = _aten._flash_attention_backward.default(
+    grads = flash_backward(
         *_by_token(grad_out, query, key, value, out), stats.sum(-1).contiguous(),
         None, None, query.shape[2], key.shape[2], 0.0, False, no_dropout, no_dropout,
         scale=call.scale, window_size_left=call.left, window_size_right=call.right,

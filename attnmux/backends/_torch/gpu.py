@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from attnmux._private import no_autocast
 from attnmux.backends import _device
 from attnmux.backends._interface import Call, Gradients, Kernels, Saved
 from attnmux.backends._layout import as_gradient
@@ -18,6 +19,7 @@ from attnmux.backends._torch.operands import size_refusals, trimmed
 from attnmux.backends._torch.overflow import Results, with_headroom
 from attnmux.problem import MASKS, NO_EXTRAS, PLAIN, Extras, Problem
 
+OPS = "flash_forward", "flash_backward", "efficient_forward", "efficient_backward"
 _MOST_ELEMENTS = 2**31  # in a kernel's operand, or in the dS that it stores on the way to a mask's gradient
 
 
@@ -41,7 +43,7 @@ def forward(
 ) -> Results:
     """Runs a borrowed kernel so that neither a huge score nor a huge V spoils the output."""
     own = second_pass.own_kernels(call, query, needs_grad=False) if mask is None else None
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), no_autocast():
         if own is None:
             if kernel is _kernel_forward and flash.may_split_keys(query, key):
                 kernel = efficient.forward
@@ -114,7 +116,7 @@ def backward(
 ) -> Gradients:
     """Gradients that are right at any size of score, by the cheapest means at hand."""
     own = second_pass.own_kernels(call, saved.query, needs_grad=True) if saved.extras.attn_mask is None else None
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), no_autocast():
         if own is not None:
             grads = kernel(call, saved, grad_out, grad_lse, mask_grad)
             return second_pass.mend_gradients(own, call, saved, grad_out, grad_lse, grads)

@@ -6,6 +6,7 @@ With our library, rows that are sound cost one read in all. In torch ops they co
 import torch
 from torch import Tensor
 
+from attnmux._private import direct
 from attnmux.backends._native.serving import serving_on
 from attnmux.backends._torch import huge_scores
 
@@ -15,7 +16,7 @@ def mark(result: Tensor, stats: Tensor) -> tuple[Tensor, Tensor]:
     limit = huge_scores.LIMITS[result.dtype]
     if (library := serving_on(result.device)) is not None:
         marks, found = stats.new_empty(stats.shape[:3], dtype=torch.int32), stats.new_zeros((), dtype=torch.int32)
-        library.ops.mark_unsound.default._op(result, stats, limit, marks, found)
+        direct(library.ops.mark_unsound.default)(result, stats, limit, marks, found)
         return marks, found
     nan_unless_finite = result.sum(-1, keepdim=True, dtype=torch.float32).mul_(0)
     is_sound = nan_unless_finite.add_(stats[..., :1]).abs_() < limit
@@ -26,6 +27,6 @@ def mark(result: Tensor, stats: Tensor) -> tuple[Tensor, Tensor]:
 def copy_marked(target: Tensor, marks: Tensor, source: Tensor) -> None:
     """`marks` broadcasts to the rows."""
     if (library := serving_on(target.device)) is not None:
-        library.ops.copy_marked.default._op(target, marks, source)
+        direct(library.ops.copy_marked.default)(target, marks, source)
     else:
         torch.where(marks.unsqueeze(-1) != 0, source, target, out=target)

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import torch
 
+from attnmux._private import spin_gpu
+
 ROUNDS = 15
 _HOST_CALLS = 200
 NEW_LENGTHS = 3  # in a round; few, because torch's cuDNN path spends a tenth of a second on each
@@ -49,7 +51,7 @@ class DeviceClock:
 
     def start(self, launch: Callable[[], object]) -> Callable[[], float]:
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(int(self.lead_seconds * _CYCLES_PER_SECOND))
+        spin_gpu(int(self.lead_seconds * _CYCLES_PER_SECOND))
         self.flush.zero_()
         begin.record()
         launch()

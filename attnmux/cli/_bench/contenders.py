@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnmux
+from attnmux._private import find, flash_forward
 from attnmux.cli._bench import paged, serving
 from attnmux.cli._bench.cells import FORWARD, Cell
 from attnmux.cli._bench.step import Step
@@ -81,7 +82,7 @@ def _torch(kernel: SDPBackend | None, work: Workload) -> Call:
     if work.cell.lengths:
         if kernel != SDPBackend.FLASH_ATTENTION or not work.query.is_cuda:
             raise Refused("it takes no packed sequences")
-        return _output_of(partial(torch.ops.aten._flash_attention_forward, *work.packed_arguments(), 0.0, True, False))
+        return _output_of(partial(flash_forward, *work.packed_arguments(), 0.0, True, False))
     keywords = work.keywords()
     if "softcap" in keywords:
         raise Refused("it has no softcap")
@@ -104,7 +105,6 @@ def _torch(kernel: SDPBackend | None, work: Workload) -> Call:
 
 
 def _flex(work: Workload) -> Call:
-    from torch._functorch import config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     cell, device, bias = work.cell, work.query.device, work.attn_mask
@@ -123,7 +123,7 @@ def _flex(work: Workload) -> Call:
     compiled = torch.compile(flex_attention, dynamic=False)
 
     def call() -> Tensor:
-        with config.patch(donated_buffer=False):  # a donated buffer forbids a second backward on the graph
+        with find("patch_aot_config")(donated_buffer=False):  # a donated buffer forbids a second backward on the graph
             grouped = cell.kv_heads != cell.heads
             return _first(compiled(work.query, work.key, work.value, score_mod, block_mask, enable_gqa=grouped))
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from attnmux._checks import check_flag
+from attnmux._private import any_autocast
 from attnmux.backends._kvcache import Cache
 from attnmux.dispatch.inputs.autocast import cast_for_cache
 from attnmux.dispatch.inputs.interception import must_use_op
@@ -64,7 +65,7 @@ def append_kv(
     cache, optional = Cache(*tensors, k_factor, v_factor), (cu_seqlens, rotary_cos, rotary_sin)
     interleaved = check_flag("rotary_interleaved", rotary_interleaved)
     _refuse_gradients("append_kv", key_cache, value_cache)
-    if torch._C._is_any_autocast_enabled():
+    if any_autocast():
         key, value = cast_for_cache(key, key_cache), cast_for_cache(value, key_cache)
     if must_use_op(key, value, *tensors, *optional):
         check_append(key, value, cache, *optional)
@@ -109,7 +110,7 @@ def write_kv(
     v_tensor, v_factor = split_scale("v_scale", v_scale, key_cache)
     tensors = key_cache, value_cache, slots, k_tensor, v_tensor
     _refuse_gradients("write_kv", key_cache, value_cache)
-    if torch._C._is_any_autocast_enabled():
+    if any_autocast():
         key, value = cast_for_cache(key, key_cache), cast_for_cache(value, key_cache)
     if must_use_op(key, value, *tensors):
         append.check_write_arguments(key, value, *tensors, k_factor, v_factor)

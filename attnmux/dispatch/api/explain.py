@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from attnmux._checks import check_tensor
+from attnmux._private import is_fake
 from attnmux.backends import _registry
 from attnmux.dispatch.inputs import jagged
 from attnmux.dispatch.inputs.arguments import Scalars, parse

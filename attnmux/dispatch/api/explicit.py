@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnmux._checks import check_exactly, check_flag
+from attnmux._private import any_autocast
 from attnmux.backends._index_errors import raise_pending
 from attnmux.backends._interface import Saved
 from attnmux.backends._math.dropout import draw_state
@@ -127,7 +128,7 @@ def attention_backward(
         window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, True, deterministic, backend
     )
     query, key, value, extras, options, geometry = parse(query, key, value, extras, scalars)
-    if torch._C._is_any_autocast_enabled():
+    if any_autocast():
         _, grad_out, out, _ = cast_dense(query, grad_out, out, None)
     if not isinstance(state, (tuple, list)) or len(state) != 3:
         raise TypeError(f"state must be the (stats, seed, offset) from attention_forward, got {type(state).__name__}")

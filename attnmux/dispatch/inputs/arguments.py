@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnmux._checks import check_count, check_flag, check_number, check_tensor, is_known, python_scalar
+from attnmux._private import any_autocast
 from attnmux.backends import _registry
 from attnmux.dispatch.inputs.autocast import cast_call
 from attnmux.dispatch.inputs.interception import must_use_op
@@ -125,7 +126,7 @@ def parse(
     if extras.cu_seqlens_q is None and _is_causal_bias(extras.attn_mask):
         align = _causal_bias_alignment(extras.attn_mask, query, key, given, extras.alibi_slopes is not None)
         extras, given = extras._replace(attn_mask=None), given._replace(is_causal=True, causal_align=align)
-    if torch._C._is_any_autocast_enabled():
+    if any_autocast():
         query, key, value, extras = cast_call(query, key, value, extras, out)
     options = parse_options(given)
     if extras.tree_mask is not None and not options.bottom_right:

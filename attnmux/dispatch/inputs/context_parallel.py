@@ -6,7 +6,6 @@ DTensor handlers for its own attention ops.
 
 import contextlib
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-_MODULE = "torch.distributed.tensor.experimental._context_parallel._attention"
-TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+from attnmux._private import TORCH_SDPA, context_parallel_state, in_context_parallel
 
 # Takes query, key, value, extras, scalars and out. Set by `attnmux.distributed`, which imports this package.
 attend: Callable[..., Any]
@@ -35,20 +33,14 @@ def is_active() -> bool:
     if function is TORCH_SDPA:
         return False
     if torch.compiler.is_dynamo_compiling():  # should another wrapper hide torch's, the op refuses when it runs
-        return getattr(function, "__module__", None) == _MODULE
-    module = sys.modules.get(_MODULE)
-    if module is None or getattr(_thread, "is_suspended", False):
-        return False
-    has_handlers = module.custom_ops.keys() <= module.DTensor._op_dispatcher._custom_op_handlers.keys()
-    return bool(has_handlers and module._replaced_functions and module._dispatch_mode.name == "MONKEY_PATCH")
+        return (getattr(function, "__module__", None) or "").startswith("torch.distributed.")
+    return not (inspect.isbuiltin(function) or getattr(_thread, "is_suspended", False)) and in_context_parallel()
 
 
 def current() -> Context:
     """While `is_active`."""
-    module = sys.modules[_MODULE]
-    wrapper = next(reversed(module._replaced_functions))
-    mesh = inspect.getclosurevars(wrapper).nonlocals["device_mesh"]
-    return Context(mesh, "zigzag" if module._cp_options.enable_load_balance else "contiguous", wrapper)
+    mesh, is_balanced, wrapper = context_parallel_state()
+    return Context(mesh, "zigzag" if is_balanced else "contiguous", wrapper)
 
 
 def refuse(call: str) -> None:

@@ -4,9 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
+from attnmux._private import (
+    DUAL_LEVEL,
+    count_modes,
+    forward_ad_state,
+    is_jit_tracing,
+    is_legacy_batched,
+    transforms_active,
+)
 from attnmux.problem import Extras
 
 # The tensor types whose memory a kernel may use directly. Any other must see the registered op.
@@ -19,22 +26,22 @@ def must_use_op(*tensors: Any) -> bool:
     return (
         torch.compiler.is_dynamo_compiling()
         or not PLAIN_OR_NONE.issuperset(map(type, tensors))
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or count_modes() > 0
+        or transforms_active()
+        or forward_ad_state[DUAL_LEVEL] >= 0
+        or is_jit_tracing()
     )
 
 
 def is_transformed(*tensors: Any) -> bool:
     """Whether torch.func, forward-mode AD or batched gradients must see through what is done with these tensors."""
-    if torch._C._are_functorch_transforms_active():
+    if transforms_active():
         return True
-    dual = forward_ad._current_level >= 0
+    dual = forward_ad_state[DUAL_LEVEL] >= 0
     for tensor in tensors:
         if tensor is None:
             continue
-        if is_legacy_batchedtensor(tensor) or (dual and forward_ad.unpack_dual(tensor).tangent is not None):
+        if is_legacy_batched(tensor) or (dual and forward_ad.unpack_dual(tensor).tangent is not None):
             return True
     return False
 

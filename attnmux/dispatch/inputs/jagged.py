@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
 from torch.nn.functional import pad
 
+from attnmux._private import known_lengths, nested_view, ragged_dim
 from attnmux.dispatch.inputs.values import checks_values
 from attnmux.problem import Extras
 
@@ -23,17 +23,17 @@ def _check(query: Any, key: Any, value: Any, unsupported: dict[str, Any]) -> Non
         if not is_jagged(tensor):
             came = f"a {tensor.layout} tensor" if isinstance(tensor, Tensor) else type(tensor).__name__
             raise TypeError(f"{name} must be a jagged nested tensor, as query is, got {came}")
-        if (tensor.dim(), tensor._ragged_idx, tensor.size(0)) != (query.dim(), query._ragged_idx, query.size(0)):
+        if (tensor.dim(), ragged_dim(tensor), tensor.size(0)) != (query.dim(), ragged_dim(query), query.size(0)):
             raise ValueError(
                 f"{name} must have query's batch size, rank and jagged dimension, as in {tuple(query.shape)}, "
                 f"got {tuple(tensor.shape)}"
             )
-    if not (_is_ragged_batch(query) or (query.dim() in (3, 4) and query._ragged_idx == query.dim() - 2)):
+    if not (_is_ragged_batch(query) or (query.dim() in (3, 4) and ragged_dim(query) == query.dim() - 2)):
         raise ValueError(f"a jagged query must be (batch, heads, jagged, head dim), got {tuple(query.shape)}")
 
 
 def _is_ragged_batch(tensor: Any) -> bool:
-    return bool(tensor.dim() > 3 and tensor._ragged_idx == 1)
+    return bool(tensor.dim() > 3 and ragged_dim(tensor) == 1)
 
 
 def _gapless_offsets(tensor: Any) -> Tensor:
@@ -87,15 +87,16 @@ def _nested_like(query: Any, values: Tensor) -> Tensor:
     if not _is_ragged_batch(query) and query.lengths() is not None:
         tokens = values.shape[0]
         values = values.new_zeros(tokens + 1, *values.shape[1:]).index_put((_used_rows(query, tokens),), values)[:-1]
+    shortest, longest = known_lengths(query)
     # The public constructor refuses to run under AOTAutograd, which is where `activate` brings a compiled call here.
-    nested = nested_view_from_values_offsets_lengths(
+    nested = nested_view(
         values.squeeze(1) if query.dim() == 3 else values,
         query.offsets(),
         query.lengths(),
-        min_seqlen=query._maybe_min_seqlen,
-        max_seqlen=query._maybe_max_seqlen,
+        min_seqlen=shortest,
+        max_seqlen=longest,
     )
-    return nested.transpose(1, 2) if query._ragged_idx == 2 else nested
+    return nested.transpose(1, 2) if ragged_dim(query) == 2 else nested
 
 
 def repack(query: Any, result: Any) -> Any:

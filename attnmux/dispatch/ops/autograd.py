@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
+from attnmux._private import below_autograd, count_modes, is_fake
 from attnmux.backends._index_errors import raise_pending
 from attnmux.backends._interface import Saved
 from attnmux.dispatch.inputs import context_parallel
@@ -55,7 +55,7 @@ class Attention(torch.autograd.Function):
     def forward(ctx: Any, plan: Any, with_stats: bool, query: Tensor, key: Tensor, value: Tensor, *extras: Any) -> Any:
         given = Extras(*extras) if extras else NO_EXTRAS
         if type(plan) is _OpPlan:
-            with torch._C._AutoDispatchBelowAutograd():
+            with below_autograd():
                 if save_lists.compiler_replays_draws():
                     out, stats = attention.call_forward(query, key, value, given, plan.options, True)
                 else:
@@ -84,7 +84,7 @@ class Attention(torch.autograd.Function):
         grad_lse = None if grad_stats is None else grad_stats[..., 1]
         wanted = Extras(*ctx.needs_input_grad[-len(extras) :]) if extras else NO_EXTRAS
         mask_grad, sinks_grad = bool(wanted.attn_mask), bool(wanted.sinks)
-        if compiling or type(plan) is _OpPlan or type(grad_out) is not Tensor or torch._C._len_torch_dispatch_stack():
+        if compiling or type(plan) is _OpPlan or type(grad_out) is not Tensor or count_modes():
             grads = attention.call_backward(saved, plan.options, grad_out, grad_lse, mask_grad, sinks_grad)
         elif hasattr(ctx, "new_gradients") and not (mask_grad or sinks_grad):
             grads = ctx.new_gradients(query, key, value)
@@ -136,7 +136,7 @@ def _forward_op_autograd(*args: Any) -> Any:
     # Written by hand: the kernel that `register_autograd` makes drops forward-mode tangents without a word.
     if (results := _with_derivatives(*args)) is not None:
         return results
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         return attention.forward.call_packed(args)
 
 

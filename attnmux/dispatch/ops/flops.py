@@ -1,6 +1,7 @@
 """What `FlopCounterMode` counts for our ops. As for torch's, no mask or band lowers the count."""
 
 import functools
+import importlib
 import math
 import sys
 from collections.abc import Callable
@@ -8,13 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from attnmux._private import current_modes, is_fake, lacking
 from attnmux.dispatch.inputs.shapes import check_tensors
 from attnmux.problem import Extras
 
 _COUNTER = "torch.utils.flop_counter"
+if lacking("current_modes"):  # a running counter cannot be reached, so every one must be made with our formulas
+    importlib.import_module(_COUNTER)
+
+argument_names: dict[Any, list[str]] = {}  # of each op, which adds its own
 
 
 def _is_readable(*tensors: Tensor) -> bool:
@@ -67,7 +71,7 @@ def _paged_forward(
 
 
 def _by_name(op: Any, formula: Callable[..., int]) -> Callable[..., int]:
-    names = [argument.name for argument in op.default._schema.arguments]
+    names = argument_names[op.default]
     return lambda *args, **kwargs: formula(**dict(zip(names, args, strict=False)), **kwargs)
 
 
@@ -85,7 +89,7 @@ def add_formulas() -> None:
     """
     if torch.compiler.is_dynamo_compiling() or (module := sys.modules.get(_COUNTER)) is None:
         return
-    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    counters = [getattr(mode, "counter", None) for mode in current_modes()]
     for owner in (module, *counters):
         if (registry := getattr(owner, "flop_registry", None)) is not None:
             for op, formula in _formulas().items():

@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd.forward_ad import _set_fwd_grad_enabled
-from torch.autograd.function import _SingleLevelFunction
 
+from attnmux._private import SingleLevelFunction, allow_single_level, below_autograd, require, set_forward_grad
 from attnmux.backends._math.packed import rising_offsets
 from attnmux.dispatch.ops.library import TAGS, library
 from attnmux.problem import Extras
@@ -27,20 +25,20 @@ def _finite(tensor: Tensor) -> Tensor:
     return torch.where(tensor.isfinite(), tensor, 0.0)
 
 
-class _FiniteDerivative(_SingleLevelFunction):
+class _FiniteDerivative(SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, of_tangent: bool) -> Any:
         ctx.of_tangent = of_tangent
-        with torch.enable_grad(), _set_fwd_grad_enabled(True), torch._C._AutoDispatchBelowAutograd():
+        with torch.enable_grad(), set_forward_grad(True), below_autograd():
             return _with_finite_derivative(tensor, of_tangent)  # for the transforms around this one
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return grad if ctx.of_tangent else _finite(grad), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Any:  # type: ignore[override]
-        with _set_fwd_grad_enabled(True):  # or an outer forward-mode transform would lose its tangent
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Any:
+        with set_forward_grad(True):  # or an outer forward-mode transform would lose its tangent
             return _finite(tangent) if ctx.of_tangent else tangent.clone()
 
 
@@ -77,8 +75,9 @@ def isolated(
 
 
 def _autograd_kernel(tensor: Tensor, of_tangent: bool) -> Any:
-    with enable_single_level_autograd_function():
-        return _FiniteDerivative.apply(tensor, of_tangent)  # type: ignore[attr-defined]
+    require("SingleLevelFunction")
+    with allow_single_level():
+        return _FiniteDerivative.apply(tensor, of_tangent)
 
 
 def _batched(info: Any, axes: tuple[int, None], tensor: Tensor, of_tangent: bool) -> tuple[Tensor, int]:

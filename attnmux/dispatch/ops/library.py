@@ -1,5 +1,6 @@
 """The `attnmux` namespace of ops. Exported programs name them, so a schema may grow only by trailing defaults."""
 
+import ast
 import functools
 import inspect
 import operator
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from attnmux._private import without_keys
 from attnmux.dispatch.ops import flops
 from attnmux.problem import Extras, Options
 
@@ -27,14 +29,14 @@ class AttentionOp:
     def __init__(self, name: str, arguments: str, results: str) -> None:
         library.define(f"{name}({arguments}) -> ({results})", tags=TAGS)
         self.name, self.overload = name, getattr(torch.ops.attnmux, name).default
-        schema = self.overload._schema.arguments
-        names = [argument.name for argument in schema]
+        schema = [argument.split()[-1].partition("=") for argument in arguments.split(",")]
+        names = flops.argument_names[self.overload] = [name for name, _, _ in schema]
         self._others = tuple(name for name in names if name not in _FIELD_DEFAULTS)
         self._sources = tuple(map([*_FIELD_DEFAULTS, *self._others].index, names))
 
         # A kernel is not given trailing arguments that have their defaults, nor the fields that the schema lacks.
         absent = {name: default for name, default in _FIELD_DEFAULTS.items() if name not in names}
-        self._padding = (*[argument.default_value for argument in schema], *absent.values())
+        self._padding = (*[ast.literal_eval(default or "None") for _, _, default in schema], *absent.values())
         self._padded_names = [*names, *absent]
 
     def __call__(self, extras: Extras, options: Options, **others: Any) -> Any:
@@ -71,7 +73,7 @@ def register_autocast(name: str, call_cast: Callable[..., Any]) -> None:
     op = getattr(torch.ops.attnmux, name).default
 
     def below(key: torch.DispatchKey, *args: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(key)):
+        with without_keys(torch.DispatchKeySet(key)):
             return op(*args)
 
     for key in (torch.DispatchKey.AutocastCPU, torch.DispatchKey.AutocastCUDA):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnmux._checks import check_exactly, check_tensor
+from attnmux._private import any_autocast, below_autograd, direct
 from attnmux.backends._index_errors import raise_pending
 from attnmux.backends._layout import dense_strides
 from attnmux.backends._math import merge as math_merge
@@ -28,7 +29,7 @@ _backward_op = torch.ops.attnmux.merge_backward.default
 
 def call(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Through the op only if something must see it."""
-    if torch._C._is_any_autocast_enabled():
+    if any_autocast():
         outputs = _promoted(outputs)
     _check_parts(outputs, lses)
     if must_use_op(*outputs, *lses):
@@ -86,7 +87,7 @@ def merge_into(outputs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, l
     """Every forward pass on real tensors ends here. `out` may be one of the outputs."""
     raise_pending(out.device)
     fused = merging_ops(outputs)
-    (math_merge.forward if fused is None else fused.merge.default._op)(outputs, lses, out, lse)
+    (math_merge.forward if fused is None else direct(fused.merge.default))(outputs, lses, out, lse)
 
 
 def _run_forward(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -101,7 +102,7 @@ def _run_backward(
     """Every first-order backward pass on real tensors ends here."""
     grad_outputs, grad_lses = _new_gradients(outputs, lses)
     fused = merging_ops(outputs)
-    run = math_merge.backward if fused is None else fused.merge_backward.default._op
+    run = math_merge.backward if fused is None else direct(fused.merge_backward.default)
     run(grad_out, grad_lse, outputs, lses, grad_outputs, grad_lses)
     return grad_outputs, grad_lses
 
@@ -163,7 +164,7 @@ def _transformed(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
 
 
 def _below_autograd(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         return _forward_op(outputs, lses)
 
 

@@ -7,13 +7,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils.checkpoint import CheckpointPolicy, _CachedTorchDispatchMode, _CachingTorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy
 
+from attnmux._private import (
+    ReplayingMode,
+    SavingMode,
+    current_modes,
+    is_traced,
+    sdpa_cpu,
+    sdpa_cudnn,
+    sdpa_efficient,
+    sdpa_flash,
+    sdpa_math,
+    sdpa_other,
+)
 from attnmux.dispatch.ops.attention import forward
 from attnmux.problem import Extras, Options
-
-_aten = torch.ops.aten
 
 
 @forward.by_name
@@ -23,13 +32,13 @@ def _as_torchs_calls(
     """Each of torch's ops with arguments in its own order, since a policy may look at those."""
     tensors, mask, scale = (query, key, value), extras.attn_mask, {"scale": options.scale}
     scalars = options.dropout_p, type(options.right) is int and options.right == 0
-    yield _aten._scaled_dot_product_flash_attention.default, (*tensors, *scalars), scale
-    yield _aten._scaled_dot_product_cudnn_attention.default, (*tensors, mask, True, *scalars), scale
-    yield _aten._scaled_dot_product_efficient_attention.default, (*tensors, mask, True, *scalars), scale
-    yield _aten._scaled_dot_product_flash_attention_for_cpu.default, (*tensors, *scalars), {"attn_mask": mask, **scale}
-    yield _aten._scaled_dot_product_fused_attention_overrideable.default, (*tensors, mask, *scalars), scale
-    yield _aten._scaled_dot_product_attention_math.default, (*tensors, mask, *scalars), scale
-    yield _aten.scaled_dot_product_attention.default, (*tensors, mask, *scalars), scale
+    yield sdpa_flash, (*tensors, *scalars), scale
+    yield sdpa_cudnn, (*tensors, mask, True, *scalars), scale
+    yield sdpa_efficient, (*tensors, mask, True, *scalars), scale
+    yield sdpa_cpu, (*tensors, *scalars), {"attn_mask": mask, **scale}
+    yield sdpa_other, (*tensors, mask, *scalars), scale
+    yield sdpa_math, (*tensors, mask, *scalars), scale
+    yield torch.ops.aten.scaled_dot_product_attention.default, (*tensors, mask, *scalars), scale
 
 
 def _is_default(verdict: Any) -> bool:
@@ -46,13 +55,14 @@ class _Policy:
         verdict = self._policy(context, op, *args, **kwargs)
         if op is not forward.overload or not _is_default(verdict):
             return verdict
-        verdicts = (self._policy(context, other, *given, **named) for other, given, named in _as_torchs_calls(*args))
+        calls = (call for call in _as_torchs_calls(*args) if hasattr(call[0], "overloadpacket"))  # if torch has it
+        verdicts = (self._policy(context, other, *given, **named) for other, given, named in calls)
         return next((each for each in verdicts if not _is_default(each)), verdict)
 
 
 def _running_checkpoints() -> list[Any]:
-    kinds = _CachingTorchDispatchMode, _CachedTorchDispatchMode
-    return [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, kinds)]
+    kinds = (SavingMode, ReplayingMode) if SavingMode and ReplayingMode else ()  # the two passes must agree
+    return [mode for mode in current_modes() if isinstance(mode, kinds)]
 
 
 def extend_policies() -> None:
@@ -68,5 +78,4 @@ def compiler_replays_draws() -> bool:
 
     Backward must then use that one: torch 2.10 fails on a draw that it was to repeat and finds unused.
     """
-    is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    return is_traced and bool(_running_checkpoints())
+    return is_traced(if_unknown=False) and bool(_running_checkpoints())

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _get_dispatch_mode
 
+from attnmux._private import is_traced, transforms_active
 from attnmux.dispatch.ops.library import TAGS, library
 from attnmux.problem import Extras
 
 _SMALL_BIAS = 2**21  # elements
-_TRACER = torch._C._TorchDispatchModeKey.PROXY
 
 # A compiler would drop a plain clone, and save the caller's tensor.
 library.define("snapshot(Tensor tensor) -> Tensor", tags=TAGS)
@@ -21,8 +20,7 @@ _opaque_clone = torch.ops.attnmux.snapshot.default
 
 
 def _clone(tensor: Tensor) -> Tensor:
-    is_traced = _get_dispatch_mode(_TRACER) is not None and not _are_functorch_transforms_active()
-    return _opaque_clone(tensor) if is_traced else tensor.clone()
+    return _opaque_clone(tensor) if is_traced(if_unknown=True) and not transforms_active() else tensor.clone()
 
 
 def _stored(tensor: Tensor) -> Tensor:

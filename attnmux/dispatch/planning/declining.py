@@ -3,9 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import _disable_current_modes
-
+from attnmux._private import is_fake, no_modes
 from attnmux.backends import _device, _registry
 from attnmux.dispatch.inputs.shapes import check_tensors
 from attnmux.dispatch.planning import describe, select
@@ -29,8 +27,8 @@ def _judge(problem: Problem, can_run: bool) -> Declined | None:
     # Whoever names backends, or turns torch's kernels off, does not want them back by this door.
     if problem.allowed is not None or problem.empty or _registry.turned_off("torch"):
         return None
-    if can_run:
-        with _disable_current_modes():
+    if can_run and no_modes is not None:
+        with no_modes():
             select.choose(problem)  # a failed self-test may leave only `math`
     accepting, refusals = select.eligible_backends(problem)
     if accepting != ["math"]:

@@ -78,7 +78,7 @@ class Trial(NamedTuple):
 
 
 def _is_deterministic() -> bool:
-    return torch.are_deterministic_algorithms_enabled() or torch._C._get_cudnn_deterministic()
+    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
 
 
 def _has_measured_order(device: torch.device) -> bool:

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.registry import lookup_backend
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
 
+from attnmux._private import find_compiler, is_fake, require
 from attnmux.integrations.rewriter._rewrite import Finding, rewrite, softmaxes
 
 
@@ -51,7 +50,8 @@ class Backend:
     """A `torch.compile` backend that fuses attention and hands the graph to `compiler`: a name or a function."""
 
     def __init__(self, compiler: str | Callable[..., Any] = "inductor") -> None:
-        self._compiler: Callable[..., Any] = lookup_backend(compiler)  # type: ignore[arg-type]
+        require("FakeTensor", "FakeTensorMode", "no_fake_mode", "Operator", "OperatorPacket")
+        self._compiler: Callable[..., Any] = find_compiler(compiler)
         self._is_inductor = compiler == "inductor"
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
@@ -66,10 +66,9 @@ class Backend:
         is_real = not any(each is None or is_fake(each) for each in hints)
         findings, premises = rewrite(module, hints if assume and is_real else ())
         if self._is_inductor:
-            from torch._inductor import compile as inductor
-            from torch._inductor import list_mode_options
+            from attnmux._private import inductor, inductor_options
 
-            options = {**list_mode_options(settings.get("mode") or "default"), **(settings.get("options") or {})}
+            options = {**inductor_options(settings.get("mode") or "default"), **(settings.get("options") or {})}
             compiled = inductor(module, list(inputs), {name.replace("-", "_"): options[name] for name in options})
         else:
             compiled = self._compiler(module, inputs, **settings)

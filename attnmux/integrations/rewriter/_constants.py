@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
+from attnmux._private import is_static_input, no_autocast, no_fake_mode
 from attnmux.integrations.rewriter._nodes import CASTS, COPIES, example, op_name, takes_only_shape, writers
 
 # Ops whose results depend on their arguments alone.
@@ -31,7 +31,7 @@ class _Varies(Exception):
 
 def _is_buffer(value: Any) -> bool:
     """Whether torch takes this input for part of a module, and the host can read it at every call without a wait."""
-    is_static = type(value) is Tensor and getattr(value, "_dynamo_static_input_type", None) is not None
+    is_static = type(value) is Tensor and is_static_input(value)
     return is_static and value.is_cpu and not value.requires_grad
 
 
@@ -56,7 +56,8 @@ class Constant:
             for source in [member] if member.op == "placeholder" else member.all_input_nodes:
                 if source not in copies:
                     self._readers.append(self._leaf_reader(source, source in members))
-                    with graph.inserting_after(([None, *graph.find_nodes(op="placeholder")])[-1] or graph._root):
+                    leaves = graph.find_nodes(op="placeholder")
+                    with graph.inserting_after(leaves[-1]) if leaves else graph.inserting_before():
                         copies[source] = graph.placeholder(f"leaf_{len(self._readers)}")
             if member not in copies:
                 copies[member] = graph.node_copy(member, copies.__getitem__)
@@ -105,7 +106,7 @@ class Constant:
 
     def test(self, inputs: Sequence[Any], function: Callable[..., Any]) -> Any:
         """What `function` says of the value and the extra sizes, for these inputs of the graph."""
-        with unset_fake_temporarily(), torch.no_grad(), torch._C._DisableAutocast():
+        with no_fake_mode(), torch.no_grad(), no_autocast():
             value = self._module(*[reader(inputs) for reader in self._readers])
             return function(value, *[size(inputs) for size in self._sizes])
 

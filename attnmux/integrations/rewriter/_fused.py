@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnmux._private import no_autocast
 from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.inputs import context_parallel
 from attnmux.integrations.rewriter._match import MASKS, Attention, Step, later_factor
@@ -133,7 +134,7 @@ def arguments(attention: Attention) -> Arguments:
 def attend(attention: Attention, memory_order: list[int] | None) -> Tensor:
     """`memory_order` lists the result's axes from the outermost, where later ops rely on that."""
     context_parallel.refuse("attention that is written out by hand")
-    with torch._C._DisableAutocast():  # the dtypes are already those that autocast chose
+    with no_autocast():  # the dtypes are already those that autocast chose
         tensors, options, batch = arguments(attention)
         out: Tensor = scaled_dot_product_attention(*tensors, **options)
     if batch is not None:

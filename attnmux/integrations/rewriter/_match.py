@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from attnmux._private import FakeTensor
 from attnmux.integrations.rewriter import _constants, _products
 from attnmux.integrations.rewriter._nodes import (
     CASTS,

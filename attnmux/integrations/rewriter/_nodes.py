@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OperatorBase, OpOverloadPacket
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
+
+from attnmux._private import Operator, OperatorPacket
 
 _TRUSTED_MODULES = ("torch", "_operator", "operator", "builtins")
 _IN_PLACE_OPERATORS = {
@@ -42,7 +43,7 @@ class Unfusable(Exception):
 def _raw_name(node: Node) -> str:
     if node.op == "call_method":
         return str(node.target)
-    if node.op != "call_function" or isinstance(node.target, (OperatorBase, OpOverloadPacket)):
+    if node.op != "call_function" or isinstance(node.target, (Operator, OperatorPacket)):
         return ""
     if node.target is getattr:
         return str(node.args[1])

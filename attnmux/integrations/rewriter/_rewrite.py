@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from attnmux._private import FakeTensorMode, no_autocast, no_fake_mode
 from attnmux.backends import _device
 from attnmux.dispatch.api.explain import explain
 from attnmux.integrations.rewriter import _constants, _fused
@@ -86,7 +86,7 @@ def _check_backends(attention: Attention, result: Node) -> str:
 
     # With plain sizes, or the questions asked here would become guards on them.
     trains = example(result).requires_grad
-    with unset_fake_temporarily(), FakeTensorMode(), torch._C._DisableAutocast(), torch.set_grad_enabled(trains):
+    with no_fake_mode(), FakeTensorMode(), no_autocast(), torch.set_grad_enabled(trains):
         tensors, options, _ = _fused.arguments(map_arg(attention, stand_in))  # type: ignore[arg-type]
         try:
             verdict = explain(*tensors, **options)

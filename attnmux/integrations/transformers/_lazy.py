@@ -3,23 +3,24 @@
 from typing import Any
 
 import torch
-import torch._higher_order_ops.wrap
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from attnmux._private import count_writes, is_view, no_subclass_hooks, traced_checkpoint, view_base
 from attnmux.integrations.transformers._structure import Structure, additive, visible
 
 # These say nothing of the values. Compilers, hooks and checkpoints ask them of every tensor.
 _PROPERTIES = (
     "shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad", "grad_fn", "is_leaf", "is_cpu", "is_cuda",
-    "is_meta", "is_mkldnn", "is_nested", "is_quantized", "is_sparse", "_base", "_version",
+    "is_meta", "is_mkldnn", "is_nested", "is_quantized", "is_sparse",
 )  # fmt: skip
 _METHODS = (
     "size", "dim", "numel", "__len__", "element_size", "get_device", "is_floating_point", "is_complex", "is_conj",
-    "is_neg", "is_inference", "stride", "storage_offset", "untyped_storage", "data_ptr", "_is_view",
+    "is_neg", "is_inference", "stride", "storage_offset", "untyped_storage", "data_ptr",
 )  # fmt: skip
 _METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {getattr(Tensor, name) for name in _METHODS}
 _METADATA |= {Tensor.requires_grad.__set__, torch.is_floating_point}  # type: ignore[attr-defined]
+_METADATA |= {view_base, count_writes, is_view}
 _ALIASES = {Tensor.contiguous, Tensor.detach}
 _CONVERSIONS = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.float, Tensor.clone}
 # These neither write to the mask nor return a view of it.
@@ -27,7 +28,7 @@ _ARITHMETIC = {Tensor.add, Tensor.__add__, Tensor.__radd__, Tensor.masked_fill, 
 _ARITHMETIC |= {Tensor.eq, Tensor.ne, Tensor.lt, Tensor.__eq__, Tensor.__ne__, Tensor.__lt__}
 # What leaves by these may be written to unseen, or come back from a checkpoint's offload as an ordinary tensor.
 _ESCAPES = {Tensor.copy_, Tensor.numpy, Tensor.data.__get__}  # type: ignore[attr-defined]
-_CHECKPOINTS = (checkpoint, torch.ops.higher_order.tag_activation_checkpoint)  # only torch.compile sends these here
+_CHECKPOINTS = (checkpoint, traced_checkpoint)  # only torch.compile sends these here
 
 
 class LazyMask(Tensor):
@@ -51,7 +52,7 @@ class LazyMask(Tensor):
             return None if self.whole.current_structure() is None else self.structure
         if self.built is None:
             return self.structure
-        if self.escaped or not self.counts_writes or torch.compiler.is_compiling() or self.built._version:
+        if self.escaped or not self.counts_writes or torch.compiler.is_compiling() or count_writes(self.built):
             return None
         return self.structure
 
@@ -106,7 +107,7 @@ class LazyMask(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with no_subclass_hooks():
                 return func(*args, **kwargs)
         if func in _CHECKPOINTS:
             return _checkpoint_around(func, args[0], args[1:], kwargs)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnmux._private import assert_on_device
 from attnmux.integrations.transformers._structure import host_may_read
 from attnmux.integrations.transformers._traced import known_to_rise
 
@@ -56,7 +57,7 @@ def packed_by_positions(
     if host_may_read(starts) or (padding is None and not isinstance(cached, Tensor)):
         return offsets_at(starts)
     # A graph that served these too would need the whole mask for every padded batch.
-    torch._assert_async(
+    assert_on_device(
         ~(starts[:, 1:].any() & (cached == 0)),
         "attnmux: a compiled model cannot read packing from position_ids beside an attention_mask or a static cache; "
         "leave those out, and make any padding a document of its own",

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from attnmux._private import has_forward_hook
 from attnmux.integrations.transformers._models import reads_tokens
 from attnmux.integrations.transformers._packing import packed_by_positions
 
@@ -76,7 +77,7 @@ def _after(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
 
 def watch_packing(model: Any) -> None:
     parameters = inspect.signature(model.forward).parameters
-    if "input_ids" not in parameters or _after in model._forward_hooks.values():
+    if "input_ids" not in parameters or has_forward_hook(model, _after):
         return
     if model._can_set_attn_implementation() and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         model.register_forward_pre_hook(functools.partial(_before, tuple(parameters)), with_kwargs=True)

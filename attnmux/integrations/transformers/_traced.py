@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
+
+from attnmux._private import comptime
 
 _verdicts: list[bool] = []
 
@@ -45,7 +46,7 @@ def _verdict() -> bool:
 
 
 def known_to_rise(position_ids: Tensor) -> bool:
-    if not torch.compiler.is_dynamo_compiling():
+    if comptime is None or not torch.compiler.is_dynamo_compiling():
         return False
     comptime(_inspect)
     return _verdict()

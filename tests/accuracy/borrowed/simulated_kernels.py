@@ -133,15 +133,11 @@ class _AmdTorch(Backend):
 
 
 def install_amd(pretend, monkeypatch, architecture, *own):
-    """`torch` then takes CPU tensors down its path for AMD GPUs. Returns the ops, which a test may replace."""
-    aten = SimpleNamespace(
-        _efficient_attention_forward=SimpleNamespace(default=_amd_forward),
-        _efficient_attention_backward=SimpleNamespace(default=_amd_backward),
-    )
-    monkeypatch.setattr(efficient, "_aten", aten)
+    """`torch` then takes CPU tensors down its path for AMD GPUs."""
+    monkeypatch.setattr(efficient, "efficient_forward", _amd_forward)
+    monkeypatch.setattr(efficient, "efficient_backward", _amd_backward)
     monkeypatch.setattr(torch.version, "hip", "7.1.0")
     pretend(architecture, _AmdTorch(), *own)
-    return aten
 
 
 class _Cudnn(cudnn.Cudnn):
@@ -165,17 +161,12 @@ class _Own(Math):
 
 def install(pretend, monkeypatch):
     """`cudnn` and `torch` then take CPU tensors down their GPU paths, and `math` stands for our own kernels."""
-    ops = {
-        "_scaled_dot_product_cudnn_attention": _cudnn_forward,
-        "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
-        "_flash_attention_forward": _flash_forward,
-        "_flash_attention_backward": _flash_backward,
-        "_efficient_attention_forward": _efficient_forward,
-        "_efficient_attention_backward": _efficient_backward,
-    }
-    aten = SimpleNamespace(**{name: SimpleNamespace(default=op) for name, op in ops.items()})
-    for module in (cudnn, flash, efficient):
-        monkeypatch.setattr(module, "_aten", aten)
+    monkeypatch.setattr(cudnn, "sdpa_cudnn", _cudnn_forward)
+    monkeypatch.setattr(cudnn, "sdpa_cudnn_backward", _cudnn_backward)
+    monkeypatch.setattr(flash, "flash_forward", _flash_forward)
+    monkeypatch.setattr(flash, "flash_backward", _flash_backward)
+    monkeypatch.setattr(efficient, "efficient_forward", _efficient_forward)
+    monkeypatch.setattr(efficient, "efficient_backward", _efficient_backward)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(multi_processor_count=132))
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)

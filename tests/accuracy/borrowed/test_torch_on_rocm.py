@@ -13,7 +13,7 @@ from targets import Target, any_call
 import attnmux
 from attnmux.backends import _order
 from attnmux.backends._interface import Call
-from attnmux.backends._torch import rocm
+from attnmux.backends._torch import efficient, rocm
 from attnmux.problem import Extras
 
 SIMULATED = Target("cpu", "torch", any_call)
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*self-test")
 @pytest.fixture
 def amd(pretend, monkeypatch):
     def install(architecture="gfx942", own=True):
-        return simulated_kernels.install_amd(pretend, monkeypatch, architecture, *[StandIn("ck")] * own)
+        simulated_kernels.install_amd(pretend, monkeypatch, architecture, *[StandIn("ck")] * own)
 
     monkeypatch.delenv("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", raising=False)
     return install
@@ -103,13 +103,13 @@ def test_gradients_need_the_second_pass_and_are_otherwise_left_to_torch_itself(a
 
 
 def test_a_change_of_torchs_library_reaches_a_named_call_and_is_tested_anew(amd, monkeypatch):
-    ops = amd()
+    amd()
     single, half = (make_qkv(SIMULATED, (1, 1, 8, 16), dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
     SIMULATED.attend(*single), SIMULATED.attend(*half)
     monkeypatch.setattr(_order, "_torch_preference", lambda: _order.Library.Ck)
     with pytest.raises(attnmux.NoBackendError, match="needs 16 bits and no mask while torch prefers CK"):
         SIMULATED.attend(*single)
-    ops._efficient_attention_forward.default = unwritten
+    monkeypatch.setattr(efficient, "efficient_forward", unwritten)
     with pytest.warns(UserWarning, match="failed its self-test"), pytest.raises(attnmux.NoBackendError):
         SIMULATED.attend(*half)
 
@@ -118,10 +118,10 @@ def unwritten(query, *rest, scale):
     return torch.zeros_like(query), torch.zeros(query.transpose(1, 2).shape[:3])
 
 
-def test_a_kernel_that_is_missing_for_one_head_dim_is_found(amd):
-    op = amd(own=False)._efficient_attention_forward
+def test_a_kernel_that_is_missing_for_one_head_dim_is_found(amd, monkeypatch):
+    amd(own=False)
     SIMULATED.attend(*make_qkv(SIMULATED, (1, 1, 8, 16)))
-    op.default = unwritten
+    monkeypatch.setattr(efficient, "efficient_forward", unwritten)
     tensors = make_qkv(SIMULATED, (1, 1, 8, 48))
     with pytest.warns(UserWarning, match="torch backend is turned off.*head dim 48"), attnmux.record() as calls:
         attnmux.scaled_dot_product_attention(*tensors)

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from hidden_names import hidden
 from model_checks import served
 from tiny_models import LAYERS, LENGTH, WINDOW, build, hidden_states, tokens, use
 from torch._dynamo.backends.common import aot_autograd
@@ -192,6 +193,24 @@ def test_a_compiled_model_that_counts_its_own_positions_makes_dense_calls():
 
     assert not finds_offsets(INPUTS["plain"])
     assert finds_offsets(INPUTS["position_ids"])
+
+
+def test_a_torch_that_cannot_count_writes_is_taken_to_have_had_some():
+    def run(model):
+        mask = masking.create_causal_mask(model.config, torch.empty(3, LENGTH, 1), tokens(CPU)["attention_mask"], None)
+        mask[..., :WINDOW].fill_(0)
+        return model(tokens(CPU)["input_ids"], attention_mask=mask).last_hidden_state
+
+    with hidden("count_writes"):
+        assert_as_eager(build("llama"), run)
+
+
+def test_a_torch_that_cannot_show_where_positions_came_from_looks_for_packing():
+    graphs, model = [], build("llama", implementation="attnmux")
+    torch.compiler.reset()
+    with hidden("comptime"):
+        torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(**INPUTS["plain"])
+    assert "searchsorted" in graphs[-1].code
 
 
 def test_a_compiled_model_reads_and_writes_the_mask():

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnmux._private import view_base
 from attnmux.backends._interface import Gradients
 from attnmux.backends._layout import new_gradient
 from attnmux.compat.flash_attn._calls.translate import check_rank
 from attnmux.dispatch.inputs.interception import must_use_op
-from attnmux.dispatch.ops.autograd import Attention
 
 
 class _Unstack(torch.autograd.Function):
@@ -24,7 +24,7 @@ class _Unstack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:  # type: ignore[override]
-        whole = grads[-1]._base
+        whole = view_base(grads[-1])
         is_stack = whole is not None and whole.dim() > 3 and whole.shape[-3] == len(grads) and not must_use_op(*grads)
         if is_stack and whole is not None and all(map(Tensor.is_set_to, grads, whole.unbind(-3))):
             return whole
@@ -63,5 +63,5 @@ def stack_gradients(result: Any, count: int) -> None:
     out = result[0] if type(result) is tuple else result
     if out.requires_grad and not torch.compiler.is_dynamo_compiling():
         node: Any = out.grad_fn
-        if isinstance(node, Attention._backward_cls):  # type: ignore[attr-defined]
+        if hasattr(node, "plan"):  # which only `Attention` has
             node.new_gradients = _NEW_GRADIENTS[count]

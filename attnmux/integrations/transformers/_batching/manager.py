@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.generation.continuous_batching import cache, continuous_api, initialization
 
+from attnmux._private import has_forward_hook
 from attnmux.integrations.transformers._batching.batch import Batch
 from attnmux.integrations.transformers._batching.probe import attends_over_its_cache, stand_in
 
@@ -23,7 +24,7 @@ def _before_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _keep_name(original: Callable[..., None], manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     if not _is_ours(model.config):
         original(manager, model, *args, **kwargs)
-    elif _before_forward not in model._forward_pre_hooks.values():
+    elif not has_forward_hook(model, _before_forward):
         model._attnmux_in_place = attends_over_its_cache(model.eval())
         model.register_forward_pre_hook(_before_forward, with_kwargs=True, prepend=True)
 
