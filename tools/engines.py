@@ -14,12 +14,15 @@ from pathlib import Path
 from tools.native import ROOT
 
 TESTS = ROOT / "tests" / "engines"
-# Servers stay on loopback and report to nobody. Triton's kernels run in its interpreter.
+# Servers stay on loopback and report to nobody. Nothing is compiled: Triton's kernels run in its interpreter.
 VARIABLES = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
     "TRITON_INTERPRET": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

@@ -10,14 +10,22 @@ import torch
 
 import attnmux
 from attnmux.integrations import _engines
+from attnmux.integrations import sglang as sglang_plugin
 from attnmux.integrations import vllm as vllm_plugin
 from tools.native import ROOT
 
 
 def test_the_entry_points_import_no_engine_and_no_backend():
-    program = "import sys, attnmux.integrations.vllm; print(*sys.modules)"
+    program = "import sys, attnmux.integrations.sglang, attnmux.integrations.vllm; print(*sorted(sys.modules))"
     modules = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True).stdout.split()
-    assert [name for name in modules if "vllm" in name and "compat" not in name] == ["attnmux.integrations.vllm"]
+    ours = [name for name in modules if ("vllm" in name or "sglang" in name) and "compat" not in name]
+    assert ours == ["attnmux.integrations.sglang", "attnmux.integrations.vllm"]
+
+
+def test_an_sglang_that_takes_no_new_backends_goes_on_and_says_why(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "sglang", types.SimpleNamespace(__version__="0.5.3"))
+    sglang_plugin.register()
+    assert "supports SGLang 1.0.x, but found 0.5.3" in caplog.text
 
 
 def test_a_vllm_that_takes_no_new_backends_goes_on_and_says_why(monkeypatch, caplog):

@@ -2,6 +2,8 @@
 
 The key cache is (blocks, Hk, D / x, block_size, x), with x entries in 16 bytes, and the value cache is
 (blocks, Hk, D, block_size). Kernels read and write both in place. Every function fills its arguments and returns None.
+
+Current vLLM calls none of these. It runs on `attnmux.integrations.vllm`.
 """
 
 from attnmux.compat.vllm._attention import paged_attention_v1, paged_attention_v2

@@ -17,6 +17,7 @@ from attnmux.integrations.vllm._step import Step
 
 class AttnmuxImpl(CacheUser, AttentionImpl[Step]):
     supports_dcp = can_return_lse_for_decode = True
+    _scales: tuple[Any, Any] | None = None  # kept, since a module takes 1 µs to find each attribute
 
     def __init__(
         self,
@@ -42,7 +43,6 @@ class AttnmuxImpl(CacheUser, AttentionImpl[Step]):
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.num_splits = 1 if envs.VLLM_BATCH_INVARIANT else None
         self.entries, self.left_columns = entry_dtype(kv_cache_dtype, torch.get_default_dtype()), head_size
-        self.is_scaled = self.entries.itemsize == 1
         self.has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
         if self.num_splits and (not self.has_cache or self.dcp_world_size > 1):
@@ -64,13 +64,20 @@ class AttnmuxImpl(CacheUser, AttentionImpl[Step]):
             is_all_to_all = get_current_vllm_config().parallel_config.dcp_comm_backend == "a2a"
             self._combine = dcp.dcp_a2a_lse_reduce if is_all_to_all else dcp.cp_lse_ag_out_rs
 
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        self._scales = None  # a checkpoint's loader may replace the tensors
+
+    def _find_scales(self, layer: Any) -> tuple[Any, Any]:
+        self._scales = (layer._k_scale, layer._v_scale) if self.entries.itemsize == 1 else (None, None)
+        return self._scales
+
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         if not (self.has_cache and kv_cache.numel()):
             return
         if key.shape[0] != slots.shape[0]:
             key, value, slots = without_padding(key, value, slots)
         _, _, keys, values, _ = self.views(kv_cache)
-        k_scale, v_scale = _scales(layer) if self.is_scaled else (None, None)
+        k_scale, v_scale = self._scales or self._find_scales(layer)
         attnmux.write_kv(key, value, keys, values, slots, k_scale=k_scale, v_scale=v_scale)
 
     def forward(
@@ -93,7 +100,7 @@ class AttnmuxImpl(CacheUser, AttentionImpl[Step]):
         if not self.has_cache:
             return self._among_new_tokens(query, key, value, step, is_causal=False, out=output)
         _, _, keys, values, _ = self.views(kv_cache)
-        k_scale, v_scale = _scales(layer) if self.is_scaled else (None, None)
+        k_scale, v_scale = self._scales or self._find_scales(layer)
         if step.shard_lens is None:
             return attnmux.paged_attention(
                 query, keys, values, step.block_table, step.seq_lens, is_causal=step.causal,
@@ -120,10 +127,3 @@ class AttnmuxImpl(CacheUser, AttentionImpl[Step]):
             query, key, value, offsets, offsets, longest, longest, scale=self.scale, window=self.window,
             softcap=self.softcap, alibi_slopes=self.alibi_slopes, sinks=self.sinks, **options,
         )  # fmt: skip
-
-
-def _scales(layer: Any) -> tuple[Tensor, Tensor]:
-    try:  # a module takes 1 µs to find each attribute
-        return layer._buffers["_k_scale"], layer._buffers["_v_scale"]
-    except KeyError:  # some checkpoints' loaders make them parameters
-        return layer._k_scale, layer._v_scale

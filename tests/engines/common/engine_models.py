@@ -9,6 +9,8 @@ VOCABULARY = 96
 _SMALL = {"vocab_size": VOCABULARY, "hidden_size": 64, "initializer_range": 0.2, "tie_word_embeddings": False}
 _LAYERS = {**_SMALL, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = {**_LAYERS, "num_key_value_heads": 2, "head_dim": 16}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**_GROUPED),
     "one-kv-head": lambda: transformers.LlamaConfig(**_GROUPED | {"num_key_value_heads": 1}),
@@ -17,6 +19,7 @@ CONFIGS = {
         sliding_window=20,
         attn_logit_softcapping=2.0,
         query_pre_attn_scalar=8,
+        hidden_act="gelu_pytorch_tanh",  # which SGLang reads
     ),
     "gemma-4": lambda: transformers.Gemma4TextConfig(
         **_GROUPED | {"num_hidden_layers": 4},
@@ -30,12 +33,15 @@ CONFIGS = {
         **_GROUPED | {"head_dim": 64}, sliding_window=20, num_local_experts=2, num_experts_per_tok=2
     ),
     "deepseek": lambda: transformers.DeepseekV3Config(
-        **_LAYERS | {"initializer_range": 0.1},
+        **_LAYERS,
         num_key_value_heads=4,
         first_k_dense_replace=2,
         q_lora_rank=32,
         n_routed_experts=8,
         num_mtp_layers=0,
+        moe_layer_freq=1,  # which SGLang reads
+        max_position_embeddings=512,
+        rope_parameters=_YARN.copy(),
     ),
     "bloom": lambda: transformers.BloomConfig(**_SMALL | {"tie_word_embeddings": True}, n_layer=2, n_head=4),
 }

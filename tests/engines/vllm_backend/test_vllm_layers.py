@@ -42,7 +42,7 @@ def new_cache(layer, device, heads, columns, layout=KVCacheLayout.LBNHC):
     memory = torch.empty([sizes[axis] for axis in order], dtype=layer.impl.entries, device=device)
     memory.view(torch.uint8).fill_(255)
     cache = memory.permute([order.index(axis) for axis in range(5)])[1]
-    return cache.view(torch.uint8) if layer.impl.is_scaled else cache
+    return cache.view(torch.uint8) if cache.itemsize == 1 else cache
 
 
 def stored(tokens, layer, scale):
@@ -125,8 +125,6 @@ def check_decoder(
     if sinks is not None:  # weights and scales are loaded after the layer is built
         sinks.normal_(3.0)
     layer._k_scale, layer._v_scale = (torch.tensor(scale, device=device) for scale in scales)
-    if layer._k_scale.dim():  # as compressed-tensors loads them
-        layer._k_scale = torch.nn.Parameter(layer._k_scale, requires_grad=False)
     inputs = projections(device, head_size, value_size)
     run = runner(layer, inputs, new_cache(layer, device, KV_HEADS, head_size + value_size, layout))
     for (query, key, value), output in serve(device, make_builder(config, layer, device), inputs, run, causal=causal):
@@ -167,6 +165,18 @@ def test_a_layer_follows_its_cache_when_vllm_replaces_it(device):
         assert (cache[-1, :, 0] == 1).all()
     clear_layer_kv_caches([layer])
     assert layer.impl._kv_view_cache is None
+
+
+def test_a_layer_follows_its_scales_when_weights_are_loaded_again(device):
+    with building(device, cache_dtype="fp8") as config:
+        layer = layers.attention(config)
+    token, slot = torch.ones(1, KV_HEADS, 64, dtype=torch.bfloat16, device=device), torch.tensor([0], device=device)
+    cache = new_cache(layer, device, KV_HEADS, 128)
+    for scale in (0.5, 4.0):
+        layer.impl.process_weights_after_loading(torch.bfloat16)
+        layer._k_scale = torch.tensor(scale, device=device)
+        layer.impl.do_kv_cache_update(layer, token, token, cache, slot)
+        assert cache.view(layer.impl.entries)[0, 0, 0, 0].item() == 1 / scale
 
 
 def latent_runner(layer, inputs, cache):
