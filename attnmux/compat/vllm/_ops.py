@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnmux._private import any_autocast
 from attnmux.dispatch.inputs.interception import must_use_op
 from attnmux.dispatch.ops.library import TAGS, library, register_autocast
 
@@ -27,7 +28,7 @@ def registered(
     def call(*args: Any) -> None:
         with torch.no_grad():
             target = op if must_use_op(*[each for each in args if isinstance(each, Tensor)]) else run
-            if call_cast is not None and torch._C._is_any_autocast_enabled():
+            if call_cast is not None and any_autocast():
                 call_cast(target, *args)
             else:
                 target(*args)

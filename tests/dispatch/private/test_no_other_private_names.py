@@ -16,11 +16,6 @@ OF_OTHER_LIBRARIES = {
     "_supports_flash_attn", "_supports_sdpa", "_validate_args", "_k_scale", "_v_scale",
 }  # fmt: skip
 OURS = {"_attnmux_in_place", "_converted", "_last_rows", "_unavailable"}
-LEFT = {
-    ("compat/vllm/_ops.py", "_C"),
-    ("compat/vllm/_ops.py", "_is_any_autocast_enabled"),
-    ("integrations/vllm/_attention.py", "_buffers"),
-}
 
 
 def is_private(name):
@@ -56,7 +51,7 @@ def sources():
 
 def test_no_other_module_has_one(sources):
     found = {(path, name) for path, text in sources.items() if path != "_private.py" for name in private_names(text)}
-    assert found - LEFT == set()
+    assert found == set()
 
 
 def test_each_that_is_listed_is_used(sources):
