@@ -34,6 +34,8 @@ def compile_ir(library: str, ir: bytes, architecture: str) -> bytes:
 
     for part in ("TargetInfos", "Targets", "TargetMCs", "AsmPrinters", "AsmParsers"):
         llvm[f"LLVMInitializeAll{part}"]()
+    # As in CMakeLists.txt. The pass builder's own switch would not do: "default<O3>" overrides it.
+    llvm.LLVMParseCommandLineOptions(2, (c_char_p * 2)(b"llvm", b"-vectorize-slp=false"), None)
     target = result("LLVMGetTargetFromTriple", _TRIPLE)
     settings = architecture.encode(), b"", _O3, _PIC, _DEFAULT_CODE_MODEL
     machine = pointer("LLVMCreateTargetMachine", target, _TRIPLE, *settings)
@@ -43,7 +45,6 @@ def compile_ir(library: str, ir: bytes, architecture: str) -> bytes:
     module = result("LLVMParseIRInContext", pointer("LLVMContextCreate"), text)
     llvm.LLVMSetModuleDataLayout(module, pointer("LLVMCreateTargetDataLayout", machine))
     options = pointer("LLVMCreatePassBuilderOptions")
-    llvm.LLVMPassBuilderOptionsSetSLPVectorization(options, False)  # as in CMakeLists.txt
     if error := pointer("LLVMRunPasses", module, b"default<O3>", machine, options):
         raise RuntimeError(ctypes.string_at(pointer("LLVMGetErrorMessage", error)).decode())
     output = result("LLVMTargetMachineEmitToMemoryBuffer", machine, module, _ASSEMBLY, is_message_last=False)

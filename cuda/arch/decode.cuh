@@ -98,6 +98,9 @@ class alignas(512) StreamedMatrix {
     return load_matrices<false>(__cvta_generic_to_shared(elements_ + own + (column * kRows + row * 8)));
   }
 
+  // Of values whose columns are this matrix's rows, to meet rounded sums.
+  __device__ __forceinline__ Operand right_of_columns(int row, int column) { return right(row, column); }
+
   __device__ __forceinline__ void right_span(int row, int column, Operand (&right)[2]) {
     const unsigned lane = lane_index();
 #pragma unroll

@@ -19,6 +19,9 @@ constexpr int shared_bytes(Family family) {
   return 1024 * (family == Family::Shared99K ? 99 : family == Family::Shared163K ? 163 : 227);
 }
 
+// The second argument of `__launch_bounds__`, for so many blocks on a multiprocessor.
+constexpr int occupancy_bound(int /*threads*/, int blocks) { return blocks; }
+
 // Whether the code being compiled can meet a GPU of this family. Machine code for sm80 also runs on sm86 and sm89.
 constexpr bool is_targeted([[maybe_unused]] Family family) {
 #if !defined(__CUDA_ARCH__)
@@ -43,6 +46,7 @@ constexpr portable::ForwardShape forward_shape(Family family, int head_dim) {
   return {8, 16, family == Family::Shared227K ? 96 : 64, false, 1};
 }
 
+template <bool kHasFeatures>
 constexpr portable::BackwardShape backward_shape(Family family, int head_dim) {
   // teams, team_keys, team_size, slice, slices, stages, blocks
   if (head_dim <= 64) return {4, 32, 1, 32, 2, 1, 2};

@@ -117,6 +117,9 @@ __device__ __forceinline__ uint32_t not_hoisted(uint32_t value) {
   return value;
 }
 
+// For a value that all lanes share, where a compiler would lose sight of that.
+__device__ __forceinline__ int uniform_not_hoisted(int value) { return not_hoisted(value); }
+
 // Reads from L2, where other blocks' writes are.
 __device__ __forceinline__ float4 load_coherent(const float4* source) {
   float4 v;

@@ -11,7 +11,8 @@
 namespace attnmux::arch {
 
 constexpr int kDepth = 16;
-constexpr int kRowPadding = 8;  // elements; it spreads any eight consecutive rows over all banks
+constexpr bool kReadsTranspose = true;  // and so `store_left_transposed` is not needed
+constexpr int kRowPadding = 8;          // elements; it spreads any eight consecutive rows over all banks
 
 // Value i of a lane is at (lane_own() + own_offset(own_slot(i)), lane_inner() + inner_offset(inner_slot(i))).
 struct TileLayout {
@@ -91,7 +92,10 @@ __device__ __forceinline__ void load_right_span(const uint16_t* corner, Operand 
   right[1] = load_matrices<true>(matrix_row_address<kPitch, true>(corner + 16));
 }
 
-// The inverse of `load_left`.
+// Finishes what `load_right_span` read, once that is needed.
+__device__ __forceinline__ void sort_span(Operand (&)[2]) {}
+
+// Leaves rounded sums in their rows, and takes them back. `load_left` may have the depths in another order.
 template <int kPitch>
 __device__ __forceinline__ void store_left(uint16_t* corner, const Operand& left) {
 #if __CUDA_ARCH__ >= 900
@@ -104,6 +108,14 @@ __device__ __forceinline__ void store_left(uint16_t* corner, const Operand& left
 #pragma unroll
   for (int i = 0; i < 4; ++i) *reinterpret_cast<uint32_t*>(first + i % 2 * 8 * kPitch + i / 2 * 8) = left.pairs[i];
 #endif
+}
+
+template <int kPitch>
+__device__ void store_left_transposed(uint16_t* corner, const Operand& left);
+
+template <int kPitch>
+__device__ __forceinline__ Operand load_stored_left(const uint16_t* corner) {
+  return load_left<kPitch>(corner);
 }
 
 // Rounds the kDepth / 16 tiles that start at `values`.
@@ -135,6 +147,13 @@ __device__ __forceinline__ void multiply_tile(float* sums, const Operand& left, 
 }
 
 #undef ATTNMUX_MMA
+
+// For a GPU with separate registers for sums. They must be zero, and stay so.
+template <int kValues>
+__device__ void start_as_accumulators(float (&sums)[kValues]);
+
+// For a compiler that would sink each read to its MMA, and then wait for it.
+__device__ __forceinline__ void keep_reads_ahead() {}
 
 // Marks the end of an MMA, for a compiler that would otherwise put it off until its sums are needed.
 template <int kValues>

@@ -82,6 +82,12 @@ __device__ __forceinline__ auto rows_of(Submatrix<kPitch> matrix) {
   return [=](int own, int step) { return arch::load_left<kPitch>(matrix.at(own * 16, step * arch::kDepth)); };
 }
 
+// or the rounded sums that were stored there,
+template <int kPitch>
+__device__ __forceinline__ auto stored_in(Submatrix<kPitch> matrix) {
+  return [=](int own, int step) { return arch::load_stored_left<kPitch>(matrix.at(own * 16, step * arch::kDepth)); };
+}
+
 // or its columns,
 template <int kPitch>
 __device__ __forceinline__ auto columns_of(Submatrix<kPitch> matrix) {
@@ -123,8 +129,42 @@ class HeldLeft {
     }
   }
 
+  template <int kPitch>
+  __device__ __forceinline__ void store_transposed(Submatrix<kPitch> matrix) const {
+#pragma unroll
+    for (int i = 0; i < kOwnTiles * kSteps; ++i) {
+      arch::store_left_transposed<kPitch>(matrix.at(i % kSteps * arch::kDepth, i / kSteps * 16), operands_[i]);
+    }
+  }
+
  private:
   arch::Operand operands_[kOwnTiles * kSteps];
+};
+
+// A right side of `mma` is a shared matrix, or one span of it that is held in registers.
+template <int kPitch>
+__device__ __forceinline__ void load_span(Submatrix<kPitch> matrix, int step, int span, arch::Operand (&right)[2]) {
+  arch::load_right_span<kPitch>(matrix.at(step * arch::kDepth, span * kSpanColumns), right);
+}
+
+template <int kDepth>
+class HeldSpan {
+ public:
+  template <int kPitch>
+  __device__ __forceinline__ void take(Submatrix<kPitch> matrix) {
+#pragma unroll
+    for (int step = 0; step < kDepth / arch::kDepth; ++step) {
+      load_span(matrix, step, 0, steps_[step]);
+      arch::sort_span(steps_[step]);
+    }
+  }
+
+  friend __device__ __forceinline__ void load_span(const HeldSpan& held, int step, int, arch::Operand (&right)[2]) {
+    right[0] = held.steps_[step][0], right[1] = held.steps_[step][1];
+  }
+
+ private:
+  arch::Operand steps_[kDepth / arch::kDepth][2];
 };
 
 template <typename Element, int kOwn, int kInner>
@@ -134,41 +174,90 @@ __device__ __forceinline__ HeldLeft<kOwn, kInner> rounded(Sums<kOwn, kInner>& su
   return left;
 }
 
-// sums += left * transpose(right). Each operand is read once, and serves a whole row or column of tiles.
-template <typename Element, int kDepth, int kOwn, int kInner, typename Left, int kPitch>
-__device__ __forceinline__ void mma_transposed(Sums<kOwn, kInner>& sums, const Left& left, Submatrix<kPitch> right) {
+// A grid of operands that an MMA asks for row by row, kGroup at a time. Each group is read kAhead groups before that.
+template <int kRows, int kColumns, int kGroup, int kAhead>
+class ReadAhead {
+ public:
+  template <typename Read>
+  __device__ __forceinline__ void get(int row, int column, arch::Operand (&group)[kGroup], Read read) {
+    if constexpr (kAhead == 0) {
+      read(row, column, group);
+    } else {
+      const int due = row * kColumns + column;
+      const auto start = [&](int i) {
+        if (i < kRows * kColumns) read(i / kColumns, i % kColumns, groups_[i]);
+      };
+      if (due == 0) {
 #pragma unroll
-  for (int step = 0; step < kDepth / arch::kDepth; ++step) {
-    HeldLeft<kOwn, arch::kDepth> lefts;
-    lefts.take([&](int own, int) { return left(own, step); });
+        for (int i = 0; i < kAhead; ++i) start(i);
+      }
+      start(due + kAhead);
+      arch::keep_reads_ahead();
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) group[i] = groups_[due][i];
+    }
+  }
+
+ private:
+  arch::Operand groups_[kRows * kColumns][kGroup];
+};
+
+template <int kOwn, typename Left>
+__device__ __forceinline__ auto read_lefts(const Left& left) {
+  return [&](int step, int, arch::Operand(&lefts)[kOwn / 16]) {
+#pragma unroll
+    for (int own = 0; own < kOwn / 16; ++own) lefts[own] = left(own, step);
+  };
+}
+
+// sums += left * transpose(right). `left` is `rows_of` something. Each operand is read once, and serves a whole row or
+// column of tiles. kAhead counts right operands.
+template <typename Element, int kDepth, int kAhead = 0, int kOwn, int kInner, typename Left, int kPitch>
+__device__ __forceinline__ void mma_transposed(Sums<kOwn, kInner>& sums, const Left& left, Submatrix<kPitch> right) {
+  constexpr int kSteps = kDepth / arch::kDepth;
+  ReadAhead<kSteps, 1, kOwn / 16, ceil_div(kAhead, kInner / 16)> coming_lefts;
+  ReadAhead<kSteps, kInner / 16, 1, kAhead> coming_rights;
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    arch::Operand lefts[kOwn / 16];
+    coming_lefts.get(step, 0, lefts, read_lefts<kOwn>(left));
 #pragma unroll
     for (int inner = 0; inner < kInner / 16; ++inner) {
-      const arch::Operand operand = arch::load_right<kPitch>(right.at(inner * 16, step * arch::kDepth));
+      arch::Operand operand[1];
+      coming_rights.get(step, inner, operand, [&](int step, int inner, arch::Operand(&read)[1]) {
+        read[0] = arch::load_right<kPitch>(right.at(inner * 16, step * arch::kDepth));
+      });
 #pragma unroll
       for (int own = 0; own < kOwn / 16; ++own) {
-        arch::multiply_tile<Element>(sums.tile(own, inner), lefts(own, 0), operand);
+        arch::multiply_tile<Element>(sums.tile(own, inner), lefts[own], operand[0]);
       }
     }
   }
   arch::end_mma(sums.values);
 }
 
-// sums += left * right. The order of the columns inside each span is the architecture's: see `store_sums`.
-template <typename Element, int kDepth, int kOwn, int kInner, typename Left, int kPitch>
-__device__ __forceinline__ void mma(Sums<kOwn, kInner>& sums, const Left& left, Submatrix<kPitch> right) {
+// sums += left * right. `left` is any kind but `rows_of`. The order of the columns inside each span is the
+// architecture's: see `store_sums`.
+template <typename Element, int kDepth, int kAhead = 0, int kOwn, int kInner, typename Left, typename Right>
+__device__ __forceinline__ void mma(Sums<kOwn, kInner>& sums, const Left& left, const Right& right) {
   static_assert(kInner % kSpanColumns == 0 && kDepth % arch::kDepth == 0);
+  constexpr int kSteps = kDepth / arch::kDepth, kSpans = kInner / kSpanColumns;
+  ReadAhead<kSteps, 1, kOwn / 16, kAhead / 2 / kSpans> coming_lefts;
+  ReadAhead<kSteps, kSpans, 2, kAhead / 2> coming_spans;
 #pragma unroll
-  for (int step = 0; step < kDepth / arch::kDepth; ++step) {
-    HeldLeft<kOwn, arch::kDepth> lefts;
-    lefts.take([&](int own, int) { return left(own, step); });
+  for (int step = 0; step < kSteps; ++step) {
+    arch::Operand lefts[kOwn / 16];
+    coming_lefts.get(step, 0, lefts, read_lefts<kOwn>(left));
 #pragma unroll
-    for (int span = 0; span < kInner / kSpanColumns; ++span) {
+    for (int span = 0; span < kSpans; ++span) {
       arch::Operand operands[2];
-      arch::load_right_span<kPitch>(right.at(step * arch::kDepth, span * kSpanColumns), operands);
+      coming_spans.get(step, span, operands,
+                       [&](int step, int span, arch::Operand(&read)[2]) { load_span(right, step, span, read); });
+      if constexpr (!std::is_same_v<Right, HeldSpan<kDepth>>) arch::sort_span(operands);
 #pragma unroll
       for (int i = 0; i < 2 * kOwn / 16; ++i) {
         const int own = i % (kOwn / 16), half = i / (kOwn / 16);
-        arch::multiply_tile<Element>(sums.tile(own, 2 * span + half), lefts(own, 0), operands[half]);
+        arch::multiply_tile<Element>(sums.tile(own, 2 * span + half), lefts[own], operands[half]);
       }
     }
   }

@@ -6,12 +6,16 @@ namespace attnmux::portable {
 struct ForwardShape {
   int warps;
   int warp_queries;
-  int keys;            // in one step
-  bool holds_queries;  // in registers rather than in shared memory
-  int blocks;          // that should fit one multiprocessor; it bounds the registers
+  int keys;             // in one step
+  bool holds_queries;   // in registers rather than in shared memory
+  int blocks;           // that should fit one multiprocessor; it bounds the registers
+  int reads_ahead = 0;  // of each MMA, in operands; 0 leaves their order to the compiler
 
   constexpr bool operator==(const ForwardShape&) const = default;
 };
+
+// What the warps of backward keep in registers. The rest stays in shared memory.
+enum class Held { Nothing, Values, KeysAndValues };
 
 struct BackwardShape {
   int teams;  // a team of warps owns some keys
@@ -21,6 +25,8 @@ struct BackwardShape {
   int slices;     // for each warp in one step
   int stages;     // of Q and dO in shared memory, 1 or 2; the second spares a team one barrier
   int blocks;
+  Held held = Held::Nothing;
+  int reads_ahead = 0;
 
   constexpr bool operator==(const BackwardShape&) const = default;
 };

@@ -52,6 +52,7 @@ class RowCopy {
 
   // Takes the next Matrix::kRows rows, of which only the first `rows` are read.
   __device__ __forceinline__ void start(Matrix& target, int rows) {
+    if constexpr (Matrix::kRows < kRowsAtOnce) copies_ = {};  // or idle threads would keep the last ones in registers
     for_each_chunk(target, [&](int chunk, uint16_t* place, int row, int column) {
       const bool is_real = (row < rows - own_row()) & (!kMayBeNarrow || column < tensor_.width - own_column());
       copies_.start(chunk, place, source_ + column, is_real);

@@ -44,6 +44,7 @@ struct ForwardTiles {
   static constexpr int kThreads = kShape.warps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
   static constexpr int kWarpQueries = kShape.warp_queries, kQueries = kShape.warps * kWarpQueries, kKeys = kShape.keys;
   static constexpr bool kHoldsQueries = kShape.holds_queries, kIsLong = false, kHasFeatures = false, kIsPaged = false;
+  static constexpr int kReadsAhead = kShape.reads_ahead;
   using Paged = char;  // the shared memory that only paged parts have
 };
 
@@ -53,16 +54,17 @@ struct LongSums : Tiles {
   static constexpr bool kIsLong = true;
 };
 
-template <Family kFamily, int kQK, int kV>
+template <Family kFamily, int kQK, int kV, bool kTakesFeatures>
 struct BackwardTiles {
-  static constexpr BackwardShape kShape = arch::backward_shape(kFamily, wider(kQK, kV));
-  static constexpr bool kIsTargeted = is_row_targeted(arch::backward_shape, wider(kQK, kV), kFamily);
+  static constexpr BackwardShape kShape = arch::backward_shape<kTakesFeatures>(kFamily, wider(kQK, kV));
+  static constexpr bool kIsTargeted = is_row_targeted(arch::backward_shape<kTakesFeatures>, wider(kQK, kV), kFamily);
   static constexpr int kHeadDim = kQK, kValueDim = kV, kSharedLimit = arch::shared_bytes(kFamily);
   static constexpr int kTeamSize = kShape.team_size, kWarps = kShape.teams * kTeamSize;
   static constexpr int kThreads = kWarps * arch::warp_size(kFamily), kBlocks = kShape.blocks;
   static constexpr int kTeamKeys = kShape.team_keys, kKeys = kShape.teams * kTeamKeys;
   static constexpr int kSlice = kShape.slice, kWarpQueries = kSlice * kShape.slices;
-  static constexpr int kQueries = kTeamSize * kWarpQueries, kStages = kShape.stages;
+  static constexpr int kQueries = kTeamSize * kWarpQueries, kStages = kShape.stages, kReadsAhead = kShape.reads_ahead;
+  static constexpr bool kHoldsValues = kShape.held != Held::Nothing, kHoldsKeys = kShape.held == Held::KeysAndValues;
   static constexpr bool kHasFeatures = false;
 };
 

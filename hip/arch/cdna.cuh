@@ -20,8 +20,11 @@ constexpr bool kFlushesHalves = true;
 constexpr bool kFlushesHalves = false;
 #endif
 
-// The middle two groups trade indices. Groups that read LDS together are then eight rows, and half the banks, apart.
-__device__ __forceinline__ int inner_of_group(int group) { return group % 2 * 8 + group / 2 * 4; }
+// With 32 banks the middle two groups trade indices. Groups that read LDS together are then eight rows, and half the
+// banks, apart.
+__device__ __forceinline__ int inner_of_group(int group) {
+  return kFamily == Family::Cdna4 ? group * 4 : group % 2 * 8 + group / 2 * 4;
+}
 __device__ __forceinline__ int lane_depth() { return inner_of_group(lane_index() / 16); }
 __device__ __forceinline__ int lane_right_row() { return inner_of_group(lane_index() % 16 / 4) + lane_index() % 4; }
 
@@ -44,6 +47,8 @@ __device__ __forceinline__ Vector<float, 4> multiply(Operand left, Operand right
   }
 #else
   using Input = Vector<std::conditional_t<kIsHalf, _Float16, short>, 4>;
+  // Or an operand that is held through a loop would be widened before it, and take twice the registers.
+  if constexpr (kIsHalf && kFlushesHalves) asm volatile("" : "+v"(left), "+v"(right));
   const auto a = __builtin_bit_cast(Input, right), b = __builtin_bit_cast(Input, left);
   if constexpr (kIsHalf && kFlushesHalves) {
 #pragma unroll

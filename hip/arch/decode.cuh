@@ -19,8 +19,11 @@ constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
 
 constexpr bool chains_kernels(Family) { return false; }
 
+// Some versions of LLVM drop the wait for a release's write-back of L2, so it is spelt out.
 __device__ __forceinline__ unsigned count_arrival(unsigned* counter) {
-  return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  wait_for_stores();
+  return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 __device__ __forceinline__ void sync_lanes() { __builtin_amdgcn_wave_barrier(); }
@@ -29,8 +32,6 @@ template <int kBranch>
 __device__ __forceinline__ void mark_branch() {
   asm volatile("" ::"n"(kBranch) : "memory");
 }
-
-__device__ constexpr int span_column(int tile, int inner) { return 2 * inner + tile; }
 
 template <typename Change>
 __device__ __forceinline__ Operand map_pairs(Operand operand, Change change) {
@@ -64,12 +65,17 @@ class alignas(16) StreamedMatrix {
 
   __device__ __forceinline__ Operand right_of_runs(int row, int column) { return right(row, column); }
 
+  __device__ __forceinline__ Operand right_of_columns(int row, int column) {
+    return load_row_as_sums(at(lane_right_row(), 0, row, column));
+  }
+
   __device__ __forceinline__ void right_span(int row, int column, Operand (&right)[2]) {
     load_right_span<kPitch>(at(0, 0, row, column), right);
+    sort_span(right);
   }
 
  private:
-  static constexpr int kPitch = kColumns + kRowPadding;
+  static constexpr int kPitch = kColumns + smaller(kRowPadding, kColumns / 4);  // or narrow ones cost a block
 
   uint16_t elements_[kRows * kPitch];
 };
@@ -82,18 +88,12 @@ struct StreamPolicy {
 
 template <int kChunks>
 class StreamedChunks {
-  using Chunk = Vector<uint32_t, 4>;
-
  public:
   __device__ __forceinline__ void start(int chunk, void*, const void* source, bool is_real, StreamPolicy) {
-    held_[chunk] = is_real ? *static_cast<const Chunk*>(source) : Chunk{};
+    held_[chunk] = load_chunk(source, is_real);
   }
 
-  // Padded rows are aligned to 8 bytes only.
-  __device__ __forceinline__ void land(int chunk, void* target) const {
-    static_cast<Vector<uint32_t, 2>*>(target)[0] = held_[chunk].lo;
-    static_cast<Vector<uint32_t, 2>*>(target)[1] = held_[chunk].hi;
-  }
+  __device__ __forceinline__ void land(int chunk, void* target) const { store_chunk(target, held_[chunk]); }
 
   __device__ __forceinline__ uint4 take(int chunk, const void*) const {
     return {held_[chunk].x, held_[chunk].y, held_[chunk].z, held_[chunk].w};

@@ -52,9 +52,18 @@ __device__ __forceinline__ uint2 wide_product(uint32_t a, uint32_t b) {
   return make_uint2(product, product >> 32);
 }
 
+// The same half of each of two words, as one word.
+__device__ __forceinline__ uint32_t low_halves(uint32_t first, uint32_t second) {
+  return __builtin_amdgcn_perm(second, first, 0x05040100);
+}
+__device__ __forceinline__ uint32_t high_halves(uint32_t first, uint32_t second) {
+  return __builtin_amdgcn_perm(second, first, 0x07060302);
+}
+
 // Rounds to nearest even.
 template <typename Element>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
+  asm("" : "+v"(low));  // or ROCm's LLVMs read an array of sums in overlapping pairs, and then leave it in memory
   return __builtin_bit_cast(uint32_t, __builtin_convertvector(Vector<float, 2>{low, high}, Vector<Native<Element>, 2>));
 }
 
@@ -76,6 +85,8 @@ __device__ __forceinline__ uint32_t not_hoisted(uint32_t value) {
   asm volatile("" : "+v"(value));
   return value;
 }
+
+__device__ __forceinline__ int uniform_not_hoisted(int value) { return uniform(not_hoisted(value)); }
 
 // The portable kernels read back only what the same lane wrote, which any load sees.
 __device__ __forceinline__ float4 load_coherent(const float4* source) { return *source; }

@@ -1,7 +1,7 @@
 // How cuda/portable moves data on AMD. cuda/arch/memory.cuh explains each name.
 #pragma once
 
-#include "arch/intrinsics.cuh"
+#include "arch/matrix.cuh"
 
 namespace attnmux::arch {
 
@@ -22,33 +22,48 @@ __device__ __forceinline__ Storage& block_storage() {
 template <typename Value>
 __device__ __forceinline__ void hide_origin(const Value*&) {}
 
-// Chunks wait in registers between `start` and `finish`, unless there are too many of them for that.
+using Chunk = Vector<uint32_t, 4>;
+
+// A chunk that is not real comes from here. A load behind a branch would make the compiler wait for every load in
+// flight, where it needs only the oldest.
+static __device__ const Chunk kZeroChunk = {};
+
+__device__ __forceinline__ Chunk load_chunk(const void* source, bool is_real) {
+  using Global = const __attribute__((address_space(1))) Chunk*;
+  return *(is_real ? (Global)source : (Global)&kZeroChunk);
+}
+
+// A row's padding may leave it aligned to 8 bytes only.
+__device__ __forceinline__ void store_chunk(void* target, Chunk data) {
+  using Placed[[gnu::aligned(kRowPadding % 8 == 0 ? 16 : 8)]] = Chunk;
+  *static_cast<Placed*>(target) = data;
+}
+
+// Chunks wait in registers between `start` and `finish`, unless there are too many of them for that. The scheduler
+// would draw the two together to spare those registers, so it may move nothing past either.
 template <int kChunks>
 class ChunkCopies {
   static constexpr bool kIsHeld = kChunks <= 8;
-  using Chunk = Vector<uint32_t, 4>;
 
  public:
   __device__ __forceinline__ void start(int chunk, void* target, const void* source, bool is_real) {
-    const Chunk data = is_real ? *static_cast<const Chunk*>(source) : Chunk{};
+    const Chunk data = load_chunk(source, is_real);
     if constexpr (kIsHeld) {
       held_[chunk] = data;
+      if (chunk == kChunks - 1) __builtin_amdgcn_sched_barrier(0);
     } else {
-      write(target, data);
+      store_chunk(target, data);
     }
   }
 
   __device__ __forceinline__ void finish(int chunk, void* target) {
-    if constexpr (kIsHeld) write(target, held_[chunk]);
+    if constexpr (kIsHeld) {
+      if (chunk == 0) __builtin_amdgcn_sched_barrier(0);
+      store_chunk(target, held_[chunk]);
+    }
   }
 
  private:
-  // Padded rows are aligned to 8 bytes only.
-  static __device__ __forceinline__ void write(void* target, Chunk data) {
-    static_cast<Vector<uint32_t, 2>*>(target)[0] = data.lo;
-    static_cast<Vector<uint32_t, 2>*>(target)[1] = data.hi;
-  }
-
   Chunk held_[kIsHeld ? kChunks : 1];
 };
 
@@ -61,14 +76,24 @@ __device__ __forceinline__ void add_to_global(float* target, const float* values
   __hip_atomic_fetch_add(target, values[0], __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
+// On CDNA a fence would also write back or invalidate a chiplet's whole L2, so this is the bare wait.
+__device__ __forceinline__ void wait_for_stores() {
+  if constexpr (is_rdna(kFamily)) return __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_s_waitcnt(0);
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+}
+
+// Only atomics are ordered, and no chiplet caches those.
 __device__ __forceinline__ void wait_for_count(const unsigned* counter, unsigned count) {
-  while (any_lane(__hip_atomic_load(counter, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT) != count)) {
+  while (any_lane(__hip_atomic_load(counter, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT) != count)) {
     __builtin_amdgcn_s_sleep(1);
   }
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
 __device__ __forceinline__ void count_up(unsigned* counter) {
-  __threadfence();
+  wait_for_stores();
   if (lane_index() == 0) atomicAdd(counter, 1u);
 }
 

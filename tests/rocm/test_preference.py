@@ -1,5 +1,7 @@
 """Flipping the preference between `ck` and `aotriton`, from the public call down to each family's machine code."""
 
+import itertools
+
 import pytest
 import torch
 from caches import Paged, normal
@@ -50,7 +52,8 @@ def test_each_preference_launches_its_own_kernels_and_meets_the_rule(gpu):
         check(target, *qkv, is_causal=True, enable_gqa=True)
         # A family's first use is preceded by its self-test.
         launches = take_launches(gpu)
-        assert [name for name in launches if "decode" not in name] == KERNELS[family] * (1 if family in tested else 2)
+        names = [name for name, _ in itertools.groupby(launches) if "decode" not in name]  # RDNA3 sums dK and dV apart
+        assert names == KERNELS[family] * (1 if family in tested else 2)
         assert any("decode_kernel" in name for name in launches) == (family == "ck" and family not in tested)
         tested.add(family)
 

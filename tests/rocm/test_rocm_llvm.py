@@ -47,9 +47,7 @@ def spills(request, toolchain, emulated_build):
 
 @pytest.mark.parametrize("kind", ["forward", "backward", "decode"])
 @pytest.mark.parametrize("architecture", ["gfx942", "gfx950"])
-def test_no_main_kernel_spills(request, spills, architecture, kind):
-    if request.node.callspec.id == "rocm6.4-gfx942-decode":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="its launch bounds ask for three waves on each SIMD"))
+def test_no_main_kernel_spills(spills, architecture, kind):
     kernels = spills(BUILD / f"generated/ck/{kind}_bfloat16_128_128.cu", architecture)
     kernels = {name: size for name, size in kernels.items() if "LongSums" not in name}  # which the audit lets spill
     assert any(f"{kind}_kernel" in name for name in kernels)

@@ -11,7 +11,8 @@
 // then also split the queries, and trade P and dS through shared memory. dQ sums over all keys, so it reads dS from
 // shared memory, and the warps share it out in pieces. All threads copy.
 //
-// Shared memory: K, V, dS, P if teams trade it, and one or two stages of Q, dO and their statistics.
+// Shared memory: K and V unless the warps hold them (key_operands.cuh), dS, P if teams trade it, and one or two stages
+// of Q, dO and their statistics.
 //
 // Barriers: two in a step. The first says that the step's stage has arrived and that P and dS are free, the second that
 // they are written. The next stage travels while dQ runs. If teams trade and there is only one stage, a third barrier
@@ -46,49 +47,64 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
       tile_index, args.key.heads, args.band, args.query.heads * args.workspace.blocks_per_head);
   const int key_tile = unsigned(rank) / args.grad_key.parts, part = unsigned(rank) % args.grad_key.parts;
   const int keys = sequence.band.keys - key_tile * Tiles::kKeys;
-  const int row = first_row<Tiles>(args.key, sequence.band.keys) + key_tile * Tiles::kKeys;
+  const int tile_row = first_row<Tiles>(args.key, sequence.band.keys) + key_tile * Tiles::kKeys;
   if (threadIdx.x == 0) {
     const int flat_head = (args.schedule.template is_packed<Tiles>() ? 0 : sequence.index * args.key.heads) + kv_head;
     const bool has_place = first_slot + key_tile < args.grad_key.rows / Tiles::kKeys;
     const int64_t sums_row = args.grad_key.first_row(flat_head, part) + int64_t(first_slot + key_tile) * Tiles::kKeys;
-    shared.home = {sequence.key_batch, kv_head, row, has_place ? sums_row : -1, key_tile};
+    shared.home = {sequence.key_batch, kv_head, tile_row, has_place ? sums_row : -1, key_tile};
   }
-
-  RowCopy<typename Storage::Key, Tiles::kThreads> key_copy(args.key, sequence.key_batch, kv_head, row);
-  RowCopy<typename Storage::Value, Tiles::kThreads> value_copy(args.value, sequence.key_batch, kv_head, row);
-  key_copy.start(shared.key, keys);
-  value_copy.start(shared.value, keys);
-  StepLoader<Tiles> loader(args, sequence, Steps::of(args, sequence, kv_head, key_tile, part));
-  loader.start(shared.stages[0]);
-  key_copy.finish(shared.key);
-  value_copy.finish(shared.value);
-  loader.finish(shared.stages[0]);
-  arch::wait_for_copies();
 
   const auto is_flushed = [&] {
     return args.grad_key.sums != nullptr && (!Tiles::kHasFeatures || shared.home.sums_row >= 0);
   };
-  BackwardWarp<Element, Tiles> warp(args, shared, sequence, key_tile);
-#pragma unroll 1
-  for (int at = 0; loader.has_step(); at ^= Tiles::kStages - 1) {
-    auto &stage = shared.stages[at], &next = shared.stages[at ^ (Tiles::kStages - 1)];
-    const StepFacts step = loader.facts();
-    warp.take_own_queries(stage, step);
-    const QueryBlockHeader header = stage.block.header;  // before the stage is given up
-    __syncthreads();
-    warp.take_team_queries(stage);
-    if constexpr (Tiles::kStages == 1 && Tiles::kTeamSize > 1) __syncthreads();
-    loader.start(next);
-    warp.add_grad_query(header, step);
-    loader.finish(next);
+
+  // Warps that hold K have no registers for a flush inside their loop, so they start afresh for each chunk of steps.
+  constexpr bool kRestarts = Tiles::kHoldsKeys;
+  constexpr int kChunkSteps = kLongestSumSteps<Element, Tiles>;
+  for (unsigned done = 0;; done += kChunkSteps) {
+    const int row = kRestarts ? arch::uniform_not_hoisted(tile_row) : tile_row;
+    const unsigned thread = kRestarts ? arch::not_hoisted(threadIdx.x) : threadIdx.x;
+    KeyOperands<Tiles> operands(args, shared, sequence.key_batch, kv_head, row);
+    typename KeyOperands<Tiles>::KeyCopy key_copy(args.key, sequence.key_batch, kv_head, row, thread);
+    typename KeyOperands<Tiles>::ValueCopy value_copy(args.value, sequence.key_batch, kv_head, row, thread);
+    operands.start(key_copy, value_copy, keys);
+    Steps steps = Steps::of(args, sequence, kv_head, key_tile, part, done);
+    const bool is_last = !kRestarts || steps.count <= kChunkSteps || !is_flushed();
+    if (!is_last) steps.count = kChunkSteps;
+    StepLoader<Tiles> loader(args, sequence, steps);
+    loader.start(shared.stages[0]);
+    operands.finish(key_copy, value_copy);
+    loader.finish(shared.stages[0]);
     arch::wait_for_copies();
-    if (is_flushed() && loader.steps_left() % kLongestSumSteps<Element, Tiles> == 0) warp.flush();
+
+    BackwardWarp<Element, Tiles> warp(args, shared, operands, sequence, key_tile);
+#pragma unroll 1
+    for (int at = 0; loader.has_step(); at ^= Tiles::kStages - 1) {
+      auto &stage = shared.stages[at], &next = shared.stages[at ^ (Tiles::kStages - 1)];
+      const StepFacts step = loader.facts();
+      warp.take_own_queries(stage, step);
+      const QueryBlockHeader header = stage.block.header;  // before the stage is given up
+      __syncthreads();
+      warp.take_team_queries(stage);
+      if constexpr (Tiles::kStages == 1 && Tiles::kTeamSize > 1) __syncthreads();
+      loader.start(next);
+      warp.add_grad_query(header, step);
+      loader.finish(next);
+      arch::wait_for_copies();
+      if (!kRestarts && is_flushed() && loader.steps_left() % kChunkSteps == 0) warp.flush();
+    }
+    if (!is_flushed()) {
+      warp.store();
+    } else if constexpr (kRestarts) {
+      warp.flush();
+    }
+    if (is_last) return;
   }
-  if (!is_flushed()) warp.store();
 }
 
 template <typename Element, typename Tiles>
-__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks)
+__global__ void __launch_bounds__(Tiles::kThreads, arch::occupancy_bound(Tiles::kThreads, Tiles::kBlocks))
     backward_kernel(const BackwardArguments<Tiles> args) {
   ATTNMUX_STATE_SHARED_BYTES(BackwardStorage<Tiles>);
   if constexpr (Tiles::kIsTargeted) {
@@ -162,10 +178,12 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
 template <typename Element, int kHeadDim, int kValueDim, FeatureSet kFeatureSet>
 void launch_backward(const BackwardParams& params, const Launch& launch) {
   visit_family(device_facts(launch.device).family, [&](auto family) {
-    constexpr Family kFamily = first_alike(arch::backward_shape, wider(kHeadDim, kValueDim), decltype(family)::value);
-    using Tiles = BackwardTiles<kFamily, kHeadDim, kValueDim>;
-    launch_backward_tiled<Element, std::conditional_t<kFeatureSet == FeatureSet::Plain, Tiles, WithFeatures<Tiles>>>(
-        by_sequence(params), launch);
+    constexpr bool kHasFeatures = kFeatureSet != FeatureSet::Plain;
+    constexpr Family kFamily =
+        first_alike(arch::backward_shape<kHasFeatures>, wider(kHeadDim, kValueDim), decltype(family)::value);
+    using Tiles = BackwardTiles<kFamily, kHeadDim, kValueDim, kHasFeatures>;
+    launch_backward_tiled<Element, std::conditional_t<kHasFeatures, WithFeatures<Tiles>, Tiles>>(by_sequence(params),
+                                                                                                 launch);
   });
 }
 

@@ -39,24 +39,38 @@ struct BackwardStorage {
   using Query = SharedMatrix<Tiles::kQueries, Tiles::kHeadDim>;
   using GradOut = SharedMatrix<Tiles::kQueries, Tiles::kValueDim>;
   using Scores = SharedMatrix<Tiles::kKeys, Tiles::kQueries>;
+  // Each warp reads all of dS by queries, so where reads cannot transpose, its writer does. Teams also read it by keys.
+  static constexpr bool kTransposesScores = !arch::kReadsTranspose && Tiles::kTeamSize == 1;
+  using GradScores = std::conditional_t<kTransposesScores, SharedMatrix<Tiles::kQueries, Tiles::kKeys>, Scores>;
   struct Stage {
     Query query;
     GradOut grad_out;
     QueryBlock<Tiles::kQueries> block;
   };
 
-  Key key;
-  Value value;
-  Scores grad_scores;
-  Stage stages[Tiles::kStages];
+  std::conditional_t<Tiles::kHoldsKeys, Unused, Key> key;
+  std::conditional_t<Tiles::kHoldsValues, Unused, Value> value;
+  union {
+    struct {
+      GradScores grad_scores;
+      Stage stages[Tiles::kStages];
+    };
+    std::conditional_t<Tiles::kHoldsKeys, Key, Unused> passing_key;
+  };
   std::conditional_t<(Tiles::kTeamSize > 1), Scores, Unused> weights;
   unsigned tile_index;
   KeyTileHome home;  // kept here because the loop has no registers to spare
 };
 
-// One part of a key tile's steps: it starts at `head` and `block`. A head's query blocks go from last to first, so that
-// the key tiles of a causal head all begin on the same one and stay close together. With a mask, `blocks` and `block`
-// count the entries of the tile's `list`.
+// The first of a warp's keys in its tile.
+template <typename Tiles>
+__device__ __forceinline__ int team_row(unsigned warp) {
+  return warp / Tiles::kTeamSize * Tiles::kTeamKeys;
+}
+
+// One part of a key tile's steps, less the first few if those are `skipped`. It starts at `head` and `block`. A head's
+// query blocks go from last to first, so that the key tiles of a causal head all begin on the same one and stay close
+// together. With a mask, `blocks` and `block` count the entries of the tile's `list`.
 struct Steps {
   Range blocks;
   int head, block, count;
@@ -64,12 +78,13 @@ struct Steps {
 
   template <typename Tiles>
   static __device__ __forceinline__ Steps of(const BackwardArguments<Tiles>& args, const Sequence& sequence,
-                                             int kv_head, int key_tile, unsigned part) {
+                                             int kv_head, int key_tile, unsigned part, unsigned skipped) {
     const auto [blocks, list] = QueryTiles::of<Tiles>(args.changes.table, sequence, kv_head, key_tile);
     const unsigned tile_steps = blocks.size() * args.group, head_steps = larger(blocks.size(), 1);
-    const unsigned part_steps = ceil_div<unsigned>(tile_steps, args.grad_key.parts), first = part * part_steps;
+    const unsigned part_steps = ceil_div<unsigned>(tile_steps, args.grad_key.parts),
+                   first = part * part_steps + skipped;
     return {blocks, int(kv_head * args.group + first / head_steps), int(blocks.end - 1 - first % head_steps),
-            smaller(part_steps, tile_steps - first), list};
+            smaller(part_steps - skipped, tile_steps - first), list};
   }
 
   __device__ __forceinline__ MaskTile first_tile(const MaskTable& table) const {
@@ -122,6 +137,7 @@ class StepLoader {
     const int rows = has_step() ? queries_ - (steps_.block + detour) * Tiles::kQueries : 0;
     query_copy_.start(stage.query, rows);
     grad_out_copy_.start(stage.grad_out, rows);
+    block_copy_ = {};  // as in RowCopy
     if (threadIdx.x < kBlockChunks) {
       block_copy_.start(0, own_chunk(&stage.block), own_chunk(args_.workspace.blocks + index_ + detour), has_step());
     }
@@ -145,7 +161,10 @@ class StepLoader {
   }
 
  private:
-  static __device__ __forceinline__ uint4* own_chunk(void* block) { return static_cast<uint4*>(block) + threadIdx.x; }
+  // Warps that hold V have no registers left for these addresses.
+  static __device__ __forceinline__ uint4* own_chunk(void* block) {
+    return static_cast<uint4*>(block) + (Tiles::kHoldsValues ? arch::not_hoisted(threadIdx.x) : threadIdx.x);
+  }
 
   const BackwardArguments<Tiles>& args_;
   Steps steps_;

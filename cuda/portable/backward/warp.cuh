@@ -1,7 +1,7 @@
 // The MMAs of backward's main kernel. kernel.cuh explains the roles.
 #pragma once
 
-#include "portable/backward/steps.cuh"
+#include "portable/backward/key_operands.cuh"
 
 namespace attnmux::portable {
 
@@ -17,8 +17,18 @@ class BackwardWarp {
 
  public:
   __device__ __forceinline__ BackwardWarp(const BackwardArguments<Tiles>& args, Storage& shared,
-                                          const Sequence& sequence, int key_tile)
-      : args_(args), shared_(shared), sequence_(sequence), key_tile_(key_tile), warp_(arch::warp_index()) {}
+                                          const KeyOperands<Tiles>& operands, const Sequence& sequence, int key_tile)
+      : args_(args),
+        shared_(shared),
+        operands_(operands),
+        sequence_(sequence),
+        key_tile_(key_tile),
+        warp_(arch::warp_index()) {
+    if constexpr (Tiles::kHoldsKeys) {
+      arch::start_as_accumulators(grad_value_.values);
+      arch::start_as_accumulators(grad_key_.values);
+    }
+  }
 
   // Computes P and dS for this warp's queries, leaves them for the others, and adds their share of dV and dK.
   __device__ __forceinline__ void take_own_queries(Stage& stage, const StepFacts& step) {
@@ -29,7 +39,8 @@ class BackwardWarp {
       Scores weights, gradient;
 
       // S^T = K Q^T, and P = exp(S - LSE)
-      mma_transposed<Element, Tiles::kHeadDim>(weights, rows_of(shared_.key.from(team_row())), stage.query.from(query));
+      mma_transposed<Element, Tiles::kHeadDim, Tiles::kReadsAhead>(weights, operands_.keys(team_row()),
+                                                                   stage.query.from(query));
       const ScoreBlock position{header.first_query + query, Tiles::kSlice, first_key(), Tiles::kTeamKeys};
       if constexpr (Tiles::kHasFeatures) {
         add_weight_gradient(gradient, stage, query);
@@ -42,7 +53,7 @@ class BackwardWarp {
 
       // dV += P^T dO
       const auto rounded_weights = rounded<Element>(weights);
-      mma<Element, Tiles::kSlice>(grad_value_, rounded_weights, grad_out_columns(stage, query));
+      mma<Element, Tiles::kSlice, Tiles::kReadsAhead>(grad_value_, rounded_weights, grad_out_columns(stage, query));
       if constexpr (Tiles::kTeamSize > 1) rounded_weights.store(shared_.weights.from(team_row(), query));
 
       // dP^T = V dO^T and dS = P (dP - delta), unless the features needed them sooner
@@ -53,8 +64,12 @@ class BackwardWarp {
 
       // dK += dS^T Q
       const auto grad_scores = rounded<Element>(gradient);
-      grad_scores.store(shared_.grad_scores.from(team_row(), query));
-      mma<Element, Tiles::kSlice>(grad_key_, grad_scores, query_columns(stage, query));
+      if constexpr (Storage::kTransposesScores) {
+        grad_scores.store_transposed(shared_.grad_scores.from(query, team_row()));
+      } else {
+        grad_scores.store(shared_.grad_scores.from(team_row(), query));
+      }
+      mma<Element, Tiles::kSlice, Tiles::kReadsAhead>(grad_key_, grad_scores, query_columns(stage, query));
     }
   }
 
@@ -64,9 +79,9 @@ class BackwardWarp {
 #pragma unroll
       for (int other = 1; other < Tiles::kTeamSize; ++other) {
         const int query = (member() ^ other) * Tiles::kWarpQueries;
-        mma<Element, Tiles::kWarpQueries>(grad_value_, rows_of(shared_.weights.from(team_row(), query)),
+        mma<Element, Tiles::kWarpQueries>(grad_value_, stored_in(shared_.weights.from(team_row(), query)),
                                           grad_out_columns(stage, query));
-        mma<Element, Tiles::kWarpQueries>(grad_key_, rows_of(shared_.grad_scores.from(team_row(), query)),
+        mma<Element, Tiles::kWarpQueries>(grad_key_, stored_in(shared_.grad_scores.from(team_row(), query)),
                                           query_columns(stage, query));
       }
     }
@@ -74,20 +89,18 @@ class BackwardWarp {
 
   // dQ += dS K. In deterministic mode, the key tiles that share a query block add to its dQ in ascending order.
   __device__ __forceinline__ void add_grad_query(const QueryBlockHeader& header, const StepFacts& step) {
-    constexpr int kSpans = Tiles::kHeadDim / kSpanColumns;
-    constexpr int kPieceQueries = Tiles::kQueries / 32 * kSpans >= Tiles::kWarps ? 32 : 16;
-    constexpr int kPieces = Tiles::kQueries / kPieceQueries * kSpans;
+    using Pieces = GradQueryPieces<Tiles>;
     const auto tiles_done = [&] {
       return args_.workspace.counters + 1 + int64_t(header.index) * Tiles::kWarps + arch::not_hoisted(warp_);
     };
     float* block_sums = args_.workspace.grad_query_sums + int64_t(header.index) * args_.workspace.kSumsPerBlock;
 #pragma unroll
-    for (int first = 0; first < kPieces; first += Tiles::kWarps) {
+    for (int first = 0; first < Pieces::kCount; first += Tiles::kWarps) {
       const unsigned piece = first + warp_;
-      if (kPieces % Tiles::kWarps != 0 && piece >= kPieces) break;
-      const int query = piece / kSpans * kPieceQueries, column = piece % kSpans * kSpanColumns;
-      Sums<kPieceQueries, kSpanColumns> sums;
-      mma<Element, Tiles::kKeys>(sums, columns_of(shared_.grad_scores.from(0, query)), shared_.key.from(0, column));
+      if (Pieces::kCount % Tiles::kWarps != 0 && piece >= Pieces::kCount) break;
+      const int query = Pieces::query(piece), column = Pieces::column(piece);
+      Sums<Pieces::kQueries, kSpanColumns> sums;
+      mma<Element, Tiles::kKeys, Tiles::kReadsAhead>(sums, grad_scores_of(query), operands_.key_span(column));
       if (Tiles::kHasFeatures && header.index >= args_.workspace.summed_blocks) {
         const TensorView& gradient = args_.grad_query.gradient;
 #pragma unroll
@@ -119,7 +132,7 @@ class BackwardWarp {
 
  private:
   __device__ __forceinline__ int member() const { return warp_ % Tiles::kTeamSize; }
-  __device__ __forceinline__ int team_row() const { return warp_ / Tiles::kTeamSize * Tiles::kTeamKeys; }
+  __device__ __forceinline__ int team_row() const { return portable::team_row<Tiles>(warp_); }
   __device__ __forceinline__ int first_key() const { return key_tile_ * Tiles::kKeys + team_row(); }
 
   __device__ __forceinline__ auto query_columns(Stage& stage, int query) const {
@@ -129,9 +142,17 @@ class BackwardWarp {
     return stage.grad_out.from(query, member() * kValueColumns);
   }
 
+  __device__ __forceinline__ auto grad_scores_of(int query) const {
+    if constexpr (Storage::kTransposesScores) {
+      return stored_in(shared_.grad_scores.from(query));
+    } else {
+      return columns_of(shared_.grad_scores.from(0, query));
+    }
+  }
+
   __device__ __forceinline__ void add_weight_gradient(Scores& gradient, Stage& stage, int query) const {
-    mma_transposed<Element, Tiles::kValueDim>(gradient, rows_of(shared_.value.from(team_row())),
-                                              stage.grad_out.from(query));
+    mma_transposed<Element, Tiles::kValueDim, Tiles::kReadsAhead>(gradient, operands_.values(team_row()),
+                                                                  stage.grad_out.from(query));
   }
 
   // Turns S and dP into the weights that dropout keeps, and dS.
@@ -174,6 +195,7 @@ class BackwardWarp {
 
   const BackwardArguments<Tiles>& args_;
   Storage& shared_;
+  const KeyOperands<Tiles>& operands_;
   const Sequence& sequence_;
   const int key_tile_;
   const unsigned warp_;

@@ -50,14 +50,14 @@ struct DecodeArguments : PagedArguments {
   }
 
   // The same arguments, with constants for what `may_be_plain` has found.
-  template <bool kIsPlain, bool kMayBePacked>
+  template <bool kIsPlain, bool kMayBePacked, bool kMayBeDense = !kMayBePacked>
   ATTNMUX_INLINE DecodeArguments knowing() const {
     DecodeArguments known = *this;
     known.is_plain = kIsPlain;
     if constexpr (kIsPlain) {
       PagedParams& plain = known.params;
       known.key_layout = known.value_layout = Layout::Rows;
-      known.is_regular = !kMayBePacked && splits > 0;
+      if (kMayBePacked != kMayBeDense) known.is_regular = kMayBeDense && splits > 0;
       if (!kMayBePacked) plain.batch.offsets.data = nullptr;
       plain.cache.value.width = plain.cache.key.width;
       for (int axis = 0; axis < 3; ++axis)

@@ -148,6 +148,7 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
   }
   __syncthreads();
   finish_piece(args, piece, kv_head, 16 * row_warps, shared);
+  if (args.arrivals != nullptr && piece.task.pieces > 1) arch::wait_for_stores();
   __syncthreads();
   if (args.arrivals == nullptr || piece.task.pieces == 1) return;
   constexpr int kAtOnce = Tiles::kHeadDim <= 64 ? 4 : 8;  // pieces, in about the registers that the loop has left
@@ -156,12 +157,13 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
 }
 
 template <typename Tiles>
-__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks) decode_kernel(const DecodeArguments given) {
+__global__ void __launch_bounds__(Tiles::kThreads, arch::occupancy_bound(Tiles::kThreads, Tiles::kBlocks))
+    decode_kernel(const DecodeArguments given) {
   ATTNMUX_STATE_SHARED_BYTES(DecodeStorage<Tiles>);
   if constexpr (Tiles::kIsTargeted) {
     static_assert(sizeof(DecodeStorage<Tiles>) <= Tiles::kSharedLimit && Partitions::kKeys % Tiles::kStepKeys == 0);
     arch::let_next_kernel_start();
-    const DecodeArguments args = given.knowing<Tiles::kIsPlain, Tiles::kMayBePacked>();
+    const DecodeArguments args = given.knowing<Tiles::kIsPlain, Tiles::kMayBePacked, Tiles::kMayBeDense>();
     const int team = int(blockIdx.x) / args.kv_heads, kv_head = int(blockIdx.x) % args.kv_heads;
     const bool reports = args.cut_tasks != nullptr && kv_head == 0 && threadIdx.x == 0;
     if (reports && !args.lists_by_sequence) args.cut_tasks[team].pieces = 0;
@@ -207,12 +209,13 @@ void launch_decode(const PagedParams& params, const Launch& launch) {
     const DecodeArguments args = describe_decode(params);
     const Batch& batch = params.batch;
     const bool is_packed = batch.offsets.data != nullptr;
-    if constexpr (General::kShape.has_taller_instances) {
+    if constexpr (General::kShape.has_taller_instances || General::kSharesPlainInstance) {
       if (args.may_be_plain() && is_packed && batch.tokens <= batch.sequences && args.group <= kFewRows)
         return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kFewRows, true>>(args, launch);
     }
     const int64_t rows = args.may_be_plain() && !is_packed ? int64_t(batch.tokens) * args.group : INT_MAX;
-    if (rows <= kFewRows) return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kFewRows>>(args, launch);
+    using FewRows = DecodeTiles<kFamily, Stored, kHeadDim, kFewRows, General::kSharesPlainInstance>;
+    if (rows <= kFewRows) return launch_decode_tiled<FewRows>(args, launch);
     if constexpr (General::kShape.has_taller_instances && !General::kIsFp8) {
       if (rows <= kSomeRows)
         return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kSomeRows>>(args, launch);

@@ -50,8 +50,12 @@ class CacheLoader {
   // For each step in turn.
   __device__ __forceinline__ void start(Buffer& buffer, int first) {
     const Cache& cache = args_.params.cache;
-    const int page = page_of(next_), slot = next_.slot;
+    int page = page_of(next_);
+    const int slot = next_.slot;
     has_met_bad_page_ |= !is_page(cache, next_.page.value(cache.table.type));
+    // If the old entry outlived the next look-up, that would land in other registers, and be waited for to move it.
+    if constexpr (arch::kStreamsThroughRegisters)
+      page = arch::not_hoisted(page), has_met_bad_page_ = arch::not_hoisted(has_met_bad_page_);
     next_ = look_up(first + Tiles::kStepKeys);  // ahead of the copies, or it would queue behind them
     keys_ = values_ = {};                       // or the compiler keeps the last step's for the layouts that start none
     if (args_.key_layout == Layout::Rows) {

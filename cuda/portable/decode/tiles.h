@@ -18,7 +18,10 @@ struct DecodeTiles {
   static constexpr DecodeShape kShape = arch::decode_shape(kFamily, kDim);
   static constexpr bool kIsTargeted = is_row_targeted(arch::decode_shape, kDim, kFamily);
   static constexpr bool kIsPlain = kPlainRows > 0, kHasFewRows = kPlainRows == kFewRows;
-  static constexpr bool kMayBePacked = kTakesOffsets;
+  // Where chunks wait in registers, only a plain instance keeps them in flight while it multiplies. So there the one
+  // for few rows serves dense and packed calls alike.
+  static constexpr bool kSharesPlainInstance = arch::kStreamsThroughRegisters;
+  static constexpr bool kMayBePacked = kTakesOffsets, kMayBeDense = !kIsPlain || !kTakesOffsets || kSharesPlainInstance;
   static constexpr bool kHasManyRows = kPlainRows == kManyRows;
   static constexpr bool kIsFp8 = std::is_same_v<Stored, Float8>, kHoldsQueries = kShape.holds_queries;
   static constexpr bool kSkipsKeyless = kMayBePacked && (kIsPlain || !kIsFp8);  // general fp8 would spill

@@ -66,7 +66,8 @@ class WarpAttention {
     if (KeysAndValues<Tiles>::kKeepsColumns && args_.value_layout == Layout::Columns) {
       const auto load = [&](int buffer, int key, int column, arch::Operand(&span)[2]) {
 #pragma unroll
-        for (int tile = 0; tile < 2; ++tile) span[tile] = buffers[buffer].value_columns.right(column + tile * 16, key);
+        for (int tile = 0; tile < 2; ++tile)
+          span[tile] = buffers[buffer].value_columns.right_of_columns(column + tile * 16, key);
       };
       return add_values(weights, decay, load, Widening<Scalar::Float16>());
     }

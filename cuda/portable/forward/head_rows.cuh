@@ -79,7 +79,7 @@ class HeadRows {
     if constexpr (kHasFeatures) {
       scale_and_cap<FeatureSet::Full>(scores, args_.scale, args_.changes);
       bias_and_mask<Element, ScoreMap, Tiles::kKeys>(scores, args_.changes,
-                                                     {sequence().index, int(arch::not_hoisted(own_.head)), band()},
+                                                     {sequence().index, arch::uniform_not_hoisted(own_.head), band()},
                                                      score_block(keys), keys.cover);
     } else {
       prepare_scores<ScoreMap>(scores, args_.scale, band(), score_block(keys));
@@ -115,8 +115,8 @@ class HeadRows {
   __device__ __forceinline__ int tile_query() const { return tile_ * Tiles::kQueries; }
   __device__ __forceinline__ int warp_query() const { return warp_query_; }
   __device__ __forceinline__ ScoreBlock score_block(const KeyTile& keys) const {
-    return {Tiles::kIsLong ? int(arch::not_hoisted(warp_query())) : warp_query(), Tiles::kWarpQueries, keys.first_key,
-            Tiles::kKeys};
+    return {Tiles::kIsLong ? arch::uniform_not_hoisted(warp_query()) : warp_query(), Tiles::kWarpQueries,
+            keys.first_key, Tiles::kKeys};
   }
 
   const Arguments& args_;

@@ -105,7 +105,8 @@ __device__ __forceinline__ void forward_tile(const typename Rows::Arguments& arg
       // S = Q K^T, while V travels
       typename Fragments::Scores scores;
       loader.start_values(shared.value, step);
-      if (!rows.is_idle()) mma_transposed<Element, Tiles::kHeadDim>(scores, queries, shared.key.from(0));
+      if (!rows.is_idle())
+        mma_transposed<Element, Tiles::kHeadDim, Tiles::kReadsAhead>(scores, queries, shared.key.from(0));
       loader.finish_values(shared.value);
       arch::wait_for_copies();
 
@@ -119,7 +120,7 @@ __device__ __forceinline__ void forward_tile(const typename Rows::Arguments& arg
         rows.drop_weights(scores.values, step);
 
         // O += P V
-        mma<Element, Tiles::kKeys>(out, rounded<Element>(scores), shared.value.from(0));
+        mma<Element, Tiles::kKeys, Tiles::kReadsAhead>(out, rounded<Element>(scores), shared.value.from(0));
       }
       loader.finish_keys(shared.key);
       arch::wait_for_copies();
@@ -142,7 +143,7 @@ __device__ __forceinline__ void forward_tile(const typename Rows::Arguments& arg
 
 template <typename Element, typename Tiles, template <typename, typename> class Loader,
           template <typename, typename> class Rows>
-__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kBlocks)
+__global__ void __launch_bounds__(Tiles::kThreads, arch::occupancy_bound(Tiles::kThreads, Tiles::kBlocks))
     forward_kernel(const typename Rows<Element, Tiles>::Arguments args) {
   ATTNMUX_STATE_SHARED_BYTES(ForwardStorage<Tiles>);
   if constexpr (Tiles::kIsTargeted) {

@@ -62,7 +62,7 @@ def test_few_key_tiles_are_cut_into_parts(open_gpu):
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_deterministic_backward_lets_every_key_tile_take_its_turn(gpu, head_dim):
     # The emulator always repeats its bits. A wrong turn shows as a deadlock.
-    qkv = make_qkv(CK, (1, 1, 70, head_dim), keys=530 if head_dim == 64 else 270)
+    qkv = make_qkv(CK, (1, 1, 70, head_dim), keys=270 if head_dim == 256 else 530)
     check(CK, *qkv, window=(240, 0), causal_align="bottom_right", deterministic=True)
 
 
@@ -95,6 +95,16 @@ def test_nan_in_a_query_survives_rounding_and_spoils_that_row_alone(gpu):
     assert CK.attend(query, key, value).isnan().sum(-1).flatten().tolist() == [64 * (row == 7) for row in range(20)]
 
 
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, -1], ids=["positive", "negative"])
+def test_a_nan_whose_every_bit_is_set_survives_the_rounding_of_ds(gpu, bits):
+    query, key, value = (each.requires_grad_() for each in make_qkv(CK, (1, 1, 20, 64)))
+    out, lse = CK.attend(query, key, value, return_lse=True)
+    grad_lse = torch.zeros(1, 1, 20, dtype=torch.int32)
+    grad_lse[..., 7] = bits
+    (grad_query,) = torch.autograd.grad((out, lse), query, (torch.zeros_like(out), grad_lse.view(torch.float32)))
+    assert grad_query.isnan().sum(-1).flatten().tolist() == [64 * (row == 7) for row in range(20)]
+
+
 @pytest.mark.parametrize("examples", [5, pytest.param(40, marks=pytest.mark.exhaustive)])
 def test_a_draw_of_the_random_calls_that_real_gpus_get(open_gpu, architecture, examples):
     def is_small(case):
@@ -121,6 +131,7 @@ def test_forward_over_more_keys_than_one_sum_may_hold(gpu):
 
 
 @pytest.mark.exhaustive
-def test_backward_over_more_queries_than_one_sum_may_hold(gpu):
-    check(CK, *make_qkv(CK, (1, 2, 2**13 + 70, 8), keys=5, kv_heads=1, dtype=torch.float16), enable_gqa=True)
+@pytest.mark.parametrize("head_dim", [8, 72])
+def test_backward_over_more_queries_than_one_sum_may_hold(gpu, head_dim):
+    check(CK, *make_qkv(CK, (1, 2, 2**13 + 70, head_dim), keys=5, kv_heads=1, dtype=torch.float16), enable_gqa=True)
     assert launched(gpu).count("backward_finish_kernel") == 3

@@ -77,8 +77,8 @@ def test_feature(gpu, name):
 
 @on_one_target
 def test_empty_tiles_are_never_read(gpu):
-    query, key, value = make_qkv(CK, (1, 1, 130, 64), keys=640)
-    mask = (torch.arange(640) // 128 % 2 == 1).expand(130, 640)
+    query, key, value = make_qkv(CK, (1, 1, 130, 64), keys=768)
+    mask = (torch.arange(768) // 256 % 2 == 1).expand(130, 768)
     arguments = {"query": query, "attn_mask": mask, "grad_out": make_grad_out(query, value)}
     spoilt = [tensor.masked_fill(~mask[0, :, None], torch.nan) for tensor in (key, value)]
     assert_meets_rule(run(CK, key=spoilt[0], value=spoilt[1], **arguments), key=key, value=value, **arguments)
@@ -88,7 +88,7 @@ def test_empty_tiles_are_never_read(gpu):
 @pytest.mark.parametrize("compute_units", [1, 16], ids=["whole", "in-parts"])
 def test_deterministic_turns_pass_over_empty_tiles(open_gpu, compute_units):
     # The emulator always repeats its bits. A wrong turn shows as a deadlock.
-    variant = Variant(batch=1, heads=2, kv_heads=1, queries=200, keys=400, mask=Mask("tiles"), deterministic=True)
+    variant = Variant(batch=1, heads=2, kv_heads=1, queries=200, keys=600, mask=Mask("tiles"), deterministic=True)
     with open_gpu(compute_units=compute_units) as device:
         check_variants(CK, variant)
     assert launched(device).count("backward_finish_kernel") == (2 if compute_units == 1 else 6)
@@ -115,8 +115,10 @@ def test_more_sequences_than_the_plan_has_threads(gpu):
 
 @exhaustive
 @on_one_target
-def test_sums_longer_than_an_accumulator_may_hold(gpu):
-    long = Variant(batch=1, heads=1, queries=5, keys=2**14 + 3000, head_dim=8, dtype=torch.float16, mode="inference")
+@pytest.mark.parametrize("head_dim", [8, 72])
+def test_sums_longer_than_an_accumulator_may_hold(gpu, head_dim):
+    long = Variant(batch=1, heads=1, queries=5, keys=2**14 + 3000, dtype=torch.float16, mode="inference")
+    long = replace(long, head_dim=head_dim)
     check_variants(
         CK,
         replace(long, mask=Mask("left padding", axes="k"), dropout_p=0.1),

@@ -6,7 +6,7 @@ from tests.accuracy.serving.test_prefill import *  # noqa: F403
 from tests.accuracy.serving.test_trees import *  # noqa: F403
 from tests.rocm.ck_backend.test_ck_serving import server  # noqa: F401
 
-# The whole takes ten minutes on two targets, so only the cases that match one of these are not `exhaustive`.
+# The whole takes five minutes on each target, so only the cases that match one of these are not `exhaustive`.
 EVERY_RUN = (
     r"pages_of_any_size\[\w+-3\]",
     r"prefill_head_dims\[(gfx942-(80|256-256-dtype5)|gfx1201-(13|192))",

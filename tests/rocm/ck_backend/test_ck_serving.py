@@ -18,8 +18,9 @@ from tests.accuracy.serving.test_decoding import *  # noqa: F403
 from tests.accuracy.serving.test_paged import *  # noqa: F403
 from tests.accuracy.serving.test_vllm import *  # noqa: F403
 
-# Two targets between them have both wave sizes.
-_THOROUGH = ("gfx942", "gfx1201")
+# Two targets between them have both wave sizes. gfx950 reads LDS in its own way, and gets each layout of a cache.
+_THOROUGH = ("gfx942", "gfx950", "gfx1201")
+EVERY_RUN = (r"^(?!.*gfx950)", r"test_(several_queries_a_sequence|every_fp8_value_is_read_exactly|v1)\[")
 
 
 @pytest.fixture(
