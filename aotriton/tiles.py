@@ -1,6 +1,7 @@
 """The tile table: which images each architecture gets, and the shape of each."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tools.targets import GPUS
 
@@ -20,12 +21,13 @@ class Tile:
     warps: int
     stages: int
     edge_stages: int | None = None  # of the masked loop, if it differs
-    registers: int | None = None  # a cap for each thread, on NVIDIA
+    waves: int = 0  # that must fit a SIMD, on AMD. From 2 on, sums also stay out of the accumulation registers
     columns: int = 0  # of the result that a program sums
     depth: int = 0  # columns in one pass of Q K^T; 0 when a head is held whole
     inner_loop: bool = True  # whether steps that need no mask have a loop of their own
     splits_fp32: bool = False  # into three bf16 parts, for the matrix units
     widens_fp16: bool = False  # to fp32, for a matrix unit that would read its denormals as zero
+    repeats_values: bool = False  # past their width, where a masked load costs a branch and four moves
     has_features: bool = False  # whether it serves masks, packed sequences, dropout, softcap, ALiBi and sinks
 
     @property
@@ -37,7 +39,7 @@ class Tile:
         return 2 if self.kernel == "key_value_gradients" else 1
 
 
-Shape = tuple[int, ...]  # rows, step, warps, stages, and perhaps edge stages and registers
+Shape = tuple[int, ...]  # rows, step, warps, stages, and perhaps edge stages and waves
 
 
 def _held(head_dim: int, forward: Shape, query: Shape, *keys: Shape) -> list[Tile]:
@@ -51,6 +53,10 @@ def _wide(shape: Shape, columns: int, depth: int) -> list[Tile]:
     """Serves any head dim: the programs of a tile share out its columns, and each computes all of its scores."""
     tiles = _held(columns, shape, shape, shape)
     return [replace(tile, columns=columns // tile.sums, depth=depth, inner_loop=False) for tile in tiles]
+
+
+def _with(tiles: list[Tile], kernel: str, **changes: Any) -> list[Tile]:
+    return [replace(tile, **changes) if tile.kernel == kernel else tile for tile in tiles]
 
 
 # Head dim -> tiles, for 16-bit elements.
@@ -76,16 +82,28 @@ _BLACKWELL = {
     256: _held(256, (128, 32, 8, 2), (128, 32, 8, 1), (128, 32, 8, 1), (128, 32, 8, 2)),
     512: _wide((64, 32, 4, 1), 128, 64),
 }
+# AMD's rows were chosen by the counts that `make audit` prints.
 _CDNA = {
-    64: _held(64, (128, 64, 4, 1), (64, 64, 4, 1), (64, 32, 4, 1)),
-    128: _held(128, (128, 32, 4, 1), (64, 32, 4, 1), (64, 32, 4, 1)),
+    64: _held(64, (128, 64, 4, 2, 1, 2), (128, 32, 4, 2, 1, 2), (64, 32, 4, 2, 1, 2)),
+    128: _held(128, (128, 32, 4, 2, 1, 2), (64, 32, 4, 2, 1, 2), (64, 32, 4, 1, 1, 2)),
     256: _held(256, (64, 32, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1)),
     512: _wide((64, 32, 4, 1), 256, 64),
 }
-_RDNA = {
+_CDNA4 = _CDNA | {
+    64: _held(64, (128, 64, 4, 2, 1, 2), (128, 32, 4, 2, 1, 2), (128, 32, 4, 2, 1, 2)),
+    128: _with(
+        _held(128, (256, 64, 8, 2, 1, 2), (128, 32, 8, 2, 1, 2), (128, 16, 8, 2, 1, 2)), "forward", repeats_values=True
+    ),
+}
+_RDNA4 = {
     64: _held(64, (64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
-    128: _held(128, (64, 32, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1)),
+    128: _with(_held(128, (64, 32, 4, 1), (64, 16, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)), "key_gradient", depth=64),
     512: _wide((64, 32, 4, 1), 128, 32),
+}
+# Its operands take twice the registers, so a program cannot hold its own rows of a head of 128.
+_RDNA3 = _RDNA4 | {
+    64: _held(64, (64, 32, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1)),
+    128: [replace(tile, depth=32, inner_loop=False) for tile in _held(128, *[(64, 32, 4, 1)] * 4)],
 }
 _FLOAT32 = {
     64: _held(64, (64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
@@ -106,7 +124,9 @@ TABLES = {
     "hopper": (_HOPPER, _HOPPER_FLOAT32),
     "blackwell": (_BLACKWELL, _BLACKWELL_FLOAT32),
     "cdna": (_CDNA, _FLOAT32),
-    "rdna": (_RDNA, _RDNA_FLOAT32),
+    "cdna4": (_CDNA4, _FLOAT32),
+    "rdna3": (_RDNA3, _RDNA_FLOAT32),
+    "rdna4": (_RDNA4, _RDNA_FLOAT32),
 }
 
 
@@ -139,7 +159,8 @@ def _with_features(plain: list[Tile]) -> list[Tile]:
 
     def shrink(tile: Tile) -> Tile:
         step = min(tile.step, MASK_CELL if tile.kernel == "forward" and tile.columns <= 128 else 32)
-        return replace(tile, rows=min(tile.rows, MASK_CELL), step=step, warps=4, stages=min(tile.stages, 2))
+        stages = min(tile.edge_stages or tile.stages, 2)
+        return replace(tile, rows=min(tile.rows, MASK_CELL), step=step, warps=4, stages=stages, waves=0)
 
     tiles = [shrink(tile) for tile in plain]
     mask_gradient = replace(tiles[1], kernel="mask_gradient", stages=1)
@@ -152,7 +173,8 @@ def image_sets(architecture: str) -> list[ImageSet]:
     splits = gpu.platform == "cuda"  # NVIDIA's matrix units take no exact fp32
     # Folding the LSE into one FMA, as backward's inner loop does, is too coarse for fp32.
     single = {dim: [replace(tile, inner_loop=False, splits_fp32=splits) for tile in single[dim]] for dim in single}
-    float16 = {dim: [replace(tile, widens_fp16=gpu.flushes_denormals) for tile in half[dim]] for dim in half}
+    widened = {dim: [replace(tile, widens_fp16=True, stages=1, waves=0) for tile in half[dim]] for dim in half}
+    float16 = widened if gpu.flushes_denormals else half
     tables = {"bfloat16": half, "float16": float16, "float32": single}
     return [
         ImageSet(architecture, dtype, head_dim, tuple(_with_features(tiles) if has_features else tiles))

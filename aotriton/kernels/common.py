@@ -61,6 +61,15 @@ def load(matrix, first_row, first_column, rows: tl.constexpr, columns: tl.conste
 
 
 @triton.jit
+def load_repeating(matrix, first_row, rows: tl.constexpr, columns: tl.constexpr):
+    """Rows that all exist. Past the width come the first eight columns again, for sums that nobody stores."""
+    column = tl.arange(0, columns)
+    column = tl.max_contiguous(tl.multiple_of(tl.where(column < matrix.width, column, column % 8), 8), 8)
+    row = tl.arange(0, rows)[:, None]
+    return tl.load(matrix.data + first_row * matrix.row_stride + (row * matrix.row_stride + column[None, :]))
+
+
+@triton.jit
 def store(matrix, place, values):
     addresses, inside = _addresses(matrix, place.first_row, place.first_column, values.shape[0], values.shape[1], True)
     tl.store(addresses, values.to(matrix.data.dtype.element_ty), inside)

@@ -19,6 +19,7 @@ from aotriton.kernels.common import (
     in_band,
     is_given,
     load,
+    load_repeating,
     mma,
     mma_transposed,
     plan_steps,
@@ -65,7 +66,10 @@ def _attend(sums, q, matrices, place, sequence, steps, call, features, to_base_2
             if tile.has_features:
                 weights = drop(weights, block, features, tile)
             # O += P V, once O is rescaled to the new row_max
-            v = load(values, first, place.first_column, tile.step, tile.columns, edge)
+            if tile.repeats_values and not edge:
+                v = load_repeating(values, first, tile.step, tile.columns)
+            else:
+                v = load(values, first, place.first_column, tile.step, tile.columns, edge)
             total = mma(total * decay[:, None], weights, v, tile)
             row_max = new_max
     return total, row_max, row_sum

@@ -25,10 +25,10 @@ def compile_image(architecture: str, dtype: str, tile: Tile) -> tuple[bytes, dic
     gpu = GPUS[architecture]
     if gpu.platform == "cuda":
         target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), gpu.warp_size)
-        options["maxnreg"] = tile.registers
     else:
         target = GPUTarget("hip", architecture, gpu.warp_size)
         options["matrix_instr_nonkdim"] = 16  # one instruction everywhere, so that all kernels round scores alike
+        options["waves_per_eu"] = tile.waves
     source, arguments = source_of(tile, dtype)
     compiled = triton.compile(source, target, options)
     facts = compiled.metadata

@@ -26,6 +26,7 @@ EMULATED_PATTERNS = (
     "*/bfloat16_64",
     "*/float16_128",
     "gfx942/bfloat16_*",
+    "gfx950/bfloat16_128",
     "gfx942/float32_*",
     "gfx942/float16_64",
     "gfx1100/float32_*",
