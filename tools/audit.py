@@ -1,6 +1,6 @@
 """Prints each kernel's resources, and fails on what would quietly slow it, corrupt it or keep it from launching.
 
-Hopper's kernels are judged mostly by the build's ptxas logs, and the portable ones by their machine code.
+Hopper's kernels are judged mostly by the build's ptxas logs, and the others by their machine code.
 """
 
 import argparse
@@ -117,12 +117,18 @@ def _readable(symbol: str) -> str:
     return re.sub(r"(?:\w+|\(anonymous namespace\))::", "", name) or symbol
 
 
-def _objects_of_build() -> list[Path]:
-    platform = read_settings(fallback=in_place_architectures()).platform
-    folder = build_folder(False, platform)
+def _audit_release_build(only: Sequence[str]) -> list[str]:
+    settings = read_settings(fallback=in_place_architectures())
+    folder = build_folder(False, settings.platform)
     if not (folder / "build.ninja").exists():
         raise BuildError("there is no build to audit: run `TORCH_CUDA_ARCH_LIST=9.0 make build`")
-    return object_files(find_toolchain(platform).ninja, folder)
+    faults = audit_build(object_files(find_toolchain(settings.platform).ninja, folder), only)
+    for target in settings.targets:
+        if target.library.has_images and settings.platform == "hip":
+            for architecture in target.architectures:
+                manifest = folder / "aotriton" / architecture / "manifest.json"
+                faults += checks.check_images(manifest, only) if manifest.exists() else []  # ONLY compiles none
+    return faults
 
 
 def main() -> None:
@@ -131,7 +137,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="GLOB", default=["*"], help="just the sources that match")
     arguments = parser.parse_args()
     try:
-        faults = audit_build(arguments.objects or _objects_of_build(), arguments.only)
+        objects, only = arguments.objects, arguments.only
+        faults = audit_build(objects, only) if objects else _audit_release_build(only)
     except BuildError as error:
         sys.exit(f"attnmux: {error}")
     if faults:

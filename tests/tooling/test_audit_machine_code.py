@@ -8,7 +8,7 @@ import pytest
 from tools import audit, rocm_toolchain
 from tools.config.toolchain import find_nvcc
 from tools.machine_code import checks, nvidia
-from tools.machine_code.kernel import Instruction, Kernel, Loop, main_loop
+from tools.machine_code.kernel import Instruction, Kernel, main_loop
 
 pytestmark = pytest.mark.slow
 
@@ -57,9 +57,10 @@ def test_each_planted_fault_is_found_and_nothing_else(compiled, capsys):
 
     rows = {row.split()[-1]: row.split() for row in capsys.readouterr().out.splitlines()}
     assert "placeholder" not in rows
-    registers, spills, shared, waves, loop, matrix, per_matrix = map(float, rows["sound"][2:-1])
+    registers, spills, shared, waves, loop, matrix, per_matrix = map(float, rows["sound"][2:-3])
     assert (spills, shared, waves, matrix, per_matrix) == (0, 32768, occupancy, 3, round(loop / 3, 1))
     assert 4 < registers < 80
+    assert (rows["sound"][-3:-1] == ["-", "-"]) == target.startswith("sm")
 
 
 @pytest.mark.parametrize("source", ["forward_float16_256_256", "forward_float16_128_128_full", "prefill_float16_64_64"])
@@ -86,13 +87,15 @@ def test_a_copy_with_an_odd_descriptor_is_a_fault(register, faults):
     copy = nvidia.describe(
         nvidia.Line("5790", "", "LDGSTS", ".E.BYPASS.128", f"[R57+UR0], desc[UR{register}][R36.64], P3")
     )
-    assert checks._resource_faults(Kernel("decode", "sm_90", 200, 0, 0, 0, 2, [copy]), "decode_float8_64_64") == faults
+    assert checks._resource_faults(Kernel("decode", "sm_90", 200, 0, 0, 0, 2, [copy]), spills=False) == faults
 
 
 def program(text):
-    """`m` multiplies, `.` is anything else, `e` ends, `?N` may jump to instruction N and `!N` does."""
+    """`m` multiplies, `.` is anything else, `e` ends, `?N` may jump to N, `!N` does, and `zN` does with no lane on."""
     return [
-        Instruction(n, word == "m", False, False, int(word[1:]) if word[1:] else None, word[0] not in "!e")
+        Instruction(n, word == "m", False, False, int(word[1:]) if word[1:] else None, word[0] not in "!e")._replace(
+            jumps_with_lanes=False if word[0] == "z" else None
+        )
         for n, word in enumerate(text.split())
     ]
 
@@ -100,13 +103,27 @@ def program(text):
 @pytest.mark.parametrize(
     ("text", "loop"),
     [
-        (". m . m ?1 m m m e", Loop(4, 2)),
-        (". m . m m ?3 . ?1 e", Loop(3, 2)),  # the inner of two
-        (". m . ?2 m ?1 e", Loop(5, 2)),  # an inner loop with no MMA does not count as one
-        (". m ?1 m m . . ?3 m m ?8 e", Loop(3, 2)),  # the most MMAs, then the fewest instructions
+        (". m . m ?1 m m m e", (4, 2)),
+        (". m . m m ?3 . ?1 e", (3, 2)),  # the inner of two
+        (". m . ?2 m ?1 e", (5, 2)),  # an inner loop with no MMA does not count as one
+        (". m ?1 m m . . ?3 m m ?8 e", (3, 2)),  # the most MMAs, then the fewest instructions
         ("?4 m m e . !1", None),  # a rare block that jumps back is no loop
-        (". m ?5 ?1 e . !3", Loop(5, 1)),  # but it is part of the loop that it returns to
+        (". m ?5 ?1 e . !3", (5, 1)),  # but it is part of the loop that it returns to
     ],
 )
 def test_main_loop(text, loop):
-    assert main_loop(program(text)) == loop
+    found = main_loop(program(text))
+    assert (found and (found.instructions, found.matrix_instructions)) == loop
+
+
+@pytest.mark.parametrize(
+    ("text", "turn"),
+    [
+        (". m ?5 . . m ?1 e", [1, 2, 5, 6]),  # past a mask
+        (". ?3 m . m ?1 e", [1, 2, 3, 4, 5]),  # but never past an MMA
+        (". m . ?2 m ?1 e", [1, 2, 3, 4, 5]),  # once through an inner loop
+        (". m z5 . . m ?1 e", [1, 2, 3, 4, 5, 6]),  # through code that only some lanes run
+    ],
+)
+def test_a_turn_is_the_shortest_way_round_that_runs_every_mma(text, turn):
+    assert [each.address for each in main_loop(program(text)).turn] == turn

@@ -46,7 +46,7 @@ def llvm_tool(name: str) -> str:
     folders = [f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/llvm/bin", str(LLVM_ROOT / "bin"), *os.get_exec_path()]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
-    raise FileNotFoundError(f"{name} not found: set ROCM_PATH, or run tools/rocm_toolchain.py")
+    raise FileNotFoundError(f"{name} not found: set ROCM_PATH, or run `python -m tools.rocm_toolchain`")
 
 
 def bundle_entries(bundle: memoryview) -> Iterator[tuple[str, bytes]]:

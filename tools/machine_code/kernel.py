@@ -10,6 +10,14 @@ import networkx
 DYNAMIC_SHARED = "dynamic_shared_bytes"
 
 
+class Cycles(NamedTuple):
+    """For which an instruction keeps a SIMD's matrix unit, its vector port and its share of LDS busy."""
+
+    matrix: float = 0
+    port: float = 0
+    lds: float = 0
+
+
 class Instruction(NamedTuple):
     address: int
     is_matrix: bool
@@ -18,11 +26,20 @@ class Instruction(NamedTuple):
     branch_target: int | None
     falls_through: bool
     is_illegal: bool = False
+    jumps_with_lanes: bool | None = None  # for a branch on whether any lane is on: whether it is then taken
+    cycles: Cycles = Cycles()  # on AMD
 
 
 class Loop(NamedTuple):
     instructions: int
     matrix_instructions: int
+    turn: list[Instruction]  # its shortest way round that runs every MMA, and so needs no mask
+
+    @property
+    def loads(self) -> tuple[float, float] | None:
+        """The cycles of the vector port and of LDS in a turn, over the matrix unit's. Above 1, that unit binds."""
+        matrix, port, lds = map(sum, zip(*(each.cycles for each in self.turn), strict=True))
+        return (port / matrix, lds / matrix) if matrix else None
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,7 @@ class Kernel:
     shared_limit: int
     occupancy: float  # waves or warps on each SIMD or scheduler
     instructions: list[Instruction]
+    hazards: tuple[str, ...] = ()  # known ways in which its compiler has got it wrong
 
     @property
     def is_placeholder(self) -> bool:
@@ -68,11 +86,36 @@ def main_loop(instructions: list[Instruction]) -> Loop | None:
         if block[-1].branch_target is not None:
             flow.add_edge(start, block[-1].branch_target)
     matrix = {start: count for start, block in blocks.items() if (count := sum(each.is_matrix for each in block))}
-    loops = [
-        Loop(sum(len(blocks[start]) for start in body), sum(matrix.get(start, 0) for start in body))
-        for body in _innermost_loops(flow, set(matrix))
-    ]
-    return max(loops, key=lambda loop: (loop.matrix_instructions, -loop.instructions), default=None)
+
+    def size(body: set[int]) -> tuple[int, int]:
+        return sum(len(blocks[start]) for start in body), sum(matrix.get(start, 0) for start in body)
+
+    body = max(_innermost_loops(flow, set(matrix)), key=lambda body: (size(body)[1], -size(body)[0]), default=None)
+    return None if body is None else Loop(*size(body), _plain_turn(flow, body, blocks))
+
+
+def _plain_turn(flow: networkx.DiGraph, body: set[int], blocks: dict[int, list[Instruction]]) -> list[Instruction]:
+    """Of the ways round with the most MMAs, the shortest one on which some lanes are always on."""
+    header, end = min(_entries(flow, body)), -1
+    ways = networkx.DiGraph((a, end if b == header else b) for a, b in flow.subgraph(body).edges)
+    order = list(networkx.dfs_postorder_nodes(ways, header))
+    best: dict[int, tuple[tuple[int, int, int], list[Instruction]]] = {end: ((0, 0, 0), [])}
+    for start in order:  # an inner loop's way back leads to a block that is not yet known, and is left out
+        onward = []
+        for following in filter(best.__contains__, ways[start]):
+            (negative_mmas, idle_branches, length), rest = best[following]
+            block, last = blocks[start], blocks[start][-1]
+            jumps = last.branch_target == (header if following == end else following)
+            negative_mmas -= sum(each.is_matrix for each in block)
+            idle_branches += last.jumps_with_lanes not in (None, jumps)
+            onward.append(((negative_mmas, idle_branches, length + len(block)), block + rest))
+        if onward:
+            best[start] = min(onward, key=lambda way: way[0])
+    return best[header][1]
+
+
+def _entries(flow: networkx.DiGraph, body: set[int]) -> list[int]:
+    return [address for address in body if not body.issuperset(flow.predecessors(address))] or [min(body)]
 
 
 def _basic_blocks(instructions: list[Instruction]) -> dict[int, list[Instruction]]:
@@ -96,7 +139,6 @@ def _innermost_loops(flow: networkx.DiGraph, wanted: set[int]) -> Iterator[set[i
     # Cycles, not backward branches: compilers put rare blocks after the end, and those jump back without looping.
     for body in networkx.strongly_connected_components(flow):
         if body & wanted and (len(body) > 1 or flow.has_edge(*body, *body)):
-            entries = [address for address in body if not body.issuperset(flow.predecessors(address))] or [min(body)]
             inside = flow.subgraph(body).copy()
-            inside.remove_edges_from(list(inside.in_edges(entries)))
+            inside.remove_edges_from(list(inside.in_edges(_entries(flow, body))))
             yield from list(_innermost_loops(inside, wanted)) or [body]

@@ -56,7 +56,7 @@ class _Device(ctypes.Structure):
 def _compile(sources, library, flags):
     prefix = rocm_toolchain.default_prefix()
     if not rocm_toolchain.is_installed(prefix):
-        raise FileNotFoundError("the HIP toolchain is missing: run tools/rocm_toolchain.py")
+        raise FileNotFoundError("the HIP toolchain is missing: run `python -m tools.rocm_toolchain`")
     library.parent.mkdir(parents=True, exist_ok=True)
     unfinished = library.with_suffix(f".{os.getpid()}.tmp")
     command = [prefix / "llvm/bin/clang++", "-std=c++20", "-O2", "-fPIC", "-shared", *flags, *sources, "-o", unfinished]
