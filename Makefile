@@ -13,7 +13,7 @@ parallel = --numprocesses auto --dist loadfile
 transformers_tests = $(wildcard tests/integrations/huggingface/test_transformers*.py)
 
 .PHONY: setup demo test test-fast test-gpu test-rocm test-slim test-transformers test-full memcheck build audit lint clean
-.PHONY: wheel wheel-cuda wheel-rocm
+.PHONY: test-engines wheel wheel-cuda wheel-rocm
 .NOTPARALLEL:
 
 setup: $(call needs,build audit lint test)
@@ -57,12 +57,18 @@ build/transformers-%: | $(call needs,test)
 	$(PYTHON) -m pip install --quiet --upgrade --target $@.partial 'transformers==$*'
 	mv $@.partial $@
 
+# The real engines on the CPU, each in an environment of its own under build/engines.
+ENGINES := vllm sglang
+test-engines: $(call needs,test)
+	$(foreach engine,$(ENGINES),$(PYTHON) -m tools.engines $(engine) $(ARGS) &&) true
+
 # Every architecture and every test that needs no GPU, and those that do if there is one.
 test-full:
 	USE_ROCM=0 TORCH_CUDA_ARCH_LIST=All $(MAKE) audit
 	$(MAKE) test ARGS='--ignore=tests/rocm'
 	$(MAKE) test ARGS='-m exhaustive $(transformers_tests)'
 	$(MAKE) test-transformers ARGS="-m ''"
+	$(MAKE) test-engines ARGS="-m ''"
 	PYTORCH_ROCM_ARCH="$$($(PYTHON) -m tools.targets hip)" $(MAKE) test-rocm ARGS="-m ''"
 
 # Without the caching allocator every tensor is an allocation of its own, so an overrun cannot hide in a pool.
