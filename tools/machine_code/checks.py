@@ -1,4 +1,4 @@
-"""The rules that the machine code of a portable instance or an AMD image is held to, and its rows in the audit's table."""
+"""The rules that portable instances and AMD's Triton images are held to, and their rows in the audit's table."""
 
 import json
 import re
