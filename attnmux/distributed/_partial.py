@@ -6,17 +6,32 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attnmux.backends import _device
 from attnmux.backends._interface import Saved
 from attnmux.backends._math.attention import LSE_LIMIT
 from attnmux.dispatch.api.merge import merge_attn_states
+from attnmux.dispatch.inputs.shapes import check_tensors
 from attnmux.dispatch.ops import attention
-from attnmux.dispatch.planning.describe import Request
+from attnmux.dispatch.planning.describe import Request, make_call, make_problem
 from attnmux.dispatch.planning.plan import plan_for
+from attnmux.dispatch.planning.select import eligible_backends
 from attnmux.distributed._rows import pack, rows_at, unpack, upload
 from attnmux.distributed._schedule import Block
-from attnmux.problem import Extras, Options
+from attnmux.problem import NO_EXTRAS, Extras, Options
 
 _BORROWED = "cudnn", "torch"
+
+
+def for_training(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Options:
+    """Puts our own kernels first on a GPU, unless backends are named. The borrowed ones mend the gradients of huge
+    scores by computing whole rows again, which a part cannot."""
+    if not _device.is_gpu(query.device):
+        return options
+    request = Request(query, key, value, NO_EXTRAS, options, True)
+    geometry = check_tensors(query, key, value, NO_EXTRAS, options.enable_gqa)
+    problem = make_problem(request, geometry, make_call(request, geometry))
+    own = [name for name in eligible_backends(problem)[0] if name not in (*_BORROWED, "math")]
+    return options._replace(backend=",".join([*own, *_BORROWED, "math"])) if own and not problem.allowed else options
 
 
 class Part:

@@ -15,7 +15,7 @@ from attnmux.dispatch.inputs.arguments import Scalars
 from attnmux.dispatch.ops.sharded import draw_shard_state
 from attnmux.distributed import _call
 from attnmux.distributed._group import Group, agree, find_group, uncompiled
-from attnmux.distributed._partial import Part, merged
+from attnmux.distributed._partial import Part, for_training, merged
 from attnmux.distributed._placement import Band, count
 from attnmux.distributed._rows import Rows, rows_at
 from attnmux.distributed._schedule import Schedule, Step, schedule
@@ -68,6 +68,8 @@ class _Ring(torch.autograd.Function):
         options: Options,
         plan: Schedule,
     ) -> Any:
+        if any(ctx.needs_input_grad):
+            options = for_training(query, key, value, options)
         out, stats = _before_any_key(query, value, sinks, plan)
         # One draw, however many calls this rank makes, so that generators which were seeded alike stay alike.
         first_state = draw_shard_state(options, query.device, group.rank)

@@ -5,14 +5,14 @@ import random
 
 import pytest
 import torch
-from stand_ins import stub_libraries
+from stand_ins import StandIn, stub_libraries
 
 import attnmux
 from attnmux.backends._interface import Call, Saved
 from attnmux.backends._math.attention import Math
 from attnmux.backends._torch import gpu
 from attnmux.distributed._layouts import to_stacked_order
-from attnmux.distributed._partial import Part, _as_partial
+from attnmux.distributed._partial import Part, _as_partial, for_training
 from attnmux.distributed._placement import Band
 from attnmux.distributed._rows import rows_at
 from attnmux.distributed._schedule import schedule
@@ -139,3 +139,17 @@ def test_torchs_gpu_kernels_keep_a_whole_rows_statistics():
     part = whole._replace(key=key[:, :, :3], value=value[:, :, :3], stats=_as_partial(whole.stats, as_one_lse=True))
     expected = Math().backward(call, whole, grad_out, None, False, False).key[:, :, :3]
     torch.testing.assert_close(gpu.math_backward(call, part, grad_out, None, False).key, expected)
+
+
+@pytest.mark.parametrize(
+    ("named", "has_own", "served_by"), [(None, True, "cuda"), (None, False, "cudnn"), ("cudnn,cuda", True, "cudnn")]
+)
+def test_training_takes_our_own_kernels_where_cudnn_comes_first(pretend, named, has_own, served_by):
+    pretend("sm_100", StandIn("cudnn"), StandIn("cuda", refuses=lambda problem: not has_own))
+    query = torch.randn(1, 2, 32, 16, generator=torch.Generator().manual_seed(0))
+    assert attnmux.explain(query, query, query).backend == "cudnn"
+    options = for_training(query, query, query, Options(enable_gqa=True, backend=named))
+    (blocks,) = follow(None, 32, CAUSAL, "contiguous", 1)[0][0].steps[0].calls
+    with attnmux.record() as calls:
+        Part(blocks, options, None, query.device).forward(query, query, query, trains=True)
+    assert dict(calls) == {served_by: 1}
