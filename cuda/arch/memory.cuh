@@ -64,7 +64,7 @@ __device__ __forceinline__ void add_to_global(float* target, const float* values
 #endif
 
 // Before a barrier after which another warp publishes this one's stores. A release here already covers them.
-__device__ __forceinline__ void wait_for_stores() {}
+__device__ __forceinline__ void drain_stores() {}
 
 // A warp waits until another has counted up to `count`. Its additions then follow those that the other made before.
 __device__ __forceinline__ void wait_for_count(const unsigned* counter, unsigned count) {

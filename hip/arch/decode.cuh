@@ -22,7 +22,7 @@ constexpr bool chains_kernels(Family) { return false; }
 // Some versions of LLVM drop the wait for a release's write-back of L2, so it is spelt out.
 __device__ __forceinline__ unsigned count_arrival(unsigned* counter) {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
-  wait_for_stores();
+  drain_stores();
   return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
 }
 

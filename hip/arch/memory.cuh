@@ -77,7 +77,7 @@ __device__ __forceinline__ void add_to_global(float* target, const float* values
 }
 
 // On CDNA a fence would also write back or invalidate a chiplet's whole L2, so this is the bare wait.
-__device__ __forceinline__ void wait_for_stores() {
+__device__ __forceinline__ void drain_stores() {
   if constexpr (is_rdna(kFamily)) return __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_s_waitcnt(0);
@@ -93,7 +93,7 @@ __device__ __forceinline__ void wait_for_count(const unsigned* counter, unsigned
 }
 
 __device__ __forceinline__ void count_up(unsigned* counter) {
-  wait_for_stores();
+  drain_stores();
   if (lane_index() == 0) atomicAdd(counter, 1u);
 }
 

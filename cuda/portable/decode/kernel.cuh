@@ -148,7 +148,7 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
   }
   __syncthreads();
   finish_piece(args, piece, kv_head, 16 * row_warps, shared);
-  if (args.arrivals != nullptr && piece.task.pieces > 1) arch::wait_for_stores();
+  if (args.arrivals != nullptr && piece.task.pieces > 1) arch::drain_stores();
   __syncthreads();
   if (args.arrivals == nullptr || piece.task.pieces == 1) return;
   constexpr int kAtOnce = Tiles::kHeadDim <= 64 ? 4 : 8;  // pieces, in about the registers that the loop has left
