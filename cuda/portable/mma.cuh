@@ -141,10 +141,16 @@ class HeldLeft {
   arch::Operand operands_[kOwnTiles * kSteps];
 };
 
+struct Span {
+  arch::Operand halves[2];
+};
+
 // A right side of `mma` is a shared matrix, or one span of it that is held in registers.
 template <int kPitch>
-__device__ __forceinline__ void load_span(Submatrix<kPitch> matrix, int step, int span, arch::Operand (&right)[2]) {
-  arch::load_right_span<kPitch>(matrix.at(step * arch::kDepth, span * kSpanColumns), right);
+__device__ __forceinline__ Span load_span(Submatrix<kPitch> matrix, int step, int span) {
+  Span operands;
+  arch::load_right_span<kPitch>(matrix.at(step * arch::kDepth, span * kSpanColumns), operands.halves);
+  return operands;
 }
 
 template <int kDepth>
@@ -154,17 +160,15 @@ class HeldSpan {
   __device__ __forceinline__ void take(Submatrix<kPitch> matrix) {
 #pragma unroll
     for (int step = 0; step < kDepth / arch::kDepth; ++step) {
-      load_span(matrix, step, 0, steps_[step]);
-      arch::sort_span(steps_[step]);
+      steps_[step] = load_span(matrix, step, 0);
+      arch::sort_span(steps_[step].halves);
     }
   }
 
-  friend __device__ __forceinline__ void load_span(const HeldSpan& held, int step, int, arch::Operand (&right)[2]) {
-    right[0] = held.steps_[step][0], right[1] = held.steps_[step][1];
-  }
+  friend __device__ __forceinline__ Span load_span(const HeldSpan& held, int step, int) { return held.steps_[step]; }
 
  private:
-  arch::Operand steps_[kDepth / arch::kDepth][2];
+  Span steps_[kDepth / arch::kDepth];
 };
 
 template <typename Element, int kOwn, int kInner>
@@ -174,62 +178,59 @@ __device__ __forceinline__ HeldLeft<kOwn, kInner> rounded(Sums<kOwn, kInner>& su
   return left;
 }
 
-// A grid of operands that an MMA asks for row by row, kGroup at a time. Each group is read kAhead groups before that.
-template <int kRows, int kColumns, int kGroup, int kAhead>
+// For a grid of operands that an MMA asks for step by step: each is read kAhead places before it is asked for.
+template <int kSteps, int kInStep, int kAhead, typename Read, typename Operands>
 class ReadAhead {
  public:
-  template <typename Read>
-  __device__ __forceinline__ void get(int row, int column, arch::Operand (&group)[kGroup], Read read) {
-    if constexpr (kAhead == 0) {
-      read(row, column, group);
-    } else {
-      const int due = row * kColumns + column;
-      const auto start = [&](int i) {
-        if (i < kRows * kColumns) read(i / kColumns, i % kColumns, groups_[i]);
-      };
-      if (due == 0) {
+  explicit __device__ __forceinline__ ReadAhead(const Read& read) : read_(read) {
 #pragma unroll
-        for (int i = 0; i < kAhead; ++i) start(i);
-      }
-      start(due + kAhead);
-      arch::keep_reads_ahead();
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) group[i] = groups_[due][i];
-    }
+    for (int i = 0; i < kAhead; ++i) start(i);
+  }
+
+  __device__ __forceinline__ auto operator()(int index, int step) {
+    start(step * kInStep + index + kAhead);
+    return operands_[step * kInStep + index];
   }
 
  private:
-  arch::Operand groups_[kRows * kColumns][kGroup];
+  __device__ __forceinline__ void start(int i) {
+    if (i < kSteps * kInStep) operands_[i] = read_(i % kInStep, i / kInStep);
+  }
+
+  const Read& read_;
+  Operands operands_[kSteps * kInStep];
 };
 
-template <int kOwn, typename Left>
-__device__ __forceinline__ auto read_lefts(const Left& left) {
-  return [&](int step, int, arch::Operand(&lefts)[kOwn / 16]) {
-#pragma unroll
-    for (int own = 0; own < kOwn / 16; ++own) lefts[own] = left(own, step);
-  };
+template <int kSteps, int kInStep, int kAhead, typename Read>
+__device__ __forceinline__ decltype(auto) reading_ahead(const Read& read) {
+  if constexpr (kAhead == 0) {
+    return read;
+  } else {
+    return ReadAhead<kSteps, kInStep, kAhead, Read, std::remove_cvref_t<decltype(read(0, 0))>>(read);
+  }
 }
 
 // sums += left * transpose(right). `left` is `rows_of` something. Each operand is read once, and serves a whole row or
 // column of tiles. kAhead counts right operands.
 template <typename Element, int kDepth, int kAhead = 0, int kOwn, int kInner, typename Left, int kPitch>
 __device__ __forceinline__ void mma_transposed(Sums<kOwn, kInner>& sums, const Left& left, Submatrix<kPitch> right) {
-  constexpr int kSteps = kDepth / arch::kDepth;
-  ReadAhead<kSteps, 1, kOwn / 16, ceil_div(kAhead, kInner / 16)> coming_lefts;
-  ReadAhead<kSteps, kInner / 16, 1, kAhead> coming_rights;
+  constexpr int kSteps = kDepth / arch::kDepth, kLeftsAhead = ceil_div(kAhead, kInner / 16) * kOwn / 16;
+  const auto read = [right](int inner, int step) {
+    return arch::load_right<kPitch>(right.at(inner * 16, step * arch::kDepth));
+  };
+  auto&& next_left = reading_ahead<kSteps, kOwn / 16, kLeftsAhead>(left);
+  auto&& next_right = reading_ahead<kSteps, kInner / 16, kAhead>(read);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    arch::Operand lefts[kOwn / 16];
-    coming_lefts.get(step, 0, lefts, read_lefts<kOwn>(left));
+    HeldLeft<kOwn, arch::kDepth> lefts;
+    lefts.take([&](int own, int) { return next_left(own, step); });
 #pragma unroll
     for (int inner = 0; inner < kInner / 16; ++inner) {
-      arch::Operand operand[1];
-      coming_rights.get(step, inner, operand, [&](int step, int inner, arch::Operand(&read)[1]) {
-        read[0] = arch::load_right<kPitch>(right.at(inner * 16, step * arch::kDepth));
-      });
+      const arch::Operand operand = next_right(inner, step);
+      if constexpr (kAhead > 0) arch::keep_reads_ahead();
 #pragma unroll
       for (int own = 0; own < kOwn / 16; ++own) {
-        arch::multiply_tile<Element>(sums.tile(own, inner), lefts[own], operand[0]);
+        arch::multiply_tile<Element>(sums.tile(own, inner), lefts(own, 0), operand);
       }
     }
   }
@@ -242,22 +243,22 @@ template <typename Element, int kDepth, int kAhead = 0, int kOwn, int kInner, ty
 __device__ __forceinline__ void mma(Sums<kOwn, kInner>& sums, const Left& left, const Right& right) {
   static_assert(kInner % kSpanColumns == 0 && kDepth % arch::kDepth == 0);
   constexpr int kSteps = kDepth / arch::kDepth, kSpans = kInner / kSpanColumns;
-  ReadAhead<kSteps, 1, kOwn / 16, kAhead / 2 / kSpans> coming_lefts;
-  ReadAhead<kSteps, kSpans, 2, kAhead / 2> coming_spans;
+  const auto read = [&](int span, int step) { return load_span(right, step, span); };
+  auto&& next_left = reading_ahead<kSteps, kOwn / 16, kAhead / 2 / kSpans * kOwn / 16>(left);
+  auto&& next_span = reading_ahead<kSteps, kSpans, kAhead / 2>(read);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    arch::Operand lefts[kOwn / 16];
-    coming_lefts.get(step, 0, lefts, read_lefts<kOwn>(left));
+    HeldLeft<kOwn, arch::kDepth> lefts;
+    lefts.take([&](int own, int) { return next_left(own, step); });
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
-      arch::Operand operands[2];
-      coming_spans.get(step, span, operands,
-                       [&](int step, int span, arch::Operand(&read)[2]) { load_span(right, step, span, read); });
-      if constexpr (!std::is_same_v<Right, HeldSpan<kDepth>>) arch::sort_span(operands);
+      Span operands = next_span(span, step);
+      if constexpr (kAhead > 0) arch::keep_reads_ahead();
+      if constexpr (!std::is_same_v<Right, HeldSpan<kDepth>>) arch::sort_span(operands.halves);
 #pragma unroll
       for (int i = 0; i < 2 * kOwn / 16; ++i) {
         const int own = i % (kOwn / 16), half = i / (kOwn / 16);
-        arch::multiply_tile<Element>(sums.tile(own, 2 * span + half), lefts[own], operands[half]);
+        arch::multiply_tile<Element>(sums.tile(own, 2 * span + half), lefts(own, 0), operands.halves[half]);
       }
     }
   }

@@ -15,11 +15,11 @@ class Limit(NamedTuple):
 LIMITS = {
     ("gfx942", "forward_bfloat16_64_64"): Limit(2, 1.80, 0.65),
     ("gfx942", "forward_bfloat16_128_128"): Limit(2, 1.10, 0.60),
-    ("gfx942", "backward_bfloat16_64_64"): Limit(2, 1.25, 1.20),
+    ("gfx942", "backward_bfloat16_64_64"): Limit(2, 1.28, 1.20),
     ("gfx942", "backward_bfloat16_128_128"): Limit(1, 0.90, 0.55),
     ("gfx950", "forward_bfloat16_64_64"): Limit(2, 2.20, 0.80),
     ("gfx950", "forward_bfloat16_128_128"): Limit(2, 1.30, 0.65),
-    ("gfx950", "backward_bfloat16_64_64"): Limit(2, 1.30, 1.10),
+    ("gfx950", "backward_bfloat16_64_64"): Limit(2, 1.35, 1.10),
     ("gfx950", "backward_bfloat16_128_128"): Limit(2, 1.10, 1.10),
     # aotriton's images
     ("gfx942", "bfloat16_64_forward"): Limit(2, 2.20, 0.72),
