@@ -60,7 +60,7 @@ build/transformers-%: | $(call needs,test)
 # The real engines on the CPU, each in an environment of its own under build/engines.
 ENGINES := vllm sglang
 test-engines: $(call needs,test)
-	$(foreach engine,$(ENGINES),$(PYTHON) -m tools.engines $(engine) $(ARGS) &&) true
+	$(foreach engine,$(ENGINES),$(PYTHON) -m tests.engines.run $(engine) $(ARGS) &&) true
 
 # Every architecture and every test that needs no GPU, and those that do if there is one.
 test-full:

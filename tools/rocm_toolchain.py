@@ -33,7 +33,7 @@ CONDA_PACKAGES = ("hip-runtime-amd=6.3.3", "rocm-device-libs=6.4.3")
 # conda-forge's runtime has no headers. This wheel carries those of HIP 7.1, and its compiler builds `aotriton`.
 TRITON = "triton==3.6.0"
 NEWEST_TRITON_PYTHON = (3, 14)
-# ROCm's own LLVM, for tools/rocm_llvm.py: that of the oldest ROCm that we allow, and the newest on PyPI.
+# ROCm's own LLVM, for tools/machine_code/rocm_llvm.py: that of the oldest ROCm that we allow, and the newest on PyPI.
 ROCM_LLVMS = {"6.4": "rocm-llvm-python==6.4.4.555.43", "7.2": "rocm-llvm-python==7.2.2.562.46"}
 HIP_VERSION = "HIP_VERSION_MAJOR=7\nHIP_VERSION_MINOR=1\nHIP_VERSION_PATCH=0\n"
 

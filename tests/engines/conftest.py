@@ -1,4 +1,4 @@
-"""An engine's tests need the environment that `python -m tools.engines` gives them, and are collected only there."""
+"""An engine's tests need the environment that run.py gives them, and are collected only there."""
 
 import os
 

@@ -34,7 +34,7 @@ def spills(request, toolchain, emulated_build):
     library = rocm_toolchain.install_rocm_llvm(toolchain, request.param)
 
     def compile_source(source, architecture):
-        command = [sys.executable, "-m", "tools.rocm_llvm", library, architecture]
+        command = [sys.executable, "-m", "tools.machine_code.rocm_llvm", library, architecture]
         ir = unoptimised_ir(source, architecture)
         result = subprocess.run(command, input=ir, cwd=native.ROOT, capture_output=True)
         assert result.returncode == 0, result.stderr.decode()

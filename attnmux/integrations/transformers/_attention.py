@@ -7,10 +7,10 @@ from torch import Tensor
 
 from attnmux.integrations.transformers import _calls
 from attnmux.integrations.transformers._batching.probe import refusal
-from attnmux.integrations.transformers._layer_packing import Offsets, apply_packing
 from attnmux.integrations.transformers._lazy import LazyMask
 from attnmux.integrations.transformers._models import causal_without_mask
-from attnmux.integrations.transformers._stacks import note_offsets_arrived
+from attnmux.integrations.transformers._packing.keywords import Offsets, apply_packing
+from attnmux.integrations.transformers._packing.stacks import note_offsets_arrived
 from attnmux.integrations.transformers._structure import Structure, additive, document_ids, visible
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from attnmux.dispatch.inputs import context_parallel
-from attnmux.integrations.transformers._packing import Positions
-from attnmux.integrations.transformers._stacks import watch_packing
-from attnmux.integrations.transformers._traced import known_to_rise
+from attnmux.integrations.transformers._packing.positions import Positions
+from attnmux.integrations.transformers._packing.stacks import watch_packing
+from attnmux.integrations.transformers._packing.traced import known_to_rise
 
 
 def passing_positions(preprocess: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,8 +9,8 @@ from transformers import masking_utils
 from attnmux.integrations.transformers._band import Band, find_band
 from attnmux.integrations.transformers._lazy import lazy_mask
 from attnmux.integrations.transformers._models import trusts_flags
-from attnmux.integrations.transformers._packing import Positions, offsets_at, packed_by_positions
-from attnmux.integrations.transformers._stacks import note_offsets_arrived
+from attnmux.integrations.transformers._packing.positions import Positions, offsets_at, packed_by_positions
+from attnmux.integrations.transformers._packing.stacks import note_offsets_arrived
 from attnmux.integrations.transformers._structure import Structure, host_may_read, with_keyless
 
 

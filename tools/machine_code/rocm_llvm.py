@@ -52,7 +52,7 @@ def compile_ir(library: str, ir: bytes, architecture: str) -> bytes:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m tools.rocm_llvm", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.machine_code.rocm_llvm", description=__doc__)
     parser.add_argument("library", help="the path of librocmllvm.so")
     parser.add_argument("architecture", help="such as gfx942")
     given = parser.parse_args()

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from attnmux._private import has_forward_hook
 from attnmux.integrations.transformers._models import reads_tokens
-from attnmux.integrations.transformers._packing import packed_by_positions
+from attnmux.integrations.transformers._packing.positions import packed_by_positions
 
 _thread = threading.local()
 

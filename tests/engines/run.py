@@ -51,7 +51,10 @@ def install(engine: str, folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        prog="python -m tools.engines", description=__doc__, epilog="Other arguments go to pytest.", allow_abbrev=False
+        prog="python -m tests.engines.run",
+        description=__doc__,
+        epilog="Other arguments go to pytest.",
+        allow_abbrev=False,
     )
     parser.add_argument("engine", choices=["vllm", "sglang"])
     parser.add_argument("--gpu", action="store_true", help="run the backend's GPU tests, and not the whole engine")

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from attnmux.integrations.transformers._lazy import LazyMask
 from attnmux.integrations.transformers._models import attends_to_own_tokens, encodes_for_a_decoder
-from attnmux.integrations.transformers._packing import packed_by_positions
-from attnmux.integrations.transformers._stacks import note_offsets_arrived
+from attnmux.integrations.transformers._packing.positions import packed_by_positions
+from attnmux.integrations.transformers._packing.stacks import note_offsets_arrived
 from attnmux.integrations.transformers._structure import Structure, host_may_read, with_keyless
 
 Offsets = tuple[Tensor, Tensor]

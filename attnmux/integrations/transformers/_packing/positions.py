@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from attnmux._private import assert_on_device
+from attnmux.integrations.transformers._packing.traced import known_to_rise
 from attnmux.integrations.transformers._structure import host_may_read
-from attnmux.integrations.transformers._traced import known_to_rise
 
 
 class Positions(NamedTuple):

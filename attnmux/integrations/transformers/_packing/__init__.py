@@ -1,0 +1,1 @@
+"""Packed documents: how a model says that it has them, and how that reaches its layers."""
