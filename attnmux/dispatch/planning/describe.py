@@ -61,16 +61,18 @@ def _longest_ordinary(geometry: Geometry) -> int:
     return min(2**15, (2**31 - 1) // max(per_token, 1))
 
 
+def _offset_count(extras: Extras) -> int:
+    return 0 if extras.cu_seqlens_q is None else size_hint(extras.cu_seqlens_q.shape[0])
+
+
 def _shortest_huge(geometry: Geometry, extras: Extras) -> int:
     """The least length at which a call is `Problem.huge`. Our kernels count tiles of 16 tokens or more in 32 bits."""
-    packed = 0 if extras.cu_seqlens_q is None else size_hint(extras.cu_seqlens_q.shape[0])
-    lines = max(math.prod(geometry.batch) * geometry.heads, 1)
-    return 0 if lines * max(packed, 1) >= _HUGE else min(_HUGE, 16 * _HUGE // lines)
+    lines = grids.lines(geometry)
+    return 0 if lines * max(_offset_count(extras), 1) >= _HUGE else min(_HUGE, 16 * _HUGE // lines)
 
 
 def _shortest_with_many_threads(geometry: Geometry, extras: Extras) -> int:
-    packed = 0 if extras.cu_seqlens_q is None else size_hint(extras.cu_seqlens_q.shape[0])
-    return grids.shortest(geometry, packed, extras.attn_mask is not None)
+    return grids.shortest(geometry, _offset_count(extras), extras.attn_mask is not None)
 
 
 def _many_threads_in_decoding(geometry: Geometry, extras: Extras) -> tuple[int, int]:
@@ -199,7 +201,7 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             is_past = queries >= of_queries or (extras.vllm is not None and keys >= of_keys)
             problem = problem._replace(many_threads=bool(problem.many_threads or is_past))
     else:
-        sequences = math.prod(batch) if extras.cu_seqlens_q is None else size_hint(extras.cu_seqlens_q.shape[0]) - 1
+        sequences = math.prod(batch) if extras.cu_seqlens_q is None else _offset_count(extras) - 1
         is_few_on_many = queries < _fewest_not_decoding(geometry) and _DECODING_KEYS.start <= keys < _DECODING_KEYS.stop
         problem = Problem(
             query.device,

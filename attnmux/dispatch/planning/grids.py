@@ -11,7 +11,8 @@ MOST_THREADS = 2**32
 _BLOCK_THREADS = 256  # of the kernels for decoding and writing
 
 
-def _lines(geometry: Geometry) -> int:
+def lines(geometry: Geometry) -> int:
+    """The heads of the whole batch, and at least 1, since limits are divided by it."""
     return max(math.prod(geometry.batch) * geometry.heads, 1)
 
 
@@ -19,12 +20,12 @@ def shortest(geometry: Geometry, packed_sequences: int, has_mask: bool) -> int:
     """The least length of the queries or the keys, for tensors."""
     per_row = 64 if has_mask else 16  # in the pass that classifies a mask, and in the one that rounds gradients
     per_sequence = 2048  # for its last tile, however empty
-    return max((MOST_THREADS // _lines(geometry) - per_sequence * max(packed_sequences, 1)) // per_row, 0)
+    return max((MOST_THREADS // lines(geometry) - per_sequence * max(packed_sequences, 1)) // per_row, 0)
 
 
 def shortest_for_mask_gradient(geometry: Geometry) -> int:
     """The same, for a large mask's gradient. A thread takes 16 entries, and half the threads are left for the edges."""
-    return math.isqrt(8 * MOST_THREADS // _lines(geometry))
+    return math.isqrt(8 * MOST_THREADS // lines(geometry))
 
 
 def fewest_written_tokens() -> int:
@@ -34,7 +35,7 @@ def fewest_written_tokens() -> int:
 def fewest_decoded_queries(geometry: Geometry, sequences: int) -> int:
     """On a cache. A block takes at least 8 rows of one sequence and KV head, or the last of them."""
     blocks = MOST_THREADS // _BLOCK_THREADS - sequences * geometry.key_heads
-    return max(8 * blocks // _lines(geometry), 0)
+    return max(8 * blocks // lines(geometry), 0)
 
 
 def fewest_partitioned_keys(geometry: Geometry, sequences: int) -> int:
