@@ -1,4 +1,4 @@
-"""attnmux.distributed and DTensors, on ranks started by torchrun. The checks are in distributed_worker.py."""
+"""attnmux.distributed and DTensors, on ranks started by torchrun. The checks are in *_checks.py."""
 
 import functools
 import os
