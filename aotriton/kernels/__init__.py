@@ -1,1 +1,1 @@
-"""The Triton kernels. Only the compiler's processes import them; docs/aotriton.md explains the design."""
+"""The Triton kernels. Only the compiler's processes import them; see docs/internals/aotriton.md."""

@@ -1,4 +1,4 @@
-// The tile table: one row for each head-dim bucket. docs/kernels.md says what limits each.
+// The tile table: one row for each head-dim bucket. docs/internals/hopper.md says what limits each.
 #pragma once
 
 #include "common/params.h"

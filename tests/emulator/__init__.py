@@ -22,7 +22,7 @@ One kernel of a code object, with no host code:
     emulator.Kernel(code, "name").launch(grid, block, [tensor, ctypes.c_int(3)], dynamic_lds=0)
 
 An `Unsupported` instruction is usually one line in instructions/scalar.py or arithmetic.py.
-`unsupported_instructions(code)` lists all that a code object needs. docs/emulator.md says what is modelled.
+`unsupported_instructions(code)` lists all that a code object needs. docs/internals/emulator.md says what is modelled.
 """
 
 from tests.emulator.faults import Fault, OutOfBounds, Race, Uninitialised, Unsupported

@@ -1,4 +1,4 @@
-"""How long an AMD instruction keeps each unit busy. It is a model: docs/audit.md gives its sources and its limits."""
+"""How long an AMD instruction keeps each unit busy. It is a model, whose limits are in docs/internals/audit.md."""
 
 import math
 import re

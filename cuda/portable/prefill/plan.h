@@ -1,5 +1,5 @@
 // Attention of any number of queries over a paged cache, in three launches: a plan, a forward kernel with paged parts
-// (portable/prefill or hopper/prefill), and a finish. docs/serving.md derives the schedule.
+// (portable/prefill or hopper/prefill), and a finish. docs/internals/serving-kernels.md derives the schedule.
 //
 // A row is one query of one head. The rows that share a KV head fill tiles together, query after query. A tile's keys
 // may be split into pieces, which the finish then merges.
