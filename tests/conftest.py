@@ -88,6 +88,7 @@ def no_times(monkeypatch, tmp_path):
     monkeypatch.setenv("ATTNMUX_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(timing, "_races", {})
     monkeypatch.setattr(timing, "_compiled_shapes", {})
+    monkeypatch.setattr(timing, "_reported", set())
     monkeypatch.setattr(_registry, "_disabled", {})
     monkeypatch.setattr(_order, "_preference", _order.Library.Default)
     monkeypatch.setattr(_order, "_environment_prefers_ck", False)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,10 @@ _POOLED_STREAMS = 32
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _DRIVER_RELEASES = Path("/sys/module/nvidia/version"), Path("/sys/module/amdgpu/version")
 _MOST_KEPT_BYTES = 2**28
+# Only torch's allocator raises OutOfMemoryError. The driver, cuDNN, cuBLAS and the host's allocator say it in words.
+_OUT_OF_MEMORY = re.compile(
+    r"out[ _]?of[ _]?memory|alloc(ation)?_failed|can't allocate memory|bad_alloc", re.IGNORECASE
+)
 
 
 def devices() -> list[torch.device]:
@@ -60,6 +65,10 @@ def wait(device: torch.device) -> None:
     """For the current stream alone: another may hold a transfer that ends only after this rank's next step."""
     if device.type != "cpu":
         torch.accelerator.current_stream(device).synchronize()
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """A small forward and backward against `math`, for architectures on which our tests have never run."""
 
 import itertools
-import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -27,11 +26,6 @@ _PLAIN, _FEATURES, _PACKED = _DENSE_KINDS = "plain", "with a mask and score chan
 _PAGED = "through a block table"
 _FP8_KINDS = {dtype: f"{_PAGED} on a {str(dtype).removeprefix('torch.')} cache" for dtype in FP8_DTYPES}
 _KINDS = *_DENSE_KINDS, _PAGED, *_FP8_KINDS.values()
-
-# Only torch's allocator raises OutOfMemoryError. The driver, cuDNN, cuBLAS and the host's allocator say it in words.
-_OUT_OF_MEMORY = re.compile(
-    r"out[ _]?of[ _]?memory|alloc(ation)?_failed|can't allocate memory|bad_alloc", re.IGNORECASE
-)
 
 # Gives a backend's results by name, from inputs that it first passes through its second argument.
 _Run = Callable[[Backend, Callable[[Tensor], Tensor]], dict[str, Tensor]]
@@ -249,7 +243,7 @@ def _compare(backend: Backend, problem: Problem, run: _Run) -> str | None:
         except torch.OutOfMemoryError:
             raise  # says nothing about the kernels
         except RuntimeError as error:
-            if _OUT_OF_MEMORY.search(str(error)):
+            if _device.is_out_of_memory(error):
                 raise torch.OutOfMemoryError(str(error)) from error
             return " ".join([case, "raised", *str(error).splitlines()[:1]])
     for name, exact in expected.items():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from attnmux.problem import Problem
 
 recorders: dict[int, Counter[str]] = {}
-listeners: list[Callable[[str, Problem], None]] = []  # told of each call's chosen backend, while something records
+listeners: list[Callable[[str, Problem], None]] = []  # told which backend serves each call, while something records
 _lock = threading.Lock()
 
 

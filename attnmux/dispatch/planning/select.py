@@ -2,6 +2,7 @@
 
 import math
 import os
+import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,10 +37,10 @@ class Choice:
     lengths: frozenset[int] = field(default=frozenset(), compare=False)  # at which timing may choose another
 
     def announce(self, counted: bool = True) -> None:
-        """Reports a call that is about to run."""
+        """Reports a call that is about to run. Where either of two backends may serve, it is counted afterwards."""
         if self.fallback is not None:
             report_fallback(self.fallback)
-        if counted and record.recorders:
+        if counted and record.recorders and not isinstance(self.kernels, _OrElse):
             record.count(self.backend, self.problem)
 
 
@@ -101,29 +102,45 @@ def race(trial: timing.Trial) -> Times | None:
 
 
 class _OrElse(Kernels):
-    """A winner may run out of memory, or fail on another shape of its kind. Then the usual kernels serve after all."""
+    """A winner may run out of memory, or fail on another shape of its kind. The usual kernels then take over the kind.
 
-    def __init__(self, winner: Kernels, usual: Kernels) -> None:
-        self._winner, self._usual = winner, usual
+    If they fail too, the fault was not the winner's: it keeps its place, and the call raises.
+    """
 
-    def _run(self, method: str, *arguments: Any) -> Any:
+    def __init__(self, trial: timing.Trial, winner: str, usual: str) -> None:
+        self._problem, self._race = trial.problem, trial.key()
+        self._serving, self._usual = winner, usual
+        self._kernels = {name: _registry.BACKENDS[name].kernels(trial.problem) for name in (winner, usual)}
+
+    def _run(self, method: str, arguments: tuple[Any, ...], counted: bool) -> Any:
+        name, device = self._serving, self._problem.device
         try:
-            return getattr(self._winner, method)(*arguments)
-        except RuntimeError:
-            pass  # the error's frames hold the winner's memory until this block ends
-        return getattr(self._usual, method)(*arguments)
+            result = getattr(self._kernels[name], method)(*arguments)
+        except RuntimeError as error:
+            if name == self._usual:
+                raise
+            traceback.clear_frames(error.__traceback__)  # which hold the winner's memory
+            if not _device.is_capturing(device):
+                _device.wait(device)  # which raises if the device is lost
+            result = getattr(self._kernels[self._usual], method)(*arguments)
+            loser, name, self._serving = name, self._usual, self._usual
+            timing.disqualify(self._race, loser)
+            timing.report_failure(loser, error)
+        if counted and record.recorders:
+            record.count(name, self._problem)
+        return result
 
     def forward(self, *arguments: Any) -> Any:
-        return self._run("forward", *arguments)
+        return self._run("forward", arguments, counted=True)
 
     def forward_packed(self, *arguments: Any) -> Any:
-        return self._run("forward_packed", *arguments)
+        return self._run("forward_packed", arguments, counted=True)
 
     def backward(self, *arguments: Any) -> Any:
-        return self._run("backward", *arguments)
+        return self._run("backward", arguments, counted=False)
 
     def backward_into(self, *arguments: Any) -> None:
-        self._run("backward_into", *arguments)
+        self._run("backward_into", arguments, counted=False)
 
 
 def _by_timing(trial: timing.Trial) -> Choice | None:
@@ -131,9 +148,7 @@ def _by_timing(trial: timing.Trial) -> Choice | None:
     while (times := race(trial)) is not None:
         usual, name = next(iter(times)), timing.winner(trial, times)
         if _passes_self_test(usual, problem) and _passes_self_test(name, problem):
-            kernels = _registry.BACKENDS[name].kernels(problem)
-            if name != usual:
-                kernels = _OrElse(kernels, _registry.BACKENDS[usual].kernels(problem))
+            kernels = _registry.BACKENDS[name].kernels(problem) if name == usual else _OrElse(trial, name, usual)
             return Choice(problem, name, kernels, None, timing.claim(trial, name, name == usual))
     return None
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attnmux import backends
+from attnmux._warnings import warn_caller
 from attnmux.backends import _device, _index_errors, _order, _registry, _selftest
 from attnmux.backends._interface import Call, Saved
 from attnmux.dispatch.inputs import reshape
@@ -25,9 +26,10 @@ _CLEARLY_FASTER = 0.9
 _MOST_COMPILED_SHAPES = 4
 _POWERS = frozenset(2**power + 1 for power in range(63))  # the lengths at which `Trial.kind` changes
 
-# These outlive a change of preferences, and never change: a checkpoint's recomputation must repeat the first pass.
+# These outlive a change of preferences, and only a failure revises them: a checkpoint should repeat its first pass.
 _races: dict[tuple[torch.device, str], list[Times]] = {}
 _compiled_shapes: dict[tuple[torch.device, str], set[Geometry]] = {}
+_reported: set[tuple[str, str]] = set()
 
 
 def _rounded_up(size: int) -> int:
@@ -127,6 +129,23 @@ def keep(trial: Trial, times: Times) -> None:
         _races[trial.key()].append(times)
 
 
+def disqualify(key: tuple[torch.device, str], name: str) -> None:
+    """From now on the backend loses the races of this kind, in this process."""
+    with _registry.preferences_lock:
+        for times in _races[key]:
+            if name in times:
+                times[name] = math.inf
+        _registry.forget_choices()
+
+
+def report_failure(name: str, error: RuntimeError) -> None:
+    """Warns once for each backend and cause. Running out of memory is no fault."""
+    cause = str(error).partition("\n")[0]
+    if not _device.is_out_of_memory(error) and (name, cause) not in _reported:
+        _reported.add((name, cause))
+        warn_caller(f"attnmux's {name} backend failed on a call that it accepts, and loses that kind of call: {cause}")
+
+
 def _runner(name: str, trial: Trial) -> Callable[[], None]:
     """Forward, and backward if the call needs it. It writes to none of the call's tensors."""
     problem, call, geometry, tensors, extras = trial
@@ -154,8 +173,9 @@ def _seconds(name: str, trial: Trial, calls: int) -> float:
             run()
         _device.wait(device)
         return (time.perf_counter() - start) / calls
-    except RuntimeError:  # such as running out of memory
+    except RuntimeError as error:
         _device.wait(device)  # which raises if the device is lost
+        report_failure(name, error)
         return math.inf
 
 

@@ -1,8 +1,11 @@
 """Choosing by timing by default, on stand-in GPUs and a clock that only their backends move."""
 
+import contextlib
 import itertools
 import json
 import threading
+import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -59,7 +62,23 @@ def run_out():
 
 
 def find_no_plan():
-    raise RuntimeError("no plan")
+    raise RuntimeError("no plan\nand a long backtrace")
+
+
+def starve_cudnn():
+    raise RuntimeError("CUDNN_STATUS_ALLOC_FAILED")
+
+
+each_failure = pytest.mark.parametrize("fail", [run_out, starve_cudnn, find_no_plan])
+
+
+@contextlib.contextmanager
+def reported_once(fail):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    message = "attnmux's torch backend failed on a call that it accepts, and loses that kind of call: no plan"
+    assert [str(each.message) for each in caught] == [message] * (fail is find_no_plan)
 
 
 @pytest.mark.parametrize(
@@ -164,10 +183,11 @@ def test_a_backend_that_compiles_each_shape_gets_only_a_few_and_keeps_them(gpu):
     assert [attnmux.explain(*qkv(CPU, keys=keys)).backend for keys in (50, 51)] == ["cudnn", "torch"]
 
 
-@pytest.mark.parametrize("fail", [run_out, find_no_plan])
+@each_failure
 def test_a_backend_that_fails_while_timed_loses_in_this_process_alone(gpu, clock, fail):
     gpu(cuda=3, torch=fail)
-    assert server() == "cuda"
+    with reported_once(fail):
+        assert server() == server(*qkv(CPU, keys=100)) == "cuda"
     clock.milliseconds["torch"]["out"] = 1
     _registry.forget_choices()
     assert server() == "cuda"
@@ -185,14 +205,87 @@ def test_no_room_for_any_backward_or_for_a_self_test_fails_no_call(gpu, clock, m
 
 
 @pytest.mark.parametrize("result", ["out", "query"])
-@pytest.mark.parametrize("fail", [run_out, find_no_plan])
-def test_the_usual_backend_steps_in_when_the_winner_fails(gpu, clock, result, fail):
-    backends = gpu(cuda=3, torch=1)
-    expected = with_gradients(sdpa, qkv(CPU, grad=True))
+@each_failure
+def test_the_usual_backend_takes_over_from_a_winner_that_fails(gpu, clock, result, fail):
+    def two_layers(query, key, value):
+        return sdpa(sdpa(query, key, value), key, value)
+
+    backends, tensors = gpu(cuda=3, torch=1), qkv(CPU, grad=True)
+    expected = with_gradients(two_layers, tensors)
     clock.milliseconds["torch"][result] = fail
+    backends["torch"].runs.clear()
+    with reported_once(fail):
+        for name in ("cuda" if result == "out" else "torch", "cuda"):
+            with served_by(name, 2):
+                assert_same(with_gradients(two_layers, tensors), expected)
+    assert backends["torch"].runs == ({"forward": 1} if result == "out" else {"forward": 2, "backward": 1})
+    explanation = attnmux.explain(*tensors)
+    assert explanation.backend == "cuda" and "torch" not in explanation.times
+    clock.milliseconds["torch"][result] = 1
+    assert server() == "torch"  # another kind
+    start_another_process()
+    assert server(*tensors) == "torch"
+
+
+@pytest.mark.parametrize("route", ["compiled", "packed", "reshaped"])
+def test_record_names_the_backend_that_served_on_every_route(gpu, clock, route):
+    gpu(cuda=3, torch=1)
+    tensors, offsets = qkv(CPU, 40), torch.tensor([0, 1, 4])
+    attend = {
+        "compiled": lambda: torch.compile(sdpa, backend="aot_eager", fullgraph=True)(*tensors),
+        "packed": lambda: attnmux.varlen_attention(*(each[0] for each in tensors), offsets, offsets, 3, 3),
+        "reshaped": lambda: sdpa(*(each[0] for each in tensors)),
+    }[route]
+    with attnmux.record() as calls:
+        attend()
+        clock.milliseconds["torch"]["out"] = run_out
+        attend()
+    assert calls == {"torch": 1, "cuda": 1}
+
+
+def test_a_failed_winners_memory_is_free_for_the_usual_backend(gpu, clock):
+    def allocate_and_run_out():
+        scratch = torch.empty(8)
+        held.append(weakref.ref(scratch))
+        raise torch.OutOfMemoryError
+
+    gpu(cuda=3, torch=1)
+    server()
+    held = []
+    clock.milliseconds["torch"]["out"] = allocate_and_run_out
+    clock.milliseconds["cuda"]["out"] = lambda: held.append(held.pop()()) or 0
+    assert server() == "cuda" and held == [None]
+
+
+@pytest.mark.parametrize("cause", ["lost device", "bad value", "both fail"])
+def test_an_error_that_is_not_the_winners_fault_comes_out_and_changes_nothing(gpu, clock, monkeypatch, cause):
+    def fail(*_):
+        raise error
+
+    backends = gpu(cuda=3, torch=1)
+    server()
     backends["cuda"].runs.clear()
-    assert_same(with_gradients(sdpa, qkv(CPU, grad=True)), expected)
-    assert backends["cuda"].runs == {"forward" if result == "out" else "backward": 1}
+    error = {"lost device": torch.AcceleratorError(), "bad value": ValueError(), "both fail": RuntimeError()}[cause]
+    with monkeypatch.context() as patch, reported_once(None), attnmux.record() as calls:
+        patch.setitem(clock.milliseconds["torch"], "out", fail if cause == "bad value" else find_no_plan)
+        if cause == "lost device":
+            patch.setattr(_device, "wait", fail)
+        if cause == "both fail":
+            patch.setitem(clock.milliseconds["cuda"], "out", fail)
+        with pytest.raises(type(error)) as caught:
+            sdpa(*qkv(CPU))
+    assert caught.value is error and (cause == "bad value" or "no plan" in str(error.__context__))
+    assert not calls and bool(backends["cuda"].runs) == (cause == "both fail")
+    assert server() == "torch"
+
+
+def test_a_winner_that_fails_during_a_capture_is_replaced_with_no_wait(gpu, clock, monkeypatch):
+    gpu(cuda=3, torch=1)
+    server()
+    monkeypatch.setattr(_device, "is_capturing", lambda device: True)
+    monkeypatch.setattr(_device, "wait", lambda device: pytest.fail("waited during a capture"))
+    clock.milliseconds["torch"]["out"] = run_out
+    assert server() == "cuda"
 
 
 def test_the_winner_writes_stacked_gradients_in_place(gpu, monkeypatch):
