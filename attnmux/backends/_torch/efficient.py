@@ -6,6 +6,8 @@ zeroes the row's query too; backward lets the kernel absorb them, which gives ea
 the row's sum instead.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -84,10 +86,23 @@ def _operands(dtype: torch.dtype, heads: int, *tensors: Tensor) -> list[Tensor]:
     return [addressable(each.to(dtype)).transpose(1, 2) for each in whole]
 
 
+def _forward_by_group(
+    call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, out: Tensor | None, stats: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Takes a group's heads for more queries of one head, which spares repeating a long cache for each."""
+    rows = query.reshape(*key.shape[:2], -1, query.shape[3])
+    result, row_stats = forward(replace(call, out_like_query=False), rows, key, value, mask, None, stats)
+    out = as_output(call, result.reshape(*query.shape[:3], -1), query, out)
+    return out, None if row_stats is None else row_stats.view(*query.shape[:3], 2)
+
+
 def forward(
     call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, out: Tensor | None, stats: bool
 ) -> tuple[Tensor, Tensor | None]:
     heads, queries, keys = query.shape[1], query.shape[2], key.shape[2]
+    rows_see_alike = call.left == call.right == OPEN and (mask is None or mask.shape[1:3] == (1, 1))
+    if key.shape[1] < heads and queries < keys and rows_see_alike:
+        return _forward_by_group(call, query, key, value, mask, out, stats)
     dtype = _kernel_dtype(call, query, mask)
     bias = _additive_mask(call, query, keys, mask, dtype)
     peak = shift = None

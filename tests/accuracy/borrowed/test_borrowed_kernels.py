@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import attnmux
 from attnmux._accuracy import FLOORS
 from attnmux.backends import _registry
+from attnmux.backends._torch import efficient
 
 BANDS = {
     "full": {},
@@ -140,6 +141,24 @@ on_borrowed_kernels = pytest.mark.parametrize(
     + [("torch", torch.float32)],
     ids=str,
 )
+
+
+@with_and_without_own_kernels
+@pytest.mark.parametrize("layout", ["contiguous", "sequence_major"])
+@pytest.mark.parametrize("queries", [1, 5])
+def test_few_grouped_queries_do_not_repeat_the_keys(borrowed, monkeypatch, own, layout, queries):
+    def counting(query, key, *rest, **options):
+        heads.append(key.shape[2])
+        return kernel(query, key, *rest, **options)
+
+    target, kernel, heads = borrowed("torch", own), efficient.efficient_forward, []
+    monkeypatch.setattr(efficient, "efficient_forward", counting)
+    qkv = make_qkv(target, (2, 6, queries, 40), keys=90, kv_heads=2, value_dim=20, dtype=torch.float32)
+    qkv, bias = [in_layout(each, layout) for each in qkv], normal(2, 6, 1, 90, device=target.device, seed=7).float()
+    for mask, expected in [(None, 2), (bias[:, :1] > 0, 2), (bias[:1, :1] - 1e4, 2), (bias, 6)]:
+        heads.clear()
+        check(target, *qkv, attn_mask=mask, enable_gqa=True, return_lse=True)
+        assert set(heads) == {expected}
 
 
 def with_equal_scores(query, key, score, rows=slice(None)):
