@@ -64,7 +64,7 @@ def _benchmark_by_environment() -> bool | None:
 
 
 benchmark: bool | None = _benchmark_by_environment()
-"""Whether timing chooses among the backends that accept a call. None: on a GPU whose order we have not measured."""
+"""Whether timing chooses among the backends that accept a call. None: on a GPU, unless `hopper` accepts it."""
 
 
 class _Settings(_ModuleType):

@@ -64,11 +64,22 @@ def torch_prefers_ck() -> bool:
     return seen.name == "Ck"
 
 
+def _torch_beats_aotriton(problem: Problem) -> bool:
+    """As measured on an H100, for plain forward calls. With gradients, `aotriton`'s backward more than makes up."""
+    if problem.features or _device.architecture(problem.device) != "sm_90":
+        return False
+    widest = max(problem.head_dim, problem.value_dim)
+    return widest > 256 or (problem.dtype == torch.float32 and (widest > 64 or problem.decoding))
+
+
 def for_problem(problem: Problem) -> list[str]:
     """The backends that the user has named, or else all, with specialised kernels first."""
     if problem.allowed is not None:
         return [*map(_registry.check_name, problem.allowed.split(","))]
     names = on_device(problem.device)
+    if _torch_beats_aotriton(problem):
+        names.remove("torch")
+        names.insert(names.index("aotriton"), "torch")
     if _preference != Library.AOTriton:  # which has no decode kernel, and yet was asked for
         names.sort(key=lambda name: not _registry.BACKENDS[name].kernels(problem).is_specialised)
     return names

@@ -82,7 +82,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 def _timing_lines(timing: dict[str, Any]) -> Iterator[str]:
     races = timing["races"]
-    yield f"  Timing is off, because {timing['why_off']}" if timing["why_off"] else "  Timing chooses among these"
+    reach = ", for the calls that hopper refuses" if timing["only_what_hopper_refuses"] else ""
+    chooses = f"  Timing chooses among these{reach}"
+    yield f"  Timing is off, because {timing['why_off']}" if timing["why_off"] else chooses
     if races or not timing["why_off"]:
         shown = f"; the last {_SHOWN_RACES}, and --json has all" if len(races) > _SHOWN_RACES else ""
         yield f"  Kinds of call timed: {len(races)}, in {timing['file']}{shown}"

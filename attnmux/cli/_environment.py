@@ -47,6 +47,7 @@ def _describe_timing(device: torch.device) -> dict[str, Any]:
         first_races.setdefault((kind, *times), {"kind": kind, "seconds": times})
     return {
         "why_off": timing.why_untimed(device, _order.named_by_environment()),
+        "only_what_hopper_refuses": timing.has_hopper(device) and attnmux.backends.benchmark is None,
         "file": file and str(file),
         "races": [*first_races.values()],
     }

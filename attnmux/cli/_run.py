@@ -31,14 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _passed_over(backend: str, problem: Problem) -> list[str]:
     """Why the backends that are preferred to this one did not serve."""
-    order = _order.on_device(problem.device)
-    refusals = select.eligible_backends(problem._replace(allowed=None))[1]
+    unnamed = problem._replace(allowed=None)
+    order, refusals = _order.for_problem(unnamed), select.eligible_backends(unnamed)[1]
     earlier = order[: order.index(backend)]
     usable = [name for name in earlier if not _registry.BACKENDS[name].unavailable(problem.device)]
     # On a GPU that runs none of our kernels, why not is the main news.
     if problem.device.type != "cuda" or backend in _OWN_KERNELS or not set(usable).isdisjoint(_OWN_KERNELS):
         earlier = usable
-    is_timed = not timing.why_untimed(problem.device, problem.allowed)
+    is_timed = not timing.why_untimed(problem.device, problem.allowed, problem)
     accepts = ["accepts, but was slower" if is_timed else "accepts, but another was asked for"]
     return [f"{name}: {'; '.join(refusals.get(name, accepts))}" for name in earlier]
 

@@ -82,7 +82,7 @@ def race(trial: timing.Trial) -> Times | None:
     """The times of the backends that compete for this kind of call, the preferred first; None if the order is fixed."""
     problem = trial.problem
     with _registry.preferences_lock:
-        while not timing.why_untimed(problem.device, problem.allowed):
+        while not timing.why_untimed(problem.device, problem.allowed, problem):
             names = eligible_backends(problem)[0]
             if problem.allowed is None and _device.is_gpu(problem.device):
                 names = [name for name in names if name != "math"]

@@ -83,20 +83,26 @@ def _is_deterministic() -> bool:
     return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
 
 
-def _has_measured_order(device: torch.device) -> bool:
+def has_hopper(device: torch.device) -> bool:
     hopper = _registry.BACKENDS["hopper"]
     is_sm_90 = _device.architecture(device) == "sm_90"
     return is_sm_90 and not (_selftest.out_of_use(hopper.name, device) or hopper.unavailable(device))
 
 
-def why_untimed(device: torch.device, allowed: str | None) -> str | None:
-    """Why the backends keep a fixed order on this device, if they do."""
+def _has_measured_order(problem: Problem) -> bool:
+    """On a cache, what `hopper` refuses has no kernels but `cuda`'s, so there is nothing to time."""
+    is_paged = Feature.PAGED in problem.features
+    return has_hopper(problem.device) and (is_paged or not _registry.BACKENDS["hopper"].refusals(problem))
+
+
+def why_untimed(device: torch.device, allowed: str | None, problem: Problem | None = None) -> str | None:
+    """Why the backends keep a fixed order for this problem, or with none for every call on the device, if they do."""
     if backends.benchmark is False:
         return "attnmux.backends.benchmark is False"
     if backends.benchmark is None:
         if not _device.is_gpu(device):
             return "this is no GPU"
-        if _has_measured_order(device):
+        if problem is not None and _has_measured_order(problem):
             return "the order was measured on this kind of GPU"
         if allowed is not None:
             return "backends are named"

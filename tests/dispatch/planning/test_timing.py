@@ -17,9 +17,10 @@ from torch.utils.checkpoint import checkpoint
 import attnmux
 from attnmux import scaled_dot_product_attention as sdpa
 from attnmux.backends import _device, _order, _registry, _selftest
-from attnmux.cli import main
+from attnmux.cli import _run, main
 from attnmux.compat.flash_attn import flash_attn_qkvpacked_func
 from attnmux.dispatch.planning import timing, timing_file
+from attnmux.problem import Problem
 
 CPU = torch.device("cpu")
 
@@ -100,13 +101,88 @@ def test_only_a_clearly_faster_backend_displaces_an_earlier_one(gpu, architectur
     assert explanation.times == pytest.approx({name: each / 1000 for name, each in milliseconds.items()})
 
 
-def test_sm_90_is_timed_only_without_hopper_and_the_cpu_never(gpu, pretend):
+def test_what_hopper_serves_is_not_timed_nor_is_the_cpu(gpu, pretend):
     backends = gpu("sm_90", hopper=9, cuda=3, torch=1)
     assert server() == "hopper" and not backends["torch"].runs and not _registry.watches
     attnmux.backends.enable("hopper", False)
     assert server() == "torch"
     pretend("cpu")
     assert server() == "cuda"
+
+
+@pytest.fixture
+def h100(gpu):
+    """With the dtypes and head dims that the real `hopper` takes."""
+
+    def install(**milliseconds):
+        backends = gpu("sm_90", hopper=9, **milliseconds)
+        backends["hopper"].refuses = lambda problem: problem.dtype == torch.float32 or problem.head_dim > 256
+        return backends
+
+    return install
+
+
+@pytest.mark.parametrize("refused", [{"dtype": torch.float32}, {"dtype": torch.bfloat16, "dim": 384}], ids=str)
+@pytest.mark.parametrize("faster", ["aotriton", "torch"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_what_hopper_refuses_is_timed(h100, refused, faster, grad):
+    h100(**{"aotriton": 2, "torch": 2, faster: 1})
+    tensors = qkv(CPU, grad=grad, **refused)
+    explanation = attnmux.explain(*tensors)
+    assert server(*tensors) == explanation.backend == faster and next(iter(explanation.times)) == faster
+    assert server(*qkv(CPU, dtype=torch.bfloat16, grad=grad)) == "hopper" and len(timing_file.read(CPU)) == 1
+
+
+def test_what_keeps_a_fixed_order_beside_hopper(h100):
+    h100(aotriton=3, torch=1)
+    assert server(backend=["aotriton", "torch"]) == server(deterministic=True) == "aotriton"
+    assert server() == "torch"
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert server() == "aotriton"
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert server() == "torch"
+    attnmux.backends.benchmark = False
+    assert server() == "aotriton"
+
+
+def test_a_paged_call_that_hopper_refuses_costs_later_calls_no_host_time(h100):
+    h100(cuda=1)
+    cache = torch.randn(2, 16, 2, 16)
+    with served_by("cuda"):
+        attnmux.paged_attention(torch.randn(2, 1, 2, 16), cache, cache, None, torch.tensor([16, 9]))
+    assert not _registry.watches
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "expected"),
+    [
+        ({"dim": 384, "dtype": torch.bfloat16}, {}, "torch"),
+        ({"dim": 384, "dtype": torch.bfloat16, "grad": True}, {}, "aotriton"),
+        ({"dim": 384, "dtype": torch.bfloat16}, {"window": (3, 3)}, "aotriton"),
+        ({"dim": 256, "dtype": torch.bfloat16}, {}, "hopper"),
+        ({"dim": 72}, {}, "torch"),
+        ({"dim": 64}, {}, "aotriton"),
+        ({"dim": 64, "queries": 1, "keys": 256}, {}, "torch"),
+    ],
+    ids=str,
+)
+def test_with_no_timing_torch_comes_first_where_it_was_measured_faster(h100, pretend, shape, options, expected):
+    h100(aotriton=1, torch=1)
+    attnmux.backends.benchmark = False
+    assert server(*qkv(CPU, **shape), **options) == expected
+    pretend("sm_80")
+    assert attnmux.explain(*qkv(CPU, **shape), **options).backend != "torch"
+
+
+def test_doctor_and_run_say_what_is_timed_beside_hopper(h100, capsys):
+    h100(aotriton=3, torch=1)
+    assert main(["doctor"]) == 0
+    assert "Timing chooses among these, for the calls that hopper refuses\n" in capsys.readouterr().out
+    problem = Problem(CPU, torch.float32, 64, 64)
+    assert _run._passed_over("torch", problem)[:2] == ["hopper: cannot", "aotriton: accepts, but was slower"]
+    assert _run._passed_over("torch", problem._replace(head_dim=512)) == ["hopper: cannot"]
 
 
 def test_a_call_that_one_backend_accepts_is_not_timed(gpu):
@@ -510,3 +586,16 @@ def test_a_real_gpu_with_room_only_for_the_call(unmeasured_gpu):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert calls.total() == 1 and not timing_file.read(unmeasured_gpu)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 128), (torch.bfloat16, 512)], ids=str)
+def test_a_real_call_that_hopper_refuses_is_timed(unmeasured_gpu, dtype, dim):
+    attnmux.backends.enable("hopper", True)
+    if not {"hopper", "aotriton"} <= set(attnmux.backends.available(unmeasured_gpu)):
+        pytest.skip("needs hopper and aotriton")
+    sdpa(*qkv(unmeasured_gpu, 512, 512, dim=64))
+    tensors = qkv(unmeasured_gpu, 512, 512, dim=dim, dtype=dtype)
+    assert_same([sdpa(*tensors)], [sdpa(*tensors, backend="math")])
+    ((_, times),) = timing_file.read(unmeasured_gpu)
+    assert [*times] == ["torch", "aotriton"]
