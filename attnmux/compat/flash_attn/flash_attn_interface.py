@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from attnmux.compat.flash_attn._calls import passes
-from attnmux.compat.flash_attn._calls.attention import dense, packed, packed_over_cache, with_splits
+from attnmux.compat.flash_attn._calls.attention import (
+    dense,
+    dense_unstacked,
+    packed,
+    packed_over_cache,
+    query_beside,
+    with_splits,
+)
 from attnmux.compat.flash_attn._calls.kvcache import with_cache
 from attnmux.compat.flash_attn._calls.stacked import unstack
 from attnmux.compat.flash_attn._calls.translate import flash_lse, scalars
@@ -64,7 +71,7 @@ def flash_attn_qkvpacked_func(
     """`flash_attn_func` on qkv (B, S, 3, H, D)."""
     q, k, v = unstack("qkv", qkv, 5, 3)
     options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
-    result = dense(q, k, v, options, alibi_slopes, None, 3)
+    result = dense_unstacked(q, k, v, options, alibi_slopes, 3)
     return _with_lse(*result) if type(result) is tuple else result
 
 
@@ -83,7 +90,7 @@ def flash_attn_kvpacked_func(
     """`flash_attn_func` on kv (B, Sk, 2, Hk, D)."""
     k, v = unstack("kv", kv, 5, 2)
     options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
-    result = dense(q, k, v, options, alibi_slopes, None, 2)
+    result = dense_unstacked(query_beside(q, k), k, v, options, alibi_slopes, 2)
     return _with_lse(*result) if type(result) is tuple else result
 
 

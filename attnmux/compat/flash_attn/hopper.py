@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnmux.compat.flash_attn._calls import passes
-from attnmux.compat.flash_attn._calls.attention import dense, with_splits
+from attnmux.compat.flash_attn._calls.attention import dense, dense_unstacked, with_splits
 from attnmux.compat.flash_attn._calls.kvcache import with_cache
 from attnmux.compat.flash_attn._calls.later import attend_any
 from attnmux.compat.flash_attn._calls.stacked import unstack
@@ -58,7 +58,7 @@ def flash_attn_qkvpacked_func(
         q, k, v = split_heads(qkv, num_heads_q)
         return dense(q, k, v, options)
     q, k, v = unstack("qkv", qkv, 5, 3)
-    return dense(q, k, v, options, None, None, 3)
+    return dense_unstacked(q, k, v, options, None, 3)
 
 
 def flash_attn_varlen_func(

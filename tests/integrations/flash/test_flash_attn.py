@@ -11,6 +11,7 @@ from flash_checks import CPU, HK, D, H, assert_near, formula, int32, maybe_compi
 from model_checks import served
 from tiny_models import tokens
 
+import attnmux
 from attnmux.compat import flash_attn as fa
 from attnmux.compat.flash_attn import bert_padding
 
@@ -171,6 +172,22 @@ def test_kvcache_writes_nothing_for_a_bad_call(changes, message):
     assert not caches.any()
 
 
+def test_kvcache_checks_options_that_only_equal_those_of_an_earlier_call():
+    caches, new = torch.zeros(2, 2, 10, HK, D), torch.ones(2, 1, HK, D)
+    call = functools.partial(fa.flash_attn_with_kvcache, torch.ones(2, 1, H, D), *caches, new, new)
+    call(cache_seqlens=0, window_size=(1, 0))
+    with pytest.raises(TypeError, match="each side of window must be an int"):
+        call(cache_seqlens=1, window_size=(True, 0))
+    assert not caches[:, :, 1:].any()
+
+
+def test_kvcache_writes_nothing_if_no_backend_takes_the_attention():
+    caches, new = torch.zeros(2, 2, 10, HK, D), torch.ones(2, 1, HK, D)
+    with attnmux.backends.sdpa_kernel("hopper"), pytest.raises(attnmux.NoBackendError):
+        fa.flash_attn_with_kvcache(torch.ones(2, 1, H, D), *caches, new, new, cache_seqlens=4)
+    assert not caches.any()
+
+
 def test_wrong_layouts_are_named():
     q = torch.zeros(2, 5, H, D)
     with pytest.raises(ValueError, match=r"qkv must have shape \(batch, tokens, 3, heads, head dim\)"):
@@ -179,6 +196,10 @@ def test_wrong_layouts_are_named():
         fa.flash_attn_func(q, q[0], q)
     with pytest.raises(ValueError, match="one batch size"):
         fa.flash_attn_func(q, q[:1], q[:1])
+    with pytest.raises(ValueError, match="q and kv must have one batch size"):
+        fa.flash_attn_kvpacked_func(q[:1], torch.stack((q, q), 2))
+    with pytest.raises(ValueError, match=r"q must have shape \(batch, tokens, heads, head dim\)"):
+        fa.flash_attn_kvpacked_func(q[0], torch.stack((q, q), 2))
 
 
 def test_parameters_have_flash_attns_names_and_order():

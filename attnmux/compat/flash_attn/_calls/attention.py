@@ -1,12 +1,13 @@
 """Dense and packed calls. They go straight to the route, and name a wrong shape only once it is found, for host time.
 
-`scalars` comes from `translate.scalars`. `stacked` is how many of the tensors came from `stacked.unstack`.
+`scalars` comes from `translate.scalars`. Most of the time goes on views, which torch's functions make a little sooner
+than the methods.
 """
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, transpose
 from torch.compiler import is_dynamo_compiling
 
 from attnmux._checks import check_length, check_shape, check_tensor, differ
@@ -25,28 +26,40 @@ def _check_dense(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def dense(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scalars: tuple[Any, ...],
-    slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    stacked: int = 0,
+    q: Tensor, k: Tensor, v: Tensor, scalars: tuple[Any, ...], slopes: Tensor | None = None, sinks: Tensor | None = None
 ) -> Any:
     """On (B, S, H, D). Returns the output, or that and the LSE."""
-    if stacked != 3:
-        try:
-            (a, _, _, _), (b, _, _, _), (c, _, _, _) = q.shape, k.shape, v.shape
-            is_sound = not is_dynamo_compiling() and type(a) is type(b) is type(c) is int and a == b == c
-        except (AttributeError, ValueError):
-            is_sound = False
-        if not is_sound:
-            _check_dense(q, k, v)
+    try:
+        a, b, c = q.shape, k.shape, v.shape
+        is_sound = not is_dynamo_compiling() and len(a) == len(b) == len(c) == 4 and type(batch := a[0]) is int
+        is_sound = is_sound and batch == b[0] == c[0]
+    except AttributeError:
+        is_sound = False
+    if not is_sound:
+        _check_dense(q, k, v)
     extras = NO_EXTRAS if slopes is sinks is None else Extras(None, slopes, sinks)
-    result = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), extras, scalars, None)
-    if stacked:
-        stack_gradients(result, stacked)
-    return (result[0].transpose(1, 2), result[1]) if type(result) is tuple else result.transpose(1, 2)
+    result = attend(transpose(q, 1, 2), transpose(k, 1, 2), transpose(v, 1, 2), extras, scalars, None)
+    return (transpose(result[0], 1, 2), result[1]) if type(result) is tuple else transpose(result, 1, 2)
+
+
+def query_beside(q: Tensor, k: Tensor) -> Tensor:
+    """q as (B, H, S, D), to go with the keys of an unstacked `kv`."""
+    if not (isinstance(q, Tensor) and len(shape := q.shape) == 4):
+        check_rank("q", q, "batch", "tokens", "heads", "head dim")
+    batch, other = shape[0], k.shape[0]
+    if (is_dynamo_compiling() or batch is not other) and differ(batch, other):
+        raise ValueError(f"q and kv must have one batch size, got {batch} and {other}")
+    return transpose(q, 1, 2)
+
+
+def dense_unstacked(
+    q: Tensor, k: Tensor, v: Tensor, scalars: tuple[Any, ...], slopes: Tensor | None, count: int
+) -> Any:
+    """`dense` on (B, H, S, D), of which the last `count` came from `unstack`."""
+    result = attend(q, k, v, NO_EXTRAS if slopes is None else Extras(None, slopes), scalars, None)
+    if v.requires_grad:
+        stack_gradients(result, count)
+    return (transpose(result[0], 1, 2), result[1]) if type(result) is tuple else transpose(result, 1, 2)
 
 
 def _longest(name: str, given: Any) -> int | None:
@@ -67,7 +80,7 @@ def packed(
     sinks: Tensor | None = None,
     stacked: int = 0,
 ) -> Any:
-    """On (T, H, D). Returns the output, or that and the LSE."""
+    """On (T, H, D), of which the last `stacked` came from `unstack`. Returns the output, or that and the LSE."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and q.dim() == k.dim() == 3) or cu_seqlens_q is None:
         check_rank("q", q, "tokens", "heads", "head dim")
         check_rank("k", k, "tokens", "KV heads", "head dim")
@@ -76,7 +89,7 @@ def packed(
         max_seqlen_q, max_seqlen_k = _longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)
     extras = Extras(None, slopes, sinks, None, cu_seqlens_q, cu_seqlens_k)
     result = attend(q, k, v, extras, scalars, None, max_seqlen_q, max_seqlen_k)
-    if stacked:
+    if stacked and v.requires_grad:
         stack_gradients(result, stacked)
     return result
 
@@ -87,7 +100,7 @@ def query_hint(max_seqlen_q: Any) -> int | None:
 
 
 def with_splits(scalars: tuple[Any, ...], num_splits: Any) -> tuple[Any, ...]:
-    return *scalars, number(num_splits) or None
+    return *scalars, (num_splits if type(num_splits) is int else number(num_splits)) or None
 
 
 def packed_over_cache(

@@ -1,28 +1,34 @@
 """Attention over a cache, after an append to it."""
 
-from collections.abc import Callable
+from marshal import dumps
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnmux._checks import check_count, check_shape, check_tensor
+from attnmux._private import any_autocast
 from attnmux.backends._index_errors import Fault, Kind, reject
-from attnmux.backends._kvcache import Rotary
+from attnmux.backends._kvcache import Cache, Rotary
 from attnmux.backends._layout import new_dense
+from attnmux.backends._registry import new_cache, remember
 from attnmux.compat.flash_attn._calls.attention import query_hint
 from attnmux.compat.flash_attn._calls.translate import check_rank, refuse
 from attnmux.dispatch.api.append import append_kv
 from attnmux.dispatch.inputs import context_parallel, values
-from attnmux.dispatch.inputs.arguments import Scalars, parse
-from attnmux.dispatch.inputs.interception import must_use_op, wants_gradient
+from attnmux.dispatch.inputs.arguments import Scalars, parse, parse_options
+from attnmux.dispatch.inputs.autocast import cast_for_cache
+from attnmux.dispatch.inputs.interception import must_use_op
 from attnmux.dispatch.inputs.kvcache import check_rotary
-from attnmux.dispatch.ops import paged
+from attnmux.dispatch.ops import append, paged
 from attnmux.dispatch.planning import writes
 from attnmux.dispatch.planning.describe import Request
-from attnmux.dispatch.planning.plan import plan_for
+from attnmux.dispatch.planning.plan import Plan, plan_for
 from attnmux.dispatch.route import attend
 from attnmux.problem import INDEX_DTYPES, OPEN, Extras, Options
+
+_ZERO = torch.zeros((), dtype=torch.int32, device="cpu")  # a number would take a microsecond to become a tensor
+_options: dict[bytes, Options] = new_cache()
 
 
 def _per_sequence(name: str, tensor: Any, q: Tensor, batch: int) -> Tensor:
@@ -64,6 +70,17 @@ def _rotated_query(q: Tensor, lengths: Tensor, steps: int, new_tokens: int, rota
     return rotated.copy_(by_token.view(q.shape)) if by_token.data_ptr() != rotated.data_ptr() else rotated
 
 
+def _finish(
+    plan: Plan, query: Tensor, key_cache: Tensor, value_cache: Tensor, extras: Extras, old_lens: Tensor,
+    new_tokens: int, rotary: Rotary | None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """The steps after the append. A fault that it has just found is for the next call to raise, so no `Plan.start`."""
+    if rotary is not None:
+        query = _rotated_query(query, old_lens, _query_steps(query, plan.options), new_tokens, rotary)
+    plan.choice.announce()
+    return plan.kernels.forward(plan.call, query, key_cache, value_cache, extras, None, plan.call.return_lse)
+
+
 def _attend_appended(
     extras: Extras,
     options: Options,
@@ -77,15 +94,11 @@ def _attend_appended(
     rotary_sin: Any,
     rotary_interleaved: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The steps after the append. A fault that it has just found is for the next call to raise, so no `Plan.start`."""
-    if rotary_cos is not None:
-        rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved)
-        query = _rotated_query(query, old_lens, _query_steps(query, options), new_tokens, rotary)
     plan = plan_for(Request(query, key_cache, value_cache, extras, options, max_seqlen_q=max_seqlen_q))
     if values.checks_values(query):
         values.check_indices(options, query, key_cache, value_cache, extras)
-    plan.choice.announce()
-    return plan.kernels.forward(plan.call, query, key_cache, value_cache, extras, None, options.return_lse)
+    rotary = None if rotary_cos is None else Rotary(rotary_cos, rotary_sin, rotary_interleaved)
+    return _finish(plan, query, key_cache, value_cache, extras, old_lens, new_tokens, rotary)
 
 
 _attend_appended_op = paged.define(
@@ -100,15 +113,33 @@ def _check_new_tokens(k: Any, v: Any, cache_seqlens: Any, rotary: Any, cu_seqlen
         raise ValueError("k and v must be given together, got only one")
     if k is None:
         raise ValueError("rotary_cos, rotary_sin and cu_seqlens_k_new need the new k and v")
-    if cu_seqlens_k is None:
-        check_rank("k", k, "batch", "new tokens", "KV heads", "head dim")
-    else:
+    if cu_seqlens_k is not None:
         check_rank("k", k, "new tokens", "KV heads", "head dim")
         check_rank("cu_seqlens_k_new", cu_seqlens_k, "batch + 1")
+    elif not (isinstance(k, Tensor) and k.dim() == 4):
+        check_rank("k", k, "batch", "new tokens", "KV heads", "head dim")
     if cache_seqlens is None:
         raise ValueError("k and v need cache_seqlens, which says where to write them")
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
         refuse(**{"rotary_cos with packed tokens": rotary})
+
+
+def _checked(scalars: tuple[Any, ...]) -> Options:
+    """Filed as the route files them, by bytes that tell True from 1."""
+    try:
+        key = dumps(scalars, 2)
+    except ValueError:
+        return parse_options(Scalars(*scalars))
+    if (options := _options.get(key)) is None:
+        remember(_options, key, options := parse_options(Scalars(*scalars)))
+    return options
+
+
+def _requires_grad(*tensors: Any) -> bool:
+    for tensor in tensors:  # noqa: SIM110, since `any` takes three times as long
+        if tensor is not None and tensor.requires_grad:
+            return True
+    return False
 
 
 def with_cache(
@@ -156,37 +187,51 @@ def with_cache(
         lengths = _lengths(lengths, q, batch, k_cache.shape[1] * (1 if block_table is None else block_table.shape[1]))
     starts = None if cache_leftpad is None else _per_sequence("cache_leftpad", cache_leftpad, q, batch)
     hint = None if max_seqlen_q is None or cu_seqlens_q is None else query_hint(max_seqlen_q)
-    extras = Extras(None, slopes, sinks, None, cu_seqlens_q, None, lengths, block_table, starts)
     if k is None or v is None:
+        extras = Extras(None, slopes, sinks, None, cu_seqlens_q, None, lengths, block_table, starts)
         return attend(q, k_cache, v_cache, extras, scalars, None, hint)
 
-    # Every check comes before anything is written. A negative length must stay one.
+    # Every check comes before anything is written.
+    needs_op = must_use_op(
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, lengths, starts, block_table, slopes, sinks, cu_seqlens_q,
+        cu_seqlens_k_new,
+    )  # fmt: skip
+    is_counted = lengths.ge(0 if needs_op else _ZERO)  # a negative length must stay one
     if cu_seqlens_k_new is None:
-        ends = lengths.add(lengths >= 0, alpha=k.shape[1])
+        new_tokens = k.shape[1]
+        ends = lengths.add(is_counted, alpha=new_tokens)
     else:
         check_shape("cu_seqlens_k_new", cu_seqlens_k_new, "(batch + 1,)", batch + 1)
-        ends = lengths + (lengths >= 0) * cu_seqlens_k_new.diff()
-    q, k_cache, v_cache, extras, options, _ = parse(
-        q, k_cache, v_cache, extras._replace(seq_lens=ends), Scalars(*scalars)
-    )
-    intercepted = must_use_op(q, k_cache, v_cache, *extras, rotary_cos, rotary_sin)
-    if not intercepted and values.checks_values(q):
-        values.check_indices(options, q, k_cache, v_cache, extras, hint)
-        if rotary_cos is not None:
-            check_rotary(k, rotary_cos, rotary_sin)
-            _check_positions(lengths, max(_query_steps(q, options), k.shape[1]), rotary_cos)
-    rotary: dict[str, Any] = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
-    append_kv(
-        k, v, k_cache, v_cache, block_table, lengths,
-        cu_seqlens=cu_seqlens_k_new, **rotary, rotary_interleaved=bool(rotary_interleaved),
-    )  # fmt: skip
-    has_learnt_rotary = torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in rotary.values()
-    )
-    needs_op = intercepted or has_learnt_rotary or wants_gradient(q, k_cache, v_cache, extras)
-    finish: Callable[..., Any] = _attend_appended_op if needs_op else _attend_appended
-    out, lse = finish(
-        extras, options, query=q, key_cache=k_cache, value_cache=v_cache, max_seqlen_q=hint,
-        old_lens=lengths, new_tokens=k.shape[-3], **rotary, rotary_interleaved=bool(rotary_interleaved),
-    )  # fmt: skip
+        new_tokens, ends = k.shape[0], lengths + is_counted * cu_seqlens_k_new.diff()
+    extras = Extras(None, slopes, sinks, None, cu_seqlens_q, None, ends, block_table, starts)
+    interleaved = bool(rotary_interleaved)
+    if needs_op:
+        q, k_cache, v_cache, extras, options, _ = parse(q, k_cache, v_cache, extras, Scalars(*scalars))
+    else:
+        if any_autocast():
+            q, k, v = (cast_for_cache(each, k_cache) for each in (q, k, v))
+        options = _checked(scalars)
+        plan = plan_for(Request(q, k_cache, v_cache, extras, options, False, False, hint))
+        if values.checks_values(q):
+            values.check_indices(options, q, k_cache, v_cache, extras, hint)
+            if rotary_cos is not None:
+                check_rotary(k, rotary_cos, rotary_sin)
+                _check_positions(lengths, max(_query_steps(q, options), new_tokens), rotary_cos)
+        # The op has the backward that raises.
+        needs_op = torch.is_grad_enabled() and _requires_grad(
+            q, k_cache, v_cache, rotary_cos, rotary_sin, slopes, sinks
+        )
+
+    if needs_op:
+        rotary: Any = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_interleaved": interleaved}
+        append_kv(k, v, k_cache, v_cache, block_table, lengths, cu_seqlens=cu_seqlens_k_new, **rotary)
+        out, lse = _attend_appended_op(
+            extras, options, query=q, key_cache=k_cache, value_cache=v_cache, max_seqlen_q=hint, old_lens=lengths,
+            new_tokens=new_tokens, **rotary,
+        )  # fmt: skip
+    else:
+        cache = Cache(k_cache, v_cache, block_table, lengths)
+        append.run(k, v, cache, cu_seqlens_k_new, rotary_cos, rotary_sin, interleaved)
+        rotary = None if rotary_cos is None else Rotary(rotary_cos, rotary_sin, interleaved)  # type: ignore[arg-type]
+        out, lse = _finish(plan, q, k_cache, v_cache, extras, lengths, new_tokens, rotary)
     return (out, lse) if options.return_lse else out

@@ -8,7 +8,7 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, permute, unbind
 
 from attnmux._private import view_base
 from attnmux.backends._interface import Gradients
@@ -16,19 +16,28 @@ from attnmux.backends._layout import new_gradient
 from attnmux.compat.flash_attn._calls.translate import check_rank
 from attnmux.dispatch.inputs.interception import must_use_op
 
+_PARTS_FIRST = 2, 0, 3, 1, 4  # from (B, S, parts, H, D) to (parts, B, H, S, D)
+
+
+def _parts(stacked: Tensor) -> tuple[Tensor, ...]:
+    """As the route takes them. One view before the cut spares one of each part after it."""
+    return unbind(permute(stacked, _PARTS_FIRST)) if stacked.dim() == 5 else unbind(stacked, 1)
+
 
 class _Unstack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stacked: Tensor) -> tuple[Tensor, ...]:
-        return stacked.unbind(-3)
+        return _parts(stacked)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:  # type: ignore[override]
-        whole = view_base(grads[-1])
-        is_stack = whole is not None and whole.dim() > 3 and whole.shape[-3] == len(grads) and not must_use_op(*grads)
-        if is_stack and whole is not None and all(map(Tensor.is_set_to, grads, whole.unbind(-3))):
+        whole, rank = view_base(grads[-1]), grads[-1].dim() + 1
+        is_stack = (
+            whole is not None and whole.dim() == rank and whole.shape[-3] == len(grads) and not must_use_op(*grads)
+        )
+        if is_stack and whole is not None and all(map(Tensor.is_set_to, grads, _parts(whole))):
             return whole
-        return torch.stack(grads, -3)
+        return torch.stack([grad.transpose(1, 2) for grad in grads] if rank == 5 else grads, -3)
 
 
 # `Function.apply` is a Python wrapper for torch.func transforms, which never reach this node.
@@ -36,22 +45,23 @@ _apply_unstack = super(torch.autograd.Function, _Unstack).apply  # type: ignore[
 
 
 def unstack(name: str, stacked: Tensor, rank: int, count: int) -> tuple[Tensor, ...]:
-    if not isinstance(stacked, Tensor) or stacked.dim() != rank or stacked.shape[-3] != count:
+    """Into (B, H, S, D) or (T, H, D)."""
+    if not isinstance(stacked, Tensor) or len(shape := stacked.shape) != rank or shape[-3] != count:
         axes = "batch", "tokens", str(count), "heads" if count == 3 else "KV heads", "head dim"
         check_rank(name, stacked, *axes[-rank:])
     if stacked.requires_grad and not must_use_op(stacked):
         return _apply_unstack(stacked)
-    return stacked.unbind(-3)
+    return _parts(stacked)
 
 
 def _new_gradients(count: int, query: Tensor, key: Tensor, value: Tensor) -> Gradients:
     """The node's tensors are (B, H, S, D) or (T, H, D)."""
     if key.dim() == 4:
         batch, heads, length, width = key.shape
-        parts = key.new_empty(batch, length, count, heads, width).permute(2, 0, 3, 1, 4).unbind()
+        parts = _parts(key.new_empty(batch, length, count, heads, width))
     else:
         tokens, heads, width = key.shape
-        parts = key.new_empty(tokens, count, heads, width).unbind(1)
+        parts = _parts(key.new_empty(tokens, count, heads, width))
     return Gradients(*parts) if count == 3 else Gradients(new_gradient(query), *parts)
 
 
