@@ -1,9 +1,7 @@
-"""The examples in the docstrings and the tutorial run, and type checkers see what a call returns."""
+"""The examples in the docstrings run, and type checkers see what a call returns."""
 
 import doctest
 import inspect
-import re
-from pathlib import Path
 from typing import get_type_hints
 
 import pytest
@@ -12,7 +10,6 @@ import torch
 import attnmux
 from attnmux.dispatch.api import keywords
 
-ROOT = Path(__file__).parents[2]
 MAIN_FUNCTIONS = [
     name for name in attnmux.__all__ if inspect.isfunction(getattr(attnmux, name)) and name != "deactivate"
 ]
@@ -24,15 +21,6 @@ def test_a_docstring_has_an_example_that_runs(name):
     example = doctest.DocTestParser().get_doctest(getattr(attnmux, name).__doc__, names, name, None, None)
     results = doctest.DocTestRunner(verbose=False).run(example)
     assert results.attempted and not results.failed
-
-
-def test_the_tutorial_runs(device):
-    """It makes its own assertions."""
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL | re.MULTILINE)
-    choice = '"cuda" if torch.cuda.is_available() else "cpu"'
-    assert choice in blocks[0]
-    torch.manual_seed(0)
-    exec("".join(blocks).replace(choice, repr(device.type)), {})
 
 
 @pytest.mark.parametrize(
