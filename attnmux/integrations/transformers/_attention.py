@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from attnmux.integrations.transformers import _calls
 from attnmux.integrations.transformers._batching.probe import refusal
@@ -86,17 +87,17 @@ def attention(
         note_offsets_arrived()
         return requests.attend(module, query, key, value, scale=scaling, softcap=softcap or None, sinks=s_aux), None
 
-    batch, _, queries, _ = query.shape
-    keys = key.shape[2]
+    (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
     lazy = attention_mask if isinstance(attention_mask, LazyMask) else None
     structure = None
     if attention_mask is None:
         structure = _without_mask(module, is_causal, sliding_window, queries, keys)
     elif lazy is not None:
         structure = lazy.current_structure()
-        if structure is not None and lazy.shape[2:] != (queries, keys) and not structure.hides_nothing():
+        rows, _, own_queries, own_keys = lazy.shape if is_compiling() else lazy.sizes
+        if structure is not None and (own_queries != queries or own_keys != keys) and not structure.hides_nothing():
             structure = None
-        elif structure is not None and structure.offsets is not None and lazy.shape[0] != batch:
+        elif structure is not None and structure.offsets is not None and rows != batch:
             structure = None  # the mask broadcasts, and offsets do not
 
     structure, offsets = apply_packing(module, attention_mask, structure, (batch, queries, keys), kwargs)
@@ -104,7 +105,9 @@ def attention(
     options: dict[str, Any] = {
         "dropout_p": dropout,
         "scale": scaling,
-        "enable_gqa": key.shape[1] < query.shape[1],
+        "enable_gqa": key_heads < heads,
+        "causal_align": "bottom_right",
+        "window": None if structure is None else structure.window,
         "softcap": softcap or None,
         "sinks": s_aux,
         "deterministic": kwargs.get("deterministic"),
@@ -112,20 +115,20 @@ def attention(
     if structure is not None and position_bias is None and indices is None:
         out = None
         if offsets is None:
-            out = _calls.structured(query, key, value, structure, sinks, **options)
+            out = _calls.structured(query, key, value, structure, sinks, options)
         elif structure.keep is None and structure.end is None and sinks is None:
-            out = _calls.packed(query, key, value, offsets, window=structure.window, **options)
+            out = _calls.packed(query, key, value, offsets, options)
         if dropout and lazy is not None and structure.offsets is not None and not torch.is_grad_enabled():
             lazy.replayed = True
         if out is not None:
             return out.transpose(1, 2).contiguous(), None
 
     if structure is None:
-        mask = attention_mask if lazy is None else lazy.tensor(remember=not torch.compiler.is_compiling())
+        mask = attention_mask if lazy is None else lazy.tensor(remember=not is_compiling())
     elif structure.keep is None and structure.end is None and structure.offsets is None:
         mask = None
-        options |= {"window": structure.window, "causal_align": "bottom_right"}
     else:
+        options["window"] = None
         mask = additive(visible(structure, batch, queries, keys, query.device), query.dtype)
     if indices is not None:
         mask = _restrict(mask, _selected(indices, keys), as_eager=True)
@@ -135,5 +138,5 @@ def attention(
         mask = _restrict(position_bias, mask) if mask.dtype == torch.bool else position_bias + mask
     elif position_bias is not None:
         mask = position_bias
-    out = _calls.dense(query, key, value, mask, sinks, **options)
+    out = _calls.dense(query, key, value, mask, sinks, options)
     return out.transpose(1, 2).contiguous(), None

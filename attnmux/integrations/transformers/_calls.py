@@ -7,10 +7,12 @@ from torch import Tensor
 
 import attnmux
 from attnmux.integrations.transformers._keyless import fill_keyless
-from attnmux.integrations.transformers._structure import Structure, additive, both, document_mask
+from attnmux.integrations.transformers._structure import Structure, both, document_mask
+
+Options = dict[str, Any]  # the keywords that dense and packed calls share
 
 
-def packed(query: Tensor, key: Tensor, value: Tensor, offsets: tuple[Tensor, Tensor], **options: Any) -> Tensor:
+def packed(query: Tensor, key: Tensor, value: Tensor, offsets: tuple[Tensor, Tensor], options: Options) -> Tensor:
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     cu_seqlens_q, cu_seqlens_k = (each.to(query.device) for each in offsets)
     out = attnmux.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, q.shape[0], k.shape[0], **options)
@@ -18,9 +20,9 @@ def packed(query: Tensor, key: Tensor, value: Tensor, offsets: tuple[Tensor, Ten
 
 
 def dense(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, row_sinks: Tensor | None, **options: Any
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, row_sinks: Tensor | None, options: Options
 ) -> Tensor:
-    if mask is not None and mask.is_floating_point() and mask.dtype not in (query.dtype, torch.float32):
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype) and mask.is_floating_point():
         mask = mask.float()
     if row_sinks is None:
         return attnmux.scaled_dot_product_attention(query, key, value, mask, **options)
@@ -42,22 +44,23 @@ def _filled(key: Tensor, value: Tensor, keep: Tensor | None, end: int | Tensor) 
 
 
 def structured(
-    query: Tensor, key: Tensor, value: Tensor, structure: Structure, row_sinks: Tensor | None, **options: Any
+    query: Tensor, key: Tensor, value: Tensor, structure: Structure, row_sinks: Tensor | None, options: Options
 ) -> Tensor:
-    """Builds an (L, S) mask only for packed documents beside padding or row sinks."""
-    window, end, keep, offsets, keyless = structure
-    keep = None if keep is None else keep.to(query.device)
+    """`options` has the window. Builds an (L, S) mask only for packed documents beside padding or row sinks."""
+    _, end, keep, offsets, keyless, step_mask = structure
+    if step_mask is not None:
+        keep = step_mask
+    if keep is not None and keep.device != query.device:
+        keep = keep.to(query.device)
     if row_sinks is not None or options["sinks"] is not None:
         keyless = None  # a sink takes all of such a row's weight, which leaves 0
-    if keyless is not None and keep is not None and query.shape[2] == 1 and end is None and window[0] is None:
-        keep, keyless = additive(keep, torch.float32), None  # "eager"'s own mask spares a step a second pass over V
     k, v, keep = (key, value, keep) if end is None else _filled(key, value, keep, end)
 
     if offsets is not None and keep is None and row_sinks is None:
-        return packed(query, k, v, (offsets, offsets), window=window, **options)
+        return packed(query, k, v, (offsets, offsets), options)
     if offsets is not None:
         keep = both(keep, document_mask(offsets, query.shape[0], query.shape[2], k.shape[2], query.device))
-    out = dense(query, k, v, keep, row_sinks, window=window, causal_align="bottom_right", **options)
+    out = dense(query, k, v, keep, row_sinks, options)
     if keyless is None:
         return out
     return fill_keyless(out, query, key, value, keyless.to(query.device), options["scale"], options["softcap"])

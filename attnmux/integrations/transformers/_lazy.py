@@ -37,6 +37,7 @@ class LazyMask(Tensor):
     Its own storage is a single NaN, so that native code which reads it behind torch's back cannot go unnoticed.
     """
 
+    sizes: tuple[int, ...]  # its shape, which as a property takes as long as the rest of a layer's call
     structure: Structure
     read_positions: bool  # whether `structure` has the packing that the position ids tell of
     whole: "LazyMask | None"  # the mask whose last rows these are
@@ -168,6 +169,6 @@ def lazy_mask(
         return additive(visible(structure, shape[0], shape[2], shape[3], device), dtype)
     mask = storage.as_subclass(LazyMask)
     mask.structure, mask.read_positions, mask.whole = structure, read_positions, whole
-    mask.built = mask.memo = None
+    mask.sizes, mask.built, mask.memo = tuple(shape), None, None
     mask.counts_writes = mask.escaped = mask.replayed = False
     return mask

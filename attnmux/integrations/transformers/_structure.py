@@ -19,6 +19,7 @@ class Structure(NamedTuple):
     keep: Tensor | None = None  # bool, (B, 1, 1, S) for padding, and (B, 1, L, S) for what is not a band
     offsets: Tensor | None = None  # where packed documents begin in the flattened batch, and where the last one ends
     keyless: Tensor | None = None  # bool, (B, 1, L, 1): the queries that see no key. None if there are none.
+    step_mask: Tensor | None = None  # float, (B, 1, 1, S): for a single query, all of the above as one mask
 
     def hides_nothing(self) -> bool:
         return self.window == (None, None) and self.keep is None and self.offsets is None
@@ -74,14 +75,23 @@ def additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(keep, torch.zeros((), dtype=dtype, device=keep.device), torch.finfo(dtype).min)
 
 
+def step_mask(keep: Tensor) -> Tensor:
+    """Kernels skip keys at -inf. A query with no key gets "eager"'s own row, so the host need not look for one."""
+    hidden = ~keep
+    mask = torch.zeros_like(keep, dtype=torch.float32).masked_fill_(hidden, -torch.inf)
+    return mask.masked_fill_(hidden.all(-1, keepdim=True), torch.finfo(torch.float32).min)
+
+
 def with_keyless(structure: Structure, batch: int, queries: int, keys: int) -> Structure:
-    """Fills in `keyless`, in memory linear in the size of `keep`."""
+    """Fills in `keyless` or `step_mask`, in memory linear in the size of `keep`."""
     keep, (left, right) = structure.keep, structure.window
     if keep is None:
         return structure  # every query sees its own token
+    if queries == 1 and left is None and structure.end is None and structure.offsets is None:
+        return structure._replace(step_mask=step_mask(keep))
     if keep.shape[2] > 1 or structure.offsets is not None:
         keyless = ~visible(structure, batch, queries, keys, keep.device).any(-1, keepdim=True)
-    elif left is None and (right is None or queries == 1):
+    elif left is None and right is None:
         keyless = ~keep.any(-1, keepdim=True)
     else:
         end = keys if structure.end is None else structure.end

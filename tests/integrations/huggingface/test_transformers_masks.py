@@ -138,16 +138,36 @@ def test_a_static_cache_needs_no_square_mask():
     assert squares.ops + more.ops == []
 
 
+class Waits(torch.overrides.TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in ("__bool__", "__int__", "item", "tolist", "nonzero", "unique")
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("cache", "most"), [("DynamicCache", 1), ("StaticCache", 0)])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+def test_a_step_waits_no_more_than_under_sdpa_and_serves_a_row_with_no_key(name, cache, most):
+    """`generate` queues a step while the last one runs, unless something waits."""
+    ids, mask = tokens(CPU).values()
+    mask[2] = 0
+
+    def step(model):
+        sizes = {"max_cache_len": 48} if cache == "StaticCache" else {}
+        past = getattr(transformers, cache)(config=model.config, **sizes)
+        model(ids[:, :-1], mask[:, :-1], past_key_values=past)
+        with Waits() as waits:
+            masking.create_causal_mask(model.config, torch.empty(3, 1, 1), mask, past)
+        assert waits.count <= most
+        return model(ids[:, -1:], mask, past_key_values=past)[0]
+
+    assert_as_eager(build(name), step)
+
+
 @pytest.mark.parametrize("kind", INPUTS)
 @pytest.mark.parametrize("name", ["llama", "modernbert"])
 def test_more_layers_wait_for_the_device_no_more_often(name, kind):
-    class Waits(torch.overrides.TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            self.count += function.__name__ in ("__bool__", "__int__", "item", "tolist", "nonzero", "unique")
-            return function(*args, **kwargs or {})
-
     def waits(layers):
         model = build(name, implementation="attnmux", num_hidden_layers=layers)
         with pytest.MonkeyPatch.context() as patch, Waits() as mode:

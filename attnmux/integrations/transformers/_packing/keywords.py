@@ -47,7 +47,7 @@ def _packed(structure: Structure, position_ids: Any, told: Offsets | None, shape
         offsets = joined.unique() if host_may_read(joined) else joined.sort().values
     if offsets is structure.offsets:
         return structure
-    return with_keyless(structure._replace(offsets=offsets), batch, queries, keys)
+    return with_keyless(structure._replace(offsets=offsets, step_mask=None), batch, queries, keys)
 
 
 def _packed_once(mask: LazyMask, position_ids: Any, told: Offsets | None, shape: tuple[int, int, int]) -> Structure:
@@ -76,6 +76,8 @@ def apply_packing(
 
     `shape` is (B, L, S). Beside a mask of the caller's own, position ids are free to mean anything.
     """
+    if shape[1] == 1 and "cu_seq_lens_q" not in keywords and "attnmux_packing" not in keywords:
+        return structure, None  # a step of `generate`: one position id tells of no packing
     batch, queries, keys = shape
     lazy = mask if isinstance(mask, LazyMask) else None
     position_ids, found = keywords.get("position_ids"), keywords.get("attnmux_packing")
