@@ -4,6 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel
 from attnmux.dispatch.inputs import context_parallel
 from attnmux.integrations.transformers._packing.positions import Positions
 from attnmux.integrations.transformers._packing.stacks import watch_packing
+from attnmux.integrations.transformers._packing.towers import admit_towers
 from attnmux.integrations.transformers._packing.traced import known_to_rise
 
 
@@ -32,13 +34,17 @@ def passing_positions(preprocess: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _files(model: Any) -> list[ModuleType]:
+    classes = [cls for cls in type(model).__mro__ if issubclass(cls, PreTrainedModel)]
+    return [sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules]
+
+
 def _admit_own_attention(model: Any) -> None:
     """Some models look their layers' class up by the implementation's name, and some have only one."""
     tables = [
         each
-        for cls in type(model).__mro__
-        if issubclass(cls, PreTrainedModel) and cls.__module__ in sys.modules
-        for each in vars(sys.modules[cls.__module__]).values()
+        for file in _files(model)
+        for each in vars(file).values()
         if isinstance(each, dict) and isinstance(each.get("eager"), type)
     ]
     for table in tables:
@@ -61,6 +67,8 @@ def preparing_models(choose: Callable[..., str]) -> Callable[..., str]:
         if name == "attnmux":
             _admit_own_attention(model)
             watch_packing(model)
+            for file in _files(model):
+                admit_towers(file)
         return name
 
     return wrapper

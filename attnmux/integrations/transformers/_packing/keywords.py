@@ -9,6 +9,7 @@ from attnmux.integrations.transformers._lazy import LazyMask
 from attnmux.integrations.transformers._models import attends_to_own_tokens, encodes_for_a_decoder
 from attnmux.integrations.transformers._packing.positions import packed_by_positions
 from attnmux.integrations.transformers._packing.stacks import note_offsets_arrived
+from attnmux.integrations.transformers._packing.towers import own_offsets
 from attnmux.integrations.transformers._structure import Structure, host_may_read, with_keyless
 
 Offsets = tuple[Tensor, Tensor]
@@ -82,6 +83,8 @@ def apply_packing(
     lazy = mask if isinstance(mask, LazyMask) else None
     position_ids, found = keywords.get("position_ids"), keywords.get("attnmux_packing")
     told: Any = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
+    if (own := own_offsets(module, told[0], batch, queries)) is not None:
+        return (structure, (own, own)) if mask is not None else (Structure(offsets=own), None)
     if lazy is not None and lazy.read_positions:
         position_ids = found = None
     elif found is not None or (mask is not None and lazy is None):
