@@ -220,7 +220,7 @@ def test_a_wrong_result_of_ours_earns_no_ratio_and_fails_the_run(direction, fact
     row = measure(Workload.create(TINY, CPU), direction, [wrong, PEERS["torch"]], 1)
     report = Report({}, "cpu", 1, [row])
     assert (row.ours["attnmux"].status, row.ratio("attnmux"), report.passed) == ("inaccurate", None, False)
-    assert "!" in Table([wrong, PEERS["torch"]], "cpu").line(row)
+    assert "!" in Table({wrong.name: True, "torch": False}, "cpu").line(row)
     assert json.loads(report.to_json(), parse_constant=pytest.fail)["means"] == []
 
 

@@ -66,7 +66,7 @@ def test_each_cell_is_judged_and_shows_both_rates(name):
     wrong = replace(ours, name="wrong", ours=False, bind=lambda work: lambda: ours.bind(work)().flip(0))
     row = measure(work, cells.FORWARD, [ours, wrong], rounds=1)
     assert (row.ours["attnmux"].status, row.peers["wrong"].status) == ("ok", "inaccurate")
-    assert Table([ours], "serving").line(row).count(" / ") == 2
+    assert Table({ours.name: True}, "serving").line(row).count(" / ") == 2
 
 
 def flash_attn_with_kvcache(

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from attnmux.cli._bench.cells import BACKWARD, FORWARD, SWEEP, Cell
 from attnmux.cli._bench.clocks import ROUNDS
 from attnmux.cli._bench.contenders import PEERS, Contender
 from attnmux.cli._bench.memory import PROCESS_STATUS, Peak, measure_math, measure_on_gpu
+from attnmux.cli._bench.models import cases
 from attnmux.cli._bench.report import Report, Table, describe_peak
 from attnmux.cli._bench.rows import DeviceLost, measure, warm_up
 from attnmux.cli._bench.step import Step
@@ -36,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "cells",
         nargs="*",
         metavar="CELLS",
-        help=f"suites ({', '.join(cells.SUITES)}) or globs on cell names, such as 'd128-*' "
+        help=f"suites ({', '.join((*cells.SUITES, cases.SUITE))}) or globs on cell names, such as 'd128-*' "
         f"(default: {' '.join(cells.GPU_SUITES)} on a GPU, {' '.join(cells.CPU_SUITES)} on the CPU)",
     )
     add = parser.add_argument
@@ -72,6 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    if cases.is_named(arguments.cells):
+        return _run_models(arguments)
     if arguments.list:
         listed = cells.select(arguments.cells or ["*"], _draw(arguments, on_cpu=arguments.device == "cpu"))
         print(format_table([[cell.suite, cell.name, cell.describe()] for cell in listed]))
@@ -79,13 +84,51 @@ def _run(arguments: argparse.Namespace) -> int:
     plan = _plan(arguments)
     if arguments.warm:
         return _warm(plan)
-    report = Report(describe_environment(), device_name(plan.device), arguments.rounds)
-    if any(cell.suite == SWEEP for cell in plan.cells):
-        report.seed = arguments.seed or 0
+    seed = (arguments.seed or 0) if any(cell.suite == SWEEP for cell in plan.cells) else None
+    return _report(arguments, plan.device, partial(_execute, plan), seed)
+
+
+def _run_models(arguments: argparse.Namespace) -> int:
+    if arguments.list:
+        listed = cases.select(arguments.cells, on_cpu=arguments.device == "cpu")
+        print(format_table([[cases.SUITE, case.name, case.describe()] for case in listed]))
+        return 0
+    for option in ("warm", "backends", "direction", "seed", "calls", "plot"):
+        if getattr(arguments, option) is not None and getattr(arguments, option) is not False:
+            raise UsageError(f"the {cases.SUITE} suite takes no --{'pass' if option == 'direction' else option}")
+    _check_rounds(arguments.rounds)
+    peers = [] if arguments.peers == ["none"] else arguments.peers or list(cases.PEERS)
+    if unknown := [name for name in peers if name not in cases.PEERS]:
+        raise UsageError(f"--peers holds {unknown[0]!r}; the {cases.SUITE} suite has {', '.join(cases.PEERS)}, or none")
+    device = choose_device(arguments.device)
+    chosen = cases.select(arguments.cells, on_cpu=device.type == "cpu")
+    if arguments.json:
+        _check_writable("--json", arguments.json)
+    try:
+        import_module("attnmux.integrations.transformers")
+    except ImportError as error:
+        raise UsageError(str(error)) from None
+    from attnmux.cli._bench.models import rows
+
+    def execute(report: Report) -> None:
+        table = Table({contenders.OURS: True} | dict.fromkeys(peers, False), cases.SUITE)
+        print(f"\n{table.header()}", flush=True)
+        for case in chosen:
+            report.rows.append(rows.measure(case, device, peers, report.rounds))
+            print(table.line(report.rows[-1]), flush=True)
+        print("", *map(rows.against_bar, chosen, report.rows), sep="\n")
+
+    return _report(arguments, device, execute)
+
+
+def _report(
+    arguments: argparse.Namespace, device: torch.device, execute: Callable[[Report], None], seed: int | None = None
+) -> int:
+    report = Report(describe_environment(), device_name(device), arguments.rounds, seed=seed)
     print(f"{report.device}; {version_line(report.environment)}; median of {report.rounds}", flush=True)
     try:
-        with _on(plan.device):
-            _execute(plan, report)
+        with _on(device):
+            execute(report)
     except (DeviceLost, torch.OutOfMemoryError, KeyboardInterrupt) as error:
         report.stopped = str(error) or "interrupted"
     report = replace(report, **describe_choices())
@@ -159,7 +202,7 @@ def _execute(plan: Plan, report: Report) -> None:
     with tqdm(plan.cells, unit="cell", leave=False, disable=None) as progress:
         for suite, members in groupby(progress, lambda cell: cell.suite):
             entrants = _entrants(plan, suite)
-            table = Table(entrants, suite)
+            table = Table({each.name: each.ours for each in entrants}, suite)
             show("" if suite in cells.MEMORY_SUITES else f"\n{table.header()}")
             for cell in members:
                 progress.set_description(cell.name)
@@ -176,8 +219,7 @@ def _execute(plan: Plan, report: Report) -> None:
 
 def _plan(arguments: argparse.Namespace) -> Plan:
     """Checks every argument, so that no mistake surfaces after minutes of measuring."""
-    if arguments.rounds < 1:
-        raise UsageError(f"--rounds is {arguments.rounds}; expected 1 or more")
+    _check_rounds(arguments.rounds)
     if arguments.warm and (arguments.json or arguments.plot):
         raise UsageError("--warm measures nothing, so it takes no --json or --plot")
     device = choose_device(arguments.device)
@@ -192,6 +234,11 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     if arguments.plot:
         _check_plot(arguments.plot, arguments.json, plan)
     return plan
+
+
+def _check_rounds(rounds: int) -> None:
+    if rounds < 1:
+        raise UsageError(f"--rounds is {rounds}; expected 1 or more")
 
 
 def _draw(arguments: argparse.Namespace, on_cpu: bool) -> list[Cell]:

@@ -3,11 +3,11 @@
 import json
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from attnmux.cli._bench.contenders import OURS, Contender
+from attnmux.cli._bench.contenders import OURS
 from attnmux.cli._bench.memory import Peak
 from attnmux.cli._bench.rows import Result, Row
 from attnmux.cli._bench.sweep import FAMILIES
@@ -137,17 +137,18 @@ class Report:
 class Table:
     """One suite's table. Its columns are fixed first, so that each row can be printed as it is measured."""
 
-    def __init__(self, contenders: Sequence[Contender], suite: str) -> None:
+    def __init__(self, contenders: Mapping[str, bool], suite: str) -> None:
+        """`contenders` says of each name whether it is ours."""
         self.contenders, self.suite = contenders, suite
         self.name_width, self.entry_width = (22, 21) if suite == "serving" else (18, 16)
 
     def header(self) -> str:
-        ratios = [f"{c.name.removeprefix(OURS).lstrip(':')} ratio".strip() for c in self.contenders if c.ours]
-        return self._line(f"[{self.suite}]", "pass", "rate", [c.name for c in self.contenders], ratios, "served by")
+        ratios = [f"{n.removeprefix(OURS).lstrip(':')} ratio".strip() for n, ours in self.contenders.items() if ours]
+        return self._line(f"[{self.suite}]", "pass", "rate", list(self.contenders), ratios, "served by")
 
     def line(self, row: Row) -> str:
         results = row.ours | row.peers
-        entries = [_entry(results.get(contender.name)) for contender in self.contenders]
+        entries = [_entry(results.get(name)) for name in self.contenders]
         ratios = [f"{ratio:.2f}" if (ratio := row.ratio(name)) else "-" for name in row.ours]
         served = ", ".join(result.backend or "-" for result in row.ours.values())
         return self._line(row.cell, row.direction, row.rate_unit or "-", entries, ratios, served)

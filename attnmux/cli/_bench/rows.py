@@ -14,7 +14,15 @@ from torch import Tensor
 import attnmux
 from attnmux._accuracy import Formula, Sample, Verdict, judge
 from attnmux.cli._bench.cells import BACKWARD, BESIDE_TORCH, FORWARD, Cell
-from attnmux.cli._bench.clocks import NEW_LENGTHS, FirstCallClock, LaunchError, clock_for, median_seconds, synchronize
+from attnmux.cli._bench.clocks import (
+    NEW_LENGTHS,
+    Clock,
+    FirstCallClock,
+    LaunchError,
+    clock_for,
+    median_seconds,
+    synchronize,
+)
 from attnmux.cli._bench.contenders import Contender, Refused
 from attnmux.cli._bench.step import Step
 from attnmux.cli._bench.workload import Workload, cached_lengths, sequence_lengths
@@ -66,7 +74,9 @@ def measure(work: Workload, direction: str, contenders: Sequence[Contender], rou
         if launch is not None:
             launches[contender.name] = _growing(contender, work, direction, launch) if cell.grows else launch
     amount, unit = _work_done(work, direction)
-    for name, seconds in _time(launches, results, work, rounds).items():
+    device = work.query.device
+    new_clock = partial(FirstCallClock, device) if cell.grows else partial(clock_for, cell.suite, device)
+    for name, seconds in time_launches(launches, results, new_clock, device, rounds).items():
         results[name].microseconds = seconds * 1e6
         results[name].rate = amount / seconds if unit else None
         results[name].gigabytes_per_second = work.cache_bytes() / 1e9 / seconds if cell.suite == "serving" else None
@@ -94,7 +104,7 @@ def warm_up(work: Workload, direction: str, contenders: Sequence[Contender]) -> 
             except (Refused, attnmux.NoBackendError):
                 continue
             except Exception as error:
-                failures.append(f"{contender.name}: {_failure(contender.name, error, work.query.device).detail}")
+                failures.append(f"{contender.name}: {failure(contender.name, error, work.query.device).detail}")
     return failures
 
 
@@ -114,7 +124,7 @@ def _admit(contender: Contender, work: Workload, direction: str) -> tuple[Result
         except (Refused, attnmux.NoBackendError) as refusal:
             return Result("refused", _one_line(refusal)), None
         except Exception as error:
-            return _failure(contender.name, error, work.query.device), None
+            return failure(contender.name, error, work.query.device), None
     faults = [str(verdict) for verdict in verdicts if not verdict.passed]
     # An inaccurate peer still counts, so that no ratio is raised by dropping a rival.
     result = Result("inaccurate" if faults else "ok", "; ".join(faults), counted=True, accuracy=verdicts)
@@ -183,22 +193,24 @@ def _spans_to_judge(cell: Cell) -> list[slice]:
     return [slice(*span) for span in sorted({max(spans, key=lambda span: span[1] - span[0]), spans[-1]})]
 
 
-def _time(
-    launches: dict[str, Callable[[], object]], results: dict[str, Result], work: Workload, rounds: int
+def time_launches(
+    launches: dict[str, Callable[[], object]],
+    results: dict[str, Result],
+    new_clock: Callable[[], Clock],
+    device: torch.device,
+    rounds: int,
 ) -> dict[str, float]:
     """One that fails only when repeated is dropped, and the others start again."""
-    device = work.query.device
     while launches:
         try:
-            clock = FirstCallClock(device) if work.cell.grows else clock_for(work.cell.suite, device)
-            return median_seconds(launches, clock, rounds)
+            return median_seconds(launches, new_clock(), rounds)
         except LaunchError as error:
-            results[error.name] = _failure(error.name, error.__cause__ or error, device)
+            results[error.name] = failure(error.name, error.__cause__ or error, device)
             del launches[error.name]
     return {}
 
 
-def _failure(name: str, error: BaseException, device: torch.device) -> Result:
+def failure(name: str, error: BaseException, device: torch.device) -> Result:
     detail = f"{type(error).__name__}: {_one_line(error)}"
     try:
         synchronize(device)

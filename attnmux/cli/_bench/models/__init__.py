@@ -1,0 +1,1 @@
+"""The `transformers` suite: whole models with random weights. Only `tasks` and `rows` import transformers."""
