@@ -15,8 +15,10 @@ from attnmux.dispatch.api.explain import explain, explain_paged
 from attnmux.dispatch.api.explicit import attention_backward, attention_forward
 from attnmux.dispatch.api.merge import merge_attn_states
 from attnmux.dispatch.api.paged import paged_attention
+from attnmux.dispatch.api.prepare import prepare_mask
 from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.api.varlen import varlen_attention
+from attnmux.dispatch.masks.tile_mask import TileMask
 from attnmux.dispatch.ops import flops as _flops
 from attnmux.dispatch.planning.record import record
 from attnmux.dispatch.planning.select import NoBackendError
@@ -26,6 +28,7 @@ _flops.add_formulas()  # for an exported program, which may call an op with none
 
 __all__ = [
     "NoBackendError",
+    "TileMask",
     "activate",
     "append_kv",
     "attention_backward",
@@ -37,6 +40,7 @@ __all__ = [
     "explain_paged",
     "merge_attn_states",
     "paged_attention",
+    "prepare_mask",
     "record",
     "scaled_dot_product_attention",
     "varlen_attention",

@@ -112,7 +112,11 @@ def check_shape(name: str, tensor: Tensor, meaning: str, *sizes: int | None) -> 
         raise ValueError(f"{name} must have shape {meaning} = ({expected}), got {shape}")
 
 
+def broadcasts_to(given: Sequence[int], shape: Sequence[int]) -> bool:
+    sizes = zip(reversed(given), reversed(shape), strict=False)
+    return len(given) <= len(shape) and not any(not is_known(own == 1) and differ(own, size) for own, size in sizes)
+
+
 def check_broadcasts_to(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
-    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > len(shape) or any(not is_known(own == 1) and differ(own, size) for own, size in sizes):
+    if not broadcasts_to(tensor.shape, shape):
         raise ValueError(f"{name} must broadcast to {meaning} = {shape}, got shape {tuple(tensor.shape)}")

@@ -34,6 +34,7 @@ class Feature(enum.Enum):
     WINDOW = "windows", "local"
     BOTTOM_RIGHT = "bottom-right causal with unequal lengths", None
     BOOL_MASK = "bool masks", "mask"
+    TILE_MASK = "a TileMask", "mask"
     FLOAT_MASK = "float masks", "bias"
     MASK_GRADIENT = "the gradient of a mask", None
     DROPOUT = "dropout", "dropout"
@@ -124,6 +125,8 @@ class Extras(NamedTuple):
     v_scale: Tensor | None = None
     tree_mask: Tensor | None = None  # for each query, which of its sequence's new tokens it sees
     vllm: Vllm | None = None
+    tile_mask: Tensor | None = None  # a TileMask, in place of `attn_mask`: see backends/_tile_mask.py
+    tile_bits: Tensor | None = None
 
 
 NO_EXTRAS = Extras()

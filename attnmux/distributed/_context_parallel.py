@@ -66,7 +66,7 @@ def attend(query: Any, key: Any, value: Any, extras: Extras, scalars: Scalars, o
     group = find_group(context.mesh)
 
     def parse() -> tuple[_call.Shards, dict[str, Any]]:
-        if extras.attn_mask is not None:
+        if extras.attn_mask is not None or extras.tile_mask is not None:
             raise NotImplementedError(
                 f"{_NAME} takes no attn_mask, since each rank has only a part of it; use is_causal or window"
             )

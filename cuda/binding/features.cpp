@@ -42,8 +42,31 @@ AlibiSlopes read_slopes(const Dimensions& dims, const Tensor& slopes, int64_t ba
           int(broadcast_stride("alibi_slopes", slopes, 1, dims.heads))};
 }
 
+bool is_tile_mask(const Tensor& mask) { return mask.scalar_type() == ScalarType::Int; }
+
+MaskView read_tile_mask(const Dimensions& dims, const Tensor& mask, bool has_bits) {
+  const int64_t rows = has_bits ? ceil_div<int64_t>(dims.queries, TileBits::kSide) : dims.queries;
+  const int64_t columns = has_bits ? ceil_div<int64_t>(dims.keys, TileBits::kSide) : 4;
+  STD_TORCH_CHECK(mask.dim() == 4 && mask.is_contiguous(), "attnmux: tile_mask must be 4-D and contiguous");
+  expect("tile_mask", mask, {mask.size(0), mask.size(1), rows, columns}, ScalarType::Int, dims.device);
+  return {mask.data_ptr(),
+          has_bits ? MaskType::Tiles : MaskType::Intervals,
+          broadcast_stride("tile_mask", mask, 0, dims.batch),
+          broadcast_stride("tile_mask", mask, 1, dims.heads),
+          int(columns),
+          1};
+}
+
+TileBits read_tile_bits(const Dimensions& dims, const Tensor& bits) {
+  STD_TORCH_CHECK(bits.dim() == 3 && bits.is_contiguous() && 0 < bits.size(0) && bits.size(0) <= INT_MAX,
+                  "attnmux: tile_bits must be 3-D, contiguous and not empty");
+  expect("tile_bits", bits, {bits.size(0), TileBits::kSide / 32, TileBits::kSide}, ScalarType::Int, dims.device);
+  return {static_cast<const uint32_t*>(bits.data_ptr()), int(bits.size(0))};
+}
+
 void expect_features_built(const FeatureArguments& arguments) {
-  const bool is_bool_mask = arguments.mask && arguments.mask->scalar_type() == ScalarType::Bool;
+  const bool is_bool_mask =
+      arguments.mask && (arguments.mask->scalar_type() == ScalarType::Bool || is_tile_mask(*arguments.mask));
   expect_built(built::kMask, is_bool_mask, "mask");
   expect_built(built::kBias, arguments.mask && !is_bool_mask, "bias");
   expect_built(built::kAlibi, arguments.slopes.has_value(), "alibi");
@@ -79,7 +102,11 @@ Features read_features(const Dimensions& dims, const Window& window, const Featu
     features.packing = read_packing(dims, window, arguments);
     batch = features.packing.sequences;
   }
-  if (arguments.mask) features.mask = read_mask(dims, *arguments.mask);
+  if (const OptionalTensor& mask = arguments.mask) {
+    const bool has_bits = arguments.tile_bits.has_value();
+    features.mask = is_tile_mask(*mask) ? read_tile_mask(dims, *mask, has_bits) : read_mask(dims, *mask);
+  }
+  if (arguments.tile_bits) features.tile_bits = read_tile_bits(dims, *arguments.tile_bits);
   if (arguments.slopes) features.slopes = read_slopes(dims, *arguments.slopes, batch);
   if (arguments.sinks) {
     features.sinks = read_vector<float>("sinks", *arguments.sinks, dims.heads, ScalarType::Float, dims.device);

@@ -6,7 +6,7 @@
 namespace attnmux::binding {
 
 struct FeatureArguments {
-  const OptionalTensor &mask, &slopes, &sinks, &rng_state, &query_offsets, &key_offsets, &mailbox;
+  const OptionalTensor &mask, &tile_bits, &slopes, &sinks, &rng_state, &query_offsets, &key_offsets, &mailbox;
   bool skips_outside;
   double dropout_p, softcap;
 };

@@ -63,11 +63,12 @@ int64_t forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTens
 
 int64_t forward_with_features(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
                               int64_t left, int64_t right, bool bottom_right, OptionalTensor mask,
-                              OptionalTensor slopes, OptionalTensor sinks, OptionalTensor rng_state,
-                              OptionalTensor query_offsets, OptionalTensor key_offsets, OptionalTensor mailbox,
-                              bool skips_outside, double dropout_p, double softcap, OptionalTensor workspace) {
-  const FeatureArguments features{mask,        slopes,  sinks,         rng_state, query_offsets,
-                                  key_offsets, mailbox, skips_outside, dropout_p, softcap};
+                              OptionalTensor tile_bits, OptionalTensor slopes, OptionalTensor sinks,
+                              OptionalTensor rng_state, OptionalTensor query_offsets, OptionalTensor key_offsets,
+                              OptionalTensor mailbox, bool skips_outside, double dropout_p, double softcap,
+                              OptionalTensor workspace) {
+  const FeatureArguments features{mask,        tile_bits, slopes,        sinks,     rng_state, query_offsets,
+                                  key_offsets, mailbox,   skips_outside, dropout_p, softcap};
   return launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right), workspace}, &features);
 }
 
@@ -75,7 +76,7 @@ int64_t forward_packed(Tensor query, Tensor key, Tensor value, Tensor out, Optio
                        int64_t left, int64_t right, bool bottom_right, Tensor query_offsets, Tensor key_offsets,
                        Tensor mailbox, OptionalTensor workspace) {
   return forward_with_features(std::move(query), std::move(key), std::move(value), std::move(out), std::move(stats),
-                               scale, left, right, bottom_right, {}, {}, {}, {}, std::move(query_offsets),
+                               scale, left, right, bottom_right, {}, {}, {}, {}, {}, std::move(query_offsets),
                                std::move(key_offsets), std::move(mailbox), false, 0, 0, std::move(workspace));
 }
 
@@ -139,12 +140,13 @@ int64_t backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor
 int64_t backward_with_features(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats,
                                OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value,
                                double scale, int64_t left, int64_t right, bool bottom_right, bool deterministic,
-                               OptionalTensor mask, OptionalTensor slopes, OptionalTensor sinks,
-                               OptionalTensor rng_state, OptionalTensor query_offsets, OptionalTensor key_offsets,
-                               OptionalTensor mailbox, bool skips_outside, double dropout_p, double softcap,
-                               OptionalTensor deltas, OptionalTensor grad_mask, OptionalTensor workspace) {
-  const FeatureArguments features{mask,        slopes,  sinks,         rng_state, query_offsets,
-                                  key_offsets, mailbox, skips_outside, dropout_p, softcap};
+                               OptionalTensor mask, OptionalTensor tile_bits, OptionalTensor slopes,
+                               OptionalTensor sinks, OptionalTensor rng_state, OptionalTensor query_offsets,
+                               OptionalTensor key_offsets, OptionalTensor mailbox, bool skips_outside, double dropout_p,
+                               double softcap, OptionalTensor deltas, OptionalTensor grad_mask,
+                               OptionalTensor workspace) {
+  const FeatureArguments features{mask,        tile_bits, slopes,        sinks,     rng_state, query_offsets,
+                                  key_offsets, mailbox,   skips_outside, dropout_p, softcap};
   return launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
                  read_window(left, right, bottom_right), deterministic, workspace},
                 &features, deltas, grad_mask);
@@ -159,9 +161,9 @@ int64_t backward_with_features(Tensor grad_out, Tensor query, Tensor key, Tensor
   "Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats, Tensor? grad_lse, " \
   "Tensor(a!) grad_query, Tensor(b!) grad_key, Tensor(c!) grad_value, float scale, int left, int right, " \
   "bool bottom_right, bool deterministic"
-#define ATTNMUX_FEATURE_ARGUMENTS                                                                                  \
-  ", Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, Tensor? key_offsets, " \
-  "Tensor? mailbox, bool skips_outside, float dropout_p, float softcap"
+#define ATTNMUX_FEATURE_ARGUMENTS                                                                                \
+  ", Tensor? mask, Tensor? tile_bits, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, " \
+  "Tensor? key_offsets, Tensor? mailbox, bool skips_outside, float dropout_p, float softcap"
 
 ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
   library.def("forward(" ATTNMUX_FORWARD_ARGUMENTS ATTNMUX_WORKSPACE);

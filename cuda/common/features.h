@@ -14,7 +14,14 @@ enum class FeatureSet {
   Full,    // softcap and dropout too
 };
 
-enum class MaskType { None, Bool, Element, Float32 };  // Element is the query's type, if that has 16 bits
+enum class MaskType {
+  Intervals = -2,  // the two forms of a TileMask, which only a mask's pre-pass reads: see masks/tile_mask.cuh
+  Tiles,
+  None,
+  Bool,
+  Element,  // the query's type, if that has 16 bits
+  Float32,
+};
 
 // A (batch, heads, queries, keys) tensor. Strides count elements, and are 0 along an axis that is broadcast.
 struct MaskView {
@@ -30,6 +37,14 @@ struct MaskView {
   ATTNMUX_INLINE Value* of_head(int batch, int head) const {
     return static_cast<Value*>(data) + batch * batch_stride + head * head_stride;
   }
+};
+
+// The distinct tiles of a MaskType::Tiles, each of (kSide / 32) words by kSide queries.
+struct TileBits {
+  static constexpr int kSide = 128;
+
+  const uint32_t* words;
+  int tiles;
 };
 
 struct AlibiSlopes {
@@ -61,6 +76,7 @@ struct Features {
   float softcap;
   Dropout dropout;
   Packing packing;
+  TileBits tile_bits;
 
   ATTNMUX_INLINE bool is_packed() const { return built::kVarlen && packing.query_offsets != nullptr; }
   ATTNMUX_INLINE bool changes_scores() const { return mask.is_float() || slopes.data != nullptr || softcap != 0.f; }

@@ -142,5 +142,6 @@ on_fused_targets = _parametrize([target for target in TARGETS if target.must_ser
 on_wide_targets = _parametrize([target for target in TARGETS if target.must_serve is wide_fused_call])
 _OWN = [target for target in TARGETS if target.must_serve in (any_call, fused_call, wide_fused_call)]
 on_own_targets = _parametrize(_OWN)
+on_tile_mask_targets = _parametrize([target for target in _OWN if target.backend != "aotriton"])
 on_own_gpu_targets = _parametrize([target for target in _OWN if target.device != "cpu"])
 in_half_dtypes = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=["bf16", "fp16"])

@@ -31,7 +31,7 @@ def _attend(
     if (sinks := tiles.sinks(rows)) is not None:
         peak = torch.maximum(peak, sinks.detach())
         total = torch.exp(sinks - _offset(peak))
-    for keys in tiles.key_blocks(rows):
+    for keys in tiles.seen_key_blocks(rows, can_read):
         scores = tiles.masked(tiles.capped_scores(query, key[rows.key_index(keys)]), rows, keys)
         old_peak, peak = peak, torch.maximum(peak, scores.detach().amax(-1, keepdim=True))
         offset = _offset(peak)
@@ -90,7 +90,7 @@ def _backward_rows(
     # A sink's gradient sums delta over every row, so it takes delta from the probabilities, not the rounded output.
     exact_delta = torch.zeros_like(delta)
     grad_query = torch.zeros_like(query)
-    for keys in tiles.key_blocks(rows):
+    for keys in tiles.seen_key_blocks(rows, query.is_cpu):
         index = rows.key_index(keys)
         key = saved.key[index].to(tiles.dtype)
         capped = tiles.capped_scores(query, key)
@@ -170,7 +170,7 @@ def _packed_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tenso
 
 class Math(Backend):
     name = "math"
-    supports = PLAIN | MASKS | SCORE_CHANGES | {Feature.PACKED, Feature.DROPOUT, Feature.TRANSFORMS}
+    supports = PLAIN | MASKS | SCORE_CHANGES | {Feature.TILE_MASK, Feature.PACKED, Feature.DROPOUT, Feature.TRANSFORMS}
 
     def kernels(self, problem: Problem) -> Kernels:
         if Feature.CACHE_WRITES in problem.features:

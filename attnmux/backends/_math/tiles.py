@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnmux.backends import _tile_mask
 from attnmux.backends._interface import Call
 from attnmux.backends._math import dropout
 from attnmux.problem import OPEN, Extras, stats_dtype
@@ -134,6 +135,17 @@ class Tiles:
         stop = self._keys if right == OPEN else min(rows.queries.stop + self._diagonal + right, self._keys)
         return _spans(start, stop, self._key_step)
 
+    def _tile_mask(self, rows: Rows) -> Tensor | None:
+        table = self.extras.tile_mask
+        return None if table is None else broadcast_part(table, (rows.batches, rows.heads, slice(None), slice(None)))
+
+    def seen_key_blocks(self, rows: Rows, can_read: bool) -> list[slice]:
+        """Those of `key_blocks` that a TileMask does not hide, if the host may read it."""
+        blocks = self.key_blocks(rows)
+        if not can_read or (table := self._tile_mask(rows)) is None:
+            return blocks
+        return [*itertools.compress(blocks, _tile_mask.may_keep(table, self.extras.tile_bits, rows.queries, blocks))]
+
     def _matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return (a.to(self._product_dtype) @ b.to(self._product_dtype)).to(self.dtype)
 
@@ -172,6 +184,8 @@ class Tiles:
         if slopes is not None:
             slopes = broadcast_part(slopes, (self._call_batches(rows), rows.heads)).to(self.dtype)
             scores = scores - slopes[:, :, None, None] * self._distance(rows, keys).abs()
+        if (table := self._tile_mask(rows)) is not None:
+            scores = torch.where(_tile_mask.keeps(table, self.extras.tile_bits, rows.queries, keys), scores, -torch.inf)
         if mask is not None:
             mask = broadcast_part(mask, (*rows.query_index, keys))
             if mask.dtype != torch.bool:  # adding -inf would not hide a score that has overflowed

@@ -15,7 +15,7 @@ import torch
 
 from attnmux.backends import _device
 from attnmux.backends._native.library import LIBRARY_DIR, NativeBackend
-from attnmux.problem import PLAIN, Problem
+from attnmux.problem import PLAIN, Feature, Problem
 
 # Triton brings its own ptxas, whatever toolkit builds the rest. That of Triton 3.6 is from CUDA 12.8 or 12.9.
 _CUBIN_TOOLKIT = "12"
@@ -62,6 +62,7 @@ class Aotriton(NativeBackend):
     build_flag = "PYTORCH_ROCM_ARCH or TORCH_CUDA_ARCH_LIST set to this GPU's architecture"
     default_dtypes = ("bfloat16", "float16", "float32")
     default_max_head_dim = 512
+    unclaimed = frozenset({Feature.TILE_MASK})
 
     def __init__(self, directory: Path = LIBRARY_DIR) -> None:
         super().__init__(directory)

@@ -21,7 +21,7 @@ from attnmux.problem import MASKS, NO_EXTRAS, PLAIN, Extras, Feature, Problem
 LIBRARY_DIR = Path(__file__).resolve().parents[2] / "lib"
 
 # What the instances of each feature set add to plain attention. See cuda/common/features.h.
-_MASKED = MASKS | {Feature.ALIBI, Feature.SINKS, Feature.PACKED}
+_MASKED = MASKS | {Feature.TILE_MASK, Feature.ALIBI, Feature.SINKS, Feature.PACKED}
 _FEATURE_SETS = {"plain": frozenset(), "masked": _MASKED, "full": _MASKED | {Feature.DROPOUT, Feature.SOFTCAP}}
 
 
@@ -56,6 +56,7 @@ class NativeBackend(slim.BuiltKernels, Backend):
     # What a build would serve, for the refusals of one that is absent.
     default_dtypes: tuple[str, ...] = ("bfloat16", "float16")
     default_max_head_dim = 256
+    unclaimed: frozenset[Feature] = frozenset()  # of its feature sets
 
     _forward: Callable[..., None]
     _forward_packed: Callable[..., None]
@@ -95,7 +96,7 @@ class NativeBackend(slim.BuiltKernels, Backend):
     @property
     def claims(self) -> frozenset[Feature]:
         # Every library has the fullest set unless a flag removes it, so an absent one lacks no feature.
-        return PLAIN.union(*[_FEATURE_SETS[name] for name in self.built.get("feature_sets", ["full"])])
+        return PLAIN.union(*[_FEATURE_SETS[name] for name in self.built.get("feature_sets", ["full"])]) - self.unclaimed
 
     @functools.cached_property
     def _load_failure(self) -> str | None:

@@ -14,8 +14,8 @@ _LARGEST_ROW_STRIDE = 2**31 - 1
 
 
 def has_features(call: Call, extras: Extras) -> bool:
-    mask, slopes, sinks = extras.attn_mask, extras.alibi_slopes, extras.sinks
-    return not (call.softcap is mask is slopes is sinks is extras.rng_state is extras.cu_seqlens_q is None)
+    mask, tiles, slopes, sinks = extras.attn_mask, extras.tile_mask, extras.alibi_slopes, extras.sinks
+    return not (call.softcap is mask is tiles is slopes is sinks is extras.rng_state is extras.cu_seqlens_q is None)
 
 
 def _readable(mask: Tensor | None) -> Tensor | None:
@@ -35,8 +35,10 @@ def new_mask_gradient(mask: Tensor) -> Tensor:
 def op_arguments(call: Call, extras: Extras) -> tuple[Any, ...]:
     """The arguments that the ops with features have beyond the plain ones."""
     slopes, sinks, state, query_offsets = extras.alibi_slopes, extras.sinks, extras.rng_state, extras.cu_seqlens_q
+    tiles, bits = extras.tile_mask, extras.tile_bits
     return (
-        _readable(extras.attn_mask),
+        _readable(extras.attn_mask) if tiles is None else tiles.contiguous(),
+        None if bits is None else bits.contiguous(),
         None if slopes is None else slopes.float().contiguous(),
         None if sinks is None else sinks.float().contiguous(),
         None if state is None else state.contiguous(),

@@ -15,6 +15,7 @@ from attnmux.dispatch.inputs.interception import PLAIN_OR_NONE, is_transformed, 
 from attnmux.dispatch.inputs.kvcache import check_hint, split_scale
 from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
+from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
 from attnmux.dispatch.planning import describe, select, timing
 from attnmux.problem import INDEX_DTYPES, Extras, Feature
 
@@ -78,7 +79,7 @@ def explain(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | TileMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -112,7 +113,7 @@ def explain(
         >>> explanation.backend, explanation.refusals["torch"]
         ('math', ['does not support softcap'])
     """
-    extras = Extras(attn_mask, alibi_slopes, sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    extras = dense_extras(query, key, attn_mask, alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k)
     if jagged.is_jagged(query):
         query, key, value, extras = jagged.unpack(query, key, value, extras, out)
     scalars = Scalars(

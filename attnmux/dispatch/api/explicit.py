@@ -15,6 +15,7 @@ from attnmux.dispatch.inputs import context_parallel
 from attnmux.dispatch.inputs.arguments import Scalars, parse
 from attnmux.dispatch.inputs.autocast import cast_dense
 from attnmux.dispatch.inputs.shapes import check_backward_tensors
+from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
 from attnmux.dispatch.ops.attention import call_backward, call_forward_for_backward
 from attnmux.problem import Extras
 
@@ -35,7 +36,7 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | TileMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -65,7 +66,7 @@ def attention_forward(
         torch.Size([2, 8, 128])
     """
     context_parallel.refuse("attention_forward")
-    extras = Extras(attn_mask, alibi_slopes, sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    extras = dense_extras(query, key, attn_mask, alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k)
     scalars = Scalars(
         window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, True, deterministic, backend
     )
@@ -85,7 +86,7 @@ def attention_backward(
     value: Tensor,
     out: Tensor,
     state: Sequence[Any],
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | TileMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -123,7 +124,7 @@ def attention_backward(
         >>> len(attnmux.attention_backward(grad_out, query, key, value, out, state, dropout_p=0.1))
         3
     """
-    extras = Extras(attn_mask, alibi_slopes, sinks, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    extras = dense_extras(query, key, attn_mask, alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k)
     scalars = Scalars(
         window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, True, deterministic, backend
     )

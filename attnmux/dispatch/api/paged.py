@@ -103,6 +103,6 @@ def paged_attention(
         scalars += k_factor, v_factor
     extras = all_extras((
         None, alibi_slopes, sinks, None, cu_seqlens_q, None, seq_lens, block_table, None, k_tensor, v_tensor, tree_mask,
-        None,
+        None, None, None,
     ))  # fmt: skip
     return attend(query, key_cache, value_cache, extras, scalars, out, max_seqlen_q)

@@ -7,24 +7,25 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnmux.dispatch.api.keywords import Keywords
+from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
 from attnmux.dispatch.route import attend
-from attnmux.problem import NO_EXTRAS, Extras
+from attnmux.problem import NO_EXTRAS
 
 
 # fmt: off
 @overload
 def scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, return_lse: Literal[False] = False, **keywords: Unpack[Keywords]
 ) -> Tensor: ...
 @overload
 def scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, return_lse: Literal[True], **keywords: Unpack[Keywords]
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, return_lse: bool, **keywords: Unpack[Keywords]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 # fmt: on
@@ -32,7 +33,7 @@ def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | TileMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -55,7 +56,8 @@ def scaled_dot_product_attention(
             All three may be jagged nested tensors, (B, H, jagged, D), with no `attn_mask` or `out`.
         key: (..., Hk, Sk, D).
         value: (..., Hv, Sk, Dv).
-        attn_mask: broadcasts to (..., H, Sq, Sk). True keeps a score; a float mask is added to the scores.
+        attn_mask: broadcasts to (..., H, Sq, Sk). True keeps a score; a float mask is added to the scores. A
+            `TileMask` stands for a bool mask.
         dropout_p: the chance that a probability is dropped. It applies whenever it is above 0.
         is_causal: hides the keys after each query's diagonal. Combines with `attn_mask`.
         scale: multiplies the scores; 1 / sqrt(D) by default.
@@ -86,7 +88,7 @@ def scaled_dot_product_attention(
     extras = (
         NO_EXTRAS
         if attn_mask is None and alibi_slopes is None and sinks is None
-        else Extras(attn_mask, alibi_slopes, sinks)
+        else dense_extras(query, key, attn_mask, alibi_slopes, sinks)
     )
     scalars = window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
     return attend(query, key, value, extras, scalars, out)

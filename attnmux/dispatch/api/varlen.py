@@ -87,8 +87,9 @@ def varlen_attention(
             check_length("max_seqlen_q", max_seqlen_q),
             check_length("max_seqlen_k", max_seqlen_k),
         )
-    extras = all_extras(
-        (None, alibi_slopes, sinks, None, cu_seqlens_q, cu_seqlens_k, None, None, None, None, None, None, None)
-    )
+    extras = all_extras((
+        None, alibi_slopes, sinks, None, cu_seqlens_q, cu_seqlens_k, None, None, None, None, None, None, None, None,
+        None,
+    ))  # fmt: skip
     scalars = window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
     return attend(query, key, value, extras, scalars, out, max_seqlen_q, max_seqlen_k)

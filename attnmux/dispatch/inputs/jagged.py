@@ -73,7 +73,8 @@ def _shared_offsets(names: str, first: Any, second: Any) -> Tensor:
 def unpack(query: Any, key: Any, value: Any, extras: Extras, out: Any) -> tuple[Tensor, Tensor, Tensor, Extras]:
     """As packed sequences, or as dense tensors if the jagged dimension is one of the batch."""
     offsets = {"cu_seqlens_q": extras.cu_seqlens_q, "cu_seqlens_k": extras.cu_seqlens_k}
-    _check(query, key, value, {"attn_mask": extras.attn_mask, "out": out, **offsets})
+    mask = extras.attn_mask if extras.tile_mask is None else extras.tile_mask
+    _check(query, key, value, {"attn_mask": mask, "out": out, **offsets})
     key_offsets = _shared_offsets("key and value", key, value)
     if _is_ragged_batch(query):
         _shared_offsets("query and key", query, key)

@@ -35,13 +35,14 @@ def to_4d(
 ) -> tuple[Tensor, Tensor, Tensor, Extras]:
     batch = outline.batch
     kv_heads = math.lcm(outline.key_heads, outline.value_heads)
-    mask, slopes = extras.attn_mask, extras.alibi_slopes
+    mask, tiles, slopes = extras.attn_mask, extras.tile_mask, extras.alibi_slopes
     return (
         repeat_heads(_merge_batch(query, batch, 3), outline.heads),
         repeat_heads(_merge_batch(key, batch, 3), kv_heads),
         repeat_heads(_merge_batch(value, batch, 3), kv_heads),
         extras._replace(
             attn_mask=None if mask is None else _merge_batch(mask, batch, 3, may_broadcast=True),
+            tile_mask=None if tiles is None else _merge_batch(tiles, batch, 3, may_broadcast=True),
             alibi_slopes=None if slopes is None else _merge_batch(slopes, batch, 1, may_broadcast=True),
         ),
     )
@@ -92,9 +93,10 @@ class Reshaped(Kernels):
 
 
 def _with_full_ranks(extras: Extras) -> Extras:
-    mask, slopes = extras.attn_mask, extras.alibi_slopes
+    mask, tiles, slopes = extras.attn_mask, extras.tile_mask, extras.alibi_slopes
     return extras._replace(
         attn_mask=None if mask is None else with_rank(mask, 4),
+        tile_mask=None if tiles is None else with_rank(tiles, 4),
         alibi_slopes=None if slopes is None else with_rank(slopes, 2),
     )
 
@@ -128,6 +130,6 @@ def fit(kernels: Kernels, outline: Outline, query: Tensor, key: Tensor, value: T
         return packed.Packed(kernels, outline, query, extras)
     if not _is_4d(outline, query, key, value):
         return Reshaped(kernels, outline)
-    mask, slopes = extras.attn_mask, extras.alibi_slopes
+    mask, slopes = extras.attn_mask if extras.tile_mask is None else extras.tile_mask, extras.alibi_slopes
     has_full_ranks = (mask is None or mask.dim() == 4) and (slopes is None or slopes.dim() == 2)
     return kernels if has_full_ranks else _ExtrasReshaped(kernels)

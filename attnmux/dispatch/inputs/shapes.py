@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnmux._checks import (
+    broadcasts_to,
     check_broadcasts_to,
     check_exactly,
     check_shape,
@@ -14,6 +15,7 @@ from attnmux._checks import (
     is_known,
     shapes_differ,
 )
+from attnmux.backends import _tile_mask
 from attnmux.backends._interface import Saved
 from attnmux.backends._kvcache import cache_of
 from attnmux.dispatch.inputs.kvcache import check_cache, check_tokens
@@ -67,6 +69,26 @@ def _check_per_head(extras: Extras, device: torch.device, shape: tuple[int, ...]
             raise ValueError(f"sinks must have shape (heads,) = ({shape[-1]},), got {tuple(extras.sinks.shape)}")
 
 
+def _check_tile_mask(extras: Extras, device: torch.device, rows: tuple[int, ...], keys: int) -> None:
+    tiles: Any = extras.tile_mask
+    if extras.attn_mask is not None:
+        raise ValueError("tile_mask takes the place of attn_mask, but both were given")
+    check_tensor("attn_mask", tiles, device, (torch.int32,))
+    if (bits := extras.tile_bits) is not None:
+        check_tensor("tile_bits", bits, device, (torch.int32,))
+        check_shape("tile_bits", bits, "(tiles, words, queries)", None, _tile_mask.WORDS, _tile_mask.SIDE)
+        if is_known(bits.shape[0] == 0):
+            raise ValueError("tile_bits must hold at least one tile")
+    plane = _tile_mask.plane_shape(rows[-1], keys, bits is not None)
+    if shapes_differ(tiles.shape[-2:], plane):
+        raise ValueError(f"for these lengths, tile_mask must end in the sizes {plane}, got {tuple(tiles.shape)}")
+    if not broadcasts_to(tiles.shape[:-2], rows[:-1]):
+        raise ValueError(
+            f"attn_mask must broadcast to (..., heads, queries, keys) = {(*rows, keys)}, "
+            f"got shape {(*tiles.shape[:-2], rows[-1], keys)}"
+        )
+
+
 def _count_sequences(name: str, offsets: Any, device: torch.device) -> int:
     check_tensor(name, offsets, device, INDEX_DTYPES)
     if offsets.dim() != 1 or is_known(offsets.shape[0] == 0):
@@ -83,7 +105,7 @@ def _check_packed(
         raise ValueError(f"key must have query's head dim, {q[2]}, got {k[2]}")
     if differ(v[0], k[0]):
         raise ValueError(f"value must have key's number of tokens, {k[0]}, got {v[0]}")
-    if extras.attn_mask is not None:
+    if extras.attn_mask is not None or extras.tile_mask is not None:
         raise ValueError("packed sequences take no attn_mask")
     heads = _count_heads(q[1], k[1], v[1], enable_gqa)
     sequences = _count_sequences("cu_seqlens_q", extras.cu_seqlens_q, device)
@@ -161,6 +183,8 @@ def check_tensors(query: Tensor, key: Tensor, value: Tensor, extras: Extras, ena
     if extras.attn_mask is not None:
         check_tensor("attn_mask", extras.attn_mask, device, (torch.bool, torch.float32, query.dtype))
         check_broadcasts_to("attn_mask", extras.attn_mask, (*rows, k[-2]), "(..., heads, queries, keys)")
+    if extras.tile_mask is not None:
+        _check_tile_mask(extras, device, rows, k[-2])
     _check_per_head(extras, device, (*batch, heads), "(..., heads)")
     return Geometry(batch, heads, key_heads, value_heads, q[-2], k[-2], q[-1], v[-1], (*rows, v[-1]))
 

@@ -30,15 +30,18 @@ _SHARED = (
     "float? softcap, bool return_lse, bool deterministic, str? backend"
 )
 _OFFSETS = "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None"
+_TILE_MASK = "Tensor? tile_mask=None, Tensor? tile_bits=None"
 _STATE_WORDS = 8  # of 16 bits, which a float holds exactly
 
 forward = AttentionOp(
-    "forward", f"{_SHARED}, bool needs_grad, {_OFFSETS}, bool return_state=False", "Tensor out, Tensor stats"
+    "forward",
+    f"{_SHARED}, bool needs_grad, {_OFFSETS}, bool return_state=False, {_TILE_MASK}",
+    "Tensor out, Tensor stats",
 )
 backward = AttentionOp(
     "backward",
     f"Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor stats, {_SHARED}, bool mask_grad, bool sinks_grad, "
-    f"{_OFFSETS}",
+    f"{_OFFSETS}, {_TILE_MASK}",
     "Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_mask, Tensor grad_sinks",
 )
 

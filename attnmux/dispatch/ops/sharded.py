@@ -113,6 +113,8 @@ def attend(query: Any, key: Any, value: Any, extras: Extras, options: Options, o
     head_axes = [None if axis is None else axis + 2 for axis in axes]  # of tensors whose last axis is the heads
     extras = Extras(
         attn_mask=_local(extras.attn_mask, mesh, axes),
+        tile_mask=_local(extras.tile_mask, mesh, axes),
+        tile_bits=extras.tile_bits,
         alibi_slopes=_local(extras.alibi_slopes, mesh, head_axes),
         sinks=_local(extras.sinks, mesh, head_axes),
         rng_state=_shared_by_replicas(draw_shard_state(options, query.device, shard), mesh, axes),

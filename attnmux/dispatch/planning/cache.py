@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from attnmux.backends import _registry
+from attnmux.backends import _registry, _tile_mask
 from attnmux.backends._layout import is_usual_layout
 from attnmux.dispatch.inputs.interception import is_recording
 from attnmux.problem import MOST_PACKED_DECODING_ROWS
@@ -106,6 +106,12 @@ def _mask_kind(mask: Tensor, queries: int, keys: int) -> Hashable:
     )  # fmt: skip
 
 
+def _tile_mask_kind(tiles: Tensor, bits: Tensor | None, queries: int, keys: int) -> Hashable:
+    fits = tiles.shape[-2:] == _tile_mask.plane_shape(queries, keys, bits is not None)
+    pool = bits is None or (bits.shape[1:], bits.shape[0] > 0, type(bits), bits.dtype, bits.device, bits.layout)
+    return tiles.shape[:-2], fits, pool, type(tiles), tiles.dtype, tiles.device, tiles.layout
+
+
 def _tree_kind(tree: Tensor, query: Tensor) -> Hashable:
     """Its sizes count only by how they compare with the query's."""
     rows, columns = tree.shape[:-1] == query.shape[:-2], tree.shape[-1:]
@@ -117,12 +123,17 @@ def kind_of(
 ) -> tuple[tuple[Any, ...], int, int]:
     """The kind of any call's tensors, then its two lengths. Tensors that cannot pass their checks may make it raise."""
     # Unpacked whole, so that a new field cannot be forgotten here.
-    mask, slopes, sinks, rng_state, of_queries, of_keys, lengths, table, starts, k_scale, v_scale, tree, vllm = extras
-    rare = slopes is sinks is rng_state is starts is k_scale is v_scale is None or signature(
+    (
+        mask, slopes, sinks, rng_state, of_queries, of_keys, lengths, table, starts, k_scale, v_scale, tree, vllm,
+        tiles, bits,
+    ) = extras  # fmt: skip
+    rare: Hashable = slopes is sinks is rng_state is starts is k_scale is v_scale is None or signature(
         slopes, sinks, rng_state, starts, k_scale, v_scale
     )
     if of_queries is of_keys is lengths is None:
         kind, queries, keys = dense_kind(query, key, value)
+        if tiles is not None:
+            rare = rare, _tile_mask_kind(tiles, bits, queries, keys)
         return (kind, mask is None or _mask_kind(mask, queries, keys), rare), queries, keys
 
     # Flat tuples and no helpers from here on, for the host time of packed and paged calls.
@@ -139,7 +150,7 @@ def kind_of(
         keys, k_heads, k_dim = key.shape
         values, v_heads, v_dim = value.shape
         return (
-            heads, width, layout, k_heads, k_dim, v_heads, v_dim, values == keys, mask is None, rare,
+            heads, width, layout, k_heads, k_dim, v_heads, v_dim, values == keys, mask is tiles is None, rare,
             of_keys is of_queries
             or (type(of_keys), of_keys.shape, of_keys.dtype, of_keys.device, of_keys.is_contiguous()),
             query.dtype, key.dtype, value.dtype, query.device, key.device, value.device,

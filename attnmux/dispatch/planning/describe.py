@@ -72,7 +72,8 @@ def _shortest_huge(geometry: Geometry, extras: Extras) -> int:
 
 
 def _shortest_with_many_threads(geometry: Geometry, extras: Extras) -> int:
-    return grids.shortest(geometry, _offset_count(extras), extras.attn_mask is not None)
+    has_mask = extras.attn_mask is not None or extras.tile_mask is not None
+    return grids.shortest(geometry, _offset_count(extras), has_mask)
 
 
 def _many_threads_in_decoding(geometry: Geometry, extras: Extras) -> tuple[int, int]:
@@ -131,6 +132,7 @@ def _features(request: Request, call: Call) -> list[Feature]:
         Feature.PACKED: extras.cu_seqlens_k is not None,
         Feature.GRADIENTS: request.needs_grad,
         Feature.BOOL_MASK: mask is not None and mask.dtype == torch.bool,
+        Feature.TILE_MASK: extras.tile_mask is not None,
         Feature.FLOAT_MASK: mask is not None and mask.dtype != torch.bool,
         Feature.MASK_GRADIENT: request.mask_grad,
         Feature.DROPOUT: call.dropout_p > 0,

@@ -6,6 +6,8 @@
 // such row in fp16, unless the scores are known to be too small to make up for -65504.
 //
 // A mask that is broadcast along the queries or keys can have far more tiles than entries. Then it gets no lists.
+//
+// A TileMask already tells which tiles are empty or whole, so bits are written only for the others.
 #include "common/masks/mask_table.h"
 
 #include <bit>
@@ -13,11 +15,13 @@
 #include "common/host.h"
 #include "common/masks/mask_values.cuh"
 #include "common/masks/score_bound.cuh"
+#include "common/masks/tile_mask.cuh"
 
 namespace attnmux {
 namespace {
 
 constexpr int kMostThreads = 1024, kListThreads = 64;  // the second is at least one warp
+constexpr int kMostTileMaskThreads = 256;
 constexpr int kRowsTogether = 8;  // neighbouring threads take these, so that their words fill a 32-byte sector
 constexpr int64_t kAffordableBytes = 16 << 20;  // of lists, however small the inputs
 
@@ -46,13 +50,6 @@ struct ClassifyArguments {
 struct Word {
   uint32_t kept, biased, lowest;
 };
-
-__device__ __forceinline__ uint32_t bits_within(Range keys, int first_key) {
-  const auto below = [first_key](int key) {
-    return uint32_t((uint64_t(1) << smaller(larger(key - first_key, 0), 32)) - 1);
-  };
-  return below(keys.end) & ~below(keys.begin);
-}
 
 template <typename Type>
 __device__ __forceinline__ Word read_word(const Stored<Type>* row, int first_key, int last_key) {
@@ -106,6 +103,24 @@ __device__ __forceinline__ int number_tiles(Range tiles, CoverOf cover_of, Visit
     count += __popcll(listed);
   }
   return count;
+}
+
+// A block's first warp lists its strip. Backward's lists are made later, from the cells.
+__device__ __forceinline__ void list_strip(const ClassifyArguments& args, Cell* cells, Range tiles, int batch,
+                                           int table_head, int query_tile, bool is_biased) {
+  const MaskTable& table = args.table;
+  MaskTile* list = table.list_at_queries(batch, table_head, query_tile);
+  const int count = number_tiles(
+      tiles, [&](int tile) { return is_biased ? Cover::Biased : cells[tile].cover(); },
+      [&](int tile, Cover cover, int place) {
+        if (args.is_backward) {
+          cells[tile].biases = cover == Cover::Biased;
+          cells[tile].place = place;
+        } else {
+          list[place] = {tile, cover, 0, 0};
+        }
+      });
+  if (threadIdx.x == 0) *table.count_at_queries(batch, table_head, query_tile) = count;
 }
 
 template <typename Type>
@@ -170,19 +185,60 @@ __global__ void __launch_bounds__(kMostThreads) classify_tiles_kernel(const Clas
   }
   is_biased = __syncthreads_or(is_biased);
   if (!has_lists || thread >= arch::kWarpSize) return;
+  list_strip(args, cells, tiles, batch, table_head, query_tile, is_biased);
+}
 
-  MaskTile* list = table.list_at_queries(batch, table_head, query_tile);
-  const int count = number_tiles(
-      tiles, [&](int tile) { return is_biased ? Cover::Biased : cells[tile].cover(); },
-      [&](int tile, Cover cover, int place) {
-        if (args.is_backward) {
-          cells[tile].biases = cover == Cover::Biased;
-          cells[tile].place = place;
-        } else {
-          list[place] = {tile, cover, 0, 0};
+// Lanes judge a tile each, and then the warp writes the bits of each that may be mixed. Such tiles come in runs, so
+// neighbouring tiles go to different warps.
+template <typename Head>
+__global__ void __launch_bounds__(kMostTileMaskThreads)
+    classify_tile_mask_kernel(const ClassifyArguments args, const TileBits tile_bits) {
+  const MaskTable& table = args.table;
+  arch::let_next_kernel_start();
+  const int lane = arch::lane_index(), warps = blockDim.x / arch::kWarpSize;
+  const int query_tile = blockIdx.x % table.query_tiles, plane = blockIdx.x / table.query_tiles;
+  const int batch = plane / table.heads, table_head = plane % table.heads;
+  const int first_query = query_tile * args.tile_queries;
+  const Range queries{first_query, smaller(first_query + args.tile_queries, args.band.queries)};
+  const Range heads{table_head * args.members, (table_head + 1) * args.members};
+  const Range tiles = args.band.keys_seen_by(first_query, args.tile_queries).blocks(args.tile_keys);
+  const auto keys_of = [&](int tile) {
+    return Range{tile * args.tile_keys, smaller((tile + 1) * args.tile_keys, args.band.keys)};
+  };
+  const auto write_bits = [&](Range keys) {
+    const Range words = keys.blocks(32);
+    uint32_t kept = 0, hidden = 0;
+    for (int head = heads.begin; head < heads.end; ++head) {
+      const Head source(args.mask, tile_bits, batch, head);
+      for (int query = queries.begin + lane; query < queries.end; query += arch::kWarpSize) {
+        uint32_t* row = table.bits.of_head(batch, head) + query;
+        for (int index = words.begin; index < words.end; ++index) {
+          const uint32_t word = source.word(query, index), within = bits_within(keys, index * 32);
+          row[int64_t(index) * table.bits.word_stride] = word;
+          kept |= word & within, hidden |= ~word & within;
         }
-      });
-  if (thread == 0) *table.count_at_queries(batch, table_head, query_tile) = count;
+      }
+    }
+    return Mixture{arch::any_lane(kept != 0), arch::any_lane(hidden != 0)};
+  };
+
+  Cell* cells = args.cells + int64_t(blockIdx.x) * table.key_tiles;
+  for (int first = tiles.begin + arch::warp_index(); first < tiles.end; first += blockDim.x) {
+    const int tile = first + lane * warps;
+    Mixture own{};
+    for (int head = heads.begin; tile < tiles.end && head < heads.end; ++head) {
+      const Mixture more = Head(args.mask, tile_bits, batch, head).mixture(queries, keys_of(tile));
+      own.keeps |= more.keeps, own.hides |= more.hides;
+    }
+    for (uint64_t mixed = arch::lanes_where(own.keeps && own.hides); mixed != 0; mixed &= mixed - 1) {
+      const int owner = __popcll(~mixed & (mixed - 1));
+      const Mixture exact = write_bits(keys_of(first + owner * warps));
+      if (lane == owner) own = exact;
+    }
+    if (tile < tiles.end) cells[tile] = {own.keeps, own.hides};
+  }
+  __syncthreads();
+  if (threadIdx.x < arch::kWarpSize) list_strip(args, cells, tiles, batch, table_head, query_tile, false);
 }
 
 // One warp for each tile of keys.
@@ -244,6 +300,12 @@ void launch_classify(const LaunchShape& shape, const Launch& launch, const Forwa
   if constexpr (kIsBuilt) launch_kernel<classify_tiles_kernel<Type>>(shape, launch, args);
 }
 
+template <typename Head>
+void launch_classify(LaunchShape shape, const Launch& launch, const TileBits& bits, const ClassifyArguments& args) {
+  shape.threads = std::min(shape.threads, kMostTileMaskThreads);
+  if constexpr (built::kMask) launch_kernel<classify_tile_mask_kernel<Head>>(shape, launch, args, bits);
+}
+
 MaskTable build_table(const ForwardParams& params, int tile_queries, int tile_keys, bool is_backward,
                       const Launch& launch) {
   const MaskView& mask = params.features.mask;
@@ -255,7 +317,11 @@ MaskTable build_table(const ForwardParams& params, int tile_queries, int tile_ke
   const uint64_t strip_words = std::max<int64_t>(rows, kRowsTogether) * ceil_div(params.band.keys, 32);
   const int threads = std::clamp<uint64_t>(std::bit_floor(strip_words), 64, kMostThreads);
   const LaunchShape shape{planes * args.table.query_tiles, threads};
-  if (mask.type == MaskType::Bool) {
+  if (mask.type == MaskType::Tiles) {
+    launch_classify<TiledHead>(shape, launch, params.features.tile_bits, args);
+  } else if (mask.type == MaskType::Intervals) {
+    launch_classify<IntervalHead>(shape, launch, params.features.tile_bits, args);
+  } else if (mask.type == MaskType::Bool) {
     launch_classify<bool, built::kMask>(shape, launch, params, args);
   } else if (mask.type == MaskType::Float32) {
     launch_classify<float, built::kBias>(shape, launch, params, args);
