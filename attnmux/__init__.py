@@ -23,6 +23,7 @@ from attnmux.dispatch.ops import flops as _flops
 from attnmux.dispatch.planning.record import record
 from attnmux.dispatch.planning.select import NoBackendError
 from attnmux.integrations._activation import activate, deactivate
+from attnmux.integrations.flex import explain_flex, flex_attention
 
 _flops.add_formulas()  # for an exported program, which may call an op with none of our code above it
 
@@ -37,7 +38,9 @@ __all__ = [
     "deactivate",
     "distributed",
     "explain",
+    "explain_flex",
     "explain_paged",
+    "flex_attention",
     "merge_attn_states",
     "paged_attention",
     "prepare_mask",

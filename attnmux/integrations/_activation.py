@@ -4,6 +4,7 @@ The aten op is overridden, not the Python function, so it makes no difference ho
 """
 
 import contextlib
+import functools
 import hashlib
 import threading
 from collections import Counter
@@ -25,6 +26,7 @@ from attnmux.dispatch.inputs.interception import PLAIN, PLAIN_OR_NONE
 from attnmux.dispatch.ops.sharded import is_dtensor, sharding_refusal
 from attnmux.dispatch.planning.declining import Declined
 from attnmux.dispatch.planning.select import is_strict
+from attnmux.integrations import flex
 from attnmux.problem import NO_EXTRAS, Extras
 
 NAME = "attnmux"
@@ -158,6 +160,24 @@ def _override_detours(undo: contextlib.ExitStack) -> None:
         _replace(undo, owner, name, staticmethod(attend) if isinstance(owner, type) else attend)
 
 
+def _override_flex(undo: contextlib.ExitStack) -> None:
+    """Flex is no op until it is compiled, so only those who look the function up from now on get ours."""
+    from torch.nn.attention import flex_attention as torch_flex
+
+    original = torch_flex.flex_attention
+
+    @functools.wraps(original)
+    def flex_attention(*arguments: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling() and _undo is not None:
+            result = flex.serve(flex.FlexCall(*arguments, **keywords), reads_lists=False)
+            if not isinstance(result, str):
+                return result
+            left_to_torch[result] += 1
+        return original(*arguments, **keywords)
+
+    _replace(undo, torch_flex, "flex_attention", flex_attention)
+
+
 def _separate_disk_caches(undo: contextlib.ExitStack) -> None:
     """Compiled graphs are stored under a key that names the op, not its kernel, so they need a tag of their own."""
     config: Any = torch.compiler.config
@@ -199,6 +219,7 @@ def _set_active(active: bool) -> None:
                 undo.callback(_forget_traces)
                 _override_op(undo)
                 _override_detours(undo)
+                _override_flex(undo)
                 _separate_disk_caches(undo)
                 # The inference fast path of nn.MultiheadAttention and nn.TransformerEncoder never calls the op.
                 undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
@@ -230,6 +251,7 @@ class Activation:
 def activate() -> Activation:
     """Makes attnmux serve torch's own `scaled_dot_product_attention`, in every thread. Also a context manager.
 
+    Uncompiled calls of torch's `flex_attention` come to attnmux too, unless the name was imported before this call.
     Compiled models compile again after each switch. Do not switch while another thread runs attention.
 
     Example:

@@ -36,6 +36,7 @@ FEATURES = {
     "One query, or one key": [{"single": True}],
     "Large calls": [{"large": True}],
     "Bool mask": [needing(Feature.BOOL_MASK)],
+    "`TileMask`": [needing(Feature.TILE_MASK)],
     "Float mask, and its gradient": [needing(Feature.FLOAT_MASK, Feature.MASK_GRADIENT, Feature.GRADIENTS)],
     "Dropout, softcap, ALiBi, sinks": [needing(each) for each in (Feature.DROPOUT, *SCORE_CHANGES)],
     "Packed sequences": [needing(Feature.PACKED)],

@@ -33,7 +33,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         rows = [("backend", "verdict", "time or reasons" if self.times else "reasons")]
-        for name in _registry.BACKENDS:
+        for name in dict.fromkeys(filter(None, (*_registry.BACKENDS, self.backend))):
             verdict = self._verdict(name)
             time = f"{self.times[name] * 1e6:.1f} us" if name in self.times else ""
             first, *rest = self.refusals[name] if verdict == "refuses" else [time]

@@ -34,9 +34,11 @@ def record() -> Iterator[Counter[str]]:
             del recorders[id(calls)]
 
 
-def count(backend: str, problem: Problem) -> None:
+def count(backend: str, problem: Problem | None = None) -> None:
+    """A call that went to another library has no problem."""
     with _lock:
         for calls in recorders.values():
             calls[backend] += 1
-    for listener in listeners:
-        listener(backend, problem)
+    if problem is not None:
+        for listener in listeners:
+            listener(backend, problem)

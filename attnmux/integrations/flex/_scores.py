@@ -1,0 +1,175 @@
+"""A traced `score_mod` as our own changes to the scores: a scale, a softcap, ALiBi and a bias, in that order."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnmux.dispatch.masks.blocks import tabulate
+from attnmux.integrations.flex._trace import (
+    AXES,
+    BATCH,
+    HEAD,
+    KEY,
+    QUERY,
+    SCORE,
+    Symbol,
+    as_mod,
+    input_name,
+    inputs_of,
+    operands,
+    sizes_read,
+)
+from attnmux.problem import stats_dtype
+
+
+class Term(NamedTuple):
+    weight: float
+    value: Any  # a symbol that is free of the score, a captured tensor or a number
+
+
+class Form(NamedTuple):
+    """gain * score + terms or, with `inner`, gain * tanh(inner * score) + terms."""
+
+    gain: float = 1.0
+    inner: float | None = None
+    terms: tuple[Term, ...] = ()
+
+    def times(self, factor: float) -> "Form":
+        return Form(self.gain * factor, self.inner, tuple(Term(weight * factor, value) for weight, value in self.terms))
+
+    def plus(self, weight: float, value: Any) -> "Form":
+        return self._replace(terms=(*self.terms, Term(weight, value)))
+
+    @property
+    def scale_factor(self) -> float:
+        return self.gain if self.inner is None else self.gain * self.inner
+
+    @property
+    def softcap(self) -> float | None:
+        return None if self.inner is None else abs(self.gain)
+
+
+class Unmatched(Exception):
+    """Names the step that our kernels do not have."""
+
+
+def _is_factor(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < abs(value) < math.inf
+
+
+def _hides(value: Any) -> bool:
+    return type(value) is float and value == -math.inf
+
+
+def _hiding(condition: Symbol, hides_where: bool) -> Symbol:
+    values = (-math.inf, 0.0) if hides_where else (0.0, -math.inf)
+    return Symbol(condition.node.tape, "where", torch.where, (condition, *values))
+
+
+def form_of(symbol: Symbol) -> Form:
+    """Follows the result back to the score, which may be used only once."""
+    if input_name(symbol) == SCORE:
+        return Form()
+    name, args = symbol.node.name, operands(symbol, symbol.node.name)
+    places = [place for place, each in enumerate(args) if SCORE in inputs_of(each)]
+    if len(places) != 1 or not isinstance(args[places[0]], Symbol):
+        raise Unmatched(f"uses the score other than once in {name}" if args else f"gives keywords to {name}")
+    form, is_first = form_of(args[places[0]]), places == [0]
+    match name, [each for place, each in enumerate(args) if place != places[0]]:
+        case "neg", []:
+            return form.times(-1)
+        case "mul", [factor] if _is_factor(factor):
+            return form.times(factor)
+        case "truediv", [divisor] if is_first and _is_factor(divisor):
+            return form.times(1 / divisor)
+        case "add", [term]:
+            return form.plus(1, term)
+        case "sub", [term]:
+            return form.plus(-1, term) if is_first else form.times(-1).plus(1, term)
+        case "tanh", [] if form.inner is None and not form.terms:
+            return Form(1.0, form.gain)
+        case "where", [Symbol() as condition, fill] if _hides(fill) and symbol.node.function is torch.where:
+            return form.plus(1, _hiding(condition, places == [2]))
+        case "masked_fill", [Symbol() as condition, fill] if _hides(fill) and is_first:
+            return form.plus(1, _hiding(condition, True))
+    raise Unmatched(f"has a {name} that is no scale, softcap or bias, in that order")
+
+
+def _factors(term: Term) -> tuple[float, list[Any]]:
+    """A term as a number times the rest of its factors."""
+    weight, value = term
+    if _is_factor(value):
+        return weight * value, []
+    if len(args := operands(value, "neg")) == 1:
+        return _factors(Term(-weight, args[0]))
+    if len(args := operands(value, "truediv")) == 2 and _is_factor(args[1]):
+        return _factors(Term(weight / args[1], args[0]))
+    if len(args := operands(value, "mul")) == 2:
+        weight, first = _factors(Term(weight, args[0]))
+        weight, second = _factors(Term(weight, args[1]))
+        return weight, first + second
+    return weight, [value]
+
+
+def _distance_sign(value: Any, is_within_causal: bool) -> int:
+    """1 or -1 if this is that multiple of |query - key| wherever a key is seen, and else 0."""
+    if len(args := operands(value, "abs")) == 1:
+        return abs(_distance_sign(args[0], True))
+    order = tuple(map(input_name, operands(value, "sub")))
+    return {(QUERY, KEY): 1, (KEY, QUERY): -1}.get(order, 0) if is_within_causal else 0  # type: ignore[arg-type]
+
+
+def _indexed_view(symbol: Symbol, sizes: tuple[int, ...]) -> Tensor | None:
+    """A captured tensor as a (B, H, Sq, Sk) view, if the symbol only indexes it, by axes in that order and integers."""
+    tensor: Any = symbol
+    indices: list[Any] = []
+    while args := operands(tensor, "getitem"):
+        tensor, indices = args[0], [*(args[1] if isinstance(args[1], tuple) else args[1:]), *indices]
+    axes = [input_name(each) for each in indices if type(each) is not int]
+    if not isinstance(tensor, Tensor) or tensor.dim() != len(indices) or axes != [a for a in AXES if a in axes]:
+        return None
+    view = tensor[tuple(each if type(each) is int else slice(sizes[AXES.index(each.node.name)]) for each in indices)]
+    view = view[tuple(slice(None) if axis in axes else None for axis in AXES)]
+    return view if view.shape == sizes_read(symbol.node.inputs, sizes) else None
+
+
+class Biases:
+    """Evaluates the terms of one call, each over only the axes that it reads."""
+
+    def __init__(self, sizes: tuple[int, ...], query: Tensor) -> None:
+        self._sizes, self._device, self._dtype = sizes, query.device, stats_dtype(query.dtype)
+        self._readable_dtypes = query.dtype, torch.float32
+
+    def _table(self, value: Any) -> Tensor:
+        if not isinstance(value, Symbol):
+            table = torch.zeros(1, 1, 1, 1, dtype=self._dtype, device=self._device) + value
+        elif (view := _indexed_view(value, self._sizes)) is not None:
+            table = view
+        else:
+            table = tabulate(as_mod(value), sizes_read(value.node.inputs, self._sizes), self._device)
+        if table.shape != sizes_read(inputs_of(value), self._sizes):
+            raise TypeError("score_mod must add one number to a score, but adds a tensor of several")
+        return table
+
+    def _slopes(self, term: Term, is_within_causal: bool) -> Tensor | None:
+        weight, factors = _factors(term)
+        per_score = [each for each in factors if inputs_of(each) - {BATCH, HEAD}]
+        if len(per_score) != 1 or not (sign := _distance_sign(per_score[0], is_within_causal)):
+            return None
+        slopes = torch.full((1, 1), -sign * weight, dtype=self._dtype, device=self._device)
+        for factor in factors:
+            slopes = slopes if factor is per_score[0] else slopes * self._table(factor)[..., 0, 0].to(self._dtype)
+        return None if slopes.requires_grad else slopes  # ours take no gradient, but a bias does
+
+    def of(self, terms: tuple[Term, ...], is_within_causal: bool) -> tuple[Tensor | None, Tensor | None]:
+        """The ALiBi slopes and the bias. A lone indexed tensor is not copied."""
+        slopes = bias = None
+        for term in terms:
+            if slopes is None and (slopes := self._slopes(term, is_within_causal)) is not None:
+                continue
+            table = self._table(term.value)
+            table = table if term.weight == 1 else table.to(self._dtype) * term.weight
+            bias = table if bias is None else bias.to(self._dtype) + table.to(self._dtype)
+        return slopes, bias if bias is None or bias.dtype in self._readable_dtypes else bias.to(self._dtype)

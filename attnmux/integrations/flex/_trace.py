@@ -1,0 +1,179 @@
+"""Tracing a `score_mod` or a `mask_mod` by calling it on symbols.
+
+Every call is traced afresh, since a closure's numbers and tensors may have changed. That takes microseconds, where
+`torch.fx` would take longer than many an attention call. Work on captured tensors alone is simply done, with autograd.
+"""
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+SCORE, BATCH, HEAD, QUERY, KEY = "score", "batch", "head", "query", "key"
+AXES = BATCH, HEAD, QUERY, KEY
+
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
+_OTHER_OPERATORS = "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert", "getitem"
+_SYNONYMS = {
+    "div": "truediv", "divide": "truediv", "true_divide": "truediv", "multiply": "mul", "subtract": "sub",
+    "negative": "neg", "absolute": "abs", "logical_and": "and", "bitwise_and": "and",
+}  # fmt: skip
+_IN_PLACE = frozenset({"__setitem__", *(f"__i{name}__" for name in _ARITHMETIC)})
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is slice:
+        return slice(*_map(function, (value.start, value.stop, value.step)))
+    return type(value)(_map(function, each) for each in value) if type(value) in (tuple, list) else function(value)
+
+
+class Tape:
+    """The steps of one trace, in order."""
+
+    def __init__(self, device: torch.device, score_dtype: torch.dtype) -> None:
+        self.device, self.score_dtype = device, score_dtype
+        self.steps: list[Symbol] = []
+        self.reads_tensors = False
+
+    def key(self) -> Hashable:
+        """Equal for two traces that compute the same, if they read no tensor."""
+
+        def describe(value: Any) -> Any:
+            return ("step", value.node.place) if isinstance(value, Symbol) else value
+
+        nodes = (step.node for step in self.steps)
+        return tuple(
+            (node.name, node.function, repr(_map(describe, (node.args, [*node.kwargs.items()])))) for node in nodes
+        )
+
+
+class Node(NamedTuple):
+    tape: Tape
+    place: int
+    name: str  # of the input, or of the operation, whether it was spelt as an operator, a method or a function
+    function: Callable[..., Any] | str | None  # a method goes by its name
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: frozenset[str]  # that it depends on
+
+
+class Symbol:
+    """Stands for one element, and notes what is done with it."""
+
+    def __init__(
+        self, tape: Tape, name: str, function: Any = None, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> None:
+        if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+            raise TypeError(f"{name} writes in place")
+        kwargs, inputs = kwargs or {}, {name} if function is None else set()
+
+        def note(value: Any) -> None:
+            if isinstance(value, Symbol):
+                inputs.update(value.node.inputs)
+            elif not isinstance(value, (int, float, str, torch.dtype, torch.device, type(None), type(...))):
+                tape.reads_tensors = True  # or some other object that may change
+
+        _map(note, (args, [*kwargs.values()]))
+        name = name.strip("_")
+        self.node = Node(tape, len(tape.steps), _SYNONYMS.get(name, name), function, args, kwargs, frozenset(inputs))
+        tape.steps.append(self)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Symbol":
+        operands: list[Any] = []
+        _map(operands.append, (args, [*(kwargs or {}).values()]))
+        tape = next(each for each in operands if isinstance(each, Symbol)).node.tape
+        return Symbol(tape, function.__name__, function, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not callable(getattr(Tensor, name, None)):
+            raise AttributeError(f"a traced index or score has no {name}")
+        return lambda *args, **kwargs: Symbol(self.node.tape, name, name, (self, *args), kwargs)
+
+    @property
+    def device(self) -> torch.device:
+        return self.node.tape.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if SCORE in self.node.inputs:
+            return self.node.tape.score_dtype
+        return torch.int64 if self.node.function is None else self.__getattr__("dtype")
+
+    def new_ones(self, size: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> "Symbol":
+        """How `and_masks` starts. The result does not depend on this symbol."""
+        return self._constant(torch.ones, size, dtype)
+
+    def new_zeros(self, size: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> "Symbol":
+        return self._constant(torch.zeros, size, dtype)
+
+    def _constant(self, make: Any, size: Any, dtype: torch.dtype | None) -> "Symbol":
+        keywords = {"dtype": dtype or self.dtype, "device": self.device}
+        return Symbol(self.node.tape, make.__name__, make, (size,), keywords)
+
+    def _refuse(self) -> NoReturn:
+        raise TypeError("Python cannot branch or loop on an index or a score")
+
+    __bool__ = __iter__ = item = tolist = _refuse
+
+
+def _operator(name: str, is_reflected: bool) -> Callable[..., Symbol]:
+    function = getattr(operator, f"__{name}__")
+    return lambda *args: Symbol(args[0].node.tape, name, function, args[::-1] if is_reflected else args)
+
+
+for _name in (*_ARITHMETIC, *_OTHER_OPERATORS):
+    setattr(Symbol, f"__{_name}__", _operator(_name, False))
+for _name in _ARITHMETIC:
+    setattr(Symbol, f"__r{_name}__", _operator(_name, True))
+
+
+def trace(mod: Callable[..., Any], inputs: tuple[str, ...], tape: Tape) -> Symbol | str:
+    """What `mod` returns, or why it cannot be traced."""
+    try:
+        result = mod(*[Symbol(tape, name) for name in inputs])
+    except Exception as error:  # if the fault is the mod's own, it raises again when it is run on tensors
+        return f"{type(error).__name__}: {error}"
+    return result if isinstance(result, Symbol) else "its result depends on none of its arguments"
+
+
+def operands(value: Any, *names: str) -> tuple[Any, ...]:
+    """Those of a symbol that one of these operations made, with no keyword. Otherwise none."""
+    return value.node.args if isinstance(value, Symbol) and value.node.name in names and not value.node.kwargs else ()
+
+
+def input_name(value: Any) -> str | None:
+    return value.node.name if isinstance(value, Symbol) and value.node.function is None else None
+
+
+def inputs_of(value: Any) -> frozenset[str]:
+    return value.node.inputs if isinstance(value, Symbol) else frozenset()
+
+
+def as_mod(symbol: Symbol) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+    """The function of the four indices that a symbol stands for. It must not depend on the score."""
+
+    def mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        indices, values = dict(zip(AXES, (batch, head, query, key), strict=True)), dict[int, Any]()
+
+        def evaluate(value: Any) -> Any:
+            if not isinstance(value, Symbol):
+                return value
+            _, place, name, function, args, kwargs, _ = value.node
+            if function is None:
+                return indices[name]
+            if place not in values:
+                args, kwargs = _map(evaluate, args), {word: _map(evaluate, each) for word, each in kwargs.items()}
+                values[place] = (getattr(Tensor, function) if isinstance(function, str) else function)(*args, **kwargs)
+            return values[place]
+
+        return evaluate(symbol)
+
+    return mod
+
+
+def sizes_read(inputs: frozenset[str], sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """The call's (B, H, Sq, Sk), with 1 for each axis that is not among `inputs`."""
+    return tuple(size if axis in inputs else 1 for axis, size in zip(AXES, sizes, strict=True))

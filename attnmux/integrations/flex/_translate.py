@@ -1,0 +1,121 @@
+"""A call of `flex_attention` as one of `scaled_dot_product_attention`, or the reason why it cannot be one."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnmux._checks import check_flag, check_number, check_tensor
+from attnmux._private import is_traced
+from attnmux.dispatch.inputs.autocast import cast_dense
+from attnmux.dispatch.inputs.interception import PLAIN
+from attnmux.integrations.flex._masks import CallMask
+from attnmux.integrations.flex._scores import Biases, Form, Unmatched, form_of
+from attnmux.integrations.flex._trace import AXES, SCORE, Symbol, Tape, trace
+from attnmux.problem import DTYPES, stats_dtype
+
+_ONE_BLOCK = 2**30, 2**30  # the block size of torch's mask for any length, whose lists say nothing
+
+
+class FlexCall(NamedTuple):
+    """Torch's arguments, in its order."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    score_mod: Any = None
+    block_mask: Any = None
+    scale: float | None = None
+    enable_gqa: bool = False
+    return_lse: bool = False
+    kernel_options: Any = None
+    return_aux: Any = None
+
+    @property
+    def has_lists(self) -> bool:
+        return self.block_mask is not None and tuple(self.block_mask.BLOCK_SIZE) != _ONE_BLOCK
+
+
+def _is_compiled() -> bool:
+    return torch.compiler.is_compiling() or is_traced(if_unknown=False)
+
+
+def _check(call: FlexCall) -> None:
+    from torch.nn.attention.flex_attention import BlockMask
+
+    for name, tensor in zip(call._fields, call[:3], strict=False):
+        if tensor.dim() != 4:
+            raise ValueError(f"{name} must be (batch, heads, length, head dim), got shape {tuple(tensor.shape)}")
+    if call.score_mod is not None and not callable(call.score_mod):
+        raise TypeError(f"score_mod must be a function or None, got {type(call.score_mod).__name__}")
+    if check_flag("return_lse", call.return_lse) and call.return_aux is not None:
+        raise ValueError("pass return_lse or return_aux, not both")
+    if (mask := call.block_mask) is None:
+        return
+    if not isinstance(mask, BlockMask):
+        raise TypeError(
+            f"block_mask must be a BlockMask or None, got {type(mask).__name__}; "
+            "scaled_dot_product_attention takes a tensor or a TileMask"
+        )
+    check_tensor("block_mask", mask.kv_num_blocks, call.query.device, (mask.kv_num_blocks.dtype,))
+    lengths = call.query.shape[2], call.key.shape[2]
+    if call.has_lists and tuple(mask.seq_lengths) != lengths:
+        raise ValueError(f"block_mask is for lengths {tuple(mask.seq_lengths)}, but the call has {lengths}")
+
+
+def _form(score_mod: Any, query: Tensor) -> Form | str:
+    if score_mod is None:
+        return Form()
+    result = trace(score_mod, (SCORE, *AXES), Tape(query.device, stats_dtype(query.dtype)))
+    if not isinstance(result, Symbol):
+        return f"score_mod cannot be traced ({result})"
+    try:
+        return form_of(result)
+    except Unmatched as step:
+        return f"score_mod {step}"
+
+
+def translate(call: FlexCall, reads_lists: bool) -> dict[str, Any] | str:
+    """The keywords of the same call. Without `reads_lists`, `mask_mod` alone is the mask, as in torch's eager Flex."""
+    mask = call.block_mask
+    if call.return_aux is not None and call.return_aux.max_scores:
+        return "max_scores is asked for"
+    if (call.score_mod is not None or mask is not None) and _is_compiled():
+        return "a score_mod or a BlockMask is being compiled"
+    for name, tensor in zip(call._fields, call[:3], strict=False):
+        if not isinstance(tensor, Tensor):
+            check_tensor(name, tensor, None, DTYPES)
+        if type(tensor) not in PLAIN and not _is_compiled():
+            return f"{name} is a {type(tensor).__name__}"
+        if tensor.device.type not in ("cpu", "cuda"):
+            return f"{name} is on {tensor.device.type}"
+    query, key, value, _ = cast_dense(*call[:3], None)
+    if query.dtype not in DTYPES or not query.dtype == key.dtype == value.dtype:
+        return f"the tensors are {query.dtype}, {key.dtype} and {value.dtype}"
+    keywords: dict[str, Any] = {"enable_gqa": call.enable_gqa, "scale": call.scale}
+    keywords["return_lse"] = call.return_lse or (call.return_aux is not None and call.return_aux.lse)
+    _check(call)
+    if call.score_mod is None and mask is None:
+        return keywords
+
+    sizes = max(query.shape[0], key.shape[0]), *query.shape[1:3], key.shape[2]
+    reads_lists = reads_lists and call.has_lists
+    planes = zip(mask.shape[-3::-1], sizes[1::-1], strict=False) if reads_lists else ()
+    if any(own not in (1, size) for own, size in planes):
+        return f"the block_mask's shape, {mask.shape}, does not broadcast to {sizes}"
+    if isinstance(form := _form(call.score_mod, query), str):
+        return form
+    if 0 in sizes:
+        return keywords
+    masking = None if mask is None else CallMask(mask, sizes, query.device, reads_lists)
+    with torch.autocast(query.device.type, enabled=False):
+        slopes, bias = Biases(sizes, query).of(form.terms, masking is not None and masking.is_within_causal)
+    scale = 1 / math.sqrt(max(query.shape[3], 1)) if call.scale is None else check_number("scale", call.scale)
+    return keywords | {
+        "scale": scale * form.scale_factor,
+        "softcap": form.softcap,
+        "alibi_slopes": slopes,
+        "attn_mask": bias if masking is None else masking.with_bias(bias),
+        "is_causal": masking is not None and masking.is_causal,
+    }

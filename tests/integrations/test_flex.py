@@ -1,0 +1,296 @@
+"""`flex_attention` against the formula, with every score in memory, and against torch's own."""
+
+import math
+import random
+
+import pytest
+import torch
+from mask_mods import draw_mask_mod
+from torch.nn.attention import flex_attention as torch_flex
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_block_mask, create_mask
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import attnmux
+from attnmux.integrations.flex._translate import FlexCall, translate
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(math|return_lse is deprecated|without torch.compile)")
+
+SIZES = BATCH, HEADS, QUERIES, KEYS = 2, 4, 150, 270
+
+
+def normal(*shape, device="cpu"):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.float64).to(device)
+
+
+def inputs(device="cpu"):
+    shapes = (HEADS, QUERIES, 16), (2, KEYS, 16), (2, KEYS, 8)
+    return [normal(BATCH, *shape, device=device) for shape in shapes]
+
+
+def formula(query, key, value, score_mod, kept):
+    """The mods here also work on whole grids of indices."""
+    key, value = (each.repeat_interleave(2, 1) for each in (key, value))
+    scores = query @ key.mT / 4
+    if score_mod is not None:
+        grids = torch.meshgrid(*(torch.arange(size, device=query.device) for size in SIZES), indexing="ij")
+        scores = score_mod(scores, *grids)
+    scores = scores if kept is None else scores.masked_fill(~kept, -math.inf)
+    is_empty = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0) @ value
+
+
+def causal(b, h, q, k):
+    return q >= k
+
+
+def window(b, h, q, k):
+    return (q - k).abs() < 60
+
+
+def blocks_of(mask_mod, device="cpu", **keywords):
+    return create_block_mask(mask_mod, None, None, QUERIES, KEYS, device, **keywords)
+
+
+def score_mods(device="cpu"):
+    """Each with the keywords that it becomes, and the captured tensors that are learnt."""
+    slopes = normal(HEADS, device=device).abs() / 8
+    learnt = slopes.clone().requires_grad_()
+    bias = normal(BATCH, HEADS, QUERIES + 3, KEYS + 5, device=device).requires_grad_()
+    table = normal(QUERIES + KEYS, HEADS, device=device).requires_grad_()
+    return {
+        "identity": (lambda s, b, h, q, k: s, set(), []),
+        "scale": (lambda s, b, h, q, k: -(3 * s) / 2, set(), []),
+        "softcap": (lambda s, b, h, q, k: 2.5 * torch.tanh(s / 2.5), {"softcap"}, []),
+        "negative softcap": (lambda s, b, h, q, k: (s * 0.7).tanh().mul(-3), {"softcap"}, []),
+        "alibi": (lambda s, b, h, q, k: s - slopes[h] * (q - k).abs(), {"alibi_slopes"}, []),
+        "rising alibi": (lambda s, b, h, q, k: torch.abs(k - q) / 64 * (b + 1) + s, {"alibi_slopes"}, []),
+        "learnt alibi": (lambda s, b, h, q, k: s - learnt[h] * (q - k).abs(), {"attn_mask"}, [learnt]),
+        "signed alibi": (lambda s, b, h, q, k: s + (k - q) * slopes[h], {"attn_mask"}, []),
+        "bias": (lambda s, b, h, q, k: s + bias[b, h, q, k], {"attn_mask"}, [bias]),
+        "shared bias": (lambda s, b, h, q, k: s + bias[1][2][q, k], {"attn_mask"}, [bias]),
+        "transposed bias": (lambda s, b, h, q, k: bias[0, h, k // 2, q] - s, {"attn_mask"}, [bias]),
+        "distance table": (lambda s, b, h, q, k: (s + table[q - k + KEYS, h]) / 4, {"attn_mask"}, [table]),
+        "bool term": (lambda s, b, h, q, k: s + (k % 3 == 0), {"attn_mask"}, []),
+        "constant": (lambda s, b, h, q, k: s + 2.0, {"attn_mask"}, []),
+        "hiding": (lambda s, b, h, q, k: torch.where(k % 5 < q % 7, s, -math.inf), {"attn_mask"}, []),
+        "filling": (lambda s, b, h, q, k: s.masked_fill(k > q, -math.inf), {"attn_mask"}, []),
+        "all": (
+            lambda s, b, h, q, k: 4 * (s / 4).tanh() - (q - k).abs() * slopes[h] + bias[b, 0, 0, k] - table[q, h],
+            {"softcap", "alibi_slopes", "attn_mask"},
+            [bias, table],
+        ),
+    }
+
+
+def tensors_used(*arguments):
+    keywords = translate(FlexCall(*arguments, enable_gqa=True), reads_lists=True)
+    return {name for name in ("softcap", "alibi_slopes", "attn_mask") if keywords[name] is not None}
+
+
+@pytest.mark.parametrize("name", score_mods())
+@pytest.mark.parametrize("mask_mod", [None, causal, window])
+def test_a_score_mod_is_served_with_its_gradients(device, name, mask_mod):
+    score_mod, keywords, captured = score_mods(device)[name]
+    qkv = [tensor.requires_grad_() for tensor in inputs(device)]
+    with attnmux.record() as calls:
+        out = attnmux.flex_attention(*qkv, score_mod, mask_mod and blocks_of(mask_mod, device), enable_gqa=True)
+    assert calls == {"math": 1} or (name in ("identity", "scale") and calls == {"torch": 1})
+    assert mask_mod or tensors_used(*qkv, score_mod) == keywords
+    expected = formula(*qkv, score_mod, mask_mod and create_mask(mask_mod, *SIZES, device))
+    grad_out = normal(*out.shape, device=device)
+    results, wanted = ([each, *torch.autograd.grad(each, qkv + captured, grad_out)] for each in (out, expected))
+    torch.testing.assert_close(results, wanted, rtol=1e-6, atol=1e-6)  # an index over a number is fp32
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "keywords"),
+    [(causal, {"alibi_slopes"}), (and_masks(window, lambda b, h, q, k: k <= q), {"alibi_slopes", "attn_mask"})],
+)
+def test_signed_alibi_is_ours_under_a_causal_mask(mask_mod, keywords):
+    score_mod, qkv, mask = score_mods()["signed alibi"][0], inputs(), blocks_of(mask_mod)
+    assert tensors_used(*qkv, score_mod, mask) == keywords
+    out = attnmux.flex_attention(*qkv, score_mod, mask, enable_gqa=True)
+    torch.testing.assert_close(out, formula(*qkv, score_mod, create_mask(mask_mod, *SIZES, "cpu")))
+
+
+def test_an_indexed_bias_is_not_copied():
+    score_mod, _, (bias,) = score_mods()["bias"]
+    assert translate(FlexCall(*inputs(), score_mod), reads_lists=True)["attn_mask"].data_ptr() == bias.data_ptr()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_drawn_mask_mod(device, seed):
+    generator = random.Random(seed)
+    mask_mod, qkv = draw_mask_mod(generator, SIZES, device), inputs(device)
+    mask = create_block_mask(mask_mod, *SIZES, device, BLOCK_SIZE=generator.choice([128, 32, (50, 256)]))
+    expected = formula(*qkv, None, create_mask(mask_mod, *SIZES, device))
+    for _ in range(2):
+        torch.testing.assert_close(attnmux.flex_attention(*qkv, block_mask=mask, enable_gqa=True), expected)
+
+
+def test_a_mask_mod_may_read_an_axis_that_the_lists_share():
+    def mask_mod(b, h, q, k):
+        return (q + k + b) % (h + 2) == 0
+
+    out = attnmux.flex_attention(*inputs(), block_mask=blocks_of(mask_mod), enable_gqa=True)
+    torch.testing.assert_close(out, formula(*inputs(), None, create_mask(mask_mod, *SIZES, "cpu")))
+
+
+@pytest.mark.parametrize("edit", ["in place", "through data", "a number"])
+def test_a_change_to_what_a_mask_mod_captures_is_seen(edit):
+    period = [3 if edit == "a number" else torch.tensor([3])]
+
+    def mask_mod(b, h, q, k):
+        return (q + k) % (period[0] if edit == "a number" else period[0][0]) == 0
+
+    mask = blocks_of(mask_mod)
+    attnmux.flex_attention(*inputs(), block_mask=mask, enable_gqa=True)
+    if edit == "a number":
+        period[0] = 4
+    else:
+        (period[0] if edit == "in place" else period[0].data).fill_(4)
+    out = attnmux.flex_attention(*inputs(), block_mask=mask, enable_gqa=True)
+    torch.testing.assert_close(out, formula(*inputs(), None, create_mask(mask_mod, *SIZES, "cpu")))
+
+
+def test_a_mask_mod_that_captures_no_tensor_is_evaluated_once():
+    mask = blocks_of(and_masks(window, causal))
+    first, second = (translate(FlexCall(*inputs(), None, mask), reads_lists=True)["attn_mask"] for _ in range(2))
+    assert first is second
+    assert first.shape == (1, 1, QUERIES, KEYS)
+
+
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+@pytest.mark.parametrize("score_mod", [None, lambda s, b, h, q, k: s.sin()], ids=["ours", "torch's"])
+def test_the_lists_decide_and_an_edit_to_them_is_seen(score_mod, in_inference_mode):
+    kept = create_mask(causal, 1, 1, QUERIES, KEYS, "cpu").clone()
+    with torch.inference_mode(in_inference_mode):
+        mask = blocks_of(causal)
+        attnmux.flex_attention(*inputs(), score_mod, mask, enable_gqa=True)
+        mask.kv_num_blocks[..., 1] = 0
+        mask.full_kv_num_blocks[..., 0], mask.full_kv_indices[..., 0, 0] = 1, 2
+        out = attnmux.flex_attention(*inputs(), score_mod, mask, enable_gqa=True)
+    kept[..., 128:, :], kept[..., :128, 256:] = False, True
+    torch.testing.assert_close(out, formula(*inputs(), score_mod, kept))
+
+
+def test_vmap_reads_the_lists_too():
+    counts, indices = torch.ones(1, 1, 2, dtype=torch.int32), torch.tensor([[[[1, 0, 0], [2, 0, 0]]]]).int()
+    mask = BlockMask.from_kv_blocks(counts, indices, seq_lengths=(QUERIES, KEYS))
+    query, key, value = inputs()
+
+    def attend(query):
+        return attnmux.flex_attention(query, key, value, block_mask=mask, enable_gqa=True)
+
+    torch.testing.assert_close(torch.vmap(attend)(query[None])[0], attend(query))
+
+
+def test_a_checkpoint_that_saves_every_op_recomputes_alike():
+    def attend(*qkv):
+        return attnmux.flex_attention(*qkv, block_mask=mask, enable_gqa=True).clamp(-0.1, 0.1).square()
+
+    def save_all():
+        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+
+    mask, qkv = blocks_of(window), [tensor.requires_grad_() for tensor in inputs()]
+    grads = torch.autograd.grad(checkpoint(attend, *qkv, use_reentrant=False, context_fn=save_all).sum(), qkv)
+    torch.testing.assert_close(grads, torch.autograd.grad(attend(*qkv).sum(), qkv))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{}, {"scale": 0.3}, {"return_lse": True}, {"return_aux": AuxRequest()}, {"return_aux": AuxRequest(lse=True)}],
+    ids=str,
+)
+def test_the_results_are_torchs(keywords):
+    mods = score_mods()["softcap"][0], blocks_of(lambda b, h, q, k: k < q)
+    arguments = *(tensor.float() for tensor in inputs()), *mods
+    result = attnmux.flex_attention(*arguments, enable_gqa=True, **keywords)
+    expected = torch_flex.flex_attention(*arguments, enable_gqa=True, **keywords)
+    torch.testing.assert_close(result, expected)
+    assert not isinstance(result, tuple) or type(result[1]) is type(expected[1])
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "keywords", "reason"),
+    [
+        (lambda s, b, h, q, k: s * s, {}, "score_mod uses the score other than once in mul"),
+        (lambda s, b, h, q, k: (s + k / 100).tanh(), {}, "score_mod has a tanh that is no scale, softcap or bias"),
+        (lambda s, b, h, q, k: s * (h + 1), {}, "score_mod has a mul that"),
+        (lambda s, b, h, q, k: 1 / (s + 9), {}, "score_mod has a truediv that"),
+        (lambda s, b, h, q, k: torch.add(s, k / 100, alpha=2), {}, "score_mod gives keywords to add"),
+        (lambda s, b, h, q, k: torch.where(q > k, s, -1.0), {}, "score_mod has a where that"),
+        (lambda s, b, h, q, k: s.clone().add_(1), {}, "score_mod cannot be traced (TypeError: add_ writes in place)"),
+        (None, {"return_aux": AuxRequest(max_scores=True)}, "max_scores is asked for"),
+    ],
+)
+def test_anything_else_goes_to_torch_and_is_said_to(score_mod, keywords, reason):
+    explanation = attnmux.explain_flex(*inputs(), score_mod, enable_gqa=True, **keywords)
+    assert explanation.backend == "flex"
+    assert explanation.refusals["hopper"][0].startswith(reason)
+    assert repr(explanation).splitlines()[-1].split() == ["flex", "chosen"]
+
+
+def test_record_counts_a_call_that_went_to_torch():
+    with attnmux.record() as calls:
+        attnmux.flex_attention(*inputs(), lambda s, b, h, q, k: s.relu(), enable_gqa=True)
+    assert calls == {"flex": 1}
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"query": torch.zeros(4, 150, 16).double()}, ValueError, r"query must be \(batch, heads, length, head dim\)"),
+        ({"key": None}, TypeError, "key must be a tensor, got NoneType"),
+        ({"score_mod": 3}, TypeError, "score_mod must be a function or None, got int"),
+        ({"score_mod": lambda s, b, h, q, k: s + torch.ones(7)}, TypeError, "score_mod must add one number"),
+        ({"block_mask": torch.ones(150, 270)}, TypeError, "block_mask must be a BlockMask or None, got Tensor"),
+        ({"query": normal(2, 4, 1, 16)}, ValueError, r"lengths \(150, 270\), but the call has \(1, 270\)"),
+        ({"return_lse": True, "return_aux": AuxRequest()}, ValueError, "return_lse or return_aux, not both"),
+    ],
+)
+def test_a_bad_argument_is_named(change, error, words):
+    arguments = dict(zip(("query", "key", "value"), inputs(), strict=True), block_mask=blocks_of(causal))
+    with pytest.raises(error, match=words):
+        attnmux.flex_attention(**arguments | change, enable_gqa=True)
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_it_compiles_whole(is_plain):
+    qkv = [tensor.float() for tensor in inputs()]
+    mods = () if is_plain else (score_mods()["softcap"][0], blocks_of(window))
+    compiled = torch.compile(attnmux.flex_attention, backend="aot_eager", fullgraph=True)
+    with attnmux.record() as calls:
+        out = compiled(*qkv, *mods, enable_gqa=True)
+    assert calls.total() == is_plain
+    torch.testing.assert_close(out, attnmux.flex_attention(*qkv, *mods, enable_gqa=True))
+
+
+def test_activate_serves_torchs_eager_calls_as_torch_does_and_leaves_compiled_ones():
+    def mask_mod(b, h, q, k):
+        return q - k >= -200 * h  # which the lists, made for head 0, contradict
+
+    arguments = *(tensor.float() for tensor in inputs()), score_mods()["softcap"][0], blocks_of(mask_mod)
+    original = torch_flex.flex_attention
+    expected = original(*arguments, enable_gqa=True)
+    with attnmux.activate(), attnmux.record() as calls:
+        attend = torch_flex.flex_attention
+        torch.testing.assert_close(attend(*arguments, enable_gqa=True), expected)
+        assert calls == {"math": 1}
+        compiled = torch.compile(attend, backend="eager", fullgraph=True)
+        torch.testing.assert_close(compiled(*arguments, enable_gqa=True), expected)
+    with attnmux.record() as later:
+        attend(*arguments, enable_gqa=True)
+    assert (calls, later, torch_flex.flex_attention) == ({"math": 1}, {}, original)
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_reads_the_captured_tensors_anew():
+    qkv, period = [tensor.bfloat16() for tensor in inputs("cuda")], torch.tensor([3], device="cuda")
+    mask, graph = blocks_of(lambda b, h, q, k: (q + k) % period[0] == 0, "cuda"), torch.cuda.CUDAGraph()
+    attnmux.flex_attention(*qkv, block_mask=mask, enable_gqa=True)
+    with torch.cuda.graph(graph):
+        out = attnmux.flex_attention(*qkv, block_mask=mask, enable_gqa=True)
+    period.fill_(4)
+    graph.replay()
+    assert torch.equal(out, attnmux.flex_attention(*qkv, block_mask=mask, enable_gqa=True))
