@@ -65,3 +65,23 @@ def test_packed_lengths_fill_the_tokens_and_set_the_flops():
     work = Workload.create(Cell("cell", "cpu", 1, 3, 10, 16, causal=True, lengths=(4, 4)), CPU)
     assert work.packed_arguments()[3].tolist() == [0, 4, 8, 10]
     assert work.flops("forward") == 4 * 16 * 3 * (10 + 10 + 3) == 4 * 16 * 3 * dense_mask(work.cell, CPU).sum()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "query", "seen"),
+    [
+        ("prefix", 5, 1024),
+        ("prefix", 3000, 3001),
+        ("sinks", 3000, 1024 + 4),
+        ("near2d", 20 * 128 + 64, 13 * 13),
+        ("near2d", 0, 7 * 7),
+        ("near3d", 2 * 1024 + 16 * 32 + 16, 11 * 11 * 4),
+        ("diffusion", 40, 16 + 32),
+        ("diffusion", 2048 + 40, 48),
+    ],
+)
+def test_a_pattern_shows_a_query_its_keys(pattern, query, seen):
+    (cell,) = cells.select([f"mask-{pattern}-8k"])
+    mask = dense_mask(replace(cell, queries=4096, keys=4096), torch.device("cpu"))
+    assert mask.shape == (1, 1, 4096, 4096)
+    assert mask[0, 0, query].sum() == seen

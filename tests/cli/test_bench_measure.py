@@ -246,3 +246,9 @@ def test_means_are_geometric_and_say_how_many_rows_they_cover():
         "b": (pytest.approx(1), 1, 3),
         "best peer": (pytest.approx(8**0.5), 2, 3),
     }
+
+
+def test_a_prepared_cell_is_timed_and_judged_with_a_tile_mask():
+    work = Workload.create(Cell("small", "masks", 1, 2, 300, 16, mask="block diffusion", prepared=True), CPU)
+    assert isinstance(ours().bind(work).keywords["attn_mask"], attnmux.TileMask)
+    assert measure(work, cells.BACKWARD, [ours()], 1).ours["attnmux"].status == "ok"

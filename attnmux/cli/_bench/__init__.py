@@ -172,6 +172,8 @@ def _entrants(plan: Plan, suite: str) -> list[Contender]:
         return [*plan.ours, contenders.plain(plan.ours[0])]
     if suite == "serving":  # no other peer takes a paged cache
         return [*plan.ours, *(peer for peer in plan.peers if peer.name == "fa3")]
+    if suite == "masks":  # the others would copy a bool mask to floats
+        return [*plan.ours, *(peer for peer in plan.peers if peer.name == "flex")]
     if suite in cells.BESIDE_TORCH:  # where a fall to `math` is a loss like any other
         return [*(contenders.ours() if each.name == contenders.OURS else each for each in plan.ours), PEERS["torch"]]
     # Forcing one of torch's kernels costs host time, which is what the host suite measures.

@@ -12,7 +12,15 @@ from attnmux.cli._common import UsageError
 FORWARD, BACKWARD = "forward", "backward"
 AUTOGRAD = "autograd"  # a forward call that records its graph
 SWEEP = "sweep"  # whose cells are drawn at random
-
+# The masks that people write for FlexAttention, by their short names.
+PATTERNS = {
+    "docs": "documents",
+    "prefix": "prefix-LM",
+    "sinks": "window with sinks",
+    "near2d": "2-D neighbourhood",
+    "near3d": "3-D neighbourhood",
+    "diffusion": "block diffusion",
+}
 
 Length = int | tuple[int, int]  # a range is drawn from log-uniformly
 
@@ -57,7 +65,8 @@ class Cell:
     window: int | None = None  # keys to the left of the diagonal, in a causal cell
     softcap: float | None = None
     dropout: float = 0.0
-    mask: Literal["causal", "key padding", "left padding", "documents"] | None = None  # from the bottom right
+    mask: str | None = None  # "causal" from the bottom right, "key padding", "left padding", or one of PATTERNS
+    prepared: bool = False  # we get the mask as a TileMask
     hidden: float | Literal["min"] | None = None  # makes the mask a float one, with this where it hides a key
     bias: bool = False
     bias_batch: int = 1
@@ -119,6 +128,7 @@ class Cell:
             self.softcap and f"softcap {self.softcap:g}",
             self.dropout and f"dropout {self.dropout:g}",
             self.mask and f"{self.mask} mask{hidden}",
+            self.prepared and "prepared",
             self.bias and ("bias with its gradient" if self.trains_bias else "bias"),
             self.bias_batch > 1 and "for each batch entry",
             self.autocast and "in float32 under autocast",
@@ -168,6 +178,11 @@ def _peaked(head_dim: int, spread: int) -> Cell:
 
 def _few_queries(name: str, batch: int, heads: int, queries: int, keys: int, head_dim: int, **changes: Any) -> Cell:
     return Cell(name, "cliffs", batch, heads, queries, head_dim, keys=keys, passes=(FORWARD,), **changes)
+
+
+def _prepared(pattern: str, tokens: int) -> Cell:
+    name, heads = f"mask-{pattern}-{tokens // 1024}k", min(2**19 // tokens, 32)
+    return Cell(name, "masks", 1, heads, tokens, 128, mask=PATTERNS[pattern], prepared=True)
 
 
 def _cost(feature: str, **changes: Any) -> Cell:
@@ -259,6 +274,8 @@ CELLS = (
     Cell("d384", "cliffs", 2, 8, 4096, 384),
     Cell("d512", "cliffs", 2, 4, 4096, 512),
     Cell("fp32-d512", "cliffs", 1, 1, 4096, 512, dtype=torch.float32, passes=(FORWARD,)),
+    *(_prepared(pattern, tokens) for pattern in PATTERNS for tokens in (8192, 32768, 131072)),
+    Cell("docs-mask-prepared", "masks", 2, 32, 8192, 128, mask="documents", prepared=True),
     Cell("cost-softcap", "costs", 2, 16, 4096, 256, kv_heads=8, causal=True, softcap=50.0),
     _cost("deterministic", deterministic=True, passes=(BACKWARD,)),
     _cost("dropout", dropout=0.1),
@@ -283,7 +300,7 @@ CELLS = (
     Cell("memory-32k", "memory", 1, 1, 32768, 64, causal=True),
 )
 GPU_SUITES = ("dense", "models", "decode")
-GPU_ONLY_SUITES = (*GPU_SUITES, "shapes", "inference", "serving", "peaked", "cliffs", "costs", "scaling")
+GPU_ONLY_SUITES = (*GPU_SUITES, "shapes", "inference", "serving", "peaked", "cliffs", "masks", "costs", "scaling")
 BESIDE_TORCH = ("cliffs", SWEEP)  # what a user gets from each call, whichever kernel serves it
 MEMORY_SUITES = ("memory", "scaling")
 CPU_SUITES = ("cpu", "host")

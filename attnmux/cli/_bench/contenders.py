@@ -53,6 +53,8 @@ def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
         if work.cell.page:
             return paged.ours(work, backend)
         keywords = work.keywords()
+        if work.cell.prepared:
+            keywords["attn_mask"] = attnmux.prepare_mask(keywords["attn_mask"])
         packed = work.packed_arguments() if work.cell.lengths else None
         tensors: tuple[Any, ...] = packed[:3] if packed else (work.query, work.key, work.value)
         if backend:
@@ -110,16 +112,17 @@ def _flex(work: Workload) -> Call:
     cell, device, bias = work.cell, work.query.device, work.attn_mask
     if cell.dropout or cell.page:
         raise Refused("it has no dropout" if cell.dropout else "it takes no paged cache")
+    torch.compiler.reset()  # after a few shapes, torch would stop recompiling and quietly run it eagerly
     block_mask = None
     if keep := predicate(cell, device):
-        block_mask = create_block_mask(keep, cell.batch, None, cell.queries, cell.keys, device=device)
+        create = torch.compile(create_block_mask) if cell.prepared else create_block_mask  # which stores every score
+        block_mask = create(keep, cell.batch, None, cell.queries, cell.keys, device=device)
     score_mod = None
     if cap := cell.softcap:
         score_mod = lambda score, batch, head, query, key: cap * torch.tanh(score / cap)  # noqa: E731
     elif cell.bias and bias is not None:
         each = cell.bias_batch > 1
         score_mod = lambda score, batch, head, query, key: score + bias[batch if each else 0, head, query, key]  # noqa: E731
-    torch.compiler.reset()  # after a few shapes, torch would stop recompiling and quietly run it eagerly
     compiled = torch.compile(flex_attention, dynamic=False)
 
     def call() -> Tensor:

@@ -18,6 +18,7 @@ Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _DOCUMENT_CUTS = (0.04, 0.20, 0.23, 0.50, 0.56, 0.81)
 _BACKWARD_FLOPS = 2.5
+_ROWS_AT_ONCE = 2048  # of a mask, whose int64 temporaries would not fit at 128k tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +117,7 @@ class Workload:
         scores = cell.batch * cell.heads * cell.queries * cell.keys
         if cell.mask and self.attn_mask is not None:
             kept = self.attn_mask if cell.hidden is None else self.attn_mask == 0
-            scores = scores // kept.numel() * int(kept.count_nonzero())
+            scores = scores // kept.numel() * sum(int(rows.count_nonzero()) for rows in kept.split(_ROWS_AT_ONCE, -2))
         elif cell.lengths:
             scores = cell.heads * sum(n * (n + 1) // 2 for n in sequence_lengths(cell))
         elif cell.causal:
@@ -147,6 +148,39 @@ def sequence_lengths(cell: Cell) -> list[int]:
     return lengths
 
 
+def _neighbourhood(*axes: tuple[int, int]) -> Predicate:
+    """Each axis of the grid of tokens has a size and a reach, the innermost first."""
+
+    def is_near(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        near = key >= 0
+        for size, reach in axes:
+            near = near & ((query % size - key % size).abs() <= reach)
+            query, key = query // size, key // size
+        return near
+
+    return is_near
+
+
+def _block_diffusion(half: int, block: int) -> Predicate:
+    """Noised tokens, then clean ones. Each sees its own block, and the clean blocks before that (BD3-LM)."""
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (query // block == key // block) | ((key >= half) & (key % half // block < query % half // block))
+
+    return sees
+
+
+def _pattern(name: str, tokens: int) -> Predicate:
+    patterns: dict[str, Predicate] = {
+        "prefix-LM": lambda batch, head, query, key: (key <= query) | (key < tokens // 4),
+        "window with sinks": lambda batch, head, query, key: (key <= query) & ((key > query - 1024) | (key < 4)),
+        "2-D neighbourhood": _neighbourhood((128, 6), (tokens, 6)),
+        "3-D neighbourhood": _neighbourhood((32, 5), (32, 5), (tokens, 2)),
+        "block diffusion": _block_diffusion(tokens // 2, 16),
+    }
+    return patterns[name]
+
+
 def predicate(cell: Cell, device: torch.device) -> Predicate | None:
     """The cell's mask or band, or None where every score is kept."""
     shortest = cell.keys / 4 if cell.batch > 1 else cell.keys * 5 / 8  # a lone sequence has the mean length
@@ -166,6 +200,8 @@ def predicate(cell: Cell, device: torch.device) -> Predicate | None:
         )
         document = torch.bucketize(torch.arange(cell.keys, device=device), cuts, right=True, out_int32=True)
         return lambda batch, head, query, key: (key <= query) & (document[query] == document[key])
+    if cell.mask:
+        return _pattern(cell.mask, cell.keys)
     if (left := cell.window) is not None:
         return lambda batch, head, query, key: (key <= query) & (key >= query - left)
     return (lambda batch, head, query, key: key <= query) if cell.causal else None
@@ -179,4 +215,8 @@ def dense_mask(cell: Cell, device: torch.device) -> Tensor | None:
     batch, head, query, key = (
         torch.arange(size, device=device) for size in (cell.batch, cell.heads, cell.queries, cell.keys)
     )
-    return keep(batch.view(-1, 1, 1, 1), head.view(1, -1, 1, 1), query.view(1, 1, -1, 1), key.view(1, 1, 1, -1))
+    strips = [
+        keep(batch.view(-1, 1, 1, 1), head.view(1, -1, 1, 1), rows.view(1, 1, -1, 1), key.view(1, 1, 1, -1))
+        for rows in query.split(_ROWS_AT_ONCE)
+    ]
+    return strips[0] if strips[0].shape[2] == 1 else torch.cat(strips, 2)
