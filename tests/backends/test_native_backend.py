@@ -86,6 +86,14 @@ def test_portable_libraries_serve_the_gpus_that_their_code_runs_on(
     assert cause in reason
 
 
+@pytest.mark.parametrize(("arch", "cause"), [("sm_101", "was not built"), ("sm_75", "needs an NVIDIA GPU")])
+def test_a_library_that_was_not_built_refuses_a_gpu_that_the_build_did_not_know(tmp_path, monkeypatch, arch, cause):
+    (tmp_path / "build_info.json").write_text(json.dumps({"backends": {}, "gpus": list(GPUS)}))
+    monkeypatch.setattr(_device, "architecture", lambda device: arch)
+    (reason,) = Cuda(tmp_path).refusals(PROBLEM)
+    assert reason.startswith(cause)
+
+
 @pytest.fixture
 def launches(tmp_path, on_hopper, monkeypatch):
     """Makes the stand-in a backend, and lists the arguments that its ops receive."""

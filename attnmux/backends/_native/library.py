@@ -120,7 +120,7 @@ class NativeBackend(slim.BuiltKernels, Backend):
         reasons = [] if self.runs_on(arch) else [f"needs {self.hardware}, got {arch}"]
         built = self._build_info["backends"].get(self.name)
         if built is None:
-            if arch.startswith(("gfx", "sm_")) and arch not in self._build_info.get("gpus", [arch]):
+            if reasons and arch.startswith(("gfx", "sm_")) and arch not in self._build_info.get("gpus", [arch]):
                 return reasons  # no build would help
             if cause := self._build_info.get("left_out", {}).get(self.name):
                 return [*reasons, f"was left out of the build by {cause}"]
