@@ -1,7 +1,9 @@
 """`flex_attention` against the formula, with every score in memory, and against torch's own."""
 
+import gc
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -116,6 +118,21 @@ def test_signed_alibi_is_ours_under_a_causal_mask(mask_mod, keywords):
 def test_an_indexed_bias_is_not_copied():
     score_mod, _, (bias,) = score_mods()["bias"]
     assert translate(FlexCall(*inputs(), score_mod), reads_lists=True)["attn_mask"].data_ptr() == bias.data_ptr()
+
+
+def test_a_captured_tensor_is_freed_with_no_collection():
+    def call():
+        table = normal(QUERIES + KEYS)
+        attnmux.flex_attention(*inputs(), lambda s, b, h, q, k: s + table[q + k], mask, enable_gqa=True)
+        return weakref.ref(table)
+
+    mask = blocks_of(window)
+    call()  # which may import
+    gc.disable()
+    try:
+        assert call()() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("seed", range(8))

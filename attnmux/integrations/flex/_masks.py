@@ -89,7 +89,7 @@ class CallMask:
         self._sizes, self._key = sizes, None
         if isinstance(result, Symbol):
             self._sizes = sizes_read(result.node.inputs, sizes)
-            self._key = None if tape.reads_tensors else (tape.key(), result.node.place)
+            self._key = None if tape.reads_tensors else (*tape.steps, result.node.place)
         causal = [*map(_is_causal, _conjuncts(result))]
         self._lists, fits_causal, reaches_causal = None, True, True
         if reads_lists and not _may_keep(device):

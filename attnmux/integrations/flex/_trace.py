@@ -1,9 +1,10 @@
 """Tracing a `score_mod` or a `mask_mod` by calling it on symbols.
 
-Every call is traced afresh, since a closure's numbers and tensors may have changed. That takes microseconds, where
-`torch.fx` would take longer than many an attention call. Work on captured tensors alone is simply done, with autograd.
+Every call is traced afresh, since a closure's numbers and tensors may have changed. So a step must cost
+microseconds, which rules out `torch.fx`. Work on captured tensors alone is simply done, with autograd.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, NoReturn
@@ -20,6 +21,7 @@ _SYNONYMS = {
     "div": "truediv", "divide": "truediv", "true_divide": "truediv", "multiply": "mul", "subtract": "sub",
     "negative": "neg", "absolute": "abs", "logical_and": "and", "bitwise_and": "and",
 }  # fmt: skip
+_CONSTANTS = frozenset({bool, int, float, str, torch.dtype, torch.device, type(None), type(...)})
 _IN_PLACE = frozenset({"__setitem__", *(f"__i{name}__" for name in _ARITHMETIC)})
 
 
@@ -30,23 +32,26 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 class Tape:
-    """The steps of one trace, in order."""
+    """The steps of one trace. It holds no symbol, so that no cycle keeps a captured tensor alive."""
 
     def __init__(self, device: torch.device, score_dtype: torch.dtype) -> None:
         self.device, self.score_dtype = device, score_dtype
-        self.steps: list[Symbol] = []
+        self.steps: list[Hashable] = []  # equal for two traces that compute the same, if they read no tensor
         self.reads_tensors = False
 
-    def key(self) -> Hashable:
-        """Equal for two traces that compute the same, if they read no tensor."""
-
-        def describe(value: Any) -> Any:
-            return ("step", value.node.place) if isinstance(value, Symbol) else value
-
-        nodes = (step.node for step in self.steps)
-        return tuple(
-            (node.name, node.function, repr(_map(describe, (node.args, [*node.kwargs.items()])))) for node in nodes
-        )
+    def describe(self, value: Any, inputs: set[str]) -> Hashable:
+        """An operand as `steps` has it. What it depends on is added to `inputs`."""
+        kind: Any = type(value)
+        if kind is Symbol:
+            inputs.update(value.node.inputs)
+            return value.node.place
+        if kind in _CONSTANTS:
+            return kind, value
+        if kind in (tuple, list, slice):
+            parts = (value.start, value.stop, value.step) if kind is slice else value
+            return kind, *[self.describe(each, inputs) for each in parts]
+        self.reads_tensors = True  # or some other object that may change
+        return None
 
 
 class Node(NamedTuple):
@@ -68,17 +73,10 @@ class Symbol:
         if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
             raise TypeError(f"{name} writes in place")
         kwargs, inputs = kwargs or {}, {name} if function is None else set()
-
-        def note(value: Any) -> None:
-            if isinstance(value, Symbol):
-                inputs.update(value.node.inputs)
-            elif not isinstance(value, (int, float, str, torch.dtype, torch.device, type(None), type(...))):
-                tape.reads_tensors = True  # or some other object that may change
-
-        _map(note, (args, [*kwargs.values()]))
+        keywords = tape.describe([*kwargs.items()], inputs) if kwargs else None
+        tape.steps.append((name, function, tape.describe(args, inputs), keywords))
         name = name.strip("_")
         self.node = Node(tape, len(tape.steps), _SYNONYMS.get(name, name), function, args, kwargs, frozenset(inputs))
-        tape.steps.append(self)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Symbol":
@@ -152,26 +150,21 @@ def inputs_of(value: Any) -> frozenset[str]:
     return value.node.inputs if isinstance(value, Symbol) else frozenset()
 
 
+def _evaluate(known: dict[int | str, Any], value: Any) -> Any:
+    if not isinstance(value, Symbol):
+        return value
+    _, place, name, function, args, kwargs, _ = value.node
+    if function is None:
+        return known[name]
+    if place not in known:
+        args, keywords = _map(functools.partial(_evaluate, known), (args, [*kwargs.items()]))
+        known[place] = (getattr(Tensor, function) if isinstance(function, str) else function)(*args, **dict(keywords))
+    return known[place]
+
+
 def as_mod(symbol: Symbol) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
     """The function of the four indices that a symbol stands for. It must not depend on the score."""
-
-    def mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        indices, values = dict(zip(AXES, (batch, head, query, key), strict=True)), dict[int, Any]()
-
-        def evaluate(value: Any) -> Any:
-            if not isinstance(value, Symbol):
-                return value
-            _, place, name, function, args, kwargs, _ = value.node
-            if function is None:
-                return indices[name]
-            if place not in values:
-                args, kwargs = _map(evaluate, args), {word: _map(evaluate, each) for word, each in kwargs.items()}
-                values[place] = (getattr(Tensor, function) if isinstance(function, str) else function)(*args, **kwargs)
-            return values[place]
-
-        return evaluate(symbol)
-
-    return mod
+    return lambda batch, head, query, key: _evaluate({BATCH: batch, HEAD: head, QUERY: query, KEY: key}, symbol)
 
 
 def sizes_read(inputs: frozenset[str], sizes: tuple[int, ...]) -> tuple[int, ...]:
