@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 import attnmux
+from attnmux import TileMask
 from attnmux.integrations.transformers._keyless import fill_keyless
-from attnmux.integrations.transformers._structure import Structure, both, document_mask
+from attnmux.integrations.transformers._structure import Runs, Structure, both, document_mask, key_runs
 
 Options = dict[str, Any]  # the keywords that dense and packed calls share
 
@@ -20,9 +21,18 @@ def packed(query: Tensor, key: Tensor, value: Tensor, offsets: tuple[Tensor, Ten
 
 
 def dense(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, row_sinks: Tensor | None, options: Options
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | TileMask | None,
+    row_sinks: Tensor | None,
+    options: Options,
 ) -> Tensor:
-    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype) and mask.is_floating_point():
+    if (
+        isinstance(mask, Tensor)
+        and mask.dtype not in (torch.bool, torch.float32, query.dtype)
+        and mask.is_floating_point()
+    ):
         mask = mask.float()
     if row_sinks is None:
         return attnmux.scaled_dot_product_attention(query, key, value, mask, **options)
@@ -43,24 +53,52 @@ def _filled(key: Tensor, value: Tensor, keep: Tensor | None, end: int | Tensor) 
     )
 
 
+def _needs_whole_mask(query: Tensor) -> bool:
+    """The GPU kernels for float32 and for the widest heads take a bool mask, and would leave a TileMask to `math`."""
+    is_float32 = query.dtype == torch.float32 and not torch.is_autocast_enabled("cuda")
+    return query.is_cuda and (is_float32 or query.shape[-1] > 256)
+
+
+def _in_runs(
+    query: Tensor, key: Tensor, value: Tensor, runs: Runs, row_sinks: Tensor | None, options: Options
+) -> Tensor:
+    batch, _, length, _ = query.shape
+    k, v = key[:, :, :length], value[:, :, :length]
+    if runs.order is not None:
+        order = runs.order.to(query.device)
+        k, v = (
+            each.transpose(1, 2).flatten(0, 1).index_select(0, order).unflatten(0, (batch, length)).transpose(1, 2)
+            for each in (k, v)
+        )
+    mask = TileMask.from_intervals(runs.starts.to(query.device), runs.ends.to(query.device), length)
+    return dense(
+        query, k, v, mask.to_dense() if _needs_whole_mask(query) else mask, row_sinks, options | {"window": None}
+    )
+
+
 def structured(
     query: Tensor, key: Tensor, value: Tensor, structure: Structure, row_sinks: Tensor | None, options: Options
 ) -> Tensor:
-    """`options` has the window. Builds an (L, S) mask only for packed documents beside padding or row sinks."""
-    _, end, keep, offsets, keyless, step_mask = structure
+    """`options` has the window. Builds no (L, S) mask that a kernel can do without."""
+    _, end, keep, offsets, keyless, step_mask, runs = structure
     if step_mask is not None:
         keep = step_mask
     if keep is not None and keep.device != query.device:
         keep = keep.to(query.device)
     if row_sinks is not None or options["sinks"] is not None:
         keyless = None  # a sink takes all of such a row's weight, which leaves 0
-    k, v, keep = (key, value, keep) if end is None else _filled(key, value, keep, end)
+    if offsets is not None and keep is None and row_sinks is not None:
+        runs = key_runs(structure, offsets, query.shape[0], query.shape[2], key.shape[2])
 
-    if offsets is not None and keep is None and row_sinks is None:
-        return packed(query, k, v, (offsets, offsets), options)
-    if offsets is not None:
-        keep = both(keep, document_mask(offsets, query.shape[0], query.shape[2], k.shape[2], query.device))
-    out = dense(query, k, v, keep, row_sinks, options)
+    if runs is not None:
+        out = _in_runs(query, key, value, runs, row_sinks, options)
+    else:
+        k, v, keep = (key, value, keep) if end is None else _filled(key, value, keep, end)
+        if offsets is not None and keep is None:
+            return packed(query, k, v, (offsets, offsets), options)
+        if offsets is not None:
+            keep = both(keep, document_mask(offsets, query.shape[0], query.shape[2], k.shape[2], query.device))
+        out = dense(query, k, v, keep, row_sinks, options)
     if keyless is None:
         return out
     return fill_keyless(out, query, key, value, keyless.to(query.device), options["scale"], options["softcap"])

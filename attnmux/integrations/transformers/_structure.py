@@ -9,6 +9,14 @@ from transformers.utils.import_utils import is_tracing
 from attnmux.integrations.transformers._band import Window
 
 
+class Runs(NamedTuple):
+    """With each row's padding moved to its end, a query of a packed batch sees one run of keys."""
+
+    order: Tensor | None  # (B * L,): the tokens of the flattened batch after that move. None if there is no padding.
+    starts: Tensor  # (B, 1, L, 1)
+    ends: Tensor
+
+
 class Structure(NamedTuple):
     """A query sees the keys that all of the fields allow."""
 
@@ -20,6 +28,7 @@ class Structure(NamedTuple):
     offsets: Tensor | None = None  # where packed documents begin in the flattened batch, and where the last one ends
     keyless: Tensor | None = None  # bool, (B, 1, L, 1): the queries that see no key. None if there are none.
     step_mask: Tensor | None = None  # float, (B, 1, 1, S): for a single query, all of the above as one mask
+    runs: Runs | None = None  # for packing beside padding, all of the above again
 
     def hides_nothing(self) -> bool:
         return self.window == (None, None) and self.keep is None and self.offsets is None
@@ -75,6 +84,25 @@ def additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(keep, torch.zeros((), dtype=dtype, device=keep.device), torch.finfo(dtype).min)
 
 
+def key_runs(structure: Structure, offsets: Tensor, batch: int, queries: int, keys: int) -> Runs:
+    """The queries are the first keys, and `keep` has one row."""
+    keep, (left, right) = structure.keep, structure.window
+    device = offsets.device if keep is None else keep.device
+    tokens, rows = torch.arange(queries, device=device), torch.arange(batch, device=device)[:, None] * queries
+    offsets, documents = offsets.to(tokens), document_ids(offsets, batch, queries, tokens)
+    starts, ends = offsets[documents - 1] - rows, offsets[documents] - rows
+    diagonal = tokens + ((keys if structure.end is None else structure.end) - queries)
+    starts = (starts if left is None else starts.maximum(diagonal - left)).clamp(0, queries)
+    ends = (ends if right is None else ends.minimum(diagonal + right + 1)).clamp(0, queries)
+    order = None
+    if keep is not None:
+        real = keep[:, 0, 0, :queries].expand(batch, queries)
+        order = ((~real).to(torch.uint8).argsort(dim=1, stable=True) + rows).flatten()
+        kept_before = torch.nn.functional.pad(real.cumsum(1), (1, 0))
+        starts, ends = kept_before.gather(1, starts), kept_before.gather(1, ends)
+    return Runs(order, starts[:, None, :, None], ends[:, None, :, None])
+
+
 def step_mask(keep: Tensor) -> Tensor:
     """Kernels skip keys at -inf. A query with no key gets "eager"'s own row, so the host need not look for one."""
     hidden = ~keep
@@ -83,14 +111,17 @@ def step_mask(keep: Tensor) -> Tensor:
 
 
 def with_keyless(structure: Structure, batch: int, queries: int, keys: int) -> Structure:
-    """Fills in `keyless` or `step_mask`, in memory linear in the size of `keep`."""
+    """Fills in the last three fields, in memory linear in the size of `keep`."""
     keep, (left, right) = structure.keep, structure.window
     if keep is None:
         return structure  # every query sees its own token
     if queries == 1 and left is None and structure.end is None and structure.offsets is None:
         return structure._replace(step_mask=step_mask(keep))
-    if keep.shape[2] > 1 or structure.offsets is not None:
+    if keep.shape[2] > 1 or (structure.offsets is not None and keys < queries):
         keyless = ~visible(structure, batch, queries, keys, keep.device).any(-1, keepdim=True)
+    elif structure.offsets is not None:
+        runs = key_runs(structure, structure.offsets, batch, queries, keys)
+        structure, keyless = structure._replace(runs=runs), runs.starts >= runs.ends
     elif left is None and right is None:
         keyless = ~keep.any(-1, keepdim=True)
     else:

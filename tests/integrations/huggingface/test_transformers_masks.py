@@ -28,6 +28,7 @@ INPUTS = {
         "cu_seq_lens_k": OFFSETS,
     },
 }
+INPUTS["padded position_ids"] = INPUTS["padded"] | {"position_ids": POSITIONS}
 NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 
 
@@ -203,6 +204,17 @@ def test_compiles_whole_with_no_square_mask(name, kind):
     assert squares.ops == []
 
 
+def test_offsets_beside_padding_compile_whole_with_no_square_mask():
+    offsets, squares = torch.tensor([0, 17, 40, 52, 80, 110], dtype=torch.int32), Squares(LENGTH)
+    inputs = tokens(CPU) | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+
+    def run(model):
+        return model(**inputs).last_hidden_state
+
+    check(build("gemma2"), lambda model: run(use(model, "attnmux")), CPU, ours=compiled(run, squares))
+    assert squares.ops == []
+
+
 def test_a_compiled_model_that_counts_its_own_positions_makes_dense_calls():
     def finds_offsets(inputs):
         graphs = []
@@ -279,7 +291,7 @@ def offload():
     )
 
 
-@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.parametrize("kind", [kind for kind in INPUTS if kind != "padded position_ids"])  # "eager" packs no such
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoints_that_offload_the_mask(reentrant, kind):
     gradients = []

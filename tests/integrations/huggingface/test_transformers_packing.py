@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from tiny_models import CONFIGS, LAYERS, LENGTH, build, tokens, use
-from transformers_checks import check, watch_calls
+from model_checks import served
+from tiny_models import CONFIGS, LAYERS, LENGTH, WINDOW, build, tokens, use
+from transformers_checks import Squares, check, watch_calls
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("attnmux.integrations.transformers")
@@ -87,6 +88,56 @@ def test_packed_rows_with_padding(side):
     expected = separately(model)
     ids, mask, positions = (torch.nn.functional.pad(each, pads) for each in (IDS, torch.ones_like(IDS), POSITIONS))
     assert_close(use(model, "attnmux")(ids, mask, positions)[0][mask.bool()], expected[0])
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt_oss", "modernbert"])
+def test_packing_beside_any_padding_equals_the_whole_mask(name, device):
+    """At padding too, which lies before, after and inside documents, and fills one."""
+    ids, real = tokens(device).values()
+    real[0, 33:] = real[1, 9:12] = real[1, 17:34] = 0
+    index = torch.arange(LENGTH, device=device)
+    distance, same = index[:, None] - index, index[:, None] // 17 == index // 17
+    offsets = [row * LENGTH + start for row in range(3) for start in (0, 17, 34)]
+
+    def with_whole_masks(model):
+        causal = name != "modernbert"
+        full = same & real.bool()[:, None, None] & ((distance >= 0) | (not causal))
+        near = full & (distance < WINDOW if causal else distance.abs() <= WINDOW // 2)
+        full, near = (torch.where(each, 0, torch.finfo(model.dtype).min).to(model.dtype) for each in (full, near))
+        masks = {"llama": full, "mistral": near}.get(name, {"full_attention": full, "sliding_attention": near})
+        return model(ids, masks).last_hidden_state
+
+    told = cu_seq_lens(*offsets, device=device)
+    check(build(name), with_whole_masks, device, ours=lambda model: model(ids, real, **told).last_hidden_state)
+
+
+@pytest.mark.gpu
+def test_packing_beside_padding_in_float32_does_not_fall_to_math():
+    model, inputs = build("llama", implementation="attnmux"), tokens(CPU) | {"position_ids": POSITIONS}
+    expected = model(**inputs)[0]
+    with served(LAYERS, "cuda"):
+        ours = model.cuda()(**{name: each.cuda() for name, each in inputs.items()})[0]
+    assert_close(ours.cpu(), expected)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_packing_beside_a_sink_for_each_row(padded):
+    query, key, value = torch.randn(3, 1, 2, LENGTH, 8, generator=torch.Generator().manual_seed(0))
+    real, sinks = torch.arange(LENGTH)[None] % 7 >= padded, query[..., :1]
+    config = build("llama", implementation="attnmux").config
+    mask = transformers.masking_utils.create_causal_mask(config, query[:, 0], real, None, POSITIONS)
+    with Squares(LENGTH) as squares:
+        out, _ = transformers.AttentionInterface()["attnmux"](None, query, key, value, mask, scaling=1.0, sinks=sinks)
+    expected = torch.cat((query @ key.mT + mask, sinks), -1).softmax(-1)[..., :-1] @ value
+    assert_close(out, expected.transpose(1, 2))
+    assert squares.ops == [] and mask[0, 0, 20, 10] < 0
+
+
+def test_packing_beside_padding_into_a_static_cache():
+    model = build("llama").requires_grad_(False)
+    expected, cache = separately(model), transformers.StaticCache(config=model.config, max_cache_len=64)
+    ids, mask, positions = (torch.nn.functional.pad(each, (5, 0)) for each in (IDS, torch.ones_like(IDS), POSITIONS))
+    assert_close(use(model, "attnmux")(ids, mask, positions, past_key_values=cache)[0][:, 5:], expected)
 
 
 def test_each_row_has_its_own_documents():
