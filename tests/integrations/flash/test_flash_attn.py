@@ -194,6 +194,10 @@ def test_wrong_layouts_are_named():
         fa.flash_attn_qkvpacked_func(torch.stack((q, q), 2))
     with pytest.raises(ValueError, match=r"k must have shape \(batch, tokens, heads, head dim\)"):
         fa.flash_attn_func(q, q[0], q)
+    with pytest.raises(ValueError, match=r"v must have shape \(batch, tokens, heads, head dim\)"):
+        fa.flash_attn_func(q, q, q[:, None])
+    with pytest.raises(TypeError, match="q must be a tensor, got NoneType"):
+        fa.flash_attn_func(None, q, q)
     with pytest.raises(ValueError, match="one batch size"):
         fa.flash_attn_func(q, q[:1], q[:1])
     with pytest.raises(ValueError, match="q and kv must have one batch size"):

@@ -7,7 +7,7 @@ than the methods.
 from typing import Any
 
 import torch
-from torch import Tensor, transpose
+from torch import Tensor, permute, transpose
 from torch.compiler import is_dynamo_compiling
 
 from attnmux._checks import check_length, check_shape, check_tensor, differ
@@ -15,7 +15,10 @@ from attnmux.compat.flash_attn._calls.stacked import stack_gradients
 from attnmux.compat.flash_attn._calls.translate import check_rank, key_lengths, number
 from attnmux.dispatch.inputs.kvcache import check_hint
 from attnmux.dispatch.route import attend
-from attnmux.problem import INDEX_DTYPES, NO_EXTRAS, Extras
+from attnmux.problem import INDEX_DTYPES, NO_EXTRAS, Extras, all_extras
+
+_HEADS_FIRST = 0, 2, 1, 3
+_AFTER_OFFSETS = NO_EXTRAS[Extras._fields.index("cu_seqlens_k") + 1 :]
 
 
 def _check_dense(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -29,27 +32,27 @@ def dense(
     q: Tensor, k: Tensor, v: Tensor, scalars: tuple[Any, ...], slopes: Tensor | None = None, sinks: Tensor | None = None
 ) -> Any:
     """On (B, S, H, D). Returns the output, or that and the LSE."""
-    try:
-        a, b, c = q.shape, k.shape, v.shape
-        is_sound = not is_dynamo_compiling() and len(a) == len(b) == len(c) == 4 and type(batch := a[0]) is int
-        is_sound = is_sound and batch == b[0] == c[0]
-    except AttributeError:
-        is_sound = False
-    if not is_sound:
+    try:  # `permute` checks the rank at no cost
+        if is_dynamo_compiling() or type(batch := q.shape[0]) is not int or not batch == k.shape[0] == v.shape[0]:
+            _check_dense(q, k, v)
+        q, k, v = permute(q, _HEADS_FIRST), permute(k, _HEADS_FIRST), permute(v, _HEADS_FIRST)
+    except (AttributeError, IndexError, RuntimeError, TypeError):
         _check_dense(q, k, v)
-    extras = NO_EXTRAS if slopes is sinks is None else Extras(None, slopes, sinks)
-    result = attend(transpose(q, 1, 2), transpose(k, 1, 2), transpose(v, 1, 2), extras, scalars, None)
+        raise
+    result = attend(q, k, v, NO_EXTRAS if slopes is sinks is None else Extras(None, slopes, sinks), scalars, None)
     return (transpose(result[0], 1, 2), result[1]) if type(result) is tuple else transpose(result, 1, 2)
 
 
 def query_beside(q: Tensor, k: Tensor) -> Tensor:
     """q as (B, H, S, D), to go with the keys of an unstacked `kv`."""
-    if not (isinstance(q, Tensor) and len(shape := q.shape) == 4):
+    try:
+        batch, by_head = q.shape[0], permute(q, _HEADS_FIRST)
+    except (AttributeError, IndexError, RuntimeError, TypeError):
         check_rank("q", q, "batch", "tokens", "heads", "head dim")
-    batch, other = shape[0], k.shape[0]
-    if (is_dynamo_compiling() or batch is not other) and differ(batch, other):
-        raise ValueError(f"q and kv must have one batch size, got {batch} and {other}")
-    return transpose(q, 1, 2)
+        raise
+    if (is_dynamo_compiling() or batch is not k.shape[0]) and differ(batch, k.shape[0]):
+        raise ValueError(f"q and kv must have one batch size, got {batch} and {k.shape[0]}")
+    return by_head
 
 
 def dense_unstacked(
@@ -87,7 +90,7 @@ def packed(
         check_tensor("cu_seqlens_q", cu_seqlens_q, None, INDEX_DTYPES)
     if not (type(max_seqlen_q) is type(max_seqlen_k) is int):
         max_seqlen_q, max_seqlen_k = _longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)
-    extras = Extras(None, slopes, sinks, None, cu_seqlens_q, cu_seqlens_k)
+    extras = all_extras((None, slopes, sinks, None, cu_seqlens_q, cu_seqlens_k) + _AFTER_OFFSETS)  # noqa: RUF005
     result = attend(q, k, v, extras, scalars, None, max_seqlen_q, max_seqlen_k)
     if stacked and v.requires_grad:
         stack_gradients(result, stacked)

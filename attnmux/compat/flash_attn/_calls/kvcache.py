@@ -25,9 +25,10 @@ from attnmux.dispatch.planning import writes
 from attnmux.dispatch.planning.describe import Request
 from attnmux.dispatch.planning.plan import Plan, plan_for
 from attnmux.dispatch.route import attend
-from attnmux.problem import INDEX_DTYPES, OPEN, Extras, Options
+from attnmux.problem import INDEX_DTYPES, NO_EXTRAS, OPEN, Extras, Options, all_extras
 
 _ZERO = torch.zeros((), dtype=torch.int32, device="cpu")  # a number would take a microsecond to become a tensor
+_AFTER_STARTS = NO_EXTRAS[Extras._fields.index("seq_starts") + 1 :]
 _options: dict[bytes, Options] = new_cache()
 
 
@@ -188,7 +189,9 @@ def with_cache(
     starts = None if cache_leftpad is None else _per_sequence("cache_leftpad", cache_leftpad, q, batch)
     hint = None if max_seqlen_q is None or cu_seqlens_q is None else query_hint(max_seqlen_q)
     if k is None or v is None:
-        extras = Extras(None, slopes, sinks, None, cu_seqlens_q, None, lengths, block_table, starts)
+        extras = all_extras(
+            (None, slopes, sinks, None, cu_seqlens_q, None, lengths, block_table, starts, *_AFTER_STARTS)
+        )
         return attend(q, k_cache, v_cache, extras, scalars, None, hint)
 
     # Every check comes before anything is written.
@@ -203,7 +206,7 @@ def with_cache(
     else:
         check_shape("cu_seqlens_k_new", cu_seqlens_k_new, "(batch + 1,)", batch + 1)
         new_tokens, ends = k.shape[0], lengths + is_counted * cu_seqlens_k_new.diff()
-    extras = Extras(None, slopes, sinks, None, cu_seqlens_q, None, ends, block_table, starts)
+    extras = all_extras((None, slopes, sinks, None, cu_seqlens_q, None, ends, block_table, starts, *_AFTER_STARTS))
     interleaved = bool(rotary_interleaved)
     if needs_op:
         q, k_cache, v_cache, extras, options, _ = parse(q, k_cache, v_cache, extras, Scalars(*scalars))
