@@ -131,6 +131,7 @@ def check_context_parallel_refusals(rank, ranks):
         "attnmux::forward would see only": lambda: program(query),
         "by hand would see only": lambda: rewritten(query),
         "takes no attn_mask": lambda: attend(query, query, query, mask if rank == 0 else None),
+        "no attn_mask": lambda: attend(query, query, query, attnmux.prepare_mask(mask)),
         "torch.func transforms": lambda: torch.vmap(attend)(*[query[None]] * 3),
         "to divide the heads": lambda: attend(query, query, query, window=(1, 0)),
         "all ranks must make the same call": lambda: attend(*[query[:, :, : 4 - rank]] * 3),

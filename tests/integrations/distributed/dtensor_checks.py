@@ -58,6 +58,10 @@ def check_dtensors_with_the_rest(rank, ranks):
         with torch.inference_mode(), attnmux.record() as calls:
             torch.nn.functional.scaled_dot_product_attention(by_head, by_head, by_head)
     assert calls.total() == 1
+    starts = torch.arange(4, device=DEVICE).view(4, 1, 1).expand(4, 8, 1)
+    intervals, whole = attnmux.TileMask.from_intervals(starts, starts + 3, 8), by_head.full_tensor()
+    for mask in (intervals, attnmux.prepare_mask(intervals.to_dense())):
+        assert torch.equal(attend(by_head, by_head, by_head, mask).full_tensor(), attend(whole, whole, whole, mask))
     torch.manual_seed(0)
     alike = distribute_tensor(randn((1, 1, 8, 32))[0].repeat(1, 4, 1, 1), mesh, [Shard(1)])
     assert len(attend(alike, alike, alike, dropout_p=0.5).full_tensor()[0].float().cpu().unique(dim=0)) == 4
