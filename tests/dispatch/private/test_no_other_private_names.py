@@ -13,9 +13,9 @@ PACKAGE = ROOT / "attnmux"
 OF_PYTHON = {"_asdict", "_data", "_DummyThread", "_field_defaults", "_fields", "_getframe", "_make", "_replace"}
 OF_OTHER_LIBRARIES = {
     "_attn_implementation", "_can_set_attn_implementation", "_kv_page_views", "_preprocess_mask_arguments",
-    "_supports_flash_attn", "_supports_sdpa", "_validate_args", "_k_scale", "_v_scale",
+    "_supports_flash_attn", "_supports_sdpa", "_validate_args", "_k_scale", "_v_scale", "_from_config",
 }  # fmt: skip
-OURS = {"_attnmux_in_place", "_converted", "_last_rows", "_unavailable"}
+OURS = {"_attnmux_in_place", "_attnmux_packs_itself", "_converted", "_last_rows", "_unavailable"}
 
 
 def is_private(name):
