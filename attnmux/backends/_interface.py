@@ -96,6 +96,9 @@ class Kernels:
 
     supports: frozenset[Feature] = frozenset()
     is_specialised = False  # made for just the problems that it is offered for, so tried before general kernels
+    # What they do, in words, if our tests have run them on no GPU. They then get a self-test on every GPU, and their
+    # backend must offer other kernels once `_selftest.is_withdrawn`.
+    unproven: str | None = None
 
     def limits(self, problem: Problem) -> list[str]:
         """Every reason against `problem` that is not a missing feature, such as its dtype or size."""

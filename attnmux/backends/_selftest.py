@@ -1,4 +1,4 @@
-"""A small forward and backward against `math`, for architectures on which our tests have never run."""
+"""A small forward and backward against `math`, for architectures and kernels on which our tests have never run."""
 
 import itertools
 from collections.abc import Callable, Hashable
@@ -10,13 +10,15 @@ from torch import Tensor
 from attnmux._private import no_autocast
 from attnmux._warnings import warn_caller
 from attnmux.backends import _device, _registry
-from attnmux.backends._interface import Backend, Call, Saved
+from attnmux.backends._interface import Backend, Call, Kernels, Saved
 from attnmux.backends._math.attention import Math
 from attnmux.problem import FP8_DTYPES, OPEN, PLAIN, SCORE_CHANGES, Extras, Feature, Problem
 
 _PROVEN = ("cpu", "meta", "sm_90")
+_PROVEN_IN_FULL = ("cpu", "meta")  # where `Kernels.unproven` ones need no test either
 _HEADS, _TOKENS = 2, 75  # two heads on one key head, and more than one tile, the last of them ragged
 _DECODING_LENGTHS = 3, 300  # enough keys to be cut and merged
+_TALL_QUERIES = 21  # whose rows several of the decode kernel's warps share
 _PAGES, _PAGE_SIZE, _SHORT_LENGTH = 41, 16, 21
 # Of the largest value: several times a sound kernel's error, and far below that of a wrong layout or reduction.
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13, torch.float64: 2**-30}
@@ -65,15 +67,54 @@ def out_of_use(name: str, device: torch.device) -> list[str]:
     return _registry.turned_off(name) + failed(name, device)
 
 
+def is_withdrawn(name: str, kernels: Kernels, device: torch.device) -> bool:
+    """Whether these unproven kernels of a backend have failed. That leaves its others in use."""
+    return kernels.unproven is not None and _verdicts.get(_key(name, device, kernels.unproven)) is not None
+
+
 def passes(backend: Backend, problem: Problem) -> bool:
-    """For a problem that the backend accepts. Runs the test if it is due, and warns of a failure."""
+    """For a problem that the backend accepts. Runs the tests that are due, and warns of a failure."""
     name, device = backend.name, problem.device
     if is_due(name, device, kind_of(problem), backend.kernels(problem).variant(problem)):
         run_once(backend, problem)
         for reason in failed(name, device):
             _registry.forget_choices()
             warn_caller(f"attnmux's {name} backend is {reason}")
-    return not failed(name, device)
+    return not failed(name, device) and _unproven_kernels_pass(backend, problem)
+
+
+def _unproven_kernels_pass(backend: Backend, problem: Problem) -> bool:
+    name, device, kind = backend.name, problem.device, backend.kernels(problem).unproven
+    if kind is None or _device.architecture(device) in _PROVEN_IN_FULL:
+        return True
+    key = _key(name, device, kind, (problem.dtype, problem.head_dim, problem.value_dim))  # each has its own code
+    if key not in _verdicts:
+        with _device.outside_capture(device):
+            _verdicts[key] = fault = _find_unproven_fault(backend, problem)
+        if fault is not None:
+            _verdicts[_key(name, device, kind)] = fault
+            _registry.forget_choices()
+            warn_caller(
+                f"attnmux's {name} backend has its kernels for {kind} turned off on {device} because they failed "
+                f"their self-test: {fault}"
+            )
+    return _verdicts[key] is None
+
+
+def _find_unproven_fault(backend: Backend, problem: Problem) -> str | None:
+    """Tries the kernels that would serve the problem with each kind of mask, and with and without score changes."""
+    kernels = backend.kernels(problem)
+    bare = Problem(problem.device, problem.dtype, problem.head_dim, problem.value_dim, decoding=problem.decoding)
+    masks = [], [Feature.BOOL_MASK], [Feature.FLOAT_MASK]
+    for mask, (queries, changes) in itertools.product(masks, _unproven_forms(kernels)):
+        case = bare.needing(*mask, *changes)
+        if backend.kernels(case) is kernels and (fault := _find_fault(backend, case, (queries, _DECODING_LENGTHS[1]))):
+            return fault
+    return None
+
+
+def _unproven_forms(kernels: Kernels) -> list[tuple[int, frozenset[Feature]]]:
+    return [(_DECODING_LENGTHS[0], frozenset()), (_TALL_QUERIES, SCORE_CHANGES & kernels.supports)]
 
 
 def _of_kind(backend: Backend, plain: Problem, kind: str) -> Problem:
@@ -103,7 +144,11 @@ def run_once(backend: Backend, problem: Problem) -> None:
 def _find_decode_fault(backend: Backend, plain: Problem) -> str | None:
     decoding = plain._replace(decoding=True)
     has_own_kernels = backend.kernels(decoding) is not backend.kernels(plain)
-    return _find_fault(backend, decoding) if has_own_kernels and not backend.refusals(decoding) else None
+    return (
+        _find_fault(backend, decoding, _DECODING_LENGTHS)
+        if has_own_kernels and not backend.refusals(decoding)
+        else None
+    )
 
 
 def find_faults(backend: Backend, device: torch.device) -> list[str]:
@@ -113,24 +158,29 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
 
     def first_fault(plain: Problem) -> str | None:
         dense = dict.fromkeys(_of_kind(backend, plain, kind) for kind in _DENSE_KINDS)
+        special = [plain._replace(decoding=True).needing(mask) for mask in (Feature.BOOL_MASK, Feature.FLOAT_MASK)]
+        special = [*{backend.kernels(each): each for each in special if not backend.refusals(each)}.values()]
         faults = itertools.chain(
             (_find_fault(backend, each) for each in dense if not backend.refusals(each)),
             [_find_decode_fault(backend, plain)],
             (_find_paged_faults(backend, plain, each) for each in (plain.dtype, *FP8_DTYPES)),
+            (_find_unproven_fault(backend, each) for each in special if backend.kernels(each).unproven),
         )
         return next(filter(None, faults), None)
 
     return [fault for fault in map(first_fault, problems) if fault is not None]
 
 
-def _extras(problem: Problem, device: torch.device) -> Extras:
-    index = torch.arange(_TOKENS, device="cpu")
+def _extras(problem: Problem, queries: int, keys: int, device: torch.device) -> Extras:
+    query, key = torch.arange(queries, device="cpu")[:, None], torch.arange(keys, device="cpu")
     # Every third key is hidden, and the rest get a bias that is exact in any dtype.
-    bias = ((index[:, None] + 2 * index) % 5 / 4).masked_fill(index % 3 == 1, -torch.inf)[None, None].to(problem.dtype)
+    steps = ((query + 2 * key) % 5)[None, None]
+    bias = (steps / 4).masked_fill(key % 3 == 1, -torch.inf).to(problem.dtype)
     offsets = torch.tensor([0, 30, 30, _TOKENS - 2], dtype=torch.int32, device="cpu")
     per_head = torch.tensor([0.125, 0.5], dtype=torch.float32, device="cpu")
     rng_state = torch.tensor([2**40 + 1, 2**33 + 7], device="cpu")
     by_feature = {
+        Feature.BOOL_MASK: {"attn_mask": bias > 0},
         Feature.FLOAT_MASK: {"attn_mask": bias},
         Feature.ALIBI: {"alibi_slopes": per_head[None]},
         Feature.SINKS: {"sinks": per_head},
@@ -146,7 +196,7 @@ def _extras(problem: Problem, device: torch.device) -> Extras:
 def _results(backend: Backend, call: Call, tensors: list[Tensor], problem: Problem) -> dict[str, Tensor]:
     kernels = backend.kernels(problem)
     query, key, value, grad_out = tensors
-    extras = _extras(problem, query.device)
+    extras = _extras(problem, query.shape[2], key.shape[2], query.device)
     out, stats = kernels.forward(call, query, key, value, extras, None, True)
     assert stats is not None
     results = {"the output": out, "the LSE": stats.sum(-1).nan_to_num(torch.nan, torch.inf, 0.0)}
@@ -156,11 +206,12 @@ def _results(backend: Backend, call: Call, tensors: list[Tensor], problem: Probl
     return {name: result.cpu().double() for name, result in results.items()}
 
 
-def _find_fault(backend: Backend, problem: Problem) -> str | None:
-    for feature in () if problem.decoding else (Feature.CAUSAL, Feature.GRADIENTS):
+def _find_fault(backend: Backend, problem: Problem, lengths: tuple[int, int] | None = None) -> str | None:
+    """Without lengths, it is a causal forward and backward, as far as the backend has those."""
+    for feature in () if lengths else (Feature.CAUSAL, Feature.GRADIENTS):
         if not backend.refusals(problem.needing(feature)):
             problem = problem.needing(feature)
-    queries, keys = _DECODING_LENGTHS if problem.decoding else (_TOKENS, _TOKENS)
+    queries, keys = lengths or (_TOKENS, _TOKENS)
     head_dim, value_dim = problem.head_dim, problem.value_dim
     generator = torch.Generator("cpu").manual_seed(0)
     tensors = [

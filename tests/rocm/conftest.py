@@ -41,7 +41,8 @@ def toolchain():
 @pytest.fixture(autouse=True)
 def no_self_test(monkeypatch):
     """It would add launches to those that tests count. test_preference.py overrides this, and runs it."""
-    monkeypatch.setattr(_selftest, "_PROVEN", (*_selftest._PROVEN, *emulator.TARGETS))
+    for name in ("_PROVEN", "_PROVEN_IN_FULL"):
+        monkeypatch.setattr(_selftest, name, (*getattr(_selftest, name), *emulator.TARGETS))
 
 
 @pytest.fixture(autouse=True)
