@@ -66,6 +66,15 @@ def test_decoding_goes_to_ck_unless_aotriton_was_asked_for(gpu):
     assert attnmux.explain(*qkv).backend == "aotriton"
 
 
+@pytest.mark.filterwarnings("error:.*self-test")
+@pytest.mark.parametrize("architecture", ["gfx942"])
+def test_the_first_decode_with_a_mask_tests_both_forms_of_its_kernel(gpu):
+    qkv, mask = make_qkv(Target("cpu", "ck", fused_call), (1, 2, 1, 64), keys=300), torch.arange(300) > 40
+    for forms in (2, 1):
+        attnmux.scaled_dot_product_attention(*qkv, mask, backend="ck")
+        assert len({name for name in take_launches(gpu) if "decode_kernel" in name and "Masked" in name}) == forms
+
+
 @pytest.mark.parametrize("architecture", ["gfx942"])
 def test_aotriton_serves_what_ck_lacks(gpu):
     preferred_rocm_fa_library("ck")

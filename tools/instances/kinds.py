@@ -28,7 +28,7 @@ KINDS = {
         Kind(
             "decode",
             "decode/kernel.cuh",
-            "PagedParams",
+            "DecodeParams",
             slim_flag="paged",
             has_value_dim=False,
             has_feature_set=False,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnmux.backends import _selftest
 from attnmux.backends._index_errors import mailbox
 from attnmux.backends._interface import Call, Kernels, new_paged_lse
 from attnmux.backends._native import slim
@@ -42,7 +43,7 @@ class ServingKernels(slim.BuiltKernels):
     op_name: str
 
     def __init__(self, name: str, built: dict[str, Any]) -> None:
-        self._built = built
+        self._name, self._built = name, built
         self._ops = getattr(torch.ops, f"_attnmux_{name}")  # empty until the library is loaded
 
     @property
@@ -52,6 +53,11 @@ class ServingKernels(slim.BuiltKernels):
     @functools.cached_property
     def _op(self) -> WorkspaceOp:
         return WorkspaceOp(getattr(self._ops, self.op_name))
+
+    def takes(self, problem: Problem) -> bool:
+        """Whether they can serve a call with no cache, in place of their backend's general kernels."""
+        is_built = Feature.PAGED.slim_flag not in self.built.get("disabled", ())
+        return is_built and not (self.why_not(problem) or _selftest.is_withdrawn(self._name, self, problem.device))
 
 
 class DecodeKernels(ServingKernels):

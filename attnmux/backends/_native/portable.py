@@ -18,7 +18,7 @@ class Portable(NativeBackend):
         if Feature.CACHE_WRITES in problem.features:
             return serving.writers
         if Feature.PAGED not in problem.features:
-            is_decoded = problem.decoding and serving.is_built and not serving.dense_decode.why_not(problem)
-            return serving.dense_decode if is_decoded else self
+            offered = serving.dense_decodes if problem.decoding else ()
+            return next((kernels for kernels in offered if kernels.takes(problem)), self)
         is_decoded = problem.decoding or Feature.VLLM in problem.features  # only that kernel reads vLLM's layout
         return (serving.decode if is_decoded else serving.prefill).kernels(problem)

@@ -28,7 +28,8 @@ class Serving:
     def __init__(self, name: str, built: dict[str, Any]) -> None:
         self.is_built = Feature.PAGED.slim_flag not in built.get("disabled", ())
         self.ops = getattr(torch.ops, f"_attnmux_{name}")  # empty until the library is loaded
-        self.dense_decode, self.writers = _DenseDecode(name, built), _Writers(name, built)
+        self.dense_decodes = _DenseDecode(name, built), _MaskedDecode(name, built)
+        self.writers = _Writers(name, built)
         self.decode, self.prefill = paged.decode_kernel(name, built), paged.prefill_kernel(name, built)
 
 
@@ -77,9 +78,14 @@ class _DenseDecode(paged.DecodeKernels):
         row_stats = new_stats(query) if stats else None
         self._op.run(
             query, key, value, out, row_stats, readable(extras.alibi_slopes), readable(extras.sinks),
-            call.scale, call.left, call.right, call.bottom_right, call.softcap or 0.0,
+            call.scale, call.left, call.right, call.bottom_right, call.softcap or 0.0, extras.attn_mask,
         )  # fmt: skip
         return out, row_stats
+
+
+class _MaskedDecode(_DenseDecode):
+    claims = _DenseDecode.claims | {Feature.BOOL_MASK, Feature.FLOAT_MASK}
+    unproven = "decoding with a mask"
 
 
 class _Writers(paged.ServingKernels, CacheWriters):

@@ -16,12 +16,12 @@ using portable::Scalar;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 
-enum class Holds { Floats, Fp32, Indices, Entries, Flags };
+enum class Holds { Floats, Fp32, Indices, Entries, Flags, Mask };
 
 inline Scalar scalar_of(const char* name, const Tensor& tensor, Holds holds) {
   using torch::headeronly::ScalarType;
   const ScalarType type = tensor.scalar_type();
-  if (holds == Holds::Flags) {
+  if (holds == Holds::Flags || (holds == Holds::Mask && type == ScalarType::Bool)) {
     if (type == ScalarType::Bool) return Scalar::Bool;
   } else if (holds == Holds::Indices) {
     if (type == ScalarType::Int) return Scalar::Int32;

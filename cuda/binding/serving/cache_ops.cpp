@@ -1,7 +1,6 @@
 // The private ops on a KV cache, in the namespace ATTNMUX_OPS. They fill tensors that Python allocated.
-#include "binding/operand.h"
 #include "binding/registration.h"
-#include "binding/serving/cache.h"
+#include "binding/serving/dense.h"
 
 namespace attnmux::binding {
 namespace {
@@ -37,6 +36,16 @@ portable::Partitions partitions_of(const Arrays& arrays, const PagedParams& para
           arrays.of("tmp_out", tensors[2], Holds::Floats, {sequences, params.heads, count, params.cache.value.width})};
 }
 
+Array<4> mask_of(const Arrays& arrays, const PagedParams& params, const Tensor& tensor) {
+  const Array<4> mask = arrays.of("attn_mask", tensor, Holds::Mask,
+                                  {params.batch.sequences, params.heads, params.batch.tokens, params.cache.capacity});
+  STD_TORCH_CHECK(bytes_of(mask.type) != 2 || mask.type == params.query.type,
+                  "attnmux: the dtype of attn_mask does not fit the other tensors");
+  expect_built(built::kMask, mask.type == Scalar::Bool, "mask");
+  expect_built(built::kBias, mask.type != Scalar::Bool, "bias");
+  return mask;
+}
+
 int64_t paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
               MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens_q,
               MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor seq_starts, double scale, int64_t left,
@@ -50,7 +59,7 @@ int64_t paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor bl
   params.sparse = sparse_of(sparse);
   params.partitions = partitions_of(arrays, params, partitions);
   const CallScope scope(query, workspace);
-  portable::run_decode(params, scope.launch());
+  portable::run_decode({params, {}}, scope.launch());
   return scope.workspace_bytes();
 }
 
@@ -62,45 +71,17 @@ int64_t paged_plain(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTen
                0, {}, std::move(out), std::move(lse), {}, std::move(mailbox), std::move(workspace));
 }
 
-// As (batch, length, heads, width).
-Array<4> tokens_of(const TensorView& view, Scalar type) {
-  return {
-      reinterpret_cast<char*>(view.data), {2 * view.batch_stride, 2 * view.row_stride, 2 * view.head_stride, 2}, type};
-}
-
-// The dense call, on (batch, heads, length, width) tensors.
 int64_t decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stats, MaybeTensor alibi_slopes,
                MaybeTensor sinks, double scale, int64_t left, int64_t right, bool bottom_right, double softcap,
-               MaybeTensor workspace) {
-  STD_TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "attnmux: the tensors must be 4-D");
+               MaybeTensor attn_mask, MaybeTensor workspace) {
   const Arrays arrays(query);
-  const auto q = query.sizes(), k = key.sizes(), v = value.sizes();
-  const Scalar type = arrays.check("key", key, Holds::Floats);
-  STD_TORCH_CHECK(bytes_of(type) == 2 && arrays.check("value", value, Holds::Floats) == type && k[0] == q[0] &&
-                      k[3] == q[3] && std::equal(k.begin(), k.end() - 1, v.begin()),
-                  "attnmux: the shape or dtype of key or value does not fit the other tensors");
-  count_of(query.numel() / count_of(q[3]));
   const CallScope scope(query, workspace);
-  const Operand keys = Operand::input(key, scope), values = Operand::input(value, scope);
-
-  PagedParams params{};
-  params.batch = {int(q[0]), int(q[2]), {}};
-  Cache& cache = params.cache;
-  cache.key = {tokens_of(keys.view(), type), 0, kUngrouped, int(k[3]), {}, 1.f};
-  cache.value = {tokens_of(values.view(), type), 0, kUngrouped, count_of(v[3]), {}, 1.f};
-  cache.pages = q[0], cache.heads = count_of(k[1]), cache.page_size = cache.capacity = count_of(k[2]);
-  params.heads = q[1];
-  params.query = arrays.of("query", query, Holds::Floats, {q[0], q[1], q[2], q[3]});
-  params.out = arrays.of("out", out, Holds::Floats, {q[0], q[1], q[2], v[3]});
-  for (Array<4>* array : {&params.query, &params.out}) std::swap(array->strides[1], array->strides[2]);
-  if (stats) {
-    const auto [data, strides, fp32] = arrays.of("stats", *stats, Holds::Fp32, {q[0], q[1], q[2], 2});
-    STD_TORCH_CHECK(strides[3] == sizeof(float), "attnmux: stats must be contiguous");
-    params.lse = {data, {strides[0], strides[2], strides[1]}, fp32};
-    params.lse_is_stats = true;
-  }
+  const DenseCall call(arrays, scope, query, key, value, out);
+  portable::DecodeParams params{call.params(stats), {}};
   set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
+  if (attn_mask) params.mask = mask_of(arrays, params, *attn_mask);
   portable::run_decode(params, scope.launch());
+  call.write_back();
   return scope.workspace_bytes();
 }
 
@@ -154,7 +135,8 @@ ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
   library.def("paged_plain(" ATTNMUX_PLAIN_PAGED_ARGUMENTS ATTNMUX_WORKSPACE);
   library.def(
       "decode(Tensor query, Tensor key, Tensor value, Tensor(a!) out, Tensor(b!)? stats, Tensor? alibi_slopes, "
-      "Tensor? sinks, float scale, int left, int right, bool bottom_right, float softcap" ATTNMUX_WORKSPACE);
+      "Tensor? sinks, float scale, int left, int right, bool bottom_right, float softcap, Tensor? "
+      "attn_mask" ATTNMUX_WORKSPACE);
   // With `by_slot`, seq_lens holds each sequence's one slot, counted through the whole cache.
   library.def(
       "append(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor? block_table, "

@@ -79,7 +79,7 @@ __device__ __forceinline__ void finish_piece(const DecodeArguments& args, const 
 }
 
 template <typename Tiles>
-__device__ __forceinline__ void attend_piece(const DecodeArguments& args, const Piece& piece, int kv_head) {
+__device__ __forceinline__ void attend_piece(const typename Tiles::Arguments& args, const Piece& piece, int kv_head) {
   auto& shared = arch::block_storage<DecodeStorage<Tiles>>();
   const int warp = arch::warp_index();
   const int row_warps = Tiles::row_warps(piece.task.rows);
@@ -110,6 +110,7 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
     }
   }();
   WarpAttention<Tiles> attention(args, piece, kv_head, first_row, shared.row_scales + first_row);
+  if constexpr (Tiles::kIsMasked) attention.expect(first_slot(steps.begin, first_buffer));
 
 #pragma unroll 1
   for (int step = steps.begin, stage = 0; step < steps.end; ++step) {
@@ -127,6 +128,9 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
       for (int buffer = first_buffer; buffer < first_buffer + row_warps; buffer += at_once) {
         const int slot = first_slot(step, buffer);
         if (slot < piece.slots.end) attention.template take<decltype(at_once)::value>(queries, buffers + buffer, slot);
+        if constexpr (Tiles::kIsMasked)
+          attention.expect(buffer + 1 < first_buffer + row_warps ? slot + Tiles::kWarpKeys
+                                                                 : first_slot(step + 1, first_buffer));
       }
     };
     if (Tiles::kBuffersAtOnce > 1 && row_warps >= Tiles::kBuffersAtOnce) {
@@ -158,12 +162,12 @@ __device__ __forceinline__ void attend_piece(const DecodeArguments& args, const 
 
 template <typename Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads, arch::occupancy_bound(Tiles::kThreads, Tiles::kBlocks))
-    decode_kernel(const DecodeArguments given) {
+    decode_kernel(const typename Tiles::Arguments given) {
   ATTNMUX_STATE_SHARED_BYTES(DecodeStorage<Tiles>);
   if constexpr (Tiles::kIsTargeted) {
     static_assert(sizeof(DecodeStorage<Tiles>) <= Tiles::kSharedLimit && Partitions::kKeys % Tiles::kStepKeys == 0);
     arch::let_next_kernel_start();
-    const DecodeArguments args = given.knowing<Tiles::kIsPlain, Tiles::kMayBePacked, Tiles::kMayBeDense>();
+    const auto args = given.template knowing<Tiles::kIsPlain, Tiles::kMayBePacked, Tiles::kMayBeDense>();
     const int team = int(blockIdx.x) / args.kv_heads, kv_head = int(blockIdx.x) % args.kv_heads;
     const bool reports = args.cut_tasks != nullptr && kv_head == 0 && threadIdx.x == 0;
     if (reports && !args.lists_by_sequence) args.cut_tasks[team].pieces = 0;
@@ -190,7 +194,7 @@ __global__ void __launch_bounds__(Tiles::kThreads, arch::occupancy_bound(Tiles::
 void merge_cut_tasks(const DecodeArguments& args, const Launch& launch);
 
 template <typename Tiles>
-void launch_decode_tiled(DecodeArguments args, const Launch& launch) {
+void launch_decode_tiled(typename Tiles::Arguments args, const Launch& launch) {
   constexpr int kStepBytes = Tiles::kWarps * sizeof(KeysAndValues<Tiles>);
   args.is_plain = Tiles::kIsPlain;
   plan_decode(args,
@@ -202,7 +206,7 @@ void launch_decode_tiled(DecodeArguments args, const Launch& launch) {
 }
 
 template <typename Stored, int kHeadDim>
-void launch_decode(const PagedParams& params, const Launch& launch) {
+void launch_decode(const DecodeParams& params, const Launch& launch) {
   visit_family(device_facts(launch.device).family, [&](auto family) {
     constexpr auto kFamily = first_alike(arch::decode_shape, kHeadDim, decltype(family)::value);
     using General = DecodeTiles<kFamily, Stored, kHeadDim, 0>;
@@ -214,6 +218,13 @@ void launch_decode(const PagedParams& params, const Launch& launch) {
         return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kFewRows, true>>(args, launch);
     }
     const int64_t rows = args.may_be_plain() && !is_packed ? int64_t(batch.tokens) * args.group : INT_MAX;
+    if constexpr (!General::kIsFp8 && (built::kMask || built::kBias)) {
+      if (params.mask.data != nullptr) {
+        const MaskedArguments masked = MaskedArguments::of(args, params.mask);
+        if (rows > kFewRows) return launch_decode_tiled<Masked<General>>(masked, launch);
+        return launch_decode_tiled<Masked<DecodeTiles<kFamily, Stored, kHeadDim, kFewRows>>>(masked, launch);
+      }
+    }
     using FewRows = DecodeTiles<kFamily, Stored, kHeadDim, kFewRows, General::kSharesPlainInstance>;
     if (rows <= kFewRows) return launch_decode_tiled<FewRows>(args, launch);
     if constexpr (General::kShape.has_taller_instances && !General::kIsFp8) {

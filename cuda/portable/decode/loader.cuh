@@ -1,8 +1,10 @@
-// A warp's copies of keys and values from their pages to shared memory. Slots outside the piece, and columns past the
-// width, arrive as zeros. An fp8 row stays as it is, and is taken for a 16-bit row of half the width.
+// A warp's copies of keys and values from their pages to shared memory. Slots outside the piece or hidden from all its
+// rows, and columns past the width, arrive as zeros. An fp8 row stays as it is, and is taken for a 16-bit row of half
+// the width.
 #pragma once
 
-#include "portable/decode/schedule.cuh"
+#include "portable/decode/mask.cuh"
+#include "portable/shared_matrix.cuh"
 
 namespace attnmux::portable {
 
@@ -27,6 +29,7 @@ struct KeysAndValues {
 
 template <typename Tiles>
 class CacheLoader {
+  using Arguments = typename Tiles::Arguments;
   using Entry = typename Tiles::Entry;
   using Buffer = KeysAndValues<Tiles>;
   using Matrix = typename Buffer::Matrix;
@@ -42,8 +45,9 @@ class CacheLoader {
 
  public:
   // `first` is always the first slot of this warp's part of a step.
-  __device__ __forceinline__ CacheLoader(const DecodeArguments& args, const Piece& piece, int kv_head, int first)
+  __device__ __forceinline__ CacheLoader(const Arguments& args, const Piece& piece, int kv_head, int first)
       : args_(args), slots_(piece.slots), sequence_(piece.task.sequence), kv_head_(kv_head), policy_(piece.is_brief) {
+    if constexpr (Tiles::kIsMasked) seen_.begin(piece);
     if (slots_.size() > 0) next_ = look_up(first);
   }
 
@@ -58,6 +62,7 @@ class CacheLoader {
       page = arch::not_hoisted(page), has_met_bad_page_ = arch::not_hoisted(has_met_bad_page_);
     next_ = look_up(first + Tiles::kStepKeys);  // ahead of the copies, or it would queue behind them
     keys_ = values_ = {};                       // or the compiler keeps the last step's for the layouts that start none
+    if constexpr (Tiles::kIsMasked) seen_.advance(args_, kv_head_, first);
     if (args_.key_layout == Layout::Rows) {
       start_rows(keys_, buffer.key, cache.key, page, slot, first);
     } else if (args_.key_layout == Layout::Runs) {
@@ -118,6 +123,14 @@ class CacheLoader {
     return unsigned(slot - slots_.begin) < unsigned(slots_.size());
   }
 
+  __device__ __forceinline__ bool is_read(int first, int key) const {
+    if constexpr (Tiles::kIsMasked) {
+      return seen_.has(key);
+    } else {
+      return is_in_piece(first + key);
+    }
+  }
+
   // The row that another lane has looked up.
   __device__ __forceinline__ const char* row_of_lane(const Array<4>& entries, int page, int slot, int lane) const {
     const int64_t own = page * entries.strides[0] + slot * entries.strides[1] + kv_head_ * entries.strides[2];
@@ -148,7 +161,7 @@ class CacheLoader {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const int chunk = round * kPanels + panel;
-        const bool is_real = is_in_piece(first + key) & ((own_run + panel * kRowLanes) * kRun < side.width);
+        const bool is_real = is_read(first, key) & ((own_run + panel * kRowLanes) * kRun < side.width);
         chunks.start(chunk, place_of(matrix, chunk), source + panel * kRowLanes * 16, is_real, policy_);
       }
     }
@@ -245,13 +258,14 @@ class CacheLoader {
     }
   }
 
-  const DecodeArguments& args_;
+  const Arguments& args_;
   const Range slots_;
   const int sequence_, kv_head_;
   const arch::StreamPolicy policy_;
   Whereabouts next_ = {};
   bool has_met_bad_page_ = false;
   Chunks keys_, values_;
+  [[no_unique_address]] std::conditional_t<Tiles::kIsMasked, SeenKeys<Tiles>, Unused> seen_;
 };
 
 }  // namespace attnmux::portable

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/decode.cuh"
+#include "portable/decode/arguments.h"
 #include "portable/tiles.h"
 
 namespace attnmux::portable {
@@ -22,10 +23,11 @@ struct DecodeTiles {
   // for few rows serves dense and packed calls alike.
   static constexpr bool kSharesPlainInstance = arch::kStreamsThroughRegisters;
   static constexpr bool kMayBePacked = kTakesOffsets, kMayBeDense = !kIsPlain || !kTakesOffsets || kSharesPlainInstance;
-  static constexpr bool kHasManyRows = kPlainRows == kManyRows;
+  static constexpr bool kHasManyRows = kPlainRows == kManyRows, kIsMasked = false;
   static constexpr bool kIsFp8 = std::is_same_v<Stored, Float8>, kHoldsQueries = kShape.holds_queries;
   static constexpr bool kSkipsKeyless = kMayBePacked && (kIsPlain || !kIsFp8);  // general fp8 would spill
   using Element = std::conditional_t<kIsFp8, Float16, Stored>;
+  using Arguments = DecodeArguments;
   using Entry = std::conditional_t<kIsFp8, uint8_t, uint16_t>;
   static constexpr int kHeadDim = kDim, kSharedLimit = arch::shared_bytes(kFamily);
   static constexpr int kWarps = kHasManyRows ? kManyRows / 16 : kShape.warps,
@@ -47,6 +49,13 @@ struct DecodeTiles {
     for (int held = 16; held < kMostRows; held *= 2) warps <<= rows > held;
     return warps;
   }
+};
+
+// For a dense call with an attn_mask; see mask.cuh.
+template <typename Tiles>
+struct Masked : Tiles {
+  static constexpr bool kIsMasked = true;
+  using Arguments = MaskedArguments;
 };
 
 }  // namespace attnmux::portable

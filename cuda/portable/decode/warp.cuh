@@ -14,6 +14,7 @@ namespace attnmux::portable {
 
 template <typename Tiles>
 class WarpAttention {
+  using Arguments = typename Tiles::Arguments;
   using Element = typename Tiles::Element;
   using Matrix = typename KeysAndValues<Tiles>::Matrix;
   using Scores = Sums<16, Tiles::kWarpKeys>;
@@ -27,7 +28,7 @@ class WarpAttention {
 
  public:
   // `row_scales` undo what was done to the warp's rows of Q.
-  __device__ __forceinline__ WarpAttention(const DecodeArguments& args, const Piece& piece, int kv_head, int first_row,
+  __device__ __forceinline__ WarpAttention(const Arguments& args, const Piece& piece, int kv_head, int first_row,
                                            const float* row_scales)
       : args_(args), piece_(piece), kv_head_(kv_head), first_row_(first_row) {
     const PagedParams& params = args.params;
@@ -40,7 +41,14 @@ class WarpAttention {
       rows_.slope[slot] =
           params.slopes.data == nullptr ? 0.f : float_at(params.slopes, piece.task.sequence, owner.head);
       softmax_[slot] = Partial().softmax;
+      if constexpr (Tiles::kIsMasked) mask_.set_row(args, slot, piece.task.sequence, owner);
     }
+  }
+
+  // With a mask, names the first slot of the next `take`, as early as it is known.
+  __device__ __forceinline__ void expect(int first_slot) {
+    static_assert(Tiles::kBuffersAtOnce == 1);
+    mask_.fetch(args_, first_slot);
   }
 
   // Neighbouring buffers that are taken at once share one rescaling of the sums.
@@ -167,6 +175,7 @@ class WarpAttention {
     for (int i = 0; i < Map::kValues; ++i)
       scores[i] = Map::query_slot(i) < kSlots ? scores[i] * scale_[Map::query_slot(i)] : 0.f;
     rows_.cap_and_bias(scores, args_.softcap, !Tiles::kIsPlain && params.slopes.data != nullptr, lane_slot);
+    if constexpr (Tiles::kIsMasked) mask_.apply(args_, scores);
     rows_.hide(scores, params.window, piece_.slots, lane_slot, [&](int slot, int key) {
       return params.sparse.block_size == 0 ? ~0u : kept_blocks(owner_of(slot).head, key);
     });
@@ -236,7 +245,9 @@ class WarpAttention {
     }
   }
 
-  const DecodeArguments& args_;
+  // First, where an empty one takes no room. The size of this class shows in how ptxas assigns registers.
+  [[no_unique_address]] std::conditional_t<Tiles::kIsMasked, MaskEntries<Element, Map, kSlots>, Unused> mask_;
+  const Arguments& args_;
   const Piece& piece_;
   const int kv_head_, first_row_;
   PackedRowChanges<Map, kSlots> rows_;

@@ -93,6 +93,11 @@ struct PagedParams {
   int64_t* mailbox;  // see common/index_errors.cuh; null if there is no index to be bad
 };
 
+struct DecodeParams : PagedParams {
+  // (sequence, head, query, key), of bool, fp32 or the cache's type. Only a dense call with aligned rows has one.
+  Array<4> mask;
+};
+
 struct Rotary {
   Array<2> cosines, sines;  // (position, pair)
   int positions = 0, pairs = 0;
@@ -151,7 +156,7 @@ struct MarkParams {
 
 void run_mark_unsound(const MarkParams& params, const Launch& launch);
 void run_copy_marked(const MarkedRows& rows, const Array<4>& source, const Launch& launch);
-void run_decode(const PagedParams& params, const Launch& launch);
+void run_decode(const DecodeParams& params, const Launch& launch);
 void run_prefill(const PagedParams& params, const Launch& launch);
 void run_append(const AppendParams& params, const Launch& launch);
 void run_rotate(const RotateParams& params, const Launch& launch);

@@ -1,0 +1,71 @@
+"""Kernels that our tests have run on no GPU are tested on sm_90 too, and a failure turns off only them."""
+
+import pytest
+import torch
+from calls import served_by
+from inputs import normal
+from stand_ins import stub_libraries
+
+from attnmux import scaled_dot_product_attention as sdpa
+from attnmux.backends import _registry, _selftest
+from attnmux.backends._math.attention import Math
+from attnmux.backends._native import serving
+
+pytestmark = pytest.mark.filterwarnings("error:.*self-test")
+
+MASK = torch.arange(300) > 40
+
+
+def step(head_dim=64):
+    return normal(1, 2, 1, head_dim), normal(1, 1, 300, head_dim), normal(1, 1, 300, head_dim)
+
+
+@pytest.fixture
+def decode_with(pretend, monkeypatch):
+    """Has `math` stand in for the masked decode kernel, on what a function makes of the query and the mask."""
+    stub_libraries(pretend, monkeypatch)
+
+    def install(misread):
+        masks = []
+
+        def forward(self, call, query, key, value, extras, *rest):
+            masks.append(extras.attn_mask)
+            return Math().forward(call, query, key, value, extras._replace(attn_mask=misread(query, masks[-1])), *rest)
+
+        monkeypatch.setattr(serving._MaskedDecode, "forward", forward)
+        return masks
+
+    return install
+
+
+def test_each_head_dim_is_tested_once(decode_with):
+    masks = decode_with(lambda query, mask: mask)
+    for head_dim, is_tested in ((64, True), (64, False), (128, True)):
+        masks.clear()
+        _registry.forget_choices()
+        with served_by("cuda", 1):
+            sdpa(*step(head_dim), MASK, enable_gqa=True)
+        assert len(masks) == 1 + 4 * is_tested
+
+
+@pytest.mark.parametrize(
+    "misread",
+    [
+        lambda query, mask: None if mask.dtype == torch.bool else mask,
+        lambda query, mask: mask if mask.dtype == torch.bool else mask.isfinite(),
+        lambda query, mask: mask[:, :, :1],
+        lambda query, mask: None if query.shape[2] > 8 else mask,
+    ],
+    ids=["no bool mask", "no bias", "one row", "only with few rows"],
+)
+def test_after_a_failure_the_forward_kernel_serves_masks_and_the_decode_kernel_the_rest(decode_with, misread):
+    decode_with(misread)
+    words = "cuda backend has its kernels for decoding with a mask turned off.*differs"
+    with pytest.warns(UserWarning, match=words), served_by("hopper"):
+        sdpa(*step(), MASK, enable_gqa=True)
+    with served_by("hopper"):
+        sdpa(*step(128), MASK, enable_gqa=True)
+    with served_by("cuda", 2):
+        sdpa(*step(), MASK, enable_gqa=True, backend="cuda")
+        sdpa(*step(), enable_gqa=True)
+    assert not _selftest.failed("cuda", torch.device("cpu"))
