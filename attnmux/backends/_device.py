@@ -52,6 +52,12 @@ def is_gpu(device: torch.device) -> bool:
     return architecture(device).startswith(("sm_", "gfx"))
 
 
+def multiprocessors(device: torch.device) -> int:
+    """0 for a device that is no GPU."""
+    is_visible = device.type == "cuda" and torch.cuda.is_available()
+    return torch.cuda.get_device_properties(device).multi_processor_count if is_visible else 0
+
+
 def identity(device: torch.device) -> list[object]:
     """What a GPU's speed rests on: its model, its share of the chip, and the driver."""
     if device.type != "cuda":

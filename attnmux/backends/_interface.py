@@ -59,6 +59,7 @@ class Saved(NamedTuple):
 
     `stats[..., 0]` is an offset near the row's largest score, and `stats[..., 1]` is log(sum(exp(score - offset))).
     A row with no key holds (0, -inf). The two stay apart because their sum loses the second under a huge bias.
+    Kernels with no backward may leave the whole LSE in the second.
     """
 
     query: Tensor

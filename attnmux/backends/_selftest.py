@@ -19,6 +19,7 @@ _PROVEN_IN_FULL = ("cpu", "meta")  # where `Kernels.unproven` ones need no test 
 _HEADS, _TOKENS = 2, 75  # two heads on one key head, and more than one tile, the last of them ragged
 _DECODING_LENGTHS = 3, 300  # enough keys to be cut and merged
 _TALL_QUERIES = 21  # whose rows several of the decode kernel's warps share
+_SPLIT_KEYS = 2100  # enough for the prefill kernels to cut them
 _PAGES, _PAGE_SIZE, _SHORT_LENGTH = 41, 16, 21
 # Of the largest value: several times a sound kernel's error, and far below that of a wrong layout or reduction.
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13, torch.float64: 2**-30}
@@ -101,20 +102,20 @@ def _unproven_kernels_pass(backend: Backend, problem: Problem) -> bool:
     return _verdicts[key] is None
 
 
+def _arrangements(problem: Problem) -> list[Problem]:
+    return [problem, *(problem.needing(each) for each in (Feature.BOOL_MASK, Feature.FLOAT_MASK, Feature.PACKED))]
+
+
 def _find_unproven_fault(backend: Backend, problem: Problem) -> str | None:
-    """Tries the kernels that would serve the problem with each kind of mask, and with and without score changes."""
+    """Tries the problem's kernels on each arrangement that they serve: on few rows, and on more with score changes."""
     kernels = backend.kernels(problem)
-    bare = Problem(problem.device, problem.dtype, problem.head_dim, problem.value_dim, decoding=problem.decoding)
-    masks = [], [Feature.BOOL_MASK], [Feature.FLOAT_MASK]
-    for mask, (queries, changes) in itertools.product(masks, _unproven_forms(kernels)):
-        case = bare.needing(*mask, *changes)
-        if backend.kernels(case) is kernels and (fault := _find_fault(backend, case, (queries, _DECODING_LENGTHS[1]))):
-            return fault
+    bare = Problem(*problem[:4], decoding=problem.decoding, splitting=problem.splitting)
+    few, keys = _DECODING_LENGTHS[0], _SPLIT_KEYS if problem.splitting else _DECODING_LENGTHS[1]
+    for plain in _arrangements(bare):
+        for case, queries in ((plain, few), (plain.needing(*SCORE_CHANGES & kernels.supports), _TALL_QUERIES)):
+            if backend.kernels(case) is kernels and (fault := _find_fault(backend, case, (queries, keys))):
+                return fault
     return None
-
-
-def _unproven_forms(kernels: Kernels) -> list[tuple[int, frozenset[Feature]]]:
-    return [(_DECODING_LENGTHS[0], frozenset()), (_TALL_QUERIES, SCORE_CHANGES & kernels.supports)]
 
 
 def _of_kind(backend: Backend, plain: Problem, kind: str) -> Problem:
@@ -129,7 +130,8 @@ def run_once(backend: Backend, problem: Problem) -> None:
     """Tests the kernels for the dtype and head dims of a problem that the backend accepts, and keeps the verdict."""
     plain, kind = Problem(problem.device, problem.dtype, problem.head_dim, problem.value_dim), kind_of(problem)
     dense = plain
-    if problem.cache_dtype is not None and backend.refusals(plain):  # caches have dtypes and widths of their own
+    reads_cache = problem.cache_dtype is not None or problem.splitting
+    if reads_cache and backend.refusals(plain):  # the kernels for caches have dtypes and widths of their own
         built = getattr(backend, "built", {})
         dense = Problem(problem.device, torch.bfloat16, *built.get("head_dims", [(64, 64)])[0])
     small = _of_kind(backend, dense, kind)
@@ -158,13 +160,13 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
 
     def first_fault(plain: Problem) -> str | None:
         dense = dict.fromkeys(_of_kind(backend, plain, kind) for kind in _DENSE_KINDS)
-        special = [plain._replace(decoding=True).needing(mask) for mask in (Feature.BOOL_MASK, Feature.FLOAT_MASK)]
-        special = [*{backend.kernels(each): each for each in special if not backend.refusals(each)}.values()]
+        few = (*_arrangements(plain._replace(decoding=True)), plain._replace(splitting=True))
+        special = {backend.kernels(each): each for each in few if not backend.refusals(each)}
         faults = itertools.chain(
             (_find_fault(backend, each) for each in dense if not backend.refusals(each)),
             [_find_decode_fault(backend, plain)],
             (_find_paged_faults(backend, plain, each) for each in (plain.dtype, *FP8_DTYPES)),
-            (_find_unproven_fault(backend, each) for each in special if backend.kernels(each).unproven),
+            (_find_unproven_fault(backend, each) for kernels, each in special.items() if kernels.unproven),
         )
         return next(filter(None, faults), None)
 
@@ -176,7 +178,10 @@ def _extras(problem: Problem, queries: int, keys: int, device: torch.device) -> 
     # Every third key is hidden, and the rest get a bias that is exact in any dtype.
     steps = ((query + 2 * key) % 5)[None, None]
     bias = (steps / 4).masked_fill(key % 3 == 1, -torch.inf).to(problem.dtype)
-    offsets = torch.tensor([0, 30, 30, _TOKENS - 2], dtype=torch.int32, device="cpu")
+    of_queries, of_keys = (
+        torch.tensor([0, 2 * count // 5, 2 * count // 5, count - 1], dtype=torch.int32, device="cpu")
+        for count in (queries, keys)
+    )
     per_head = torch.tensor([0.125, 0.5], dtype=torch.float32, device="cpu")
     rng_state = torch.tensor([2**40 + 1, 2**33 + 7], device="cpu")
     by_feature = {
@@ -185,7 +190,7 @@ def _extras(problem: Problem, queries: int, keys: int, device: torch.device) -> 
         Feature.ALIBI: {"alibi_slopes": per_head[None]},
         Feature.SINKS: {"sinks": per_head},
         Feature.DROPOUT: {"rng_state": rng_state},
-        Feature.PACKED: {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets},
+        Feature.PACKED: {"cu_seqlens_q": of_queries, "cu_seqlens_k": of_keys},
     }
     used: dict[str, Any] = {
         name: tensor.to(device) for feature in problem.features for name, tensor in by_feature.get(feature, {}).items()

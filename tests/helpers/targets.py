@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import attnmux
+from attnmux.backends import _device, _registry
 from attnmux.backends._device import architecture
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -95,7 +96,7 @@ class Target:
         """Make the public call and assert who served it: this backend if it must, or else whichever explain names."""
         __tracebackhide__ = True
         # The decode kernel would take such a call by default, and has tests of its own.
-        may_decode = query.is_cuda and query.shape[-2] <= 16 and key.shape[-2] >= 256
+        may_decode = query.is_cuda and key.shape[-2] >= 256 and (query.shape[-2] <= 16 or key.shape[-2] >= 2048)
         named = {} if self.is_default and not may_decode else {"backend": self.backend}
         expected = self.backend
         with warnings.catch_warnings():
@@ -109,6 +110,24 @@ class Target:
             explanation = _explain(query, key, value, **arguments)
             raise AssertionError(f"served by {dict(calls)}, expected {expected}\n{explanation}")
         return result
+
+
+def without_forward(server, monkeypatch):
+    """A server's backend, on which a call larger than the self-test's fails if it reaches the forward kernel."""
+    backend = _registry.BACKENDS[server.backend]
+
+    def guarded(forward):
+        def only_for_the_self_test(call, query, key, *rest):
+            assert key.shape[:-1].numel() < 256, "the forward kernel served the call"
+            return forward(call, query, key, *rest)
+
+        return only_for_the_self_test
+
+    for name in ("forward", "forward_packed"):
+        monkeypatch.setattr(backend, name, guarded(getattr(backend, name)))
+    monkeypatch.setattr(_device, "multiprocessors", lambda device: 132)
+    _registry.forget_choices()
+    return Target(server.device, server.backend, any_call)
 
 
 TARGETS = [

@@ -10,7 +10,7 @@ from inputs import PEAKED, make_qkv
 from targets import Target, fused_call
 
 import attnmux
-from attnmux.backends import preferred_rocm_fa_library
+from attnmux.backends import _device, preferred_rocm_fa_library
 from tests import emulator
 
 KERNELS = {
@@ -73,6 +73,26 @@ def test_the_first_decode_with_a_mask_tests_both_forms_of_its_kernel(gpu):
     for forms in (2, 1):
         attnmux.scaled_dot_product_attention(*qkv, mask, backend="ck")
         assert len({name for name in take_launches(gpu) if "decode_kernel" in name and "Masked" in name}) == forms
+
+
+@pytest.mark.filterwarnings("error:.*self-test")
+@pytest.mark.parametrize("architecture", ["gfx942"])
+@pytest.mark.parametrize(
+    ("queries", "head_dim", "kernel"),
+    [
+        (1, 64, "decode_kernel"),
+        (17, 64, "prefill_plan"),
+        pytest.param(1, 320, "prefill_plan", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_first_packed_call_with_few_queries_tests_its_kernels(gpu, monkeypatch, queries, head_dim, kernel):
+    monkeypatch.setattr(_device, "multiprocessors", lambda device: 304)
+    query, key = (normal(length, 1, head_dim, dtype=torch.bfloat16, device="cpu") for length in (queries, 2048))
+    offsets = torch.tensor([0, queries]), torch.tensor([0, 2048])
+    for is_first in (True, False):
+        attnmux.varlen_attention(query, key, key, *offsets, queries, 2048, backend="ck")
+        launches = sum(kernel in name for name in take_launches(gpu))
+        assert launches > 2 if is_first else launches == 1
 
 
 @pytest.mark.parametrize("architecture", ["gfx942"])

@@ -4,6 +4,7 @@ import functools
 
 from attnmux.backends import _device
 from attnmux.backends._interface import Kernels
+from attnmux.backends._native.few_queries import SplitForward
 from attnmux.backends._native.library import NativeBackend
 from attnmux.backends._native.paged import PagedKernel, prefill_kernel
 from attnmux.problem import Feature, Problem
@@ -24,5 +25,11 @@ class Hopper(NativeBackend):
     def _prefill(self) -> PagedKernel:
         return prefill_kernel(self.name, self.built)
 
+    @functools.cached_property
+    def _split_forward(self) -> SplitForward:
+        return SplitForward(self.name, self.built)
+
     def kernels(self, problem: Problem) -> Kernels:
-        return self._prefill.kernels(problem) if Feature.PAGED in problem.features else self
+        if Feature.PAGED in problem.features:
+            return self._prefill.kernels(problem)
+        return self._split_forward if problem.splitting and self._split_forward.takes(problem) else self

@@ -70,7 +70,7 @@ class DecodeKernels(ServingKernels):
         return reasons + slim.limits(problem, self.built)
 
 
-class _PrefillKernels(ServingKernels):
+class PrefillKernels(ServingKernels):
     def limits(self, problem: Problem) -> list[str]:
         reasons, head_dim, value_dim = refuse_dtype_and_size(problem, HALF_DTYPES), problem.head_dim, problem.value_dim
         setting = self.built.get("disabled", {}).get("mla")
@@ -104,7 +104,7 @@ class _PlainDecode(_PlainOp, DecodeKernels):
     op_name = "paged_plain"
 
 
-class _PlainPrefill(_PlainOp, _PrefillKernels):
+class _PlainPrefill(_PlainOp, PrefillKernels):
     op_name = "prefill_plain"
 
 
@@ -134,7 +134,7 @@ class _Decode(DecodeKernels):
         return out, lse
 
 
-class _Prefill(_PrefillKernels):
+class _Prefill(PrefillKernels):
     op_name = "prefill"
     claims = _GENERAL | {Feature.TREE}
 

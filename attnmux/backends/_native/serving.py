@@ -9,11 +9,10 @@ from torch import Tensor
 from attnmux._private import direct
 from attnmux.backends import _registry, _selftest
 from attnmux.backends._index_errors import mailbox
-from attnmux.backends._interface import Call, new_stats
 from attnmux.backends._kvcache import Cache, CacheWriters, Rotary
-from attnmux.backends._native import paged
+from attnmux.backends._native import few_queries, paged
 from attnmux.backends._native.paged import readable
-from attnmux.problem import BAND, SCORE_CHANGES, Extras, Feature, Problem
+from attnmux.problem import Feature, Problem
 
 _ELEMENTWISE_DTYPES = (*paged.HALF_DTYPES, torch.float32)
 _MOST_MERGED_PARTS = 16
@@ -28,7 +27,9 @@ class Serving:
     def __init__(self, name: str, built: dict[str, Any]) -> None:
         self.is_built = Feature.PAGED.slim_flag not in built.get("disabled", ())
         self.ops = getattr(torch.ops, f"_attnmux_{name}")  # empty until the library is loaded
-        self.dense_decodes = _DenseDecode(name, built), _MaskedDecode(name, built)
+        decodes = few_queries.DenseDecode, few_queries.MaskedDecode, few_queries.PackedDecode
+        self.dense_decodes: list[paged.ServingKernels] = [each(name, built) for each in decodes]
+        self.split_forward = few_queries.SplitForward(name, built)
         self.writers = _Writers(name, built)
         self.decode, self.prefill = paged.decode_kernel(name, built), paged.prefill_kernel(name, built)
 
@@ -62,30 +63,6 @@ def _readable_cache(cache: Cache) -> Cache:
     if cache.k_scale is None and cache.v_scale is None:
         return cache
     return cache._replace(k_scale=readable(cache.k_scale), v_scale=readable(cache.v_scale))
-
-
-class _DenseDecode(paged.DecodeKernels):
-    """The decode kernel, on dense tensors."""
-
-    op_name = "decode"
-    claims = BAND | SCORE_CHANGES
-
-    def forward(
-        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        if out is None:
-            out = call.new_output(query)
-        row_stats = new_stats(query) if stats else None
-        self._op.run(
-            query, key, value, out, row_stats, readable(extras.alibi_slopes), readable(extras.sinks),
-            call.scale, call.left, call.right, call.bottom_right, call.softcap or 0.0, extras.attn_mask,
-        )  # fmt: skip
-        return out, row_stats
-
-
-class _MaskedDecode(_DenseDecode):
-    claims = _DenseDecode.claims | {Feature.BOOL_MASK, Feature.FLOAT_MASK}
-    unproven = "decoding with a mask"
 
 
 class _Writers(paged.ServingKernels, CacheWriters):

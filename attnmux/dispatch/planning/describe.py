@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnmux.backends import _order
+from attnmux.backends import _device, _order
 from attnmux.backends._interface import Call
 from attnmux.backends._kvcache import Cache, cache_of
-from attnmux.dispatch.planning import grids, timing
+from attnmux.dispatch.planning import few_queries, grids, timing
 from attnmux.dispatch.planning.cache import Limits
 from attnmux.problem import (
     FP8_DTYPES,
@@ -29,9 +29,6 @@ HUGE_IN_CACHE = 2**29
 _LARGE_MASK = 2**31
 _SMALLEST_FP32 = torch.finfo(torch.float32).tiny
 _LARGEST_SOFTCAP = 2.0**100
-_MOST_DECODING_QUERIES = 16
-_DECODING_ROWS = 2**24
-_DECODING_KEYS = range(256, 2**29)  # with fewer, a prefill kernel's one or two steps take no longer
 
 
 class Request(NamedTuple):
@@ -91,9 +88,11 @@ def _is_large_mask(mask: Tensor | None, queries: int, keys: int, banded: bool) -
     return bool(math.prod(shape[:-2]) * rows * keys >= _LARGE_MASK)
 
 
-def _fewest_not_decoding(geometry: Geometry) -> int:
-    """The least number of queries at which a call is not `Problem.decoding`."""
-    return min(_MOST_DECODING_QUERIES + 1, -(-_DECODING_ROWS // max(geometry.heads * math.prod(geometry.batch), 1)))
+def _few_queries(request: Request, geometry: Geometry) -> few_queries.Bounds:
+    query, extras = request.query, request.extras
+    may_split = query.element_size() == 2 and not request.needs_grad
+    multiprocessors = _device.multiprocessors(query.device) if may_split else 0
+    return few_queries.bounds(geometry, _offset_count(extras) - 1, extras.attn_mask is not None, multiprocessors)
 
 
 def _most_paged_decoding_queries(request: Request, geometry: Geometry) -> int:
@@ -204,7 +203,7 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             problem = problem._replace(many_threads=bool(problem.many_threads or is_past))
     else:
         sequences = math.prod(batch) if extras.cu_seqlens_q is None else _offset_count(extras) - 1
-        is_few_on_many = queries < _fewest_not_decoding(geometry) and _DECODING_KEYS.start <= keys < _DECODING_KEYS.stop
+        decoding, splitting = few_queries.facts(geometry, call, _few_queries(request, geometry))
         problem = Problem(
             query.device,
             query.dtype,
@@ -217,7 +216,8 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             large_mask=_is_large_mask(extras.attn_mask, queries, keys, call.left != OPEN or call.right != OPEN),
             huge=bool(max(queries, keys) >= _shortest_huge(geometry, extras)),
             many_threads=bool(max(queries, keys) >= _shortest_with_many_threads(geometry, extras)),
-            decoding=bool(is_few_on_many),
+            decoding=decoding,
+            splitting=splitting,
         )
         if (
             request.mask_grad
@@ -240,7 +240,7 @@ def length_limits(request: Request, geometry: Geometry, timed: frozenset[int] = 
     lengths |= {_shortest_with_many_threads(geometry, extras)}
     lengths |= {grids.shortest_for_mask_gradient(geometry)} if request.mask_grad else set()
     lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
-    lengths |= {_fewest_not_decoding(geometry), _DECODING_KEYS.start, _DECODING_KEYS.stop}
+    lengths |= {*_few_queries(request, geometry)}
     if extras.attn_mask is None:
         return Limits(lengths)
     large_mask = -(-_LARGE_MASK // max(math.prod(extras.attn_mask.shape[:-2]), 1))  # for one row, or for all

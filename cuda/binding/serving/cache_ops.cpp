@@ -85,6 +85,19 @@ int64_t decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor s
   return scope.workspace_bytes();
 }
 
+int64_t decode_packed(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stats, MaybeTensor alibi_slopes,
+                      MaybeTensor sinks, double scale, int64_t left, int64_t right, bool bottom_right, double softcap,
+                      Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor mailbox, MaybeTensor workspace) {
+  const Arrays arrays(query);
+  const CallScope scope(query, workspace);
+  const DenseCall call(arrays, scope, query, key, value, out);
+  portable::DecodeParams params{call.packed_params(stats, cu_seqlens_q, cu_seqlens_k, mailbox), {}};
+  set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
+  portable::run_decode(params, scope.launch());
+  call.write_back();
+  return scope.workspace_bytes();
+}
+
 void append(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
             MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens,
             MaybeTensor rotary_cos, MaybeTensor rotary_sin, bool rotary_interleaved, bool by_slot, Tensor mailbox) {
@@ -133,10 +146,9 @@ ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
       "paged(" ATTNMUX_PAGED_ARGUMENTS
       ", int[] sparse, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!)[] partitions, Tensor mailbox" ATTNMUX_WORKSPACE);
   library.def("paged_plain(" ATTNMUX_PLAIN_PAGED_ARGUMENTS ATTNMUX_WORKSPACE);
-  library.def(
-      "decode(Tensor query, Tensor key, Tensor value, Tensor(a!) out, Tensor(b!)? stats, Tensor? alibi_slopes, "
-      "Tensor? sinks, float scale, int left, int right, bool bottom_right, float softcap, Tensor? "
-      "attn_mask" ATTNMUX_WORKSPACE);
+  library.def("decode(" ATTNMUX_DENSE_ARGUMENTS ", Tensor? attn_mask" ATTNMUX_WORKSPACE);
+  library.def("decode_packed(" ATTNMUX_DENSE_ARGUMENTS
+              ", Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor mailbox" ATTNMUX_WORKSPACE);
   // With `by_slot`, seq_lens holds each sequence's one slot, counted through the whole cache.
   library.def(
       "append(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor? block_table, "
@@ -151,6 +163,7 @@ ATTNMUX_FRAGMENT_IMPL(ATTNMUX_OPS, CUDA, library) {
   library.impl("paged", TORCH_BOX(&paged));
   library.impl("paged_plain", TORCH_BOX(&paged_plain));
   library.impl("decode", TORCH_BOX(&decode));
+  library.impl("decode_packed", TORCH_BOX(&decode_packed));
   library.impl("append", TORCH_BOX(&append));
   library.impl("rotate", TORCH_BOX(&rotate));
 }

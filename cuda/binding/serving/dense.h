@@ -1,8 +1,14 @@
-// Reads a call on (batch, heads, length, width) tensors as one on a cache, in which each sequence has one page.
+// Reads a call on dense or packed tensors as one on a cache, in which each sequence has one page.
 #pragma once
 
 #include "binding/operand.h"
 #include "binding/serving/cache.h"
+#include "portable/prefill/key_spans.h"
+
+// The tensors are (batch, heads, length, width). Packed ones are a batch of one, or (length, heads, width).
+#define ATTNMUX_DENSE_ARGUMENTS                                                                                      \
+  "Tensor query, Tensor key, Tensor value, Tensor(a!) out, Tensor(b!)? stats, Tensor? alibi_slopes, Tensor? sinks, " \
+  "float scale, int left, int right, bool bottom_right, float softcap"
 
 namespace attnmux::binding {
 
@@ -12,6 +18,7 @@ class DenseCall {
   DenseCall(const Arrays& arrays, const CallScope& scope, const Tensor& query, const Tensor& key, const Tensor& value,
             const Tensor& out)
       : arrays_(arrays),
+        scope_(scope),
         type_(checked_type(arrays, query, key, value, out)),
         query_(Operand::input(query, scope)),
         key_(Operand::input(key, scope)),
@@ -38,6 +45,22 @@ class DenseCall {
     return params;
   }
 
+  // The same for packed sequences. It launches a kernel.
+  PagedParams packed_params(const MaybeTensor& stats, const Tensor& query_offsets, const Tensor& key_offsets,
+                            const Tensor& mailbox) const {
+    expect_built(built::kVarlen, true, "varlen");
+    PagedParams packed = params(stats);
+    STD_TORCH_CHECK(packed.batch.sequences == 1, "attnmux: packed sequences need a batch of one");
+    const int sequences = packed.cache.pages = packed.batch.sequences = count_of(query_offsets.numel() - 1);
+    packed.batch.offsets = arrays_.of("cu_seqlens_q", query_offsets, Holds::Indices, {sequences + 1});
+    for (Array<4>* array : {&packed.query, &packed.out, &packed.cache.key.entries, &packed.cache.value.entries})
+      array->strides[0] = 0;
+    packed.mailbox = read_mailbox(mailbox);
+    portable::span_packed_keys(packed, arrays_.of("cu_seqlens_k", key_offsets, Holds::Indices, {sequences + 1}),
+                               scope_.launch());
+    return packed;
+  }
+
   // Call once the kernels are on the stream.
   void write_back() const { out_.write_back(); }
 
@@ -46,14 +69,13 @@ class DenseCall {
                              const Tensor& out) {
     const Scalar type = arrays.check("query", query, Holds::Floats);
     for (const Tensor* tensor : {&query, &key, &value, &out}) {
-      STD_TORCH_CHECK(
-          tensor->dim() == 4 && bytes_of(type) == 2 && arrays.check("a tensor", *tensor, Holds::Floats) == type,
-          "attnmux: query, key, value and out must be 4-D, and have one 16-bit dtype");
+      STD_TORCH_CHECK(bytes_of(type) == 2 && arrays.check("a tensor", *tensor, Holds::Floats) == type,
+                      "attnmux: query, key, value and out must have one 16-bit dtype");
       for (const int64_t size : tensor->sizes()) count_of(size);
     }
-    const auto q = query.sizes(), k = key.sizes(), v = value.sizes(), o = out.sizes();
-    STD_TORCH_CHECK(k[0] == q[0] && k[3] == q[3] && std::equal(k.begin(), k.end() - 1, v.begin()) &&
-                        std::equal(q.begin(), q.end() - 1, o.begin()) && o[3] == v[3],
+    const Axes q = as_four_axes(query.sizes()), k = as_four_axes(key.sizes()), v = as_four_axes(value.sizes());
+    STD_TORCH_CHECK((k == Axes{q[0], v[1], v[2], q[3]} && v[0] == q[0] &&
+                     as_four_axes(out.sizes()) == Axes{q[0], q[1], q[2], v[3]}),
                     "attnmux: the shape of key, value or out does not fit the other tensors");
     count_of(query.numel() / q[3]);
     return type;
@@ -68,6 +90,7 @@ class DenseCall {
   }
 
   const Arrays& arrays_;
+  const CallScope& scope_;
   const Scalar type_;
   const Operand query_, key_, value_, out_;
 };

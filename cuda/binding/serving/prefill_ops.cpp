@@ -1,7 +1,8 @@
 // The private ops that attend over a KV cache with the forward kernel. They fill tensors that Python allocated.
-#include "binding/operand.h"
+#include <torch/csrc/stable/ops.h>
+
 #include "binding/registration.h"
-#include "binding/serving/cache.h"
+#include "binding/serving/dense.h"
 
 namespace attnmux::binding {
 namespace {
@@ -64,17 +65,38 @@ int64_t prefill_plain(Tensor query, Tensor key_cache, Tensor value_cache, MaybeT
                  bottom_right, 0, 0, {}, std::move(out), std::move(lse), std::move(mailbox), std::move(workspace));
 }
 
+int64_t prefill_tensors(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stats, MaybeTensor alibi_slopes,
+                        MaybeTensor sinks, double scale, int64_t left, int64_t right, bool bottom_right, double softcap,
+                        MaybeTensor cu_seqlens_q, MaybeTensor cu_seqlens_k, MaybeTensor mailbox,
+                        MaybeTensor workspace) {
+  const Arrays arrays(query);
+  const CallScope scope(query, workspace);
+  const DenseCall call(arrays, scope, query, key, value, out);
+  PagedParams params = cu_seqlens_q ? call.packed_params(stats, *cu_seqlens_q, cu_seqlens_k.value(), mailbox.value())
+                                    : call.params(stats);
+  set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
+  // These kernels write only an LSE, which goes after an offset of zero.
+  if (stats) params.lse.data += offsetof(RowStats, log_sum), params.lse_is_stats = false;
+  if (stats && !scope.launch().is_rehearsal()) torch::stable::zero_(*stats);
+  portable::run_prefill(params, scope.launch());
+  call.write_back();
+  return scope.workspace_bytes();
+}
+
 }  // namespace
 
 ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
   library.def("prefill(" ATTNMUX_PAGED_ARGUMENTS
               ", int num_splits, Tensor? tree_mask, Tensor(a!) out, Tensor(b!)? lse, Tensor mailbox" ATTNMUX_WORKSPACE);
   library.def("prefill_plain(" ATTNMUX_PLAIN_PAGED_ARGUMENTS ATTNMUX_WORKSPACE);
+  library.def("prefill_tensors(" ATTNMUX_DENSE_ARGUMENTS
+              ", Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? mailbox" ATTNMUX_WORKSPACE);
 }
 
 ATTNMUX_FRAGMENT_IMPL(ATTNMUX_OPS, CUDA, library) {
   library.impl("prefill", TORCH_BOX(&prefill));
   library.impl("prefill_plain", TORCH_BOX(&prefill_plain));
+  library.impl("prefill_tensors", TORCH_BOX(&prefill_tensors));
 }
 
 }  // namespace attnmux::binding

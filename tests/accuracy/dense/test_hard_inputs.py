@@ -208,6 +208,8 @@ def test_rounding_is_unbiased_over_many_keys(target):
     query, key, value = make_qkv(target, (1, 1, 16, 64), keys=70001, dtype=torch.float16)
     out = check_forward(target, query, key, torch.ones_like(value))["out"]
     assert out.unique().tolist() == [1.0]
+    if query.is_cuda:  # where only a gradient keeps so few queries on the forward kernel
+        assert target.attend(query.requires_grad_(), key, torch.ones_like(value)).unique().tolist() == [1.0]
 
 
 @on_every_target

@@ -8,9 +8,7 @@ from caches import Server
 from checks import assert_same_bits, check_forward
 from inputs import PEAKED, in_layout, make_qkv, normal
 from masks import KINDS, LAYOUTS, PATTERNS, Mask
-from targets import Target, any_call, in_half_dtypes
-
-from attnmux.backends import _registry
+from targets import in_half_dtypes, without_forward
 
 # Up to 8 rows for a KV head take one form of the kernel, and more take the other.
 in_both_forms = pytest.mark.parametrize("queries", [1, 5])
@@ -23,16 +21,7 @@ def server(request, monkeypatch):
 
 @pytest.fixture
 def target(server, monkeypatch):
-    """The backend, on which a call that reaches the forward kernel fails."""
-    backend = _registry.BACKENDS[server.backend]
-    forward = backend.forward
-
-    def only_for_the_self_test(call, query, key, *rest):
-        assert query.shape[2] == key.shape[2], "the forward kernel served the call"
-        return forward(call, query, key, *rest)
-
-    monkeypatch.setattr(backend, "forward", only_for_the_self_test)
-    return Target(server.device, server.backend, any_call)
+    return without_forward(server, monkeypatch)
 
 
 def check_masked(target, shape, mask, *, keys=300, kv_heads=2, value_dim=None, dtype=torch.bfloat16, **keywords):

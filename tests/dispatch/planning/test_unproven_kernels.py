@@ -6,10 +6,11 @@ from calls import served_by
 from inputs import normal
 from stand_ins import stub_libraries
 
+import attnmux
 from attnmux import scaled_dot_product_attention as sdpa
-from attnmux.backends import _registry, _selftest
+from attnmux.backends import _device, _registry, _selftest
 from attnmux.backends._math.attention import Math
-from attnmux.backends._native import serving
+from attnmux.backends._native import few_queries
 
 pytestmark = pytest.mark.filterwarnings("error:.*self-test")
 
@@ -32,7 +33,7 @@ def decode_with(pretend, monkeypatch):
             masks.append(extras.attn_mask)
             return Math().forward(call, query, key, value, extras._replace(attn_mask=misread(query, masks[-1])), *rest)
 
-        monkeypatch.setattr(serving._MaskedDecode, "forward", forward)
+        monkeypatch.setattr(few_queries.MaskedDecode, "forward", forward)
         return masks
 
     return install
@@ -69,3 +70,18 @@ def test_after_a_failure_the_forward_kernel_serves_masks_and_the_decode_kernel_t
         sdpa(*step(), MASK, enable_gqa=True, backend="cuda")
         sdpa(*step(), enable_gqa=True)
     assert not _selftest.failed("cuda", torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("kernels", "queries", "keys"), [("PackedDecode", 1, 300), ("SplitForward", 40, 3000)])
+def test_the_forward_kernel_takes_over_from_the_other_unproven_ones(pretend, monkeypatch, kernels, queries, keys):
+    launches = stub_libraries(pretend, monkeypatch)
+    monkeypatch.setattr(_device, "multiprocessors", lambda device: 132)
+
+    def without_offsets(self, call, query, key, value, extras, *rest):
+        return Math().forward(call, query, key, value, extras._replace(cu_seqlens_q=None, cu_seqlens_k=None), *rest)
+
+    monkeypatch.setattr(getattr(few_queries, kernels), "forward", without_offsets)
+    tensors = normal(queries, 1, 64), normal(keys, 1, 64), normal(keys, 1, 64)
+    with pytest.warns(UserWarning, match="turned off.*on packed sequences"):
+        attnmux.varlen_attention(*tensors, torch.tensor([0, queries]), torch.tensor([0, keys]), queries, keys)
+    assert launches[-1][:2] == ("hopper", "forward_packed")

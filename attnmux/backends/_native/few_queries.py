@@ -1,0 +1,62 @@
+"""The kernels for a KV cache, on dense and packed tensors. They split the keys and pack a group's heads in one tile."""
+
+import torch
+from torch import Tensor
+
+from attnmux.backends._index_errors import mailbox
+from attnmux.backends._interface import Call, new_stats
+from attnmux.backends._native.paged import DecodeKernels, PrefillKernels, ServingKernels, readable
+from attnmux.problem import BAND, SCORE_CHANGES, Extras, Feature
+
+
+class _OnTensors(ServingKernels):
+    claims = BAND | SCORE_CHANGES
+
+    def _last_arguments(self, extras: Extras) -> tuple[Tensor | None, ...]:
+        """Those after ATTNMUX_DENSE_ARGUMENTS in cuda/binding/serving/dense.h."""
+        offsets = extras.cu_seqlens_q
+        return offsets, extras.cu_seqlens_k, None if offsets is None else mailbox(offsets.device)
+
+    def forward(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if out is None:
+            out = call.new_output(query)
+        row_stats = None
+        if stats and query.dim() == 4:
+            row_stats = new_stats(query)
+        elif stats:
+            row_stats = query.new_empty(query.shape[1], query.shape[0], 2, dtype=torch.float32)
+        self._op.run(
+            query, key, value, out, row_stats, readable(extras.alibi_slopes), readable(extras.sinks),
+            call.scale, call.left, call.right, call.bottom_right, call.softcap or 0.0, *self._last_arguments(extras),
+        )  # fmt: skip
+        return out, row_stats
+
+    forward_packed = forward  # the ops read either shape
+
+
+class DenseDecode(_OnTensors, DecodeKernels):
+    op_name = "decode"
+
+    def _last_arguments(self, extras: Extras) -> tuple[Tensor | None, ...]:
+        return (extras.attn_mask,)
+
+
+class MaskedDecode(DenseDecode):
+    claims = _OnTensors.claims | {Feature.BOOL_MASK, Feature.FLOAT_MASK}
+    unproven = "decoding with a mask"
+
+
+class PackedDecode(_OnTensors, DecodeKernels):
+    op_name = "decode_packed"
+    claims = _OnTensors.claims | {Feature.PACKED}
+    unproven = "decoding packed sequences"
+
+
+class SplitForward(_OnTensors, PrefillKernels):
+    """Its statistics have the whole LSE in their second entry."""
+
+    op_name = "prefill_tensors"
+    claims = _OnTensors.claims | {Feature.PACKED}
+    unproven = "splitting the keys of few queries"

@@ -1,0 +1,70 @@
+"""When a dense or packed call has so few queries that the kernels for a KV cache should serve it.
+
+The forward kernel gives each tile of a head's queries to one multiprocessor, which meets every key. The decode and
+prefill kernels fill their tiles with the heads of a group, and split the keys over all the multiprocessors.
+"""
+
+from typing import NamedTuple
+
+from attnmux.backends._interface import Call
+from attnmux.dispatch.planning import grids
+from attnmux.problem import OPEN, WIDEST_DECODING_HEAD, Geometry
+
+_TILE_ROWS = 128  # of the forward and prefill kernels, and the most of the decode kernel
+# The decode kernel spends about 4 times as long on a row as a full forward tile does. So it takes half the time if it
+# has this many rows for each such tile, or for each multiprocessor.
+_DECODED_ROWS = 16
+_DECODED_KEYS = 256  # with fewer, the forward kernel's one or two steps take no longer
+# Splitting costs as much as 896 keys (cuda/portable/prefill/plan.cu), and is chosen only where it spares half of them.
+_SPLIT_KEYS = 2048
+_TOO_MANY_ROWS, _TOO_MANY_KEYS = 2**24, 2**29
+
+
+class Bounds(NamedTuple):
+    """The numbers of keys that are enough, and of queries that are too many, over all sequences if they are packed."""
+
+    decoded_keys: int
+    decoded_queries: int
+    split_keys: int = _TOO_MANY_KEYS
+    split_queries: int = 0
+    split_decoded_queries: int = 0  # on `split_keys`
+    too_many_keys: int = _TOO_MANY_KEYS
+
+
+def bounds(geometry: Geometry, packed: int, has_mask: bool, multiprocessors: int) -> Bounds:
+    """`packed` counts the sequences, if positive; the host cannot see their lengths, and takes them to be equal.
+
+    With no `multiprocessors`, the call is one that no kernel could split.
+    """
+    lines, sequences = grids.lines(geometry), max(packed, 1)
+
+    def too_many(queries: int) -> int:
+        return min(queries + 1, -(-_TOO_MANY_ROWS // lines))
+
+    decoded = _DECODED_KEYS * sequences, too_many(max(_DECODED_ROWS, sequences))
+    if not multiprocessors:
+        return Bounds(*decoded)
+    # Half the multiprocessors would be idle, or else a group's heads fill at most half as many tiles.
+    group = max(geometry.heads // max(geometry.key_heads, 1), 1)
+    tiles = multiprocessors // (2 * lines * sequences)
+    split = sequences * max(tiles * _TILE_ROWS, _TILE_ROWS // 2 if group >= 4 else 0)
+    split_decoded = 0 if packed > 0 else _DECODED_ROWS * multiprocessors // lines
+    if not has_mask:  # the prefill kernels, which take none, are faster on more than one tile of rows
+        split_decoded = min(split_decoded, _TILE_ROWS // group)
+    return Bounds(*decoded, _SPLIT_KEYS * sequences, too_many(split), too_many(split_decoded))
+
+
+def facts(geometry: Geometry, call: Call, bounds: Bounds) -> tuple[bool, bool]:
+    """`Problem.decoding` and `Problem.splitting`."""
+    queries, keys = geometry.queries, geometry.keys
+    decoding = bool(queries < bounds.decoded_queries and bounds.decoded_keys <= keys < bounds.too_many_keys)
+    if not bounds.split_queries:
+        return decoding, False
+    if decoding and max(geometry.head_dim, geometry.value_dim) > WIDEST_DECODING_HEAD:
+        return True, True  # which only the prefill kernels can do
+    # A band may leave a query too few keys to split.
+    is_narrow = call.left != OPEN and call.left < _SPLIT_KEYS and (call.right != OPEN or call.bottom_right)
+    ends_early = call.right != OPEN and not call.bottom_right and queries < bounds.split_keys
+    if is_narrow or ends_early or not bounds.split_keys <= keys < bounds.too_many_keys:
+        return decoding, False
+    return decoding or bool(queries < bounds.split_decoded_queries), bool(queries < bounds.split_queries)

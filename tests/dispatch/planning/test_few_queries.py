@@ -1,0 +1,87 @@
+"""Which kernels serve a dense or packed call with few queries, on a GPU of 132 multiprocessors."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from stand_ins import stub_libraries
+
+from attnmux.backends import _device, _selftest
+from attnmux.dispatch.inputs.arguments import Scalars, parse_options
+from attnmux.dispatch.inputs.shapes import check_tensors
+from attnmux.dispatch.planning import plan
+from attnmux.dispatch.planning.describe import Request
+from attnmux.problem import Extras
+
+FORWARD, DECODE, MASKED, PACKED, SPLIT = "Hopper", "DenseDecode", "MaskedDecode", "PackedDecode", "SplitForward"
+BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
+
+
+@pytest.fixture(autouse=True)
+def h100(pretend, monkeypatch):
+    stub_libraries(pretend, monkeypatch)
+    monkeypatch.setattr(_device, "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(_selftest, "_PROVEN_IN_FULL", ("sm_90",))
+
+
+def request(batch, heads, kv_heads, queries, keys, *, dim=128, mask=False, packed=False, needs_grad=False, **scalars):
+    def meta(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, device="meta", dtype=dtype)
+
+    offsets = meta(batch + 1, dtype=torch.int32) if packed else None
+    query, key = (
+        meta(length, count, dim) if packed else meta(batch, count, length, dim)
+        for count, length in ((heads, queries), (kv_heads, keys))
+    )
+    extras = Extras(meta(keys, dtype=torch.bool) if mask else None, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    return Request(query, key, key, extras, parse_options(Scalars(enable_gqa=True, **scalars)), needs_grad)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "keywords", "kernels"),
+    [
+        ((16, 32, 8, 1, 4096), {"mask": True}, MASKED),
+        ((16, 32, 8, 1, 255), {"mask": True}, FORWARD),
+        ((1, 8, 8, 17, 2**15), {}, DECODE),
+        ((1, 1, 1, 64, 2**20), {}, DECODE),
+        ((1, 1, 1, 64, 2047), {}, FORWARD),
+        ((1, 1, 1, 64, 2**20), {"needs_grad": True}, FORWARD),
+        ((1, 8, 8, 129, 2**15), {}, SPLIT),
+        ((1, 8, 8, 1024, 2**15), BOTTOM_RIGHT, SPLIT),  # 64 tiles
+        ((1, 8, 8, 1025, 2**15), BOTTOM_RIGHT, FORWARD),
+        ((1, 8, 8, 264, 2**15), {"mask": True}, MASKED),  # 16 rows for each multiprocessor
+        ((1, 8, 8, 265, 2**15), {"mask": True}, FORWARD),
+        ((8, 32, 8, 64, 2**15), {}, SPLIT),  # a quarter of the tiles
+        ((8, 32, 32, 64, 2**15), {}, FORWARD),
+        ((1, 8, 8, 200, 2**15), {"is_causal": True}, FORWARD),  # which sees 200 keys
+        ((1, 8, 8, 200, 2**15), BOTTOM_RIGHT | {"window": (1023, 0)}, FORWARD),
+        ((64, 8, 8, 1, 256), {"dim": 512}, SPLIT),
+        ((64, 32, 8, 64, 64 * 256), {"packed": True}, PACKED),
+        ((64, 32, 8, 64, 64 * 255), {"packed": True}, FORWARD),
+        ((64, 32, 8, 64 * 5, 64 * 2048), {"packed": True}, SPLIT),
+        ((64, 32, 8, 64 * 65, 64 * 2048), {"packed": True}, FORWARD),
+    ],
+    ids=str,
+)
+def test_the_kernels_that_serve(sizes, keywords, kernels):
+    assert type(plan.plan_for(request(*sizes, **keywords)).choice.kernels).__name__ == kernels
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"mask": True},
+        {"packed": True},
+        {"is_causal": True},
+        {"window": (100, None), "causal_align": "bottom_right"},
+    ],
+    ids=str,
+)
+def test_a_plan_that_is_found_has_the_kernels_of_one_made_anew(keywords):
+    queries = [1, 16, 17, 32, 33, 101, 102, 264, 265, 1024, 1025, 2047, 2048, 2049]
+    pairs = list(itertools.product(queries, [101, 102, 255, 256, 511, 512, 2047, 2048, 4095, 4096]))
+    for lengths in random.Random(0).sample(pairs, len(pairs)):
+        asked = request(2, 4, 1, *lengths, **keywords)
+        assert plan.plan_for(asked) == plan.make_plan(asked, check_tensors(*asked[:4], True)), lengths
