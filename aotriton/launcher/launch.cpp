@@ -1,6 +1,7 @@
 // Turns a call into launches of Triton images: the grid, the workspaces, and the cutting of very long sums.
 #include <algorithm>
 #include <initializer_list>
+#include <stdexcept>
 
 #include "driver.h"
 #include "features.h"
@@ -142,6 +143,8 @@ void run_forward(const ForwardParams& params, const Launch& launch) {
 void run_backward(const BackwardParams& params, const Launch& launch) {
   using namespace aotriton;
   driver::bind_thread(launch.device);
+  if (params.grad_mask_parts != 0 && params.grad_mask_parts != params.forward.query.batch)
+    throw std::invalid_argument("attnmux: aotriton needs a part of grad_mask for each batch entry");
   const ImageSet& image_set = find_image_set(params.forward, has_features(params), launch.device);
   Arguments arguments = arguments_of(params.forward);
   arguments.grad_out = params.grad_out;

@@ -20,6 +20,7 @@ _HEADS, _TOKENS = 2, 75  # two heads on one key head, and more than one tile, th
 _DECODING_LENGTHS = 3, 300  # enough keys to be cut and merged
 _TALL_QUERIES = 21  # whose rows several of the decode kernel's warps share
 _SPLIT_KEYS = 2100  # enough for the prefill kernels to cut them
+_SHARING_BATCH = 17
 _PAGES, _PAGE_SIZE, _SHORT_LENGTH = 41, 16, 21
 # Of the largest value: several times a sound kernel's error, and far below that of a wrong layout or reduction.
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13, torch.float64: 2**-30}
@@ -108,6 +109,11 @@ def _arrangements(problem: Problem) -> list[Problem]:
 
 def _find_unproven_fault(backend: Backend, problem: Problem) -> str | None:
     """Tries the problem's kernels on each arrangement that they serve: on few rows, and on more with score changes."""
+    if Feature.MASK_GRADIENT in problem.features:
+        faults = (
+            _find_mask_gradient_fault(backend, problem, each) for each in dict.fromkeys((problem.dtype, torch.float32))
+        )
+        return next(filter(None, faults), None)
     kernels = backend.kernels(problem)
     bare = Problem(*problem[:4], decoding=problem.decoding, splitting=problem.splitting)
     few, keys = _DECODING_LENGTHS[0], _SPLIT_KEYS if problem.splitting else _DECODING_LENGTHS[1]
@@ -161,7 +167,8 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
     def first_fault(plain: Problem) -> str | None:
         dense = dict.fromkeys(_of_kind(backend, plain, kind) for kind in _DENSE_KINDS)
         few = (*_arrangements(plain._replace(decoding=True)), plain._replace(splitting=True))
-        special = {backend.kernels(each): each for each in few if not backend.refusals(each)}
+        biased = plain.needing(Feature.FLOAT_MASK, Feature.GRADIENTS, Feature.MASK_GRADIENT)
+        special = {backend.kernels(each): each for each in (*few, biased) if not backend.refusals(each)}
         faults = itertools.chain(
             (_find_fault(backend, each) for each in dense if not backend.refusals(each)),
             [_find_decode_fault(backend, plain)],
@@ -239,6 +246,28 @@ def _find_fault(backend: Backend, problem: Problem, lengths: tuple[int, int] | N
     return _compare(
         backend, problem, lambda backend, convert: _results(backend, call, [*map(convert, tensors)], problem)
     )
+
+
+def _find_mask_gradient_fault(backend: Backend, problem: Problem, mask_dtype: torch.dtype) -> str | None:
+    """A bias for each head, under a batch that is cut into unequal parts."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    widths = problem.head_dim, problem.head_dim, problem.value_dim, problem.value_dim
+    *tensors, bias = (
+        torch.randn(batch, _HEADS, _TOKENS, width, generator=generator, dtype=torch.float32, device="cpu")
+        for batch, width in (*((_SHARING_BATCH, width) for width in widths), (1, _TOKENS))
+    )
+    call = Call(problem.head_dim**-0.5, problem.value_dim, deterministic=True)  # so that no atomics take over
+
+    def run(backend: Backend, convert: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        query, key, value, grad_out = (convert(each.to(problem.dtype)) for each in tensors)
+        kernels, extras = backend.kernels(problem), Extras(attn_mask=convert(bias.to(mask_dtype)))
+        out, stats = kernels.forward(call, query, key, value, extras, None, True)
+        assert stats is not None
+        grads = kernels.backward(call, Saved(query, key, value, out, stats, extras), grad_out, None, True, False)
+        assert grads.attn_mask is not None
+        return {"the mask's gradient": grads.attn_mask.cpu().double()}
+
+    return _compare(backend, problem._replace(decoding=False), run)
 
 
 def _find_paged_faults(backend: Backend, plain: Problem, cache_dtype: torch.dtype) -> str | None:

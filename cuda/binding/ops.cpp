@@ -90,6 +90,19 @@ struct BackwardCall {
   const OptionalTensor& workspace;
 };
 
+// A gradient that has the mask's dtype and broadcasts to the batch is the whole sum. Any other holds partial sums.
+void read_mask_gradient(Dimensions dims, const Tensor& gradient, BackwardParams& params) {
+  const MaskView& mask = params.forward.features.mask;
+  const int64_t batch = dims.batch, entries = gradient.dim() == 4 ? gradient.size(0) : 1;
+  dims.batch = entries;
+  params.grad_mask = read_mask(dims, gradient);
+  if (params.grad_mask.type == mask.type && (entries == 1 || entries == batch)) return;
+  STD_TORCH_CHECK(
+      params.grad_mask.type == MaskType::Float32 && mask.batch_stride == 0 && entries > 1 && entries <= batch,
+      "attnmux: grad_mask must have its mask's dtype, or be float32 parts of a mask that the batch shares");
+  params.grad_mask_parts = entries;
+}
+
 int64_t launch(const BackwardCall& call, const FeatureArguments* features, const OptionalTensor& deltas,
                const OptionalTensor& grad_mask) {
   expect_built(built::kBackward, true, "backward");
@@ -106,9 +119,8 @@ int64_t launch(const BackwardCall& call, const FeatureArguments* features, const
   if (deltas) params.deltas = dims.per_query("deltas", *deltas);
   if (features != nullptr) forward.features = read_features(dims, call.window, *features);
   if (grad_mask) {
-    params.grad_mask = read_mask(dims, *grad_mask);
-    STD_TORCH_CHECK(deltas && params.grad_mask.is_float() && params.grad_mask.type == forward.features.mask.type,
-                    "attnmux: grad_mask needs deltas, and a float mask of its own dtype");
+    STD_TORCH_CHECK(deltas && forward.features.mask.is_float(), "attnmux: grad_mask needs deltas and a float mask");
+    read_mask_gradient(dims, *grad_mask, params);
   }
 
   const CallScope scope(call.query, call.workspace);

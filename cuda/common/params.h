@@ -49,6 +49,8 @@ struct BackwardParams {
   // To be filled, if not null: rowsum(dO * O) less `grad_lse`, and 0 for a row with no key. Laid out as `grad_lse`.
   float* deltas;
   MaskView grad_mask;  // to be filled, if there is one; it is summed along the axes of stride 0. Comes with `deltas`.
+  // If not 0, `grad_mask` is fp32, and its first axis has so many sums, each over an even share of the batch.
+  int grad_mask_parts;
   bool deterministic;
 };
 

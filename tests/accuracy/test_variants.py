@@ -18,7 +18,7 @@ from targets import (
     on_own_targets,
     on_wide_targets,
 )
-from variants import FEATURES, Packing, Variant, check_draw, check_variants
+from variants import FEATURES, Packing, Variant, check_draw, check_variants, shared_by_a_large_batch
 
 from attnmux.backends._math import attention as math_attention
 
@@ -89,6 +89,18 @@ def test_a_bias_that_many_heads_share(target, head_dim, value_dim):
         replace(shared, scale=2**-4, score_std=PEAKED),
         replace(shared, deterministic=True),
     )
+
+
+@on_fused_targets
+@pytest.mark.parametrize(("batch", "head_dim"), [(17, 32), (2500, 32), (33, 128), (16, 256)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_bias_that_a_large_batch_shares(target, batch, head_dim, dtype):
+    check_variants(target, *shared_by_a_large_batch(batch=batch, head_dim=head_dim, dtype=dtype))
+
+
+@on_wide_targets
+def test_a_bias_that_a_large_batch_shares_in_fp32(target):
+    check_variants(target, *shared_by_a_large_batch(batch=300, dtype=torch.float32))
 
 
 @on_fused_targets

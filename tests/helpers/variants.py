@@ -199,6 +199,20 @@ def check_variants(target, *variants):
         raise AssertionError(f"{len(faults)} of {len(variants)} calls failed on {target}:\n" + "\n\n".join(faults))
 
 
+def shared_by_a_large_batch(**changes):
+    """Calls whose bias gets its gradient in parts. The first is Swin's under autocast."""
+    bias = Mask("all", "bias", "hqk", fp32=True, grad=True)
+    swin = replace(Variant(batch=17, heads=2, queries=49, keys=49, head_dim=32, mask=bias), **changes)
+    tiles = replace(swin, heads=1, queries=70, keys=130, mask=replace(bias, pattern="random", fp32=False))
+    return (
+        swin,
+        replace(swin, mask=replace(bias, fp32=False), deterministic=True, score_std=PEAKED, kv_heads=1),
+        replace(tiles, is_causal=True, dropout_p=0.2, softcap=20.0, alibi="bh", return_lse=True),
+        replace(swin, mask=replace(bias, axes="k", rank=1)),
+        replace(swin, mask=replace(bias, axes="qk", layout="transposed"), window=(9, 3)),
+    )
+
+
 def _rows_with_several_keys(variant):
     """With all scores equal, a row's LSE is the logarithm of its number of keys."""
     batch, heads, queries, keys = variant.sizes

@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from attnmux.backends import _device
+from attnmux.backends._interface import Call, Saved
+from attnmux.backends._native import mask_gradient
 from attnmux.backends._native.library import LIBRARY_DIR, NativeBackend
 from attnmux.problem import PLAIN, Feature, Problem
 
@@ -91,6 +94,9 @@ class Aotriton(NativeBackend):
         except _Unusable as cause:
             return [f"{cause}; reinstall attnmux"]
         return []
+
+    def mask_gradient_parts(self, call: Call, saved: Saved, mask: Tensor) -> int:
+        return mask_gradient.a_part_for_each_entry(saved.query, mask)
 
     def _add_image_set(self, arch: str, dtype: str, head_dim: int, has_features: bool) -> None:
         if (arch, dtype, head_dim, has_features) in self._added:

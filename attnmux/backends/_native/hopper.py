@@ -2,8 +2,11 @@
 
 import functools
 
+import torch
+from torch import Tensor
+
 from attnmux.backends import _device
-from attnmux.backends._interface import Kernels
+from attnmux.backends._interface import Call, Kernels, Saved
 from attnmux.backends._native.few_queries import SplitForward
 from attnmux.backends._native.library import NativeBackend
 from attnmux.backends._native.paged import PagedKernel, prefill_kernel
@@ -32,4 +35,14 @@ class Hopper(NativeBackend):
     def kernels(self, problem: Problem) -> Kernels:
         if Feature.PAGED in problem.features:
             return self._prefill.kernels(problem)
-        return self._split_forward if problem.splitting and self._split_forward.takes(problem) else self
+        is_split = problem.splitting and self._split_forward.takes(problem)
+        return self._split_forward if is_split else super().kernels(problem)
+
+    def mask_gradient_parts(self, call: Call, saved: Saved, mask: Tensor) -> int:
+        """0 where backward's main kernel adds up the gradient as it goes: see cuda/hopper/shared_bias.cuh."""
+        is_narrow = max(saved.query.shape[3], call.value_dim) <= 128
+        is_copied = mask.element_size() == 2 and min(mask.shape[2:]) > 1 and 0 not in mask.stride()[1:]
+        has_atomics = not (call.deterministic or torch.are_deterministic_algorithms_enabled())
+        if is_narrow and is_copied and has_atomics and call.softcap is saved.extras.alibi_slopes is None:
+            return 0
+        return super().mask_gradient_parts(call, saved, mask)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux.backends import _device
+from attnmux.backends import _device, _selftest
 from attnmux.backends._index_errors import mailbox
-from attnmux.backends._interface import Backend, Call, Gradients, Saved, new_stats
+from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved, new_stats
 from attnmux.backends._layout import as_gradient, new_gradient
-from attnmux.backends._native import operands, slim
+from attnmux.backends._native import mask_gradient, operands, slim
 from attnmux.backends._native.workspace import WorkspaceOp
 from attnmux.problem import MASKS, NO_EXTRAS, PLAIN, Extras, Feature, Problem
 
@@ -148,6 +148,19 @@ class NativeBackend(slim.BuiltKernels, Backend):
             reasons.append("needs lengths, and batch times heads, below 2^30, and their product below 2^34")
         return reasons + slim.limits(problem, built)
 
+    @functools.cached_property
+    def _in_parts(self) -> Kernels:
+        return mask_gradient.InParts(self)
+
+    def kernels(self, problem: Problem) -> Kernels:
+        if Feature.MASK_GRADIENT not in problem.features:
+            return self
+        return self if _selftest.is_withdrawn(self.name, self._in_parts, problem.device) else self._in_parts
+
+    def mask_gradient_parts(self, call: Call, saved: Saved, mask: Tensor) -> int:
+        """How many partial sums over the batch to ask for; 0 for the whole sum."""
+        return mask_gradient.parts_that_fill_a_gpu(saved.query, mask)
+
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
     ) -> tuple[Tensor, Tensor | None]:
@@ -192,6 +205,7 @@ class NativeBackend(slim.BuiltKernels, Backend):
         mask_grad: bool,
         sinks_grad: bool,
         into: Gradients | None = None,
+        mask_parts: int = 0,
     ) -> Gradients:
         query, key, value, out, stats, extras = saved
         grads = (new_gradient(query), new_gradient(key), new_gradient(value)) if into is None else into[:3]
@@ -205,13 +219,13 @@ class NativeBackend(slim.BuiltKernels, Backend):
 
         mask, sinks = extras.attn_mask if mask_grad else None, extras.sinks if sinks_grad else None
         deltas = stats.new_empty(stats.shape[:3]) if mask_grad or sinks_grad else None
-        grad_mask = None if mask is None else operands.new_mask_gradient(mask)
+        grad_mask = None if mask is None else operands.new_mask_gradient(mask, mask_parts)
         # The statistics already count the sinks.
         self._backward_with_features(
             *plain, *operands.op_arguments(call, extras._replace(sinks=None)), deltas, grad_mask
         )
         if mask is not None and grad_mask is not None:
-            grad_mask = as_gradient(grad_mask, mask)
+            grad_mask = as_gradient(grad_mask.sum(0, keepdim=True) if mask_parts else grad_mask, mask)
         if sinks is None or deltas is None:
             return Gradients(*grads, grad_mask)
         return Gradients(*grads, grad_mask, operands.sinks_gradient(sinks, stats, deltas))

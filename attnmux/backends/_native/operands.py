@@ -26,8 +26,10 @@ def _readable(mask: Tensor | None) -> Tensor | None:
     return stored.clone(memory_format=torch.contiguous_format)
 
 
-def new_mask_gradient(mask: Tensor) -> Tensor:
-    """Laid out as the mask's gradient must be, unless that would part a row's entries."""
+def new_mask_gradient(mask: Tensor, parts: int) -> Tensor:
+    """Laid out as the mask's gradient must be, unless it comes in parts, or that would scatter a row's entries."""
+    if parts:
+        return mask.new_empty(parts, *mask.shape[1:], dtype=torch.float32)
     gradient = new_gradient(mask)
     return gradient if gradient.stride(3) == 1 or mask.shape[3] == 1 else mask.new_empty(mask.shape)
 

@@ -1,6 +1,9 @@
 // The gradient of a float attn_mask. A block owns one tile of it, and visits every tile of scores that the mask is
 // broadcast to. It recomputes S and dP there and sums dS in registers, so it needs no workspace and no atomics.
 //
+// A small mask under a large batch would leave a few blocks a long walk each. Its gradient is asked for in parts, and a
+// block then owns one tile of one part, and visits only that part's share of the batch.
+//
 // Roles: each warp owns some of the queries. All threads copy.
 //
 // Shared memory: the tile's entries, which hold the bias and at the end the sums, and two stages. A stage is a panel of
@@ -18,11 +21,16 @@ namespace attnmux::portable {
 namespace {
 
 constexpr int kWarps = 4, kThreads = kWarps * arch::kWarpSize;
-constexpr int kWarpQueries = arch::kMaskGradientWarpQueries, kQueries = kWarps * kWarpQueries, kKeys = 64;
-constexpr int kPanelColumns = 64;
+constexpr int kKeys = 64, kPanelColumns = 64;
 
-using Scores = Sums<kWarpQueries, kKeys>;
-using Map = OwnQueries<Scores>;
+template <int kQueriesOfWarp>
+struct MaskGradientTiles {
+  static constexpr int kWarpQueries = kQueriesOfWarp, kQueries = kWarps * kWarpQueries;
+  using Scores = Sums<kWarpQueries, kKeys>;
+  using Map = OwnQueries<Scores>;
+};
+using WholeTiles = MaskGradientTiles<arch::kMaskGradientWarpQueries>;
+using PartTiles = MaskGradientTiles<16>;  // such masks have few rows
 
 struct Arguments {
   TensorView query, key, value, grad_out;
@@ -36,23 +44,26 @@ struct Arguments {
   int group;  // query heads for each KV head
 };
 
+template <typename Tiles>
 struct Storage {
   struct Stage {
-    SharedMatrix<kQueries, kPanelColumns> left;
+    SharedMatrix<Tiles::kQueries, kPanelColumns> left;
     SharedMatrix<kKeys, kPanelColumns> right;
   };
 
   Stage stages[2];
-  alignas(16) float entries[kQueries][kKeys + 8];
+  alignas(16) float entries[Tiles::kQueries][kKeys + 8];
 };
-static_assert(sizeof(Storage) <= arch::shared_bytes(arch::Family(0)));  // the family that has the least
+static_assert(sizeof(Storage<WholeTiles>) <= arch::shared_bytes(arch::Family(0)));  // the family that has the least
+
+struct Place {
+  int key_tile, query_tile, head, batch;
+};
 
 // The tiles of scores that a block visits, from `here` on.
+template <int kQueries>
 class Walk {
  public:
-  struct Place {
-    int key_tile, query_tile, head, batch;
-  };
   Place here;
 
   __device__ __forceinline__ explicit Walk(const Arguments& args) {
@@ -66,6 +77,14 @@ class Walk {
     share(gradient.query_stride, ceil_div(args.band.queries, kQueries), first_.query_tile, end_.query_tile);
     share(gradient.head_stride, args.query.heads, first_.head, end_.head);
     share(gradient.batch_stride, args.query.batch, first_.batch, end_.batch);
+    here = first_;
+  }
+
+  // Takes the batch entry that the block was dealt for the number of a part.
+  __device__ __forceinline__ void widen_to_part(int batch, int parts) {
+    const int part = first_.batch, size = batch / parts, longer = batch % parts;
+    first_.batch = part * size + smaller(part, longer);
+    end_.batch = first_.batch + size + (part < longer);
     here = first_;
   }
 
@@ -104,7 +123,10 @@ class Walk {
 struct Factors {
   TensorView left, right;
 
-  static __device__ __forceinline__ Factors at(TensorView left, TensorView right, const Walk::Place& place, int group) {
+  template <int kQueries>
+  static __device__ __forceinline__ Factors at(TensorView left, TensorView right, const Walk<kQueries>& walk,
+                                               int group) {
+    const Place& place = walk.here;
     left.data = left.row(place.batch, place.head, place.query_tile * kQueries);
     right.data = right.row(place.batch, unsigned(place.head) / group, place.key_tile * kKeys);
     left.length -= place.query_tile * kQueries, right.length -= place.key_tile * kKeys;
@@ -113,27 +135,28 @@ struct Factors {
 };
 
 // Multiplies panel by panel, always one panel behind the copies.
-template <typename Element>
+template <typename Element, typename Tiles>
 class PanelStream {
  public:
-  __device__ __forceinline__ PanelStream(Storage& shared, const Factors& first) : shared_(shared), coming_(first) {
+  __device__ __forceinline__ PanelStream(Storage<Tiles>& shared, const Factors& first)
+      : shared_(shared), coming_(first) {
     copy_during([] {});
   }
 
   // Takes the MMA of the factors given last, and starts to copy those that `next` returns.
   template <typename Next>
-  __device__ __forceinline__ void multiply(Scores& sums, Next next) {
+  __device__ __forceinline__ void multiply(typename Tiles::Scores& sums, Next next) {
     bool is_last;
 #pragma unroll 1
     do {
-      Storage::Stage& stage = shared_.stages[free_ ^ 1];
+      auto& stage = shared_.stages[free_ ^ 1];
       is_last = coming_.left.width <= kPanelColumns;
       coming_.left.data += kPanelColumns, coming_.right.data += kPanelColumns;
       coming_.left.width -= kPanelColumns, coming_.right.width -= kPanelColumns;
       if (is_last) coming_ = next();
       arch::wait_for_copies();
       copy_during([&] {
-        mma_transposed<Element, kPanelColumns>(sums, rows_of(stage.left.from(arch::warp_index() * kWarpQueries)),
+        mma_transposed<Element, kPanelColumns>(sums, rows_of(stage.left.from(arch::warp_index() * Tiles::kWarpQueries)),
                                                stage.right.from(0));
       });
     } while (!is_last);
@@ -142,7 +165,7 @@ class PanelStream {
  private:
   template <typename Work>
   __device__ __forceinline__ void copy_during(Work work) {
-    Storage::Stage& stage = shared_.stages[free_];
+    auto& stage = shared_.stages[free_];
     RowCopy<decltype(stage.left), kThreads, true> left(coming_.left, 0, 0, 0);
     RowCopy<decltype(stage.right), kThreads, true> right(coming_.right, 0, 0, 0);
     left.start(stage.left, coming_.left.length);
@@ -153,15 +176,16 @@ class PanelStream {
     free_ ^= 1;
   }
 
-  Storage& shared_;
+  Storage<Tiles>& shared_;
   Factors coming_;
   int free_ = 0;
 };
 
 // Calls `visit(entry, i)` for each of this lane's scores.
-template <typename Visit>
-__device__ __forceinline__ void for_own_entries(Storage& shared, Visit visit) {
-  float (*rows)[kKeys + 8] = shared.entries + threadIdx.x / arch::kWarpSize * kWarpQueries + Tile::lane_own();
+template <typename Tiles, typename Visit>
+__device__ __forceinline__ void for_own_entries(Storage<Tiles>& shared, Visit visit) {
+  using Map = typename Tiles::Map;
+  float (*rows)[kKeys + 8] = shared.entries + threadIdx.x / arch::kWarpSize * Tiles::kWarpQueries + Tile::lane_own();
 #pragma unroll
   for (int i = 0; i < Map::kValues; ++i) {
     visit(rows[Map::query_offset(Map::query_slot(i))][Tile::lane_inner() + Map::key_offset(i)], i);
@@ -169,8 +193,9 @@ __device__ __forceinline__ void for_own_entries(Storage& shared, Visit visit) {
 }
 
 // The mask is broadcast wherever its gradient is, so one tile of it serves the whole walk.
-template <typename Type>
-__device__ __forceinline__ void read_bias(Storage& shared, const Arguments& args, const Walk::Place& tile) {
+template <typename Type, typename Tiles>
+__device__ __forceinline__ void read_bias(Storage<Tiles>& shared, const Arguments& args, const Place& tile) {
+  constexpr int kQueries = Tiles::kQueries;
   const MaskView& mask = args.changes.mask;
   const int column = threadIdx.x % kKeys, key = tile.key_tile * kKeys + column;
   const auto* values = mask.of_head<const Stored<Type>>(tile.batch, tile.head) + key * mask.key_stride;
@@ -182,8 +207,9 @@ __device__ __forceinline__ void read_bias(Storage& shared, const Arguments& args
   }
 }
 
-template <typename Type>
-__device__ __forceinline__ void write_gradient(Storage& shared, const Arguments& args, const Walk::Place& tile) {
+template <typename Type, typename Tiles>
+__device__ __forceinline__ void write_gradient(Storage<Tiles>& shared, const Arguments& args, const Place& tile) {
+  constexpr int kQueries = Tiles::kQueries;
   const MaskView& gradient = args.gradient;
   const int first_query = tile.query_tile * kQueries, column = threadIdx.x % kKeys,
             key = tile.key_tile * kKeys + column;
@@ -209,13 +235,16 @@ __device__ __forceinline__ void write_gradient(Storage& shared, const Arguments&
   }
 }
 
-template <typename Element>
-__device__ __forceinline__ void sum_score_gradients(Scores& total, Storage& shared, const Arguments& args, Walk walk) {
+template <typename Element, typename Tiles>
+__device__ __forceinline__ void sum_score_gradients(typename Tiles::Scores& total, Storage<Tiles>& shared,
+                                                    const Arguments& args, Walk<Tiles::kQueries> walk) {
+  using Map = typename Tiles::Map;
+  constexpr int kWarpQueries = Tiles::kWarpQueries, kQueries = Tiles::kQueries;
   const Band& band = args.band;
-  PanelStream<Element> stream(shared, Factors::at(args.query, args.key, walk.here, args.group));
+  PanelStream<Element, Tiles> stream(shared, Factors::at(args.query, args.key, walk, args.group));
 #pragma unroll 1
   while (!walk.is_over()) {
-    const Walk::Place place = walk.here;
+    const Place place = walk.here;
     const ScoreBlock block{place.query_tile * kQueries + arch::warp_index() * kWarpQueries, kWarpQueries,
                            place.key_tile * kKeys, kKeys};
     RowStats stats[Map::kQueries];
@@ -228,8 +257,8 @@ __device__ __forceinline__ void sum_score_gradients(Scores& total, Storage& shar
       deltas[q] = query < band.queries ? args.deltas[flat_query] : 0.f;
     }
 
-    Scores weights, gradient;
-    stream.multiply(weights, [&] { return Factors::at(args.grad_out, args.value, walk.here, args.group); });
+    typename Tiles::Scores weights, gradient;
+    stream.multiply(weights, [&] { return Factors::at(args.grad_out, args.value, walk, args.group); });
     scale_and_cap<FeatureSet::Full>(weights.values, args.scale, args.changes);
     if (const AlibiSlopes& slopes = args.changes.slopes; slopes.data != nullptr) {
       const float slope = slopes.data[place.batch * slopes.batch_stride + place.head * slopes.head_stride];
@@ -248,7 +277,7 @@ __device__ __forceinline__ void sum_score_gradients(Scores& total, Storage& shar
     if (args.dropout.state != nullptr) kept.draw(args.dropout, place.batch, place.head, block);
     stream.multiply(gradient, [&] {
       walk.advance();
-      Factors next = Factors::at(args.query, args.key, walk.here, args.group);
+      Factors next = Factors::at(args.query, args.key, walk, args.group);
       if (walk.is_over()) next.left.length = next.right.length = 0;
       return next;
     });
@@ -261,22 +290,61 @@ __device__ __forceinline__ void sum_score_gradients(Scores& total, Storage& shar
   }
 }
 
-template <typename Element>
-__global__ void __launch_bounds__(kThreads) mask_gradient_kernel(const Arguments args) {
-  ATTNMUX_STATE_SHARED_BYTES(Storage);
-  auto& shared = arch::block_storage<Storage>();
-  const bool is_fp32 = args.gradient.type == MaskType::Float32;
-  Walk walk(args);
-  const Walk::Place tile = walk.here;
+// Leaves the walk's sums in the entries.
+template <typename Element, typename Tiles>
+__device__ __forceinline__ void sum_tile(Storage<Tiles>& shared, const Arguments& args, Walk<Tiles::kQueries> walk,
+                                         const Place& tile, bool has_fp32_bias) {
   walk.keep_to(args.band);
-  Scores total;
+  typename Tiles::Scores total;
   if (!walk.is_over()) {
-    is_fp32 ? read_bias<float>(shared, args, tile) : read_bias<Element>(shared, args, tile);
+    has_fp32_bias ? read_bias<float>(shared, args, tile) : read_bias<Element>(shared, args, tile);
     sum_score_gradients<Element>(total, shared, args, walk);
   }
   for_own_entries(shared, [&](float& entry, int i) { entry = total.values[i]; });
   arch::wait_for_copies();
+}
+
+template <typename Element>
+__global__ void __launch_bounds__(kThreads) mask_gradient_kernel(const Arguments args) {
+  ATTNMUX_STATE_SHARED_BYTES(Storage<WholeTiles>);
+  auto& shared = arch::block_storage<Storage<WholeTiles>>();
+  const bool is_fp32 = args.gradient.type == MaskType::Float32;
+  const Walk<WholeTiles::kQueries> walk(args);
+  const Place tile = walk.here;
+  sum_tile<Element>(shared, args, walk, tile, is_fp32);
   is_fp32 ? write_gradient<float>(shared, args, tile) : write_gradient<Element>(shared, args, tile);
+}
+
+template <typename Element>
+__global__ void __launch_bounds__(kThreads) mask_gradient_parts_kernel(const Arguments args, const int parts) {
+  ATTNMUX_STATE_SHARED_BYTES(Storage<PartTiles>);
+  auto& shared = arch::block_storage<Storage<PartTiles>>();
+  Walk<PartTiles::kQueries> walk(args);
+  const Place tile = walk.here;
+  walk.widen_to_part(args.query.batch, parts);
+  sum_tile<Element>(shared, args, walk, tile, args.changes.mask.type == MaskType::Float32);
+  write_gradient<float>(shared, args, tile);
+}
+
+// Has a block for each tile of so many batch entries, or parts.
+template <typename Tiles>
+LaunchShape shape_for(const Arguments& args, int batch, const Launch& launch) {
+  const MaskView& gradient = args.gradient;
+  const int tiles = batch * (gradient.head_stride ? args.query.heads : 1) *
+                    (gradient.query_stride ? ceil_div(args.band.queries, Tiles::kQueries) : 1) *
+                    (gradient.key_stride ? ceil_div(args.band.keys, kKeys) : 1);
+  return {tiles, kWarps * arch::warp_size(device_facts(launch.device).family),
+          arch::kDynamicSharedBytes<Storage<Tiles>>};
+}
+
+template <typename Element>
+void launch_instance(const Arguments& args, int parts, const Launch& launch) {
+  if (parts > 0) {
+    launch_kernel<mask_gradient_parts_kernel<Element>>(shape_for<PartTiles>(args, parts, launch), launch, args, parts);
+  } else {
+    const int batch = args.gradient.batch_stride ? args.query.batch : 1;
+    launch_kernel<mask_gradient_kernel<Element>>(shape_for<WholeTiles>(args, batch, launch), launch, args);
+  }
 }
 
 }  // namespace
@@ -298,15 +366,10 @@ void launch_mask_gradient_kernel(const BackwardParams& params, const Launch& lau
                        ScoreChanges::of(forward, {}),
                        forward.features.dropout,
                        query.heads / forward.key.heads};
-  const int tiles = (gradient.batch_stride ? query.batch : 1) * (gradient.head_stride ? query.heads : 1) *
-                    (gradient.query_stride ? ceil_div(forward.band.queries, kQueries) : 1) *
-                    (gradient.key_stride ? ceil_div(forward.band.keys, kKeys) : 1);
-  const LaunchShape shape{tiles, kWarps * arch::warp_size(device_facts(launch.device).family),
-                          arch::kDynamicSharedBytes<Storage>};
   if (forward.element == ElementType::BFloat16) {
-    launch_kernel<mask_gradient_kernel<BFloat16>>(shape, launch, args);
+    launch_instance<BFloat16>(args, params.grad_mask_parts, launch);
   } else {
-    launch_kernel<mask_gradient_kernel<Float16>>(shape, launch, args);
+    launch_instance<Float16>(args, params.grad_mask_parts, launch);
   }
 }
 

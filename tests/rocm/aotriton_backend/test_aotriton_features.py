@@ -11,7 +11,7 @@ from index_faults import OFFSETS
 from inputs import PEAKED, make_grad_out, make_qkv
 from masks import Mask
 from targets import Target, wide_fused_call
-from variants import FEATURES, Packing, Variant, check_draw, check_variants
+from variants import FEATURES, Packing, Variant, check_draw, check_variants, shared_by_a_large_batch
 
 from aotriton import tiles
 from tests import emulator
@@ -48,6 +48,16 @@ def test_every_feature_at_once(gpu, image_set):
         replace(call, mask=Mask("random", "bias", "qk", grad=True)),
         replace(call, packing=Packing((70, 0, 9), (66, 5, 20), before=1, after=2)),
     )
+
+
+@on_one_target
+@pytest.mark.parametrize(
+    ("dtype", "count"), [(torch.bfloat16, 2), pytest.param(torch.float32, 5, marks=pytest.mark.exhaustive)], ids=str
+)
+def test_a_bias_that_a_large_batch_shares(gpu, dtype, count):
+    for variant in shared_by_a_large_batch(dtype=dtype)[:count]:
+        check_variants(AOTRITON, variant)
+        assert [launch for launch in gpu.launches if "mask_gradient" in launch.name][-1].grid[0] % variant.batch == 0
 
 
 @on_each_wave_size

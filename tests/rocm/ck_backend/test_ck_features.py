@@ -2,19 +2,21 @@
 
 import itertools
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 from caches import stop_checking_values
-from checks import assert_meets_rule, run
+from checks import assert_meets_rule, check, run
 from index_faults import OFFSETS
-from inputs import PEAKED, make_grad_out, make_qkv
+from inputs import PEAKED, in_layout, make_grad_out, make_qkv, normal
 from masks import Mask
 from targets import HALF_DTYPES
 from test_ck import CK, launched
-from variants import FEATURES, Packing, Variant, check_draw, check_variants
+from variants import FEATURES, Packing, Variant, check_draw, check_variants, shared_by_a_large_batch
 
+from attnmux.backends import _selftest
 from tests.accuracy.bad_indices.test_bad_packed_offsets import check_packed_offsets
 
 exhaustive = pytest.mark.exhaustive
@@ -73,6 +75,44 @@ def test_feature(gpu, name):
     else:
         variant = replace(variant, heads=2, kv_heads=variant.kv_heads and 1, batch=1 + (variant.queries < 400))
     check_variants(CK, variant)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "count"), [(torch.bfloat16, 32, 1), pytest.param(torch.float16, 128, 5, marks=exhaustive)]
+)
+def test_a_bias_that_a_large_batch_shares(gpu, dtype, head_dim, count):
+    check_variants(CK, *shared_by_a_large_batch(dtype=dtype, head_dim=head_dim)[:count])
+    assert "mask_gradient_parts_kernel" in launched(gpu) and "mask_gradient_kernel" not in launched(gpu)
+
+
+@on_one_target
+def test_other_biases_that_a_large_batch_shares(gpu):
+    check_variants(CK, *shared_by_a_large_batch()[1:])
+    assert launched(gpu).count("mask_gradient_parts_kernel") == 5
+
+
+@on_one_target
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_a_bias_that_the_caller_expands_gets_a_whole_gradient(gpu, layout):
+    qkv = make_qkv(CK, (16, 1, 20, 32))
+    check(CK, *qkv, attn_mask=in_layout(normal(1, 1, 20, 20, seed=7), layout).expand(16, 1, 20, 20))
+    assert launched(gpu)[-1] == "mask_gradient_kernel"
+
+
+@on_one_target
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_the_self_test_withdraws_only_the_parts(gpu, monkeypatch, is_wrong):
+    monkeypatch.setattr(_selftest, "_PROVEN_IN_FULL", ())
+    monkeypatch.setattr(_selftest, "_verdicts", {})
+    if is_wrong:  # one of the self-test's parts goes missing
+        add = torch.Tensor.sum
+        monkeypatch.setattr(
+            torch.Tensor, "sum", lambda x, *a, **k: add(x[1:] if x.shape == (8, 2, 75, 75) else x, *a, **k)
+        )
+    with pytest.warns(UserWarning, match="gradient of a shared mask turned off") if is_wrong else nullcontext():
+        check_variants(CK, shared_by_a_large_batch(batch=16, heads=1)[0])
+    assert launched(gpu).count("mask_gradient_parts_kernel") == (1 if is_wrong else 3)
+    assert launched(gpu).count("mask_gradient_kernel") == is_wrong
 
 
 @on_one_target
