@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.compiler import ASTSource
 
-from aotriton.kernels import backward, forward, mask_gradient, masks, offsets
+from aotriton.kernels import backward, forward, jvp, mask_gradient, masks, offsets
 from aotriton.tiles import Tile
 
 _FUNCTIONS = {
     "forward": forward.forward,
+    "jvp": jvp.jvp,
     "query_gradient": backward.query_gradient,
     **dict.fromkeys(("key_value_gradients", "key_gradient", "value_gradient"), backward.key_value_gradients),
     "mask_gradient": mask_gradient.mask_gradient,
@@ -36,6 +37,7 @@ _GROUPS: dict[str, Any] = {
         **dict.fromkeys(("heads", "group", "queries", "keys", "lowest", "highest"), "i32"),
         "scale": "fp32",
     },
+    "tangents": {**dict.fromkeys(("query", "key", "value", "out"), _TENSOR), "lse": "*fp32"},
     "handover": {"deltas": "*fp32/16", "biases": "*fp32/16", "is_huge": "*i32", "stride": "i64/4"},
     "grid": {"first_program": "i64", "tiles": "i32", "parts": "i32", "heads_together": "i32"},
     "chunk": {"carry": "*fp32/16", **dict.fromkeys(("index", "begin", "end", "first_head", "end_head"), "i32")},

@@ -36,7 +36,7 @@ class Tile:
 
     @property
     def sums(self) -> int:
-        return 2 if self.kernel == "key_value_gradients" else 1
+        return 2 if self.kernel == "key_value_gradients" or self.kernel == "jvp" else 1
 
 
 Shape = tuple[int, ...]  # rows, step, warps, stages, and perhaps edge stages and waves
@@ -53,6 +53,10 @@ def _wide(shape: Shape, columns: int, depth: int) -> list[Tile]:
     """Serves any head dim: the programs of a tile share out its columns, and each computes all of its scores."""
     tiles = _held(columns, shape, shape, shape)
     return [replace(tile, columns=columns // tile.sums, depth=depth, inner_loop=False) for tile in tiles]
+
+
+def _jvp(columns: int, shape: Shape, depth: int = 0) -> Tile:
+    return replace(Tile("jvp", *shape), columns=columns, depth=depth, inner_loop=not depth)  # type: ignore[arg-type]
 
 
 def _with(tiles: list[Tile], kernel: str, **changes: Any) -> list[Tile]:
@@ -129,6 +133,22 @@ TABLES = {
     "rdna4": (_RDNA4, _RDNA_FLOAT32),
 }
 
+# The same for the forward-mode derivative, which joins the plain sets of these head dims. It holds twice what forward
+# does. No tile was timed: they were chosen by their spills, of which AMD's 16-bit ones have none.
+_JVP_FLOAT32 = {64: _jvp(64, (64, 16, 4, 1)), 512: _jvp(64, (64, 32, 4, 1), 32)}
+_JVP_SMALL_FLOAT32 = {64: _jvp(64, (32, 16, 4, 1)), 512: _jvp(64, (32, 16, 4, 1), 16)}
+_JVP_IN_PASSES = _jvp(64, (64, 16, 4, 1), 32)
+JVP_TABLES = {
+    "ampere": ({64: _jvp(64, (128, 32, 8, 3)), 128: _jvp(128, (128, 32, 8, 2))}, _JVP_FLOAT32),
+    "small_nvidia": ({64: _jvp(64, (64, 32, 4, 2)), 128: _jvp(128, (128, 32, 8, 2))}, _JVP_FLOAT32),
+    "hopper": ({64: _jvp(64, (128, 64, 8, 3)), 128: _jvp(128, (128, 64, 8, 2))}, _JVP_FLOAT32),
+    "blackwell": ({64: _jvp(64, (128, 64, 8, 2)), 128: _jvp(128, (128, 32, 8, 2))}, _JVP_SMALL_FLOAT32),
+    "cdna": ({64: _jvp(64, (128, 32, 4, 1, 1, 2)), 128: _jvp(128, (64, 32, 4, 2, 1))}, _JVP_FLOAT32),
+    "cdna4": ({64: _jvp(64, (128, 32, 4, 1, 1, 2)), 128: _jvp(128, (128, 32, 8, 1, 1, 2))}, _JVP_FLOAT32),
+    "rdna3": ({64: _JVP_IN_PASSES, 128: _JVP_IN_PASSES}, _JVP_SMALL_FLOAT32),
+    "rdna4": ({64: _jvp(64, (64, 16, 4, 1)), 128: _JVP_IN_PASSES}, _JVP_SMALL_FLOAT32),
+}
+
 
 @dataclass(frozen=True)
 class ImageSet:
@@ -162,14 +182,17 @@ def _with_features(plain: list[Tile]) -> list[Tile]:
         stages = min(tile.edge_stages or tile.stages, 2)
         return replace(tile, rows=min(tile.rows, MASK_CELL), step=step, warps=4, stages=stages, waves=0)
 
-    tiles = [shrink(tile) for tile in plain]
+    tiles = [shrink(tile) for tile in plain if tile.kernel != "jvp"]
     mask_gradient = replace(tiles[1], kernel="mask_gradient", stages=1)
     return [replace(tile, inner_loop=False, has_features=True) for tile in (*tiles, mask_gradient, *_PRE_PASSES)]
 
 
 def image_sets(architecture: str) -> list[ImageSet]:
     gpu = GPUS[architecture]
-    half, single = TABLES[gpu.triton_tiles]
+    half, single = (
+        {dim: [*table[dim], jvp[dim]] if dim in jvp else table[dim] for dim in table}
+        for table, jvp in zip(TABLES[gpu.triton_tiles], JVP_TABLES[gpu.triton_tiles], strict=True)
+    )
     splits = gpu.platform == "cuda"  # NVIDIA's matrix units take no exact fp32
     # Folding the LSE into one FMA, as backward's inner loop does, is too coarse for fp32.
     single = {dim: [replace(tile, inner_loop=False, splits_fp32=splits) for tile in single[dim]] for dim in single}

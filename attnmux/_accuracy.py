@@ -1,13 +1,14 @@
 """The accuracy rule, and the two evaluations of the plain formula on which it rests.
 
 The *reference* is the formula in float64. The *yardstick* is the same formula in fp32, rounding to the input dtype only
-P, dS and what it returns, with rowsum(dO * O) taken from the rounded output. No code is shared with any backend.
+P, its tangent, dS and what it returns, with rowsum(dO * O) taken from the rounded output. No code is shared with any
+backend.
 
     formula = Formula(query, key, value, is_causal=True, grad_out=grad_out)
     verdicts = judge(formula, {"out": out, "grad_query": query.grad}, Sample.spread(query, key))
     assert all(verdict.passed for verdict in verdicts), [str(verdict) for verdict in verdicts]
 
-Results are named out, lse, grad_query, grad_key, grad_value, grad_attn_mask and grad_sinks.
+Results are named out, lse, grad_query, grad_key, grad_value, grad_attn_mask, grad_sinks, tangent_out and tangent_lse.
 """
 
 from __future__ import annotations
@@ -27,11 +28,12 @@ FLOORS = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-10, torch.float32: 2.0**
 
 _SCORES_PER_STEP = 2**25
 _PER_KEY_RESULTS = ("grad_key", "grad_value")
+_TANGENTS = ("tangent_query", "tangent_key", "tangent_value")
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """One call: the dense API's arguments, dropout's keep mask, and the gradients that flow into its results.
+    """One call: the dense API's arguments, dropout's keep mask, its results' gradients and its inputs' tangents.
 
     With offsets, the tensors are a batch of one that holds packed sequences, and the slopes may be one row for each.
     Without them, a tree mask has a row for each query and a column for each of the keys that came with the queries.
@@ -55,6 +57,9 @@ class Formula:
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     tree_mask: Tensor | None = None
+    tangent_query: Tensor | None = None
+    tangent_key: Tensor | None = None
+    tangent_value: Tensor | None = None
 
     def __post_init__(self) -> None:
         if self.dropout_p and self.keep is None:
@@ -186,13 +191,16 @@ def _sampled_heads(
     optional = {name: getattr(formula, name) for name in head_dims}
     changes: dict = {name: cut(tensor, head_dims[name]) for name, tensor in optional.items() if tensor is not None}
     changes.update(query=cut(query, -3), key=cut(key, -3, sample.kv_heads), value=cut(value, -3, sample.kv_heads))
+    for name, heads in zip(_TANGENTS, (query_heads, sample.kv_heads, sample.kv_heads), strict=True):
+        if (tangent := getattr(formula, name)) is not None:
+            changes[name] = cut(tangent, -3, heads)
 
     def cut_result(name: str, result: Tensor) -> Tensor:
-        if name == "lse":
+        if name in ("lse", "tangent_lse"):
             return cut(_select(result, -1, sample.queries), -2)
         if name in _PER_KEY_RESULTS:
             return cut(_select(result, -2, sample.keys), -3, sample.kv_heads)
-        return cut(_select(result, -2, sample.queries), -3) if name in ("out", "grad_query") else result
+        return cut(_select(result, -2, sample.queries), -3) if name in ("out", "tangent_out", "grad_query") else result
 
     return replace(formula, **changes), {name: cut_result(name, result) for name, result in results.items()}
 
@@ -245,14 +253,14 @@ class _Evaluation:
         if not self.has_gradients:
             return by_query
         by_key = self._evaluate(self.all_queries, torch.as_tensor(sample.keys, device=self.device))
-        results = {name: by_query[name] for name in ("out", "lse", "grad_query")}
+        results = {name: by_query[name] for name in by_query.keys() - {"grad_attn_mask", "grad_sinks"}}
         return results | {name: by_key[name] for name in _PER_KEY_RESULTS}
 
     def _evaluate(self, queries: Tensor, keys: Tensor | None) -> dict[str, Tensor]:
         """The results at `queries`; with `keys`, the gradients that flow through those keys alone."""
         formula = self.formula
         mask = formula.attn_mask
-        per_query_dims = {"out": -2, "lse": -1, "grad_query": -2}
+        per_query_dims = {"out": -2, "lse": -1, "tangent_out": -2, "tangent_lse": -1, "grad_query": -2}
         if mask is not None and mask.dim() > 1 and mask.shape[-2] > 1:
             per_query_dims["grad_attn_mask"] = -2
         parts: dict[str, list[Tensor]] = {name: [] for name in per_query_dims}
@@ -266,7 +274,7 @@ class _Evaluation:
                     else:
                         totals[name] = totals[name] + part if name in totals else part
         totals.update({name: torch.cat(parts[name], dim) for name, dim in per_query_dims.items() if parts[name]})
-        for name in totals.keys() - {"out", "lse"}:
+        for name in totals.keys() - {"out", "lse", "tangent_out", "tangent_lse"}:
             source = getattr(formula, name.removeprefix("grad_"))
             if name in ("grad_query", *_PER_KEY_RESULTS):
                 totals[name] = self._sum_repeats(totals[name], source)
@@ -290,6 +298,8 @@ class _Evaluation:
         weights = self._round(probabilities if keep is None else probabilities * keep)
         out = self._round(weights @ self.value)
         results = {"out": out, "lse": lse}
+        if any(getattr(formula, name) is not None for name in _TANGENTS):
+            results |= self._tangents(rows, query, cap_slope, probabilities, keep)
         if not self.has_gradients:
             return results
 
@@ -317,6 +327,22 @@ class _Evaluation:
         results["grad_key"] = grad_scores.mT @ query * self.scale
         results["grad_value"] = columns(weights).mT @ grad_out
         return results
+
+    def _tangents(
+        self, rows: Tensor, query: Tensor, cap_slope: Tensor | None, probabilities: Tensor, keep: Tensor | None
+    ) -> dict[str, Tensor]:
+        given = [getattr(self.formula, name) for name in _TANGENTS]
+        of_query, of_key, of_value = (
+            torch.zeros_like(primal) if tangent is None else self._repeat_heads(self._widen(tangent))
+            for tangent, primal in zip(given, (self.query, self.key, self.value), strict=True)
+        )
+        of_scores = (of_query.index_select(-2, rows) @ self.key.mT + query @ of_key.mT) * self.scale
+        if cap_slope is not None:
+            of_scores = of_scores * cap_slope
+        of_lse = (probabilities * of_scores).sum(-1, keepdim=True)
+        weights = probabilities if keep is None else probabilities * keep
+        of_out = self._round(weights * (of_scores - of_lse)) @ self.value + self._round(weights) @ of_value
+        return {"tangent_out": self._round(of_out), "tangent_lse": of_lse.squeeze(-1)}
 
     def _bias_and_mask(self, scores: Tensor, rows: Tensor) -> Tensor:
         formula = self.formula

@@ -85,7 +85,7 @@ def _may_be_fake(value: Any) -> bool:
 
 _HOST_TIME = "takes more host time for each call"
 _OPS = "cannot run under torch.compile, a mode or a tensor subclass"
-_PACKED = "cannot take torch.func transforms, forward-mode AD or second derivatives of packed sequences"
+_TRANSFORMS = "cannot take torch.func.grad, forward-mode AD, or second derivatives of packed sequences"
 _POLICIES = "may be recomputed by a selective checkpoint that saves torch's attention"
 _JAGGED = "takes no jagged tensors"
 _ACTIVATE = "cannot activate()"
@@ -104,6 +104,9 @@ NAMES: dict[str, Name] = {
     # What intercepts a call. Where torch has a public twin, that is too slow for a hit, and serves as the stand-in.
     "count_modes": Name("torch._C:_len_torch_dispatch_stack", _HOST_TIME, lambda: 1),
     "transforms_active": Name("torch._C:_are_functorch_transforms_active", _HOST_TIME, _transforms_refuse),
+    "transform_stack": Name(
+        "torch._C._functorch:get_interpreter_stack", "cannot compile forward-mode AD of torch.func.grad", list
+    ),
     "is_jit_tracing": Name("torch._C:_is_tracing", _HOST_TIME, torch.jit.is_tracing),
     "forward_ad_state": Name(
         f"torch.autograd.forward_ad:{DUAL_LEVEL}", _HOST_TIME, {DUAL_LEVEL: 0}, lambda module, _: vars(module)
@@ -124,9 +127,9 @@ NAMES: dict[str, Name] = {
     "check_at_run_time": Name("torch:_check", "cannot compile sizes that depend on data"),
     "below_autograd": Name("torch._C:_AutoDispatchBelowAutograd", _OPS),
     "without_keys": Name("torch._C:_ExcludeDispatchKeyGuard", f"{_OPS} while autocast is on"),
-    "SingleLevelFunction": Name("torch.autograd.function:_SingleLevelFunction", _PACKED, object),
-    "allow_single_level": Name("torch._functorch.utils:enable_single_level_autograd_function", _PACKED),
-    "set_forward_grad": Name("torch.autograd.forward_ad:_set_fwd_grad_enabled", _PACKED),
+    "SingleLevelFunction": Name("torch.autograd.function:_SingleLevelFunction", _TRANSFORMS, object),
+    "allow_single_level": Name("torch._functorch.utils:enable_single_level_autograd_function", _TRANSFORMS),
+    "set_forward_grad": Name("torch.autograd.forward_ad:_set_fwd_grad_enabled", _TRANSFORMS),
     "backward_task": Name(
         "torch._C:_current_graph_task_id", "applies sdpa_kernel blocks to all threads that C++ started", lambda: 0
     ),

@@ -48,7 +48,8 @@ class Feature(enum.Enum):
     TREE = "tree_mask", None
     VLLM = "vLLM's paged attention", None
     CACHE_WRITES = "writes to a cache", None
-    TRANSFORMS = "torch.func transforms, forward-mode AD or double backward", None
+    JVP = "forward-mode AD", "jvp"
+    TRANSFORMS = "derivatives that only autograd can take, such as second ones", None
 
     def __init__(self, words: str, slim_flag: str | None) -> None:
         self.words, self.slim_flag = words, slim_flag

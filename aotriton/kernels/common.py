@@ -124,10 +124,10 @@ def _add_mma_transposed(total, own, other, tile: tl.constexpr, keys_own: tl.cons
 
 @triton.jit
 def mma_transposed(
-    own_tile, other_tile, own, other, first_row, first, tile: tl.constexpr, keys_own: tl.constexpr = False
+    own_tile, other_tile, own, other, first_row, first, tile: tl.constexpr, keys_own: tl.constexpr = False, onto=None
 ):
     """own @ other^T, for one step of the other. Wide heads ignore the tiles and read `tile.depth` columns a pass."""
-    total = tl.zeros((tile.rows, tile.step), tl.float32)
+    total = tl.zeros((tile.rows, tile.step), tl.float32) if onto is None else onto
     if tile.depth:
         for column in range(0, own.width, tile.depth):
             own_part = load(own, first_row, column, tile.rows, tile.depth)

@@ -30,7 +30,7 @@ from aotriton.kernels.masks import follow_route, plan_route
 from aotriton.kernels.places import find_place, flat_query, is_idle, key_rows, query_rows
 from aotriton.kernels.scores import Block, change_scores, drop
 
-_HEADROOM = tl.constexpr(18)  # in bits: more than the terms of one launch, which aotriton/launcher/launch.cpp limits
+HEADROOM = tl.constexpr(18)  # in bits: more than the terms of one launch, which aotriton/launcher/launch.cpp limits
 
 
 @triton.jit
@@ -76,13 +76,13 @@ def _attend(sums, q, matrices, place, sequence, steps, call, features, to_base_2
 
 
 @triton.jit
-def _no_sums(tile: tl.constexpr):
+def no_sums(tile: tl.constexpr):
     row_max = tl.full((tile.rows,), -FLOAT_MAX, tl.float32)  # finite, so that a row with no key yet meets no inf - inf
     return tl.zeros((tile.rows, tile.columns), tl.float32), row_max, tl.zeros((tile.rows,), tl.float32)
 
 
 @triton.jit
-def _carried_unit(row_sum):
+def carried_unit(row_sum):
     """A power of two above twice the row sum. Counted in that, a sum of finite values is finite."""
     return ((tl.maximum(row_sum, 1.0).to(tl.int32, bitcast=True) >> 23) + 2 << 23).to(tl.float32, bitcast=True)
 
@@ -98,8 +98,8 @@ def _carry(total, unit, row_max, row_sum, chunk, place, sequence, to_base_2, til
     new_max = tl.maximum(row_max, old_max)
     decay, old_decay = tl.exp2((row_max - new_max) * to_base_2), tl.exp2((old_max - new_max) * to_base_2)
     row_sum = row_sum * decay + old_sum * old_decay
-    new_unit = _carried_unit(row_sum)
-    weight, old_weight = decay * (unit / new_unit), old_decay * (_carried_unit(old_sum) / new_unit)
+    new_unit = carried_unit(row_sum)
+    weight, old_weight = decay * (unit / new_unit), old_decay * (carried_unit(old_sum) / new_unit)
     total = carry_sum(total * weight[:, None], old_weight[:, None], chunk, place, sequence, 0, tile)
     tl.store(carried_stats, new_max, exists)
     tl.store(carried_stats + 1, row_sum, exists)
@@ -114,7 +114,7 @@ def _add_sink(unit, row_max, row_sum, sink):
 
 
 @triton.jit
-def _average(total, factor, dtype: tl.constexpr):
+def finite_average(total, factor, dtype: tl.constexpr):
     """Rounding can take an average past the largest finite value. Halved, it is still finite, and can be put back."""
     limit: tl.constexpr = 65504.0 if dtype == tl.float16 else 2.0**128 - 2.0**120 if dtype == tl.bfloat16 else FLOAT_MAX
     half = total * (0.5 * factor)[:, None]
@@ -134,7 +134,7 @@ def forward(query, key, value, out, call, features, grid, chunk, tile: tl.conste
     steps = plan_steps(place.first_row, sequence, chunk, call.scale > 0, tile)
     late_scale = 1.0 if tile.has_features else tl.abs(call.scale)
     to_base_2 = tl.minimum(tl.maximum(late_scale * LOG2_E, FLOAT_MIN), FLOAT_MAX)
-    sums = _no_sums(tile)
+    sums = no_sums(tile)
     for edge in tl.static_range(0 if tile.inner_loop else 1, 2):
         sums = _attend(sums, q, matrices, place, sequence, steps, call, features, to_base_2, -0.0, tile, edge)
     total, row_max, row_sum = sums
@@ -143,9 +143,9 @@ def forward(query, key, value, out, call, features, grid, chunk, tile: tl.conste
         is_finite = tl.sum(tl.abs(total), 1) < FLOAT_MAX
         if tl.min(is_finite.to(tl.int32)) == 0:
             steps = plan_steps(place.first_row, sequence, chunk, False, tile)
-            shift, unit = tl.where(is_finite, 0.0, -_HEADROOM)[:, None], tl.where(is_finite, 1.0, 2.0**_HEADROOM)
+            shift, unit = tl.where(is_finite, 0.0, -HEADROOM)[:, None], tl.where(is_finite, 1.0, 2.0**HEADROOM)
             total, row_max, row_sum = _attend(
-                _no_sums(tile), q, matrices, place, sequence, steps, call, features, to_base_2, shift, tile, True
+                no_sums(tile), q, matrices, place, sequence, steps, call, features, to_base_2, shift, tile, True
             )
             row_sum *= unit
     if chunk.index >= 0:
@@ -157,7 +157,7 @@ def forward(query, key, value, out, call, features, grid, chunk, tile: tl.conste
 
     # O /= row_sum
     is_empty = row_sum == 0
-    average = _average(total, tl.where(is_empty, 0, unit / row_sum), q.dtype)
+    average = finite_average(total, tl.where(is_empty, 0, unit / row_sum), q.dtype)
     store(
         query_rows(out, sequence, place.head),
         place,

@@ -30,6 +30,8 @@ const std::map<std::string, size_t> kOffsets{
     ATTNMUX_FIELD(call.stats), ATTNMUX_FIELD(call.grad_lse), ATTNMUX_FIELD(call.heads), ATTNMUX_FIELD(call.group),
     ATTNMUX_FIELD(call.queries), ATTNMUX_FIELD(call.keys), ATTNMUX_FIELD(call.lowest), ATTNMUX_FIELD(call.highest),
     ATTNMUX_FIELD(call.scale),
+    ATTNMUX_TENSOR(tangents.query), ATTNMUX_TENSOR(tangents.key), ATTNMUX_TENSOR(tangents.value),
+    ATTNMUX_TENSOR(tangents.out), ATTNMUX_FIELD(tangents.lse),
     ATTNMUX_FIELD(handover.deltas), ATTNMUX_FIELD(handover.biases), ATTNMUX_FIELD(handover.is_huge),
     ATTNMUX_FIELD(handover.stride),
     ATTNMUX_FIELD(grid.first_program), ATTNMUX_FIELD(grid.tiles), ATTNMUX_FIELD(grid.parts),

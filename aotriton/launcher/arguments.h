@@ -49,6 +49,10 @@ struct Arguments {
     float scale;
   } call;
   struct {
+    TensorView query, key, value, out;
+    float* lse;
+  } tangents;
+  struct {
     float *deltas, *biases;  // `stride` for each query head
     int* is_huge;            // one for each KV head
     int64_t stride;

@@ -3,6 +3,7 @@
 #include <initializer_list>
 #include <stdexcept>
 
+#include "common/jvp.h"
 #include "driver.h"
 #include "features.h"
 #include "images.h"
@@ -48,7 +49,8 @@ int heads_together(int64_t heads, int64_t bytes_per_head) {
 class Pass {
  public:
   Pass(const Image& image, const ForwardParams& params) : image_(image) {
-    const bool is_forward = image.kernel == "forward", owns_queries = is_forward || image.kernel == "query_gradient";
+    const bool is_forward = image.kernel == "forward" || image.kernel == "jvp";
+    const bool owns_queries = is_forward || image.kernel == "query_gradient";
     const Band& band = params.band;
     const int head_dim = params.query.width, value_dim = params.value.width;
     const int width = is_forward ? value_dim : owns_queries ? head_dim : std::max(head_dim, value_dim);
@@ -71,7 +73,7 @@ class Pass {
     const int64_t terms = std::min<int64_t>(length_, reach + 1);  // of a row, in a head
     positions_at_once_ = terms > longest ? longest : length_;
     members_at_once_ = std::clamp<int64_t>(longest / std::max<int64_t>(terms, 1), 1, members_);
-    const int sums = image.kernel == "key_value_gradients" ? 2 : 1;
+    const int sums = image.kernel == "key_value_gradients" || image.kernel == "jvp" ? 2 : 1;
     if (is_cut()) carry_bytes_ = heads * grid_.parts * owned * (sums * image.columns + 4) * sizeof(float);
   }
 
@@ -137,6 +139,17 @@ void run_forward(const ForwardParams& params, const Launch& launch) {
   allocate_carry({forward.carry_bytes()}, arguments, launch);
   prepare_features(image_set, params, arguments, launch);
   forward.run(arguments, launch);
+}
+
+void run_jvp(const JvpParams& params, const Launch& launch) {
+  using namespace aotriton;
+  driver::bind_thread(launch.device);
+  Arguments arguments = arguments_of(params.forward);
+  arguments.tangents = {params.tangent_query, params.tangent_key, params.tangent_value, params.tangent_out,
+                        params.tangent_lse};
+  const Pass jvp(find_image_set(params.forward, false, launch.device).at("jvp"), params.forward);
+  allocate_carry({jvp.carry_bytes()}, arguments, launch);
+  jvp.run(arguments, launch);
 }
 
 // Always deterministic, since each gradient element has one program that sums it.

@@ -78,6 +78,14 @@ class Gradients(NamedTuple):
     sinks: Tensor | None = None
 
 
+class Tangents(NamedTuple):
+    """Each has the shape and dtype of its tensor. None stands for zeros."""
+
+    query: Tensor | None
+    key: Tensor | None
+    value: Tensor | None
+
+
 class Kernels:
     """A set of kernels that serves some problems, and says which. Results are laid out as `_layout` says.
 
@@ -147,6 +155,12 @@ class Kernels:
         grads = self.backward(call, saved, grad_out, grad_lse, False, False)
         for target, grad in zip(into[:3], grads[:3], strict=True):
             target.copy_(grad)
+
+    def jvp(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, tangents: Tangents
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For a plain dense call: the output and the statistics, then the tangents of the output and of the LSE."""
+        raise NotImplementedError
 
 
 class Backend(Kernels):

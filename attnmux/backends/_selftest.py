@@ -10,7 +10,7 @@ from torch import Tensor
 from attnmux._private import no_autocast
 from attnmux._warnings import warn_caller
 from attnmux.backends import _device, _registry
-from attnmux.backends._interface import Backend, Call, Kernels, Saved
+from attnmux.backends._interface import Backend, Call, Kernels, Saved, Tangents
 from attnmux.backends._math.attention import Math
 from attnmux.problem import FP8_DTYPES, OPEN, PLAIN, SCORE_CHANGES, Extras, Feature, Problem
 
@@ -43,7 +43,7 @@ def kind_of(problem: Problem) -> str:
         return _PLAIN if Feature.CACHE_WRITES in problem.features else _FP8_KINDS.get(problem.cache_dtype, _PAGED)
     if Feature.PACKED in problem.features:
         return _PACKED
-    return _PLAIN if problem.features <= PLAIN else _FEATURES
+    return _PLAIN if problem.features <= PLAIN | {Feature.JVP} else _FEATURES
 
 
 def _key(
@@ -114,6 +114,8 @@ def _find_unproven_fault(backend: Backend, problem: Problem) -> str | None:
             _find_mask_gradient_fault(backend, problem, each) for each in dict.fromkeys((problem.dtype, torch.float32))
         )
         return next(filter(None, faults), None)
+    if Feature.JVP in problem.features:
+        return _find_jvp_fault(backend, Problem(*problem[:4]))
     kernels = backend.kernels(problem)
     bare = Problem(*problem[:4], decoding=problem.decoding, splitting=problem.splitting)
     few, keys = _DECODING_LENGTHS[0], _SPLIT_KEYS if problem.splitting else _DECODING_LENGTHS[1]
@@ -171,7 +173,7 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
         special = {backend.kernels(each): each for each in (*few, biased) if not backend.refusals(each)}
         faults = itertools.chain(
             (_find_fault(backend, each) for each in dense if not backend.refusals(each)),
-            [_find_decode_fault(backend, plain)],
+            [_find_decode_fault(backend, plain), _find_jvp_fault(backend, plain)],
             (_find_paged_faults(backend, plain, each) for each in (plain.dtype, *FP8_DTYPES)),
             (_find_unproven_fault(backend, each) for kernels, each in special.items() if kernels.unproven),
         )
@@ -268,6 +270,29 @@ def _find_mask_gradient_fault(backend: Backend, problem: Problem, mask_dtype: to
         return {"the mask's gradient": grads.attn_mask.cpu().double()}
 
     return _compare(backend, problem._replace(decoding=False), run)
+
+
+def _find_jvp_fault(backend: Backend, plain: Problem) -> str | None:
+    """Causal, with enough keys for steps that need no mask."""
+    problem = plain.needing(Feature.JVP, Feature.CAUSAL, Feature.BOTTOM_RIGHT)
+    if backend.refusals(problem):
+        return None
+    head_dim, value_dim, keys = problem.head_dim, problem.value_dim, _DECODING_LENGTHS[1]
+    generator = torch.Generator("cpu").manual_seed(0)
+    tensors = [
+        torch.randn(1, *shape, generator=generator, dtype=torch.float32, device="cpu").to(problem.dtype)
+        for shape in 2 * [(_HEADS, _TOKENS, head_dim), (1, keys, head_dim), (1, keys, value_dim)]
+    ]
+    call = Call(head_dim**-0.5, value_dim, right=0, bottom_right=True)
+
+    def run(backend: Backend, convert: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        query, key, value, *tangents = map(convert, tensors)
+        out, stats, of_out, of_lse = backend.kernels(problem).jvp(call, query, key, value, Tangents(*tangents))
+        results = {"the output": out, "the LSE": stats.sum(-1), "the output's tangent": of_out}
+        results["the LSE's tangent"] = of_lse
+        return {name: result.cpu().double() for name, result in results.items()}
+
+    return _compare(backend, problem, run)
 
 
 def _find_paged_faults(backend: Backend, plain: Problem, cache_dtype: torch.dtype) -> str | None:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -44,15 +45,15 @@ _lock = threading.RLock()
 _undo: contextlib.ExitStack | None = None  # None while inactive
 
 
-def _why_torch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None) -> str | None:
+def _why_torch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float) -> str | None:
     """The reason to leave a call to torch, if there is one."""
     if context_parallel.is_active() and (query.is_cuda or query.is_cpu):
         is_traced_ring = query.is_cuda and is_dtensor(query) and is_fake(query)
         return "only torch's own ring attention can be compiled into a graph" if is_traced_ring else None
     if not (flash_sdp_enabled() or mem_efficient_sdp_enabled() or cudnn_sdp_enabled()):
         return "torch's fused kernels are turned off, as by sdpa_kernel(SDPBackend.MATH)"
-    if transforms_active():
-        return "attnmux has no fused kernel under torch.func transforms"
+    if transforms_active() and (dropout_p or query.is_nested):
+        return "torch.func transforms are over dropout or jagged tensors, which attnmux would take one entry at a time"
     if not (query.is_cuda or query.is_cpu):
         return f"the tensors are on {query.device.type}"
     if query.is_nested or key.is_nested or value.is_nested:
@@ -107,7 +108,7 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    out = _why_torch(query, key, value, attn_mask) or _serve(
+    out = _why_torch(query, key, value, attn_mask, dropout_p) or _serve(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     )
     if isinstance(out, str):
@@ -125,6 +126,10 @@ def _override_op(undo: contextlib.ExitStack) -> None:
     undo.callback(find("destroy_library"), library)
     for key in _KEYS:
         library.impl(_OP, kernel, key)
+    # Under vmap, torch decomposes the op before any of those keys. Its kernel for that comes back with `undo`.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl(_OP, kernel, "FuncTorchVmapMode")
     # Below autograd, tracers decompose the op through this table and never reach a device key.
     python_kernels = find("sdpa_python_kernels")
     if _COMPOSITE not in python_kernels:
@@ -146,7 +151,7 @@ def _unless_left(original: Callable[..., Any]) -> Callable[..., Any]:
         arguments = query, key, value, attn_mask, dropout_p, is_causal
         if torch.compiler.is_dynamo_compiling():  # which cannot trace the choice of a backend
             return scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
-        out = _why_torch(query, key, value, None) or _serve(*arguments, scale, enable_gqa)
+        out = _why_torch(query, key, value, None, dropout_p) or _serve(*arguments, scale, enable_gqa)
         return original(*arguments, scale=scale, enable_gqa=enable_gqa) if isinstance(out, str) else out
 
     return attend

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from checks import check, check_out
-from inputs import PEAKED, make_grad_out, make_qkv, normal
+from inputs import PEAKED, make_grad_out, make_qkv, make_tangents, normal
 from targets import TARGETS, Target, any_call, in_half_dtypes
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -61,6 +61,29 @@ def test_reference_is_torchs_math_backend_in_float64(arguments):
     formula = make_formula(torch.float64, **arguments)
     expected, actual = by_autograd(formula, attend, "query", "key", "value"), reference(formula)
     torch.testing.assert_close({name: actual[name] for name in expected}, expected, rtol=0, atol=1e-12)
+
+
+def test_reference_tangents_are_forward_mode_ad_of_the_reference(monkeypatch):
+    formula = replace(with_every_argument(torch.float64), grad_out=None, grad_lse=None)
+    inputs = formula.query, formula.key, formula.value
+    query, key, value = tangents = tuple(make_tangents(*inputs))
+    actual = reference(replace(formula, tangent_query=query, tangent_key=key, tangent_value=value))
+    monkeypatch.setattr(_accuracy._Evaluation, "_widen", lambda self, tensor: tensor.double())  # which detaches
+    _, expected = torch.func.jvp(lambda q, k, v: reference(replace(formula, query=q, key=k, value=v)), inputs, tangents)
+    torch.testing.assert_close({name: actual[f"tangent_{name}"] for name in expected}, expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_a_tangent_that_is_rounded_before_it_is_centred_fails(sampled):
+    query, key, value = make_qkv(CPU, (2, 2, 40, 16), keys=50)
+    (tangent,) = make_tangents(key)
+    formula = Formula(query, key, value, tangent_key=tangent + 100 * tangent[:, :, :1])
+    weights = (query.float() @ key.float().mT / 4).softmax(-1)
+    products = weights * (query.float() @ formula.tangent_key.float().mT / 4)
+    late = (products.bfloat16() - products.sum(-1, keepdim=True) * weights) @ value.float()
+    early = (products - products.sum(-1, keepdim=True) * weights).bfloat16().float() @ value.float()
+    sample = Sample.spread(query, key, kv_heads=1, rows=20) if sampled else None
+    assert [failures(formula, {"tangent_out": each}, sample) for each in (late, early)] == [{"tangent_out"}, set()]
 
 
 @pytest.mark.parametrize("mask_shape", [(2, 1, 40, 50), (4, 1, 50), (50,)], ids=str)

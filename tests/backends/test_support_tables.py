@@ -11,7 +11,7 @@ from attnmux.backends import _registry
 from attnmux.backends._native.aotriton import Aotriton
 from attnmux.backends._native.library import NativeBackend
 from attnmux.backends._torch import gpu
-from attnmux.problem import SCORE_CHANGES, Feature, Problem
+from attnmux.problem import BAND, SCORE_CHANGES, Feature, Problem
 from tools.instances.libraries import LIBRARIES, Target
 from tools.targets import GPUS
 
@@ -40,7 +40,8 @@ FEATURES = {
     "Float mask, and its gradient": [needing(Feature.FLOAT_MASK, Feature.MASK_GRADIENT, Feature.GRADIENTS)],
     "Dropout, softcap, ALiBi, sinks": [needing(each) for each in (Feature.DROPOUT, *SCORE_CHANGES)],
     "Packed sequences": [needing(Feature.PACKED)],
-    "`torch.func`, forward-mode AD, double backward": [needing(Feature.TRANSFORMS)],
+    "[Forward-mode AD](api.md#forward-mode-ad-and-torchfunc) of plain calls": [needing(Feature.JVP, *BAND)],
+    "Other forward-mode AD, second derivatives": [needing(Feature.TRANSFORMS)],
 }
 
 

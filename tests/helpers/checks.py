@@ -4,6 +4,7 @@ import math
 
 import torch
 from inputs import in_layout, make_grad_lse, make_grad_out
+from torch.autograd import forward_ad
 
 from attnmux._accuracy import Formula, judge
 
@@ -29,6 +30,25 @@ def check_forward(target, query, key, value, *, keep=None, sample=None, **argume
     results = _named(target.attend(query, key, value, **arguments))
     assert_meets_rule(results, sample=sample, keep=keep, query=query, key=key, value=value, **arguments)
     return results
+
+
+def check_tangents(target, query, key, value, tangents, *, sample=None, **arguments):
+    """Check forward-mode AD, with the LSE. `tangents` has a tensor or None for each of query, key and value."""
+    __tracebackhide__ = True
+    results = run_with_tangents(target, query, key, value, tangents, **arguments)
+    named = dict(zip(("tangent_query", "tangent_key", "tangent_value"), tangents, strict=True))
+    assert_meets_rule(results, sample=sample, query=query, key=key, value=value, **named, **arguments)
+    return results
+
+
+def run_with_tangents(target, query, key, value, tangents, **arguments):
+    __tracebackhide__ = True
+    _poison_free_memory(query)
+    with forward_ad.dual_level():
+        pairs = zip((query, key, value), tangents, strict=True)
+        duals = [primal if tangent is None else forward_ad.make_dual(primal, tangent) for primal, tangent in pairs]
+        out, lse = map(forward_ad.unpack_dual, target.attend(*duals, **arguments, return_lse=True))
+    return {"out": out.primal, "lse": lse.primal, "tangent_out": out.tangent, "tangent_lse": lse.tangent}
 
 
 def check_out(target, query, key, value, layout, **arguments):
@@ -62,7 +82,7 @@ def assert_meets_rule(results, *, sample=None, **arguments):
     __tracebackhide__ = True
     formula = Formula(**{name: value for name, value in arguments.items() if name not in _NOT_IN_FORMULA})
     faults = [str(verdict) for verdict in judge(formula, results, sample) if not verdict.passed]
-    dtypes = {"out": formula.query.dtype, "lse": torch.float32}
+    dtypes = {"out": formula.query.dtype, "lse": torch.float32, "tangent_out": formula.query.dtype}
     for name, result in results.items():
         if result.dtype != dtypes.get(name, result.dtype):
             faults.append(f"{name} is {result.dtype}")

@@ -44,6 +44,14 @@ def make_qkv(target, shape, *, keys=None, kv_heads=None, value_dim=None, dtype=t
     )
 
 
+def make_tangents(*tensors):
+    """Each with the spread of its tensor."""
+    return [
+        normal(*each.shape, dtype=each.dtype, device=each.device, seed=2**30 + index, std=float(each.float().std()))
+        for index, each in enumerate(tensors)
+    ]
+
+
 def make_grad_out(query, value):
     return normal(*query.shape[:-1], value.shape[-1], dtype=query.dtype, device=query.device, seed=2**31 - 1)
 

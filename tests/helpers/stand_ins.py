@@ -29,6 +29,12 @@ class StandIn(Math):
             self.spoil("stats", stats)
         return out, stats
 
+    def jvp(self, *arguments):
+        self.runs["jvp"] += 1
+        results = super().jvp(*arguments)
+        self.spoil("tangent_out", results[2])
+        return results
+
     def backward(self, *arguments):
         self.runs["backward"] += 1
         grads = super().backward(*arguments)

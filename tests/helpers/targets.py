@@ -163,4 +163,9 @@ _OWN = [target for target in TARGETS if target.must_serve in (any_call, fused_ca
 on_own_targets = _parametrize(_OWN)
 on_tile_mask_targets = _parametrize([target for target in _OWN if target.backend != "aotriton"])
 on_own_gpu_targets = _parametrize([target for target in _OWN if target.device != "cpu"])
+JVP_TARGETS = [
+    Target("cpu", "math", any_call, is_default=True),
+    Target("cuda", "aotriton", any_call, is_default=True, architectures=r"gfx|sm_(8|9|10|12)\d"),
+]
+on_jvp_targets = _parametrize(JVP_TARGETS)
 in_half_dtypes = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=["bf16", "fp16"])

@@ -134,7 +134,7 @@ def test_what_stays_with_torch():
         with sdpa_kernel(SDPBackend.MATH):
             assert torch.equal(imported_earlier(*tensors), by_math)
         assert_is_attention(imported_earlier(*[TwoTensor(each, each) for each in tensors]).b, *tensors)
-        assert torch.func.grad(lambda q: imported_earlier(q, *tensors[1:]).sum())(tensors[0]).isfinite().all()
+        assert torch.func.grad(lambda q: imported_earlier(q, *tensors[1:], None, 0.5).sum())(tensors[0]).any()
         assert imported_earlier(*[each.to("meta") for each in tensors]).is_meta
     with attnmux.activate(), served(1), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         imported_earlier(*tensors)

@@ -35,6 +35,7 @@ NEEDS = {
     "sinks": PLAIN.needing(Feature.SINKS),
     "varlen": PLAIN.needing(Feature.PACKED),
     "mla": PLAIN._replace(head_dim=576, value_dim=512).on_cache(torch.bfloat16),
+    "jvp": PLAIN.needing(Feature.JVP),
 }
 
 
@@ -212,6 +213,7 @@ def test_flags_remove_images(read):
         return {each.name: [tile.kernel for tile in each.tiles] for each in images.kept_image_sets("sm_90", library)}
 
     assert kept("all") == {"bfloat16_128": ["forward"], "float32_512": ["forward"]}
+    assert kept("backward")["float16_128"] == ["forward", "jvp"]
     assert kept("backward varlen")["features_float16_128"] == ["forward", "classify_tiles", "list_by_queries"]
     assert "mask_gradient" not in kept("bias")["features_float16_128"]
 
@@ -233,11 +235,21 @@ def test_every_call_that_is_accepted_has_its_instances(read, install, dims):
             assert any(each.head_dim >= head and each.value_dim >= value for each in full)
 
 
+@pytest.mark.parametrize("dims", ["64", "80", "64 256", "512"])
+def test_forward_mode_is_accepted_only_where_it_has_an_image(read, install, dims):
+    chosen = read(ATTNMUX_HEAD_DIMS=dims)
+    backend, kept = install(chosen)["aotriton"], images.kept_image_sets("sm_90", libraries(chosen)["aotriton"])
+    for dim in (32, 64, 72, 128, 136, 512):
+        fitting = [each for each in kept if each.name.startswith("bfloat16") and each.head_dim >= dim]
+        has_image = any(tile.kernel == "jvp" for each in fitting[:1] for tile in each.tiles)
+        assert has_image != bool(backend.refusals(NEEDS["jvp"]._replace(head_dim=dim, value_dim=dim))), dim
+
+
 @pytest.mark.parametrize("flag", slim.FEATURES)
 def test_a_flag_refuses_its_own_feature_and_no_other(read, install, flag):
     backends = install(read(ATTNMUX_DISABLE=flag))
     for name, (feature, problem) in itertools.product(("hopper", "cuda", "aotriton"), NEEDS.items()):
-        if problem.cache_dtype is not None and name == "aotriton":
+        if (problem.cache_dtype is not None) if name == "aotriton" else feature == "jvp":
             continue
         reasons = backends[name].refusals(problem)
         is_removed = feature == flag or (flag == "paged" and problem.cache_dtype is not None)

@@ -44,6 +44,7 @@ _BACKWARD_KERNELS = (
 )
 # The kernels that only some features launch.
 _SERVES = {
+    "jvp": {"jvp"},
     "mask_gradient": {"bias"},
     "bound_sequences": {"varlen"},
     **{kernel: {"mask", "bias"} for kernel in ("classify_tiles", "list_by_queries", "list_by_keys")},

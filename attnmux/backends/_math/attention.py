@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from attnmux._private import no_autocast
-from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved, new_stats
+from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved, Tangents, new_stats
 from attnmux.backends._layout import as_gradient, new_gradient
-from attnmux.backends._math import kvcache
+from attnmux.backends._math import jvp, kvcache
 from attnmux.backends._math.packed import PackedTiles, sequence_spans
 from attnmux.backends._math.tiles import Rows, Tiles, WeightedSum, broadcast_part
 from attnmux.problem import MASKS, PLAIN, SCORE_CHANGES, Extras, Feature, Problem, stats_dtype
@@ -170,7 +170,8 @@ def _packed_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tenso
 
 class Math(Backend):
     name = "math"
-    supports = PLAIN | MASKS | SCORE_CHANGES | {Feature.TILE_MASK, Feature.PACKED, Feature.DROPOUT, Feature.TRANSFORMS}
+    supports = PLAIN | MASKS | SCORE_CHANGES | {Feature.TILE_MASK, Feature.PACKED, Feature.DROPOUT}
+    supports |= {Feature.JVP, Feature.TRANSFORMS}
 
     def kernels(self, problem: Problem) -> Kernels:
         if Feature.CACHE_WRITES in problem.features:
@@ -189,6 +190,11 @@ class Math(Backend):
             else:
                 _packed_forward(call, query, key, value, extras, out, row_stats)
         return out, row_stats if stats else None
+
+    def jvp(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, tangents: Tangents
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return jvp.tiled_jvp(call, query, key, value, tangents)
 
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool

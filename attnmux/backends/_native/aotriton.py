@@ -5,6 +5,7 @@ The library then loads each on its first launch on a device.
 """
 
 import ctypes
+import functools
 import hashlib
 import json
 import zlib
@@ -15,8 +16,9 @@ import torch
 from torch import Tensor
 
 from attnmux.backends import _device
-from attnmux.backends._interface import Call, Saved
+from attnmux.backends._interface import Call, Kernels, Saved
 from attnmux.backends._native import mask_gradient
+from attnmux.backends._native.jvp import Jvp
 from attnmux.backends._native.library import LIBRARY_DIR, NativeBackend
 from attnmux.problem import PLAIN, Feature, Problem
 
@@ -81,6 +83,13 @@ class Aotriton(NativeBackend):
     def runtime_conflict(self) -> str | None:
         return None if torch.version.hip else _device.too_old_for(_CUBIN_TOOLKIT, can_rebuild=False)
 
+    @functools.cached_property
+    def _jvp(self) -> Jvp:
+        return Jvp(self)
+
+    def kernels(self, problem: Problem) -> Kernels:
+        return self._jvp if Feature.JVP in problem.features else super().kernels(problem)
+
     def refusals(self, problem: Problem) -> list[str]:
         if reasons := super().refusals(problem):
             return reasons
@@ -89,7 +98,7 @@ class Aotriton(NativeBackend):
         try:
             # A call with features may turn out plain, as backward does when it has nothing but frozen sinks.
             self._add_image_set(arch, dtype, head_dim, False)
-            if not problem.features <= PLAIN:
+            if not problem.features <= PLAIN | {Feature.JVP}:
                 self._add_image_set(arch, dtype, head_dim, True)
         except _Unusable as cause:
             return [f"{cause}; reinstall attnmux"]

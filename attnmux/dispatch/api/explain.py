@@ -11,12 +11,19 @@ from attnmux._private import is_fake
 from attnmux.backends import _registry
 from attnmux.dispatch.inputs import jagged
 from attnmux.dispatch.inputs.arguments import Scalars, parse
-from attnmux.dispatch.inputs.interception import PLAIN_OR_NONE, is_transformed, wants_gradient, wants_mask_gradient
+from attnmux.dispatch.inputs.interception import (
+    PLAIN_OR_NONE,
+    is_transformed,
+    may_have_tangent,
+    wants_gradient,
+    wants_mask_gradient,
+)
 from attnmux.dispatch.inputs.kvcache import check_hint, split_scale
 from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
 from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
 from attnmux.dispatch.planning import describe, select, timing
+from attnmux.dispatch.planning.transformed import tangent_features
 from attnmux.problem import INDEX_DTYPES, Extras, Feature
 
 
@@ -63,8 +70,9 @@ def _explain(
     request = describe.Request(query, key, value, extras, options, needs_grad, mask_grad, max_seqlen_q)
     call = describe.make_call(request, geometry)
     problem = describe.make_problem(request, geometry, call)
-    if transformed and is_differentiable:
-        problem = problem.needing(Feature.TRANSFORMS)
+    if is_differentiable and may_have_tangent(query, key, value, *extras):  # its backward is chosen apart
+        problem = problem._replace(features=problem.features - {Feature.GRADIENTS})
+        problem = problem.needing(*tangent_features(extras, options))
     trial = describe.trial_for(request, geometry, call, problem)
     can_run = not transformed and not any(map(is_fake, (query, key, value)))
     times = select.race(trial) if trial is not None and can_run else None

@@ -10,8 +10,10 @@ from attnmux._private import (
     DUAL_LEVEL,
     count_modes,
     forward_ad_state,
+    is_fake,
     is_jit_tracing,
     is_legacy_batched,
+    transform_stack,
     transforms_active,
 )
 from attnmux.problem import Extras
@@ -37,13 +39,31 @@ def is_transformed(*tensors: Any) -> bool:
     """Whether torch.func, forward-mode AD or batched gradients must see through what is done with these tensors."""
     if transforms_active():
         return True
-    dual = forward_ad_state[DUAL_LEVEL] >= 0
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        if is_legacy_batched(tensor) or (dual and forward_ad.unpack_dual(tensor).tangent is not None):
-            return True
-    return False
+    return any(tensor is not None and is_legacy_batched(tensor) for tensor in tensors) or has_tangent(*tensors)
+
+
+def unpack_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A traced graph enters torch's one dual level without telling Python, so that level is named."""
+    return forward_ad.unpack_dual(tensor, level=0)
+
+
+def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
+    return forward_ad.make_dual(primal, tangent, level=0)
+
+
+def has_tangent(*tensors: Any) -> bool:
+    """For an op's autograd kernel, where it answers for the transform whose turn it is."""
+    is_traced = type(tensors[0]) not in PLAIN and is_fake(tensors[0])
+    return (forward_ad_state[DUAL_LEVEL] >= 0 or transforms_active() or is_traced) and any(
+        tensor is not None and tensor.is_floating_point() and unpack_dual(tensor)[1] is not None for tensor in tensors
+    )
+
+
+def may_have_tangent(*tensors: Any) -> bool:
+    """For any other place. Under torch.func, the tangents of an outer transform cannot be seen."""
+    if not transforms_active():
+        return has_tangent(*tensors)
+    return forward_ad_state[DUAL_LEVEL] >= 0 or any(each.key().name == "Jvp" for each in transform_stack() or ())
 
 
 def is_recording() -> bool:

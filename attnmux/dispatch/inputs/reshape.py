@@ -30,6 +30,10 @@ def _merge_batch(tensor: Tensor, batch: tuple[int, ...], inner_rank: int, may_br
     return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
 
 
+def input_to_4d(outline: Outline, tensor: Tensor, heads: int) -> Tensor:
+    return repeat_heads(_merge_batch(tensor, outline.batch, 3), heads)
+
+
 def to_4d(
     outline: Outline, query: Tensor, key: Tensor, value: Tensor, extras: Extras
 ) -> tuple[Tensor, Tensor, Tensor, Extras]:
@@ -37,9 +41,9 @@ def to_4d(
     kv_heads = math.lcm(outline.key_heads, outline.value_heads)
     mask, tiles, slopes = extras.attn_mask, extras.tile_mask, extras.alibi_slopes
     return (
-        repeat_heads(_merge_batch(query, batch, 3), outline.heads),
-        repeat_heads(_merge_batch(key, batch, 3), kv_heads),
-        repeat_heads(_merge_batch(value, batch, 3), kv_heads),
+        input_to_4d(outline, query, outline.heads),
+        input_to_4d(outline, key, kv_heads),
+        input_to_4d(outline, value, kv_heads),
         extras._replace(
             attn_mask=None if mask is None else _merge_batch(mask, batch, 3, may_broadcast=True),
             tile_mask=None if tiles is None else _merge_batch(tiles, batch, 3, may_broadcast=True),

@@ -1,4 +1,4 @@
-"""Derivatives: the autograd node of an attention call, and the registered ops' rules for autograd and vmap."""
+"""Derivatives: the autograd node of an attention call, and the forward op's rule for autograd."""
 
 import functools
 from collections.abc import Callable
@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnmux._private import below_autograd, count_modes, is_fake
+from attnmux._private import below_autograd, count_modes, is_fake, transforms_active
 from attnmux.backends._index_errors import raise_pending
 from attnmux.backends._interface import Saved
 from attnmux.dispatch.inputs import context_parallel
-from attnmux.dispatch.inputs.interception import is_transformed, wants_gradient
+from attnmux.dispatch.inputs.interception import has_tangent, is_transformed, wants_gradient
 from attnmux.dispatch.inputs.shapes import check_rng_state
 from attnmux.dispatch.ops import attention, save_lists
 from attnmux.dispatch.ops.isolation import isolated
 from attnmux.dispatch.ops.library import library
 from attnmux.dispatch.ops.snapshot import snapshot
-from attnmux.dispatch.planning.transformed import transformable_forward
-from attnmux.problem import NO_EXTRAS, Extras, Options
+from attnmux.dispatch.ops.transforms import jvp, reverse, vmap
+from attnmux.dispatch.planning.transformed import has_jvp_kernel, tangent_features, transformable_forward
+from attnmux.problem import NO_EXTRAS, Extras, Feature, Options
 
 
 def _recomputed_gradients(
@@ -106,29 +107,38 @@ class _OpPlan:
     options: Options
 
 
-def _transformed_op(
-    extras: Extras, options: Options, query: Tensor, key: Tensor, value: Tensor, return_state: bool
+def _through_math(
+    extras: Extras, options: Options, query: Tensor, key: Tensor, value: Tensor, features: tuple[Feature, ...]
 ) -> tuple[Tensor, Tensor]:
     check_rng_state(extras.rng_state, options.dropout_p, query.device)
     if not is_fake(query):
         raise_pending(query.device)
     context_parallel.refuse("attnmux::forward")
     copies = snapshot(query, extras) if torch.is_grad_enabled() else extras
-    out, stats = isolated(functools.partial(transformable_forward, options=options), query, key, value, copies)
-    return out, attention.with_state(stats, extras, return_state)
+    attend = functools.partial(transformable_forward, options=options, features=features)
+    return isolated(attend, query, key, value, copies)
 
 
 @attention.forward.by_name
 def _with_derivatives(
     extras: Extras, options: Options, query: Tensor, key: Tensor, value: Tensor, return_state: bool
 ) -> tuple[Tensor, Tensor] | None:
-    """Forward's results, unless no derivative is wanted."""
-    if is_transformed(query, key, value, *extras):
-        return _transformed_op(extras, options, query, key, value, return_state)
-    save_lists.extend_policies()
-    if not wants_gradient(query, key, value, extras):
-        return None
-    out, stats = apply_attention(_OpPlan(options), True, query, key, value, *snapshot(query, extras))
+    """Forward's results, unless no derivative is wanted. Under torch.func, each transform comes here in turn."""
+    if has_tangent(query, key, value, *extras):
+        if has_jvp_kernel(extras, options):
+            return jvp.dual_forward(query, key, value, options)
+        out, stats = _through_math(extras, options, query, key, value, tangent_features(extras, options))
+    elif transforms_active():
+        if not wants_gradient(query, key, value, extras):
+            return None
+        out, stats = reverse.forward(query, key, value, snapshot(query, extras), options)
+    elif is_transformed(query, key, value, *extras):  # by the vmap that batched gradients use
+        out, stats = _through_math(extras, options, query, key, value, (Feature.TRANSFORMS,))
+    else:
+        save_lists.extend_policies()
+        if not wants_gradient(query, key, value, extras):
+            return None
+        out, stats = apply_attention(_OpPlan(options), True, query, key, value, *snapshot(query, extras))
     return out, attention.with_state(stats, extras, return_state)
 
 
@@ -141,4 +151,4 @@ def _forward_op_autograd(*args: Any) -> Any:
 
 
 library.impl("forward", _forward_op_autograd, "Autograd")
-attention.forward.implement("FuncTorchBatchedDecomposition", _transformed_op)
+vmap.register(attention.forward, attention.backward, jvp.op)

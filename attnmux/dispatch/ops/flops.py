@@ -57,6 +57,11 @@ def _backward(query: Tensor, value: Tensor, **others: Any) -> int:
     return 2 * _count_scores(query=query, value=value, **others) * (3 * query.shape[-1] + 2 * value.shape[-1])
 
 
+def _jvp(**arguments: Any) -> int:
+    """Each of forward's products, and again with the tangent of each factor."""
+    return 3 * _forward(**arguments)
+
+
 def _paged_forward(
     query: Tensor, value_cache: Tensor, block_table: Any, seq_lens: Tensor, cu_seqlens_q: Any, **others: Any
 ) -> int:
@@ -78,7 +83,7 @@ def _by_name(op: Any, formula: Callable[..., int]) -> Callable[..., int]:
 @functools.cache
 def _formulas() -> dict[Any, Callable[..., int]]:
     ours = torch.ops.attnmux
-    pairs = (ours.forward, _forward), (ours.backward, _backward), (ours.paged_forward, _paged_forward)
+    pairs = (ours.forward, _forward), (ours.backward, _backward), (ours.jvp, _jvp), (ours.paged_forward, _paged_forward)
     return {op: _by_name(op, formula) for op, formula in pairs}
 
 

@@ -49,6 +49,7 @@ def test_bad_offsets_of_packed_sequences(target, case, name):
     check_packed_offsets(target, case, name, scale=50)
 
 
+@pytest.mark.usefixtures("unread_offsets")
 @pytest.mark.filterwarnings("ignore:torch.searchsorted")
 def test_bad_offsets_under_transforms():
     cpu, case = Server("cpu", "math"), OFFSETS["falls"]

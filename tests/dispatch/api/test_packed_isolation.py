@@ -50,9 +50,11 @@ def test_nan_in_a_gradient(device, gradients, column):
     (grad,) = randn(device, (12, 4, 17), seed=1)
     clean = gradients(inputs(device), grad)
     grad[2, 1, column] = torch.nan
-    for actual, expected in zip(gradients(inputs(device), grad), clean, strict=True):
+    spoilt = gradients(inputs(device), grad)
+    for actual, expected in zip(spoilt, clean, strict=True):
         assert torch.equal(actual[SECOND], expected[SECOND]) and torch.equal(actual[:, -1], expected[:, -1])
-        assert actual[FIRST].isnan().any()
+    used = spoilt if column == 0 else spoilt[:2]  # the LSE does not depend on the values
+    assert all(each[FIRST].isnan().any() for each in used)
 
 
 @pytest.mark.filterwarnings("ignore:a GPU call fell back")

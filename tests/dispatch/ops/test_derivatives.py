@@ -78,7 +78,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_functorch_transform(name):
     tensors = qkv(CPU, 3, 4, heads=1, kv_heads=1, dim=2, dtype=torch.float64)
-    with served_by("math", 1):
+    with served_by("math" if name in ("jvp", "hessian") else "torch", 1):
         assert_same([TRANSFORMS[name](sdpa, *tensors)], [TRANSFORMS[name](formula, *tensors)])
 
 

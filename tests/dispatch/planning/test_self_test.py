@@ -150,3 +150,10 @@ def test_features_are_tested_when_a_call_first_uses_one(pretend, ignored):
     pretend("sm_80", StandIn("aotriton"))
     with served_by("aotriton"):
         with_a_feature()
+
+
+def test_the_first_call_may_come_under_transforms(pretend):
+    pretend("sm_80", backend := StandIn("cuda"))
+    with served_by("cuda", 1):
+        torch.vmap(torch.func.grad(lambda *tensors: sdpa(*tensors).sum()))(*qkv(CPU))
+    assert backend.runs == {"forward": 2, "backward": 2}

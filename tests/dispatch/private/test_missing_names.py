@@ -89,7 +89,7 @@ FEATURES = {
     "rewriter": lambda: isinstance(Backend("eager"), Backend),
 }
 LOSSES = {
-    "below_autograd": {"packed grad", "graph", "op under autocast", "checkpoint", "jagged"},
+    "below_autograd": {"vmap", "forward mode", "packed grad", "graph", "op under autocast", "checkpoint", "jagged"},
     "without_keys": {"op under autocast"},
     "nested_view": {"jagged"},
     **{name: {"packed grad"} for name in ("SingleLevelFunction", "allow_single_level", "set_forward_grad")},

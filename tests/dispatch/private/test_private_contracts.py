@@ -60,6 +60,13 @@ def test_transforms(transforms_active):
         assert inside(lambda function, x: transform(function)(x), lambda x: transforms_active())  # noqa: B023
 
 
+@covers("transform_stack")
+def test_the_stack_of_transforms():
+    assert not private.transform_stack()
+    kinds = inside(lambda f, x: torch.func.jacfwd(f)(x), lambda x: [t.key().name for t in private.transform_stack()])
+    assert kinds == ["Vmap", "Jvp"]
+
+
 @with_stand_in("is_jit_tracing")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_jit_tracing(is_jit_tracing):

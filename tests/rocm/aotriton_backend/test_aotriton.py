@@ -64,7 +64,7 @@ def test_training_with_ragged_lengths_and_grouped_heads(gpu, image_set):
     qkv = make_qkv(AOTRITON, (1, 2, queries, image_set.head_dim), **sizes)
     check(AOTRITON, *qkv, is_causal=True, causal_align="bottom_right", enable_gqa=True, return_lse=True)
     assert launched(gpu)[:2] == ["forward", "query_gradient"]
-    assert len(gpu.launches) == len(image_set.tiles)
+    assert len(gpu.launches) == sum(tile.kernel != "jvp" for tile in image_set.tiles)
 
 
 def test_a_window_with_an_edge_on_each_side_and_rows_with_no_key(gpu):
