@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from calls import OpLog
 
 import attnmux
 from attnmux.cli._bench import cells, clocks, contenders
@@ -151,12 +152,18 @@ def test_flash_attention_3_decodes_through_its_call_for_caches(monkeypatch):
     assert measure(miniature("decode-1x4k"), "forward", [PEERS["fa3"]], 1).peers["fa3"].status == "ok"
 
 
+def test_the_cell_with_tangents_runs_the_forward_mode_op():
+    with OpLog() as log:
+        ours().bind(miniature("cost-jvp-d64"))()
+    assert [op for op, _ in log.calls if op.namespace == "attnmux"] == [torch.ops.attnmux.jvp.default]
+
+
 @pytest.mark.parametrize("name", [cell.name for cell in cells.select(["costs", "peak-*-8k"]) if not cell.page])
 def test_a_cost_is_measured_against_the_same_call_without_the_feature(name):
     given = []
 
     def bind(work):
-        given.append(set(work.keywords()) - {"enable_gqa", "is_causal", "attn_mask"})
+        given.append(set(work.keywords()) - {"enable_gqa", "is_causal", "attn_mask"} or work.cell.tangents)
         return ours().bind(work)
 
     mine = replace(ours(), bind=bind)

@@ -75,6 +75,7 @@ class Cell:
     alibi: bool = False
     sinks: bool = False
     deterministic: bool = False
+    tangents: bool = False  # of query, key and value, through torch.func.jvp
     lengths: tuple[int, int] | None = None  # of the packed sequences that fill the one batch entry of a causal cell
     page: int = 0  # the page size, in a cell that decodes over a paged cache
     ragged: bool = False  # its sequences have from 16 keys to all
@@ -107,7 +108,7 @@ class Cell:
 
     def plain(self) -> "Cell":
         """The same shapes and scores, without the features that only add work."""
-        cell = replace(self, cache_dtype=None, vllm=False)
+        cell = replace(self, cache_dtype=None, vllm=False, tangents=False)
         return replace(cell, softcap=None, dropout=0.0, alibi=False, sinks=False, deterministic=False)
 
     def grown(self, tokens: int) -> "Cell":
@@ -136,6 +137,7 @@ class Cell:
             self.alibi and "ALiBi",
             self.sinks and "sinks",
             self.deterministic and "deterministic",
+            self.tangents and "with tangents",
             self.lengths and f"packed lengths {self.lengths[0]} to {self.lengths[1]}",
             self.page and f"pages of {self.page}",
             self.ragged and "ragged",
@@ -281,6 +283,10 @@ CELLS = (
     _cost("dropout", dropout=0.1),
     _cost("alibi", alibi=True),
     _cost("sinks", sinks=True),
+    *(
+        replace(_dense(d, "full", 4096), name=f"cost-jvp-d{d}", suite="costs", tangents=True, passes=(FORWARD,))
+        for d in (64, 128)
+    ),
     _paged("cost-fp8-cache", 64, 4096, suite="costs", cache_dtype=torch.float8_e4m3fn),
     replace(_FP8_PREFILL, name="cost-fp8-prefill", suite="costs"),
     _paged("cost-vllm-v2", 64, 4096, suite="costs", vllm=True),

@@ -64,6 +64,9 @@ def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
             _refuse_math(attnmux.explain(*tensors, **keywords | offsets).backend)
         if packed:
             return partial(attnmux.varlen_attention, *packed, **keywords)
+        if work.cell.tangents:
+            attend, tangents = partial(attnmux.scaled_dot_product_attention, **keywords), (*map(torch.cos, tensors),)
+            return _output_of(partial(torch.func.jvp, attend, tensors, tangents))
         return partial(attnmux.scaled_dot_product_attention, *tensors, **keywords)
 
     return Contender(f"{OURS}:{backend}" if backend else OURS, bind, ours=True)
