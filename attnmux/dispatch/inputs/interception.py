@@ -22,6 +22,9 @@ from attnmux.problem import Extras
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 PLAIN_OR_NONE = PLAIN | {type(None)}
 
+# Once a trace has met a tangent, its graph may run as it is, inside a dual level that Python does not know of.
+_graphs_have_tangents = False
+
 
 def must_use_op(*tensors: Any) -> bool:
     """Whether something traces or intercepts the ops on these tensors, so that it must see a registered one."""
@@ -53,10 +56,13 @@ def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
 
 def has_tangent(*tensors: Any) -> bool:
     """For an op's autograd kernel, where it answers for the transform whose turn it is."""
+    global _graphs_have_tangents
     is_traced = type(tensors[0]) not in PLAIN and is_fake(tensors[0])
-    return (forward_ad_state[DUAL_LEVEL] >= 0 or transforms_active() or is_traced) and any(
+    found = (forward_ad_state[DUAL_LEVEL] >= 0 or transforms_active() or is_traced or _graphs_have_tangents) and any(
         tensor is not None and tensor.is_floating_point() and unpack_dual(tensor)[1] is not None for tensor in tensors
     )
+    _graphs_have_tangents |= found and is_traced
+    return found
 
 
 def may_have_tangent(*tensors: Any) -> bool:

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import attnmux
 from attnmux import scaled_dot_product_attention as sdpa
 from attnmux import varlen_attention
+from attnmux.dispatch.inputs import interception
 from attnmux.problem import BAND, Feature
 
 CPU = torch.device("cpu")
@@ -353,6 +354,8 @@ COMPILED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMPILED)
-def test_compiled_transforms(name):
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_compiled_transforms(name, compiler, monkeypatch):
+    monkeypatch.setattr(interception, "_graphs_have_tangents", False)
     torch.compiler.reset()
-    same(torch.compile(COMPILED[name], backend="aot_eager", fullgraph=True)(*small()), COMPILED[name](*small()))
+    same(torch.compile(COMPILED[name], backend=compiler, fullgraph=True)(*small()), COMPILED[name](*small()))
