@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -106,7 +106,7 @@ class Kernels:
     supports: frozenset[Feature] = frozenset()
     is_specialised = False  # made for just the problems that it is offered for, so tried before general kernels
     # What they do, in words, if our tests have run them on no GPU. They then get a self-test on every GPU, and their
-    # backend must offer other kernels once `_selftest.is_withdrawn`.
+    # backend must offer other kernels, or refuse, once `_selftest.is_withdrawn`.
     unproven: str | None = None
 
     def limits(self, problem: Problem) -> list[str]:
@@ -180,3 +180,19 @@ class Backend(Kernels):
     def refusals(self, problem: Problem) -> list[str]:
         """Every reason why `problem` cannot be served."""
         return list(dict.fromkeys(self.unavailable(problem.device) + self.kernels(problem).why_not(problem)))
+
+
+class Unproven(Kernels):
+    """A backend's general kernels, on calls that take them through code which needs a self-test of its own."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.supports = backend, backend.supports
+
+    def why_not(self, problem: Problem) -> list[str]:
+        return self.backend.why_not(problem)
+
+    def forward(self, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        return self.backend.forward(*arguments)
+
+    def backward(self, *arguments: Any) -> Gradients:
+        return self.backend.backward(*arguments)

@@ -95,6 +95,16 @@ def test_the_first_packed_call_with_few_queries_tests_its_kernels(gpu, monkeypat
         assert launches > 2 if is_first else launches == 1
 
 
+@pytest.mark.filterwarnings("error:.*self-test")
+@pytest.mark.parametrize("architecture", ["gfx942"])
+def test_the_first_tile_mask_goes_to_ck_and_tests_both_forms(gpu):
+    qkv = make_qkv(Target("cpu", "ck", fused_call), (1, 1, 40, 64))
+    mask = attnmux.prepare_mask(torch.ones(40, 40, dtype=torch.bool).tril())
+    for forms in (2, 1):
+        attnmux.scaled_dot_product_attention(*qkv, mask)
+        assert len({name for name in take_launches(gpu) if "classify_tile_mask" in name}) == forms
+
+
 @pytest.mark.parametrize("architecture", ["gfx942"])
 def test_aotriton_serves_what_ck_lacks(gpu):
     preferred_rocm_fa_library("ck")

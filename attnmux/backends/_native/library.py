@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attnmux.backends import _device, _selftest
 from attnmux.backends._index_errors import mailbox
-from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved, new_stats
+from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved, Unproven, new_stats
 from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.backends._native import mask_gradient, operands, slim
 from attnmux.backends._native.workspace import WorkspaceOp
@@ -45,6 +45,14 @@ def read_build_info(directory: Path) -> dict[str, Any]:
     if not isinstance(info, dict) or not isinstance(info.get("backends"), dict):
         return {**nothing_built, "error": f"cannot read {path}: it has no table of backends"}
     return info
+
+
+class _TileMasked(Unproven):
+    unproven = Feature.TILE_MASK.words
+
+    def why_not(self, problem: Problem) -> list[str]:
+        has_failed = _selftest.is_withdrawn(self.backend.name, self, problem.device)
+        return super().why_not(problem) + [f"failed its self-test of a TileMask on {problem.device}"] * has_failed
 
 
 class NativeBackend(slim.BuiltKernels, Backend):
@@ -152,7 +160,13 @@ class NativeBackend(slim.BuiltKernels, Backend):
     def _in_parts(self) -> Kernels:
         return mask_gradient.InParts(self)
 
+    @functools.cached_property
+    def _tile_masked(self) -> Kernels:
+        return _TileMasked(self)
+
     def kernels(self, problem: Problem) -> Kernels:
+        if Feature.TILE_MASK in problem.features:
+            return self._tile_masked
         if Feature.MASK_GRADIENT not in problem.features:
             return self
         return self if _selftest.is_withdrawn(self.name, self._in_parts, problem.device) else self._in_parts

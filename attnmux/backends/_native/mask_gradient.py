@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from attnmux.backends._interface import Call, Gradients, Kernels, Saved
-from attnmux.problem import Extras, Problem
+from attnmux.backends._interface import Call, Gradients, Saved, Unproven
 
 if TYPE_CHECKING:
     from attnmux.backends._native.library import NativeBackend
@@ -43,25 +42,15 @@ def a_part_for_each_entry(query: Tensor, mask: Tensor) -> int:
     return len(query) if fits and _shared_tiles(query, mask) < _ENOUGH_TRITON_TILES else 0
 
 
-class InParts(Kernels):
+class InParts(Unproven):
     """A backend's own kernels, with a mask's gradient in as many parts as it sees fit."""
 
     unproven = "the gradient of a shared mask"
-
-    def __init__(self, backend: "NativeBackend") -> None:
-        self._backend, self.supports = backend, backend.supports
-
-    def why_not(self, problem: Problem) -> list[str]:
-        return self._backend.why_not(problem)
-
-    def forward(
-        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        return self._backend.forward(call, query, key, value, extras, out, stats)
+    backend: "NativeBackend"
 
     def backward(
         self, call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool, sinks_grad: bool
     ) -> Gradients:
         mask = saved.extras.attn_mask
-        parts = self._backend.mask_gradient_parts(call, saved, mask) if mask_grad and mask is not None else 0
-        return self._backend.backward(call, saved, grad_out, grad_lse, mask_grad, sinks_grad, mask_parts=parts)
+        parts = self.backend.mask_gradient_parts(call, saved, mask) if mask_grad and mask is not None else 0
+        return self.backend.backward(call, saved, grad_out, grad_lse, mask_grad, sinks_grad, mask_parts=parts)

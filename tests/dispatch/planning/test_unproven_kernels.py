@@ -1,5 +1,7 @@
 """Kernels that our tests have run on no GPU are tested on sm_90 too, and a failure turns off only them."""
 
+import contextlib
+
 import pytest
 import torch
 from calls import served_by
@@ -85,3 +87,22 @@ def test_the_forward_kernel_takes_over_from_the_other_unproven_ones(pretend, mon
     with pytest.warns(UserWarning, match="turned off.*on packed sequences"):
         attnmux.varlen_attention(*tensors, torch.tensor([0, queries]), torch.tensor([0, keys]), queries, keys)
     assert launches[-1][:2] == ("hopper", "forward_packed")
+
+
+@pytest.mark.parametrize("misread", [None, "intervals", "tiles"])
+def test_a_backend_that_misreads_a_tile_mask_refuses_those_alone(pretend, monkeypatch, misread):
+    stub_libraries(pretend, monkeypatch)
+
+    def forward(call, query, key, value, extras, *rest):
+        if misread == ("intervals" if extras.tile_bits is None else "tiles"):
+            extras = extras._replace(tile_mask=extras.tile_mask.flip(2, 3))
+        return Math().forward(call, query, key, value, extras, *rest)
+
+    hopper = _registry.BACKENDS["hopper"]
+    monkeypatch.setattr(hopper, "forward", forward)
+    monkeypatch.setattr(hopper, "backward", Math().backward)
+    qkv, mask = [normal(1, 2, 300, 64)] * 3, attnmux.prepare_mask(MASK & MASK[:, None])
+    warns = pytest.warns(UserWarning, match="hopper backend has its kernels for a TileMask turned off")
+    with warns if misread else contextlib.nullcontext(), served_by("math" if misread else "hopper"):
+        sdpa(*qkv, mask, backend=["hopper", "math"])
+    assert attnmux.explain(*qkv, MASK).backend == "hopper"
