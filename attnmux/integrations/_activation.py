@@ -174,7 +174,7 @@ def _override_flex(undo: contextlib.ExitStack) -> None:
     @functools.wraps(original)
     def flex_attention(*arguments: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_compiling() and _undo is not None:
-            result = flex.serve(flex.FlexCall(*arguments, **keywords), reads_lists=False)
+            result = flex.serve_for_torch(flex.FlexCall(*arguments, **keywords))
             if not isinstance(result, str):
                 return result
             left_to_torch[result] += 1

@@ -4,10 +4,12 @@ import gc
 import math
 import random
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from mask_mods import draw_mask_mod
+from torch.autograd import forward_ad
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_block_mask, create_mask
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -49,6 +51,30 @@ def window(b, h, q, k):
     return (q - k).abs() < 60
 
 
+def augmented(s, b, h, q, k):
+    s = s / 2
+    s += k % 3
+    s *= 2
+    return s
+
+
+def aliased(s, b, h, q, k):
+    term = same = (q - k) / 100
+    same *= 2
+    return s + term
+
+
+def rectified(s, b, h, q, k):
+    term = (q - k) / 100
+    torch.nn.functional.relu(term, inplace=True)
+    return s + term
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
 def blocks_of(mask_mod, device="cpu", **keywords):
     return create_block_mask(mask_mod, None, None, QUERIES, KEYS, device, **keywords)
 
@@ -76,6 +102,12 @@ def score_mods(device="cpu"):
         "constant": (lambda s, b, h, q, k: s + 2.0, {"attn_mask"}, []),
         "hiding": (lambda s, b, h, q, k: torch.where(k % 5 < q % 7, s, -math.inf), {"attn_mask"}, []),
         "filling": (lambda s, b, h, q, k: s.masked_fill(k > q, -math.inf), {"attn_mask"}, []),
+        "hiding a NaN": (
+            lambda s, b, h, q, k: torch.where(q >= k, s - (1 + q - k).log(), -math.inf) / 2,
+            {"attn_mask"},
+            [],
+        ),
+        "augmented": (augmented, {"attn_mask"}, []),
         "all": (
             lambda s, b, h, q, k: 4 * (s / 4).tanh() - (q - k).abs() * slopes[h] + bias[b, 0, 0, k] - table[q, h],
             {"softcap", "alibi_slopes", "attn_mask"},
@@ -113,6 +145,108 @@ def test_signed_alibi_is_ours_under_a_causal_mask(mask_mod, keywords):
     assert tensors_used(*qkv, score_mod, mask) == keywords
     out = attnmux.flex_attention(*qkv, score_mod, mask, enable_gqa=True)
     torch.testing.assert_close(out, formula(*qkv, score_mod, create_mask(mask_mod, *SIZES, "cpu")))
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [lambda table, i, h: table[:, h][i], lambda table, i, h: table[i][h], lambda table, i, h: table[i, h]],
+    ids=["column", "row", "entry"],
+)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_table_gets_its_gradient_however_it_is_indexed(device, look_up, dtype):
+    def bucket(q, k):
+        return (q - k).clamp(-4, 3)
+
+    table, qkv = normal(8, HEADS, device=device).to(dtype).requires_grad_(), inputs(device)
+    _, lse = attnmux.flex_attention(
+        *qkv, lambda s, b, h, q, k: s + look_up(table, bucket(q, k), h), enable_gqa=True, return_lse=True
+    )
+    buckets = bucket(torch.arange(QUERIES, device=device)[:, None], torch.arange(KEYS, device=device))
+    expected = (qkv[0] @ qkv[1].repeat_interleave(2, 1).mT / 4 + table.double().T[:, buckets]).logsumexp(-1)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), table) for each in (lse, expected)))
+
+
+def derivative(way, function, point):
+    if way == "jvp":
+        return torch.func.jvp(function, (point,), (point,))[1]
+    if way == "dual":
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(point, point))).tangent
+    if way == "grad":
+        return torch.func.grad(function)(point)
+    point = point.clone().requires_grad_()
+    if way == "of vmap":
+        return torch.autograd.grad(torch.vmap(function)(torch.stack((point, 2 * point))).sum(), point)
+    return torch.autograd.grad(torch.autograd.grad(function(point), point, create_graph=True)[0].sum(), point)
+
+
+@pytest.mark.parametrize("way", ["jvp", "dual", "grad", "of vmap", "second"])
+@pytest.mark.parametrize("term", [lambda x, h, q, k: -x[h] * (q - k).abs(), lambda x, h, q, k: x[k % HEADS]])
+def test_every_derivative_reaches_a_captured_tensor(way, term):
+    def loss(attend):
+        return lambda x: attend(*qkv, lambda s, b, h, q, k: s + term(x, h, q, k)).square().sum()
+
+    qkv = inputs()
+    attends = partial(attnmux.flex_attention, enable_gqa=True), partial(formula, kept=None)
+    torch.testing.assert_close(*(derivative(way, loss(attend), normal(HEADS).abs() / 8) for attend in attends))
+
+
+def test_mods_see_the_batch_and_the_heads_that_broadcasting_gives():
+    def score_mod(s, b, h, q, k):
+        return s + (b + h) * k / 128
+
+    query, key, value = inputs()
+    query, key = query[:1, :1].expand_as(query), key[:1].expand_as(key)
+    out = attnmux.flex_attention(
+        query[:1, :1], key[:1].repeat_interleave(2, 1), value.repeat_interleave(2, 1), score_mod
+    )
+    torch.testing.assert_close(out, formula(query, key, value, score_mod, None))
+
+
+class Window(torch.nn.Module):
+    def forward(self, b, h, q, k):
+        return window(b, h, q, k)
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "keywords", "is_ours"),
+    [
+        (Window(), {}, True),
+        (Window().forward, {}, True),
+        (window, {"enable_gqa": 1, "return_lse": 1}, True),
+        (lambda b, h, q, k: (q > k).byte(), {}, False),
+    ],
+    ids=["module", "method", "flags", "uint8"],
+)
+@pytest.mark.filterwarnings("ignore:where received a uint8")
+def test_what_torch_accepts_works_under_activate(mask_mod, keywords, is_ours):
+    mask, keywords = blocks_of(window), {"enable_gqa": True} | keywords
+    mask.mask_mod = mask_mod
+    expected = torch_flex.flex_attention(*inputs(), None, mask, **keywords)
+    with attnmux.activate(), attnmux.record() as calls:
+        torch.testing.assert_close(torch_flex.flex_attention(*inputs(), None, mask, **keywords), expected)
+    assert calls.total() == is_ours
+
+
+def test_a_condition_may_be_overwritten_once_it_is_used():
+    def score_mod(s, b, h, q, k):
+        hides = k > q
+        s = s.masked_fill(hides, -math.inf)
+        hides |= k > 5
+        return s + hides
+
+    out = attnmux.flex_attention(*inputs(), score_mod, enable_gqa=True)
+    torch.testing.assert_close(out, formula(*inputs(), score_mod, None))
+
+
+def test_a_mask_mod_that_writes_under_another_name_is_not_taken_for_causal():
+    def mask_mod(b, h, q, k):
+        kept = same = q >= k
+        same &= q - k < 9
+        return kept
+
+    out = attnmux.flex_attention(*inputs(), block_mask=blocks_of(mask_mod), enable_gqa=True)
+    torch.testing.assert_close(out, formula(*inputs(), None, create_mask(mask_mod, *SIZES, "cpu")))
 
 
 def test_an_indexed_bias_is_not_copied():
@@ -238,6 +372,9 @@ def test_the_results_are_torchs(keywords):
         (lambda s, b, h, q, k: torch.add(s, k / 100, alpha=2), {}, "score_mod gives keywords to add"),
         (lambda s, b, h, q, k: torch.where(q > k, s, -1.0), {}, "score_mod has a where that"),
         (lambda s, b, h, q, k: s.clone().add_(1), {}, "score_mod cannot be traced (TypeError: add_ writes in place)"),
+        (aliased, {}, "score_mod cannot be traced (TypeError: a value is changed in place"),
+        (rectified, {}, "score_mod cannot be traced (TypeError: relu writes in place)"),
+        (lambda s, *_: Reversed.apply(s), {}, "score_mod cannot be traced (TypeError: mul is under no_grad or in"),
         (None, {"return_aux": AuxRequest(max_scores=True)}, "max_scores is asked for"),
     ],
 )
@@ -262,6 +399,7 @@ def test_record_counts_a_call_that_went_to_torch():
         ({"score_mod": 3}, TypeError, "score_mod must be a function or None, got int"),
         ({"score_mod": lambda s, b, h, q, k: s + torch.ones(7)}, TypeError, "score_mod must add one number"),
         ({"block_mask": torch.ones(150, 270)}, TypeError, "block_mask must be a BlockMask or None, got Tensor"),
+        ({"block_mask": 3, "return_aux": AuxRequest(max_scores=True)}, TypeError, "block_mask must be a BlockMask"),
         ({"query": normal(2, 4, 1, 16)}, ValueError, r"lengths \(150, 270\), but the call has \(1, 270\)"),
         ({"return_lse": True, "return_aux": AuxRequest()}, ValueError, "return_lse or return_aux, not both"),
     ],

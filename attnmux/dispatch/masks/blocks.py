@@ -4,11 +4,12 @@ Torch's module is imported only in use, since `import attnmux` loads nothing tha
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
 
 from attnmux.backends import _device
 from attnmux.backends._layout import with_rank
@@ -22,12 +23,29 @@ if TYPE_CHECKING:
 Mod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of one batch, head, query and key
 
 
-def tabulate(mod: Mod, sizes: tuple[int, ...], device: torch.device) -> Tensor:
-    """Its value at every index below the four sizes."""
-    from torch.nn.attention.flex_attention import create_mask
+class _Gathering(TorchFunctionMode):
+    """Indexes by gathering. Older torch reads an index of no dimensions as a number, which `vmap` cannot give."""
 
-    batch, heads, queries, keys = sizes
-    return create_mask(mod, batch, heads, queries, keys, device)
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else args[1:]
+            gathered = [each if isinstance(each, Tensor) else None for each in indices if type(each) is not int]
+            is_plain = all(isinstance(each, Tensor) or type(each) in (int, slice) for each in indices)
+            if is_plain and any(each is not None for each in gathered):
+                view = args[0][tuple(slice(None) if isinstance(each, Tensor) else each for each in indices)]
+                return torch.ops.aten.index(view, gathered)
+        return function(*args, **kwargs or {})
+
+
+def tabulate(mod: Mod, sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    """Its value at every index below the four sizes.
+
+    Torch's `create_mask` refuses modules and methods, and its indexing gives wrong gradients to `table[:, head][key]`.
+    """
+    for axis in reversed(range(4)):
+        mod = torch.vmap(mod, tuple(0 if each == axis else None for each in range(4)))
+    with _Gathering():
+        return mod(*(torch.arange(size, device=device) for size in sizes))
 
 
 def tabulate_mask(mask_mod: Mod, sizes: tuple[int, ...], device: torch.device) -> Tensor:

@@ -22,17 +22,22 @@ if TYPE_CHECKING:
 NAME = "flex"  # of torch's Flex, in `explain_flex` and `record`
 
 
-def serve(call: FlexCall, reads_lists: bool) -> Any:
-    """Torch's result, or the reason to leave the call to torch."""
+def _attend(call: FlexCall, keywords: dict[str, Any]) -> Any:
     from torch.nn.attention.flex_attention import AuxOutput
 
-    keywords = translate(call, reads_lists)
-    if isinstance(keywords, str):
-        return keywords
     result = scaled_dot_product_attention(call.query, call.key, call.value, **keywords)
     if call.return_aux is None:
         return result
     return (result[0], AuxOutput(lse=result[1])) if call.return_aux.lse else (result, AuxOutput())
+
+
+def serve_for_torch(call: FlexCall) -> Any:
+    """The result of torch's uncompiled Flex, or the reason to leave the call to it."""
+    try:
+        keywords = translate(call, reads_lists=False)
+    except (TypeError, ValueError):  # torch may accept them, and else has errors of its own
+        return "attnmux.flex_attention refuses the arguments"
+    return keywords if isinstance(keywords, str) else _attend(call, keywords)
 
 
 def _hand_over(call: FlexCall) -> Any:
@@ -77,8 +82,8 @@ def flex_attention(
         torch.Size([2, 4, 300, 32])
     """
     call = FlexCall(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options, return_aux)
-    result = serve(call, reads_lists=True)
-    return _hand_over(call) if isinstance(result, str) else result
+    keywords = translate(call, reads_lists=True)
+    return _hand_over(call) if isinstance(keywords, str) else _attend(call, keywords)
 
 
 def explain_flex(*arguments: Any, **keywords: Any) -> Explanation:

@@ -27,6 +27,7 @@ from attnmux.problem import stats_dtype
 class Term(NamedTuple):
     weight: float
     value: Any  # a symbol that is free of the score, a captured tensor or a number
+    selects: bool = False  # the value is 0 or -inf, and -inf replaces the earlier terms, which may be NaN there
 
 
 class Form(NamedTuple):
@@ -37,10 +38,11 @@ class Form(NamedTuple):
     terms: tuple[Term, ...] = ()
 
     def times(self, factor: float) -> "Form":
-        return Form(self.gain * factor, self.inner, tuple(Term(weight * factor, value) for weight, value in self.terms))
+        terms = tuple(term._replace(weight=term.weight * factor) for term in self.terms)
+        return Form(self.gain * factor, self.inner, terms)
 
-    def plus(self, weight: float, value: Any) -> "Form":
-        return self._replace(terms=(*self.terms, Term(weight, value)))
+    def plus(self, weight: float, value: Any, selects: bool = False) -> "Form":
+        return self._replace(terms=(*self.terms, Term(weight, value, selects)))
 
     @property
     def scale_factor(self) -> float:
@@ -91,15 +93,15 @@ def form_of(symbol: Symbol) -> Form:
         case "tanh", [] if form.inner is None and not form.terms:
             return Form(1.0, form.gain)
         case "where", [Symbol() as condition, fill] if _hides(fill) and symbol.node.function is torch.where:
-            return form.plus(1, _hiding(condition, places == [2]))
+            return form.plus(1, _hiding(condition, places == [2]), selects=True)
         case "masked_fill", [Symbol() as condition, fill] if _hides(fill) and is_first:
-            return form.plus(1, _hiding(condition, True))
+            return form.plus(1, _hiding(condition, True), selects=True)
     raise Unmatched(f"has a {name} that is no scale, softcap or bias, in that order")
 
 
 def _factors(term: Term) -> tuple[float, list[Any]]:
     """A term as a number times the rest of its factors."""
-    weight, value = term
+    weight, value, _ = term
     if _is_factor(value):
         return weight * value, []
     if len(args := operands(value, "neg")) == 1:
@@ -135,6 +137,12 @@ def _indexed_view(symbol: Symbol, sizes: tuple[int, ...]) -> Tensor | None:
     return view if view.shape == sizes_read(symbol.node.inputs, sizes) else None
 
 
+def _needs_gradient(tensor: Tensor) -> bool:
+    """Under a transform, `requires_grad` speaks only for the innermost one."""
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    return tensor.requires_grad or (inner is not tensor and _needs_gradient(inner))
+
+
 class Biases:
     """Evaluates the terms of one call, each over only the axes that it reads."""
 
@@ -161,7 +169,7 @@ class Biases:
         slopes = torch.full((1, 1), -sign * weight, dtype=self._dtype, device=self._device)
         for factor in factors:
             slopes = slopes if factor is per_score[0] else slopes * self._table(factor)[..., 0, 0].to(self._dtype)
-        return None if slopes.requires_grad else slopes  # ours take no gradient, but a bias does
+        return None if _needs_gradient(slopes) else slopes  # ours take no gradient, but a bias does
 
     def of(self, terms: tuple[Term, ...], is_within_causal: bool) -> tuple[Tensor | None, Tensor | None]:
         """The ALiBi slopes and the bias. A lone indexed tensor is not copied."""
@@ -171,5 +179,9 @@ class Biases:
                 continue
             table = self._table(term.value)
             table = table if term.weight == 1 else table.to(self._dtype) * term.weight
-            bias = table if bias is None else bias.to(self._dtype) + table.to(self._dtype)
+            if bias is None:
+                bias = table
+            else:
+                bias, table = bias.to(self._dtype), table.to(self._dtype)
+                bias = bias.where(table == 0, table) if term.selects else bias + table
         return slopes, bias if bias is None or bias.dtype in self._readable_dtypes else bias.to(self._dtype)

@@ -34,15 +34,18 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
 class Tape:
     """The steps of one trace. It holds no symbol, so that no cycle keeps a captured tensor alive."""
 
-    def __init__(self, device: torch.device, score_dtype: torch.dtype) -> None:
-        self.device, self.score_dtype = device, score_dtype
+    def __init__(self, device: torch.device, score_dtype: torch.dtype, has_gradients: bool = False) -> None:
+        self.device, self.score_dtype, self.has_gradients = device, score_dtype, has_gradients
         self.steps: list[Hashable] = []  # equal for two traces that compute the same, if they read no tensor
         self.reads_tensors = False
+        self.overwritten: set[int] = set()  # places left of a `+=`, which changes a tensor under its other names too
 
     def describe(self, value: Any, inputs: set[str]) -> Hashable:
         """An operand as `steps` has it. What it depends on is added to `inputs`."""
         kind: Any = type(value)
         if kind is Symbol:
+            if value.node.place in self.overwritten:
+                raise TypeError("a value is changed in place, and then read by another name")
             inputs.update(value.node.inputs)
             return value.node.place
         if kind in _CONSTANTS:
@@ -70,9 +73,12 @@ class Symbol:
     def __init__(
         self, tape: Tape, name: str, function: Any = None, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> None:
-        if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
-            raise TypeError(f"{name} writes in place")
         kwargs, inputs = kwargs or {}, {name} if function is None else set()
+        is_told_to_write = kwargs.get("inplace") or kwargs.get("out") is not None
+        if is_told_to_write or name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+            raise TypeError(f"{name} writes in place")
+        if tape.has_gradients and not torch.is_grad_enabled():
+            raise TypeError(f"{name} is under no_grad or in an autograd.Function")
         keywords = tape.describe([*kwargs.items()], inputs) if kwargs else None
         tape.steps.append((name, function, tape.describe(args, inputs), keywords))
         name = name.strip("_")
@@ -122,16 +128,31 @@ def _operator(name: str, is_reflected: bool) -> Callable[..., Symbol]:
     return lambda *args: Symbol(args[0].node.tape, name, function, args[::-1] if is_reflected else args)
 
 
+def _augmented(name: str) -> Callable[[Symbol, Any], Symbol]:
+    plain = _operator(name, False)
+
+    def assign(symbol: Symbol, other: Any) -> Symbol:
+        result = plain(symbol, other)
+        symbol.node.tape.overwritten.add(symbol.node.place)
+        return result
+
+    return assign
+
+
 for _name in (*_ARITHMETIC, *_OTHER_OPERATORS):
     setattr(Symbol, f"__{_name}__", _operator(_name, False))
 for _name in _ARITHMETIC:
     setattr(Symbol, f"__r{_name}__", _operator(_name, True))
+    setattr(Symbol, f"__i{_name}__", _augmented(_name))
 
 
 def trace(mod: Callable[..., Any], inputs: tuple[str, ...], tape: Tape) -> Symbol | str:
     """What `mod` returns, or why it cannot be traced."""
     try:
         result = mod(*[Symbol(tape, name) for name in inputs])
+        if isinstance(result, Symbol):
+            tape.describe(result, set())  # which refuses an overwritten one
+        tape.overwritten.clear()  # steps that we add mean the value from before
     except Exception as error:  # if the fault is the mod's own, it raises again when it is run on tensors
         return f"{type(error).__name__}: {error}"
     return result if isinstance(result, Symbol) else "its result depends on none of its arguments"
@@ -158,7 +179,12 @@ def _evaluate(known: dict[int | str, Any], value: Any) -> Any:
         return known[name]
     if place not in known:
         args, keywords = _map(functools.partial(_evaluate, known), (args, [*kwargs.items()]))
-        known[place] = (getattr(Tensor, function) if isinstance(function, str) else function)(*args, **dict(keywords))
+        function = getattr(Tensor, function) if isinstance(function, str) else function
+        if name == "getitem" and torch.is_grad_enabled() and args[0].dtype in (torch.float16, torch.bfloat16):
+            # An entry's gradient is a sum over many scores, which would stall in 16 bits.
+            known[place] = function(args[0].float(), args[1]).to(args[0].dtype)
+        else:
+            known[place] = function(*args, **dict(keywords))
     return known[place]
 
 

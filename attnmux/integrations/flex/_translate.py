@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnmux._checks import check_flag, check_number, check_tensor
+from attnmux._checks import check_number, check_tensor
 from attnmux._private import is_traced
 from attnmux.dispatch.inputs.autocast import cast_dense
 from attnmux.dispatch.inputs.interception import PLAIN
@@ -49,7 +49,7 @@ def _check(call: FlexCall) -> None:
             raise ValueError(f"{name} must be (batch, heads, length, head dim), got shape {tuple(tensor.shape)}")
     if call.score_mod is not None and not callable(call.score_mod):
         raise TypeError(f"score_mod must be a function or None, got {type(call.score_mod).__name__}")
-    if check_flag("return_lse", call.return_lse) and call.return_aux is not None:
+    if call.return_lse and call.return_aux is not None:
         raise ValueError("pass return_lse or return_aux, not both")
     if (mask := call.block_mask) is None:
         return
@@ -67,7 +67,7 @@ def _check(call: FlexCall) -> None:
 def _form(score_mod: Any, query: Tensor) -> Form | str:
     if score_mod is None:
         return Form()
-    result = trace(score_mod, (SCORE, *AXES), Tape(query.device, stats_dtype(query.dtype)))
+    result = trace(score_mod, (SCORE, *AXES), Tape(query.device, stats_dtype(query.dtype), torch.is_grad_enabled()))
     if not isinstance(result, Symbol):
         return f"score_mod cannot be traced ({result})"
     try:
@@ -79,8 +79,6 @@ def _form(score_mod: Any, query: Tensor) -> Form | str:
 def translate(call: FlexCall, reads_lists: bool) -> dict[str, Any] | str:
     """The keywords of the same call. Without `reads_lists`, `mask_mod` alone is the mask, as in torch's eager Flex."""
     mask = call.block_mask
-    if call.return_aux is not None and call.return_aux.max_scores:
-        return "max_scores is asked for"
     if (call.score_mod is not None or mask is not None) and _is_compiled():
         return "a score_mod or a BlockMask is being compiled"
     for name, tensor in zip(call._fields, call[:3], strict=False):
@@ -90,16 +88,18 @@ def translate(call: FlexCall, reads_lists: bool) -> dict[str, Any] | str:
             return f"{name} is a {type(tensor).__name__}"
         if tensor.device.type not in ("cpu", "cuda"):
             return f"{name} is on {tensor.device.type}"
+    _check(call)
+    if call.return_aux is not None and call.return_aux.max_scores:
+        return "max_scores is asked for"
     query, key, value, _ = cast_dense(*call[:3], None)
     if query.dtype not in DTYPES or not query.dtype == key.dtype == value.dtype:
         return f"the tensors are {query.dtype}, {key.dtype} and {value.dtype}"
-    keywords: dict[str, Any] = {"enable_gqa": call.enable_gqa, "scale": call.scale}
-    keywords["return_lse"] = call.return_lse or (call.return_aux is not None and call.return_aux.lse)
-    _check(call)
+    keywords: dict[str, Any] = {"enable_gqa": bool(call.enable_gqa), "scale": call.scale}
+    keywords["return_lse"] = bool(call.return_lse or (call.return_aux is not None and call.return_aux.lse))
     if call.score_mod is None and mask is None:
         return keywords
 
-    sizes = max(query.shape[0], key.shape[0]), *query.shape[1:3], key.shape[2]
+    sizes = *map(max, query.shape[:2], key.shape[:2], value.shape[:2]), query.shape[2], key.shape[2]
     reads_lists = reads_lists and call.has_lists
     planes = zip(mask.shape[-3::-1], sizes[1::-1], strict=False) if reads_lists else ()
     if any(own not in (1, size) for own, size in planes):
