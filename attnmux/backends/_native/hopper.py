@@ -7,9 +7,9 @@ from torch import Tensor
 
 from attnmux.backends import _device
 from attnmux.backends._interface import Call, Kernels, Saved
-from attnmux.backends._native.few_queries import SplitForward
 from attnmux.backends._native.library import NativeBackend
-from attnmux.backends._native.paged import PagedKernel, prefill_kernel
+from attnmux.backends._native.serving.few_queries import SplitForward
+from attnmux.backends._native.serving.paged import PagedKernel, prefill_kernel
 from attnmux.problem import Feature, Problem
 
 

@@ -12,7 +12,7 @@ import attnmux
 from attnmux import scaled_dot_product_attention as sdpa
 from attnmux.backends import _device, _registry, _selftest
 from attnmux.backends._math.attention import Math
-from attnmux.backends._native import few_queries
+from attnmux.backends._native.serving import few_queries
 
 pytestmark = pytest.mark.filterwarnings("error:.*self-test")
 

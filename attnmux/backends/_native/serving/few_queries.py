@@ -5,7 +5,7 @@ from torch import Tensor
 
 from attnmux.backends._index_errors import mailbox
 from attnmux.backends._interface import Call, new_stats
-from attnmux.backends._native.paged import DecodeKernels, PrefillKernels, ServingKernels, readable
+from attnmux.backends._native.serving.paged import DecodeKernels, PrefillKernels, ServingKernels, readable
 from attnmux.problem import BAND, SCORE_CHANGES, Extras, Feature
 
 

@@ -10,8 +10,8 @@ from attnmux._private import direct
 from attnmux.backends import _registry, _selftest
 from attnmux.backends._index_errors import mailbox
 from attnmux.backends._kvcache import Cache, CacheWriters, Rotary
-from attnmux.backends._native import few_queries, paged
-from attnmux.backends._native.paged import readable
+from attnmux.backends._native.serving import few_queries, paged
+from attnmux.backends._native.serving.paged import readable
 from attnmux.problem import Feature, Problem
 
 _ELEMENTWISE_DTYPES = (*paged.HALF_DTYPES, torch.float32)
