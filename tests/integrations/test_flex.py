@@ -75,6 +75,10 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: -grad)
 
 
+class ReversedAsItIs(Reversed):
+    forward = staticmethod(lambda ctx, x: x)
+
+
 def blocks_of(mask_mod, device="cpu", **keywords):
     return create_block_mask(mask_mod, None, None, QUERIES, KEYS, device, **keywords)
 
@@ -88,6 +92,7 @@ def score_mods(device="cpu"):
     return {
         "identity": (lambda s, b, h, q, k: s, set(), []),
         "scale": (lambda s, b, h, q, k: -(3 * s) / 2, set(), []),
+        "type check": (lambda s, b, h, q, k: s * (2 if torch.is_tensor(s) else 3), set(), []),
         "softcap": (lambda s, b, h, q, k: 2.5 * torch.tanh(s / 2.5), {"softcap"}, []),
         "negative softcap": (lambda s, b, h, q, k: (s * 0.7).tanh().mul(-3), {"softcap"}, []),
         "alibi": (lambda s, b, h, q, k: s - slopes[h] * (q - k).abs(), {"alibi_slopes"}, []),
@@ -128,7 +133,7 @@ def test_a_score_mod_is_served_with_its_gradients(device, name, mask_mod):
     qkv = [tensor.requires_grad_() for tensor in inputs(device)]
     with attnmux.record() as calls:
         out = attnmux.flex_attention(*qkv, score_mod, mask_mod and blocks_of(mask_mod, device), enable_gqa=True)
-    assert calls == {"math": 1} or (name in ("identity", "scale") and calls == {"torch": 1})
+    assert calls == {"math": 1} or (name in ("identity", "scale", "type check") and calls == {"torch": 1})
     assert mask_mod or tensors_used(*qkv, score_mod) == keywords
     expected = formula(*qkv, score_mod, mask_mod and create_mask(mask_mod, *SIZES, device))
     grad_out = normal(*out.shape, device=device)
@@ -375,6 +380,7 @@ def test_the_results_are_torchs(keywords):
         (aliased, {}, "score_mod cannot be traced (TypeError: a value is changed in place"),
         (rectified, {}, "score_mod cannot be traced (TypeError: relu writes in place)"),
         (lambda s, *_: Reversed.apply(s), {}, "score_mod cannot be traced (TypeError: mul is under no_grad or in"),
+        (lambda s, *_: ReversedAsItIs.apply(s), {}, "score_mod cannot be traced (TypeError: view_as is under"),
         (None, {"return_aux": AuxRequest(max_scores=True)}, "max_scores is asked for"),
     ],
 )

@@ -130,7 +130,7 @@ def _indexed_view(symbol: Symbol, sizes: tuple[int, ...]) -> Tensor | None:
     while args := operands(tensor, "getitem"):
         tensor, indices = args[0], [*(args[1] if isinstance(args[1], tuple) else args[1:]), *indices]
     axes = [input_name(each) for each in indices if type(each) is not int]
-    if not isinstance(tensor, Tensor) or tensor.dim() != len(indices) or axes != [a for a in AXES if a in axes]:
+    if isinstance(tensor, Symbol) or tensor.dim() != len(indices) or axes != [a for a in AXES if a in axes]:
         return None
     view = tensor[tuple(each if type(each) is int else slice(sizes[AXES.index(each.node.name)]) for each in indices)]
     view = view[tuple(slice(None) if axis in axes else None for axis in AXES)]

@@ -4,6 +4,7 @@ Every call is traced afresh, since a closure's numbers and tensors may have chan
 microseconds, which rules out `torch.fx`. Work on captured tensors alone is simply done, with autograd.
 """
 
+# mypy: disable-error-code="override"
 import functools
 import operator
 from collections.abc import Callable, Hashable
@@ -22,6 +23,7 @@ _SYNONYMS = {
     "negative": "neg", "absolute": "abs", "logical_and": "and", "bitwise_and": "and",
 }  # fmt: skip
 _CONSTANTS = frozenset({bool, int, float, str, torch.dtype, torch.device, type(None), type(...)})
+_BLANK = torch.empty((), device="meta")
 _IN_PLACE = frozenset({"__setitem__", *(f"__i{name}__" for name in _ARITHMETIC)})
 
 
@@ -53,6 +55,8 @@ class Tape:
         if kind in (tuple, list, slice):
             parts = (value.start, value.stop, value.step) if kind is slice else value
             return kind, *[self.describe(each, inputs) for each in parts]
+        if isinstance(value, Tensor) and value.is_meta:
+            raise TypeError("a step on an index or a score went unseen")
         self.reads_tensors = True  # or some other object that may change
         return None
 
@@ -61,14 +65,17 @@ class Node(NamedTuple):
     tape: Tape
     place: int
     name: str  # of the input, or of the operation, whether it was spelt as an operator, a method or a function
-    function: Callable[..., Any] | str | None  # a method goes by its name
+    function: Callable[..., Any] | None  # None for an input
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: frozenset[str]  # that it depends on
 
 
-class Symbol:
-    """Stands for one element, and notes what is done with it."""
+class Symbol(Tensor):
+    """Stands for one element, and notes what is done with it. As a tensor, it hears of `autograd.Function` too."""
+
+    def __new__(cls, *arguments: Any) -> "Symbol":
+        return _BLANK.as_subclass(cls)
 
     def __init__(
         self, tape: Tape, name: str, function: Any = None, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -86,15 +93,12 @@ class Symbol:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Symbol":
+        if function.__name__ == "__get__":
+            raise AttributeError(f"a traced index or score has no {function.__self__.__name__}")
         operands: list[Any] = []
         _map(operands.append, (args, [*(kwargs or {}).values()]))
         tape = next(each for each in operands if isinstance(each, Symbol)).node.tape
         return Symbol(tape, function.__name__, function, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not callable(getattr(Tensor, name, None)):
-            raise AttributeError(f"a traced index or score has no {name}")
-        return lambda *args, **kwargs: Symbol(self.node.tape, name, name, (self, *args), kwargs)
 
     @property
     def device(self) -> torch.device:
@@ -104,7 +108,9 @@ class Symbol:
     def dtype(self) -> torch.dtype:
         if SCORE in self.node.inputs:
             return self.node.tape.score_dtype
-        return torch.int64 if self.node.function is None else self.__getattr__("dtype")
+        if self.node.function is not None:
+            raise TypeError("the dtype of a value that is computed from indices is not known")
+        return torch.int64
 
     def new_ones(self, size: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> "Symbol":
         """How `and_masks` starts. The result does not depend on this symbol."""
@@ -179,7 +185,6 @@ def _evaluate(known: dict[int | str, Any], value: Any) -> Any:
         return known[name]
     if place not in known:
         args, keywords = _map(functools.partial(_evaluate, known), (args, [*kwargs.items()]))
-        function = getattr(Tensor, function) if isinstance(function, str) else function
         if name == "getitem" and torch.is_grad_enabled() and args[0].dtype in (torch.float16, torch.bfloat16):
             # An entry's gradient is a sum over many scores, which would stall in 16 bits.
             known[place] = function(args[0].float(), args[1]).to(args[0].dtype)
