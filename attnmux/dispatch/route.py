@@ -29,7 +29,14 @@ from attnmux.backends._registry import check_watches, open_scopes, scoped_names,
 from attnmux.dispatch.inputs import context_parallel, jagged
 from attnmux.dispatch.inputs.arguments import Scalars, parse
 from attnmux.dispatch.inputs.autocast import cast_call
-from attnmux.dispatch.inputs.interception import PLAIN, is_recording, must_use_op, wants_gradient, wants_mask_gradient
+from attnmux.dispatch.inputs.interception import (
+    PLAIN,
+    is_recording,
+    must_use_op,
+    records_graph,
+    wants_gradient,
+    wants_mask_gradient,
+)
 from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
 from attnmux.dispatch.inputs.values import CHECK_VARIABLE, RAW_ENVIRONMENT
@@ -39,7 +46,7 @@ from attnmux.dispatch.ops.snapshot import snapshot
 from attnmux.dispatch.planning.cache import dense_kind, kind_of
 from attnmux.dispatch.planning.declining import Declined, decline, decline_kind, declined
 from attnmux.dispatch.planning.describe import Request
-from attnmux.dispatch.planning.plan import Plan, add_plan, plan_for, plans
+from attnmux.dispatch.planning.plan import Plan, add_plan, parse_request, plan_for, plans
 from attnmux.dispatch.planning.record import recorders
 from attnmux.problem import NO_EXTRAS, Extras
 
@@ -98,7 +105,7 @@ def attend(
         given = Scalars(*scalars)
         if _needs_op_after_all(query, key, value, extras):
             return _through_op(query, key, value, extras, given, out, max_seqlen_q)
-        request = _request(query, key, value, extras, given, max_seqlen_q)
+        request, _ = parse_request(query, key, value, extras, given, None, max_seqlen_q)
         if given.declines_math and (answer := decline_kind(kind, request)):
             return answer
         plan = plan_for(request) if kind is None else add_plan(kind, request)
@@ -122,21 +129,7 @@ def _needs_op_after_all(query: Tensor, key: Tensor, value: Tensor, extras: Extra
 
     Both are part of a call's kind, and such a call never gets a plan, so a hit need not ask.
     """
-    return must_use_op(*extras) or (extras.seq_lens is not None and _records_graph(query, key, value, extras))
-
-
-def _records_graph(query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> bool:
-    return wants_gradient(query, key, value, extras) and is_recording()
-
-
-def _request(
-    query: Tensor, key: Tensor, value: Tensor, extras: Extras, scalars: Scalars, max_seqlen_q: int | None
-) -> Request:
-    *_, options, _ = parse(query, key, value, extras, scalars)
-    needs_grad = _records_graph(query, key, value, extras)
-    return Request(
-        query, key, value, extras, options, needs_grad, wants_mask_gradient(extras, needs_grad), max_seqlen_q
-    )
+    return must_use_op(*extras) or (extras.seq_lens is not None and records_graph(query, key, value, extras))
 
 
 def _run(plan: Plan, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None) -> Any:

@@ -10,19 +10,14 @@ from attnmux._checks import check_tensor
 from attnmux._private import is_fake
 from attnmux.backends import _registry
 from attnmux.dispatch.inputs import jagged
-from attnmux.dispatch.inputs.arguments import Scalars, parse
-from attnmux.dispatch.inputs.interception import (
-    PLAIN_OR_NONE,
-    is_transformed,
-    may_have_tangent,
-    wants_gradient,
-    wants_mask_gradient,
-)
+from attnmux.dispatch.inputs.arguments import Scalars
+from attnmux.dispatch.inputs.interception import PLAIN_OR_NONE, is_transformed, may_have_tangent
 from attnmux.dispatch.inputs.kvcache import check_hint, split_scale
 from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
 from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
 from attnmux.dispatch.planning import describe, select, timing
+from attnmux.dispatch.planning.plan import parse_request
 from attnmux.dispatch.planning.transformed import tangent_features
 from attnmux.problem import INDEX_DTYPES, Extras, Feature
 
@@ -58,19 +53,16 @@ def _explain(
     out: Tensor | None,
     max_seqlen_q: int | None = None,
 ) -> Explanation:
-    query, key, value, extras, options, geometry = parse(query, key, value, extras, scalars, out)
-    is_differentiable = extras.seq_lens is None
-    needs_grad = is_differentiable and wants_gradient(query, key, value, extras)
+    request, geometry = parse_request(query, key, value, extras, scalars, out, max_seqlen_q)
+    query, key, value, extras, options, needs_grad, *_ = request
     transformed = is_transformed(query, key, value, *extras)
     if out is not None:
         check_out(out, query, geometry.out_shape, needs_grad)
         if not transformed and PLAIN_OR_NONE.issuperset(map(type, (out, query, key, value, *extras))):
             check_writable(out, query, key, value, extras)
-    mask_grad = wants_mask_gradient(extras, needs_grad)
-    request = describe.Request(query, key, value, extras, options, needs_grad, mask_grad, max_seqlen_q)
     call = describe.make_call(request, geometry)
     problem = describe.make_problem(request, geometry, call)
-    if is_differentiable and may_have_tangent(query, key, value, *extras):  # its backward is chosen apart
+    if extras.seq_lens is None and may_have_tangent(query, key, value, *extras):  # its backward is chosen apart
         problem = problem._replace(features=problem.features - {Feature.GRADIENTS})
         problem = problem.needing(*tangent_features(extras, options))
     trial = describe.trial_for(request, geometry, call, problem)

@@ -90,5 +90,9 @@ def wants_gradient(query: Tensor, key: Tensor, value: Tensor, extras: Extras) ->
     return wants and torch.is_grad_enabled()
 
 
+def records_graph(query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> bool:
+    return wants_gradient(query, key, value, extras) and is_recording()
+
+
 def wants_mask_gradient(extras: Extras, needs_grad: bool) -> bool:
     return needs_grad and extras.attn_mask is not None and extras.attn_mask.requires_grad

@@ -10,6 +10,8 @@ from attnmux.backends._index_errors import raise_pending
 from attnmux.backends._interface import Call, Kernels
 from attnmux.backends._layout import is_usual_layout
 from attnmux.dispatch.inputs import reshape, values
+from attnmux.dispatch.inputs.arguments import Scalars, parse
+from attnmux.dispatch.inputs.interception import records_graph, wants_mask_gradient
 from attnmux.dispatch.inputs.shapes import check_tensors
 from attnmux.dispatch.planning import describe, select
 from attnmux.dispatch.planning.cache import PlanCache, kind_of
@@ -44,6 +46,22 @@ class Plan:
         if self.has_indices and values.checks_values(query):
             values.check_indices(self.options, query, key, value, extras, max_seqlen_q, max_seqlen_k)
         self.choice.announce()
+
+
+def parse_request(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: Extras,
+    scalars: Scalars,
+    out: Tensor | None,
+    max_seqlen_q: int | None,
+) -> tuple[Request, Geometry]:
+    """Checks a call's arguments. No plan for a paged call has gradients."""
+    query, key, value, extras, options, geometry = parse(query, key, value, extras, scalars, out)
+    needs_grad = extras.seq_lens is None and records_graph(query, key, value, extras)
+    mask_grad = wants_mask_gradient(extras, needs_grad)
+    return Request(query, key, value, extras, options, needs_grad, mask_grad, max_seqlen_q), geometry
 
 
 def _is_output_like_query(request: Request, geometry: Geometry) -> bool:
