@@ -41,6 +41,7 @@ class Feature(enum.Enum):
     SOFTCAP = "softcap", "softcap"
     ALIBI = "alibi_slopes", "alibi"
     SINKS = "sinks", "sinks"
+    MAX_LOGIT = "return_max_logit", None
     FP8_CACHE = "fp8 caches", "fp8"
     SCALED_CACHE = "k_scale or v_scale", None
     LEFT_PADDING = "cache_leftpad", None
@@ -58,6 +59,7 @@ class Feature(enum.Enum):
 
 BAND = frozenset({Feature.CAUSAL, Feature.WINDOW, Feature.BOTTOM_RIGHT})
 PLAIN = BAND | {Feature.GRADIENTS}  # all that needs no tensor beyond query, key and value, and changes no score
+UNMASKED = PLAIN | {Feature.JVP, Feature.MAX_LOGIT}  # what our kernels serve with no instance for masks
 SCORE_CHANGES = frozenset({Feature.SOFTCAP, Feature.ALIBI, Feature.SINKS})
 MASKS = frozenset({Feature.BOOL_MASK, Feature.FLOAT_MASK, Feature.MASK_GRADIENT})
 
@@ -78,6 +80,7 @@ class Options(NamedTuple):
     num_splits: int = 0  # 0 leaves the choice to the kernel
     k_factor: float = 1.0  # a cache's scales, where they are numbers
     v_factor: float = 1.0
+    return_max_logit: bool = False
 
 
 class BlockSparse(NamedTuple):

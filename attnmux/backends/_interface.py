@@ -59,7 +59,8 @@ class Saved(NamedTuple):
 
     `stats[..., 0]` is an offset near the row's largest score, and `stats[..., 1]` is log(sum(exp(score - offset))).
     A row with no key holds (0, -inf). The two stay apart because their sum loses the second under a huge bias.
-    Kernels with no backward may leave the whole LSE in the second.
+    Kernels with no backward may leave the whole LSE in the second. In those that support `Feature.MAX_LOGIT`, the
+    offset is exactly the largest score, or the sink if that is larger.
     """
 
     query: Tensor
@@ -159,7 +160,10 @@ class Kernels:
     def jvp(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, tangents: Tangents
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For a plain dense call: the output and the statistics, then the tangents of the output and of the LSE."""
+        """For a plain dense call: the output and the statistics, then the tangents of the output and of the LSE.
+
+        Each row's offset is exactly its largest score.
+        """
         raise NotImplementedError
 
 

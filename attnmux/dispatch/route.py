@@ -103,7 +103,7 @@ def attend(
         if kind is not None and (answer := declined.find(kind, queries, keys)):
             return answer
         given = Scalars(*scalars)
-        if _needs_op_after_all(query, key, value, extras):
+        if _needs_op_after_all(query, key, value, extras, given):
             return _through_op(query, key, value, extras, given, out, max_seqlen_q)
         request, _ = parse_request(query, key, value, extras, given, None, max_seqlen_q)
         if given.declines_math and (answer := decline_kind(kind, request)):
@@ -124,11 +124,11 @@ def attend(
     return _run(plan, query, key, value, extras, out)
 
 
-def _needs_op_after_all(query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> bool:
-    """The rare reasons: an optional tensor is a subclass, or a paged call needs the op's backward, which raises.
-
-    Both are part of a call's kind, and such a call never gets a plan, so a hit need not ask.
-    """
+def _needs_op_after_all(query: Tensor, key: Tensor, value: Tensor, extras: Extras, scalars: Scalars) -> bool:
+    """The rare reasons. Each is part of a call's kind, and such a call never gets a plan, so a hit need not ask."""
+    if scalars.return_max_logit is not False:  # few kernels have it, and the op's backward is free to take any other
+        return True
+    # An optional tensor is a subclass, or a paged call needs the op's backward, which raises.
     return must_use_op(*extras) or (extras.seq_lens is not None and records_graph(query, key, value, extras))
 
 
@@ -178,12 +178,11 @@ def _through_op(
         result, lse = paged.forward(
             extras, options, query=query, key_cache=key, value_cache=value, max_seqlen_q=max_seqlen_q
         )
+        results = [result, lse] if options.return_lse else [result]
     else:
         if options.dropout_p > 0:
             extras = extras._replace(rng_state=draw_state(query.device))
-        # The op's autograd kernel sets needs_grad when it runs, which may differ from how the call was traced.
-        result, stats = attention.call_forward(query, key, value, extras, options, False)
-        lse = stats.sum(-1) if options.return_lse else None
+        results = attention.results_of(query, key, value, extras, options)
     if out is not None:
-        result = out.copy_(result)
-    return (result, lse) if options.return_lse else result
+        results[0] = out.copy_(results[0])
+    return tuple(results) if len(results) > 1 else results[0]

@@ -72,6 +72,8 @@ def attend(query: Any, key: Any, value: Any, extras: Extras, scalars: Scalars, o
             )
         local_query, local_key, local_value = (_local(tensor, context.mesh) for tensor in (query, key, value))
         shards, shared = _call.parse(_NAME, context.layout, local_query, local_key, local_value, extras, scalars)
+        if shards.options.return_max_logit:
+            raise NotImplementedError(f"{_NAME} has no return_max_logit")
         if is_transformed(*shards[:3], *shards.extras):
             raise NotImplementedError(f"{_NAME} supports neither torch.func transforms nor forward-mode AD")
         if _needs_whole_rows(shards) and shards.query.shape[1] % group.size:

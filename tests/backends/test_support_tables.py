@@ -39,6 +39,7 @@ FEATURES = {
     "`TileMask`": [needing(Feature.TILE_MASK)],
     "Float mask, and its gradient": [needing(Feature.FLOAT_MASK, Feature.MASK_GRADIENT, Feature.GRADIENTS)],
     "Dropout, softcap, ALiBi, sinks": [needing(each) for each in (Feature.DROPOUT, *SCORE_CHANGES)],
+    "`return_max_logit`": [needing(Feature.MAX_LOGIT)],
     "Packed sequences": [needing(Feature.PACKED)],
     "[Forward-mode AD](api.md#forward-mode-ad-and-torchfunc) of plain calls": [needing(Feature.JVP, *BAND)],
     "Other forward-mode AD, second derivatives": [needing(Feature.TRANSFORMS)],

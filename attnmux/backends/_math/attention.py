@@ -171,7 +171,7 @@ def _packed_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tenso
 class Math(Backend):
     name = "math"
     supports = PLAIN | MASKS | SCORE_CHANGES | {Feature.TILE_MASK, Feature.PACKED, Feature.DROPOUT}
-    supports |= {Feature.JVP, Feature.TRANSFORMS}
+    supports |= {Feature.MAX_LOGIT, Feature.JVP, Feature.TRANSFORMS}
 
     def kernels(self, problem: Problem) -> Kernels:
         if Feature.CACHE_WRITES in problem.features:

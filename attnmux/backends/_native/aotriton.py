@@ -20,7 +20,7 @@ from attnmux.backends._interface import Call, Kernels, Saved
 from attnmux.backends._native import mask_gradient
 from attnmux.backends._native.jvp import Jvp
 from attnmux.backends._native.library import LIBRARY_DIR, NativeBackend
-from attnmux.problem import PLAIN, Feature, Problem
+from attnmux.problem import UNMASKED, Feature, Problem
 
 # Triton brings its own ptxas, whatever toolkit builds the rest. That of Triton 3.6 is from CUDA 12.8 or 12.9.
 _CUBIN_TOOLKIT = "12"
@@ -67,11 +67,14 @@ class Aotriton(NativeBackend):
     build_flag = "PYTORCH_ROCM_ARCH or TORCH_CUDA_ARCH_LIST set to this GPU's architecture"
     default_dtypes = ("bfloat16", "float16", "float32")
     default_max_head_dim = 512
-    unclaimed = frozenset({Feature.TILE_MASK})
 
     def __init__(self, directory: Path = LIBRARY_DIR) -> None:
         super().__init__(directory)
         self._added: set[tuple[str, str, int, bool]] = set()
+
+    @property
+    def claims(self) -> frozenset[Feature]:
+        return super().claims - {Feature.TILE_MASK} | {Feature.MAX_LOGIT}  # its `row_max` never lags
 
     def runs_on(self, arch: str) -> bool:
         return self.has_source_for(arch, "gfx", "sm_")
@@ -98,7 +101,7 @@ class Aotriton(NativeBackend):
         try:
             # A call with features may turn out plain, as backward does when it has nothing but frozen sinks.
             self._add_image_set(arch, dtype, head_dim, False)
-            if not problem.features <= PLAIN | {Feature.JVP}:
+            if not problem.features <= UNMASKED:
                 self._add_image_set(arch, dtype, head_dim, True)
         except _Unusable as cause:
             return [f"{cause}; reinstall attnmux"]

@@ -18,7 +18,7 @@ MAX_HEAD_DIM = 128  # of the image sets that aotriton/tiles.py gives this kernel
 
 
 class Jvp(slim.BuiltKernels):
-    claims = BAND | {Feature.JVP}
+    claims = BAND | {Feature.JVP, Feature.MAX_LOGIT}
     unproven = Feature.JVP.words
 
     def __init__(self, backend: NativeBackend) -> None:

@@ -64,7 +64,6 @@ class NativeBackend(slim.BuiltKernels, Backend):
     # What a build would serve, for the refusals of one that is absent.
     default_dtypes: tuple[str, ...] = ("bfloat16", "float16")
     default_max_head_dim = 256
-    unclaimed: frozenset[Feature] = frozenset()  # of its feature sets
 
     _forward: Callable[..., None]
     _forward_packed: Callable[..., None]
@@ -104,7 +103,7 @@ class NativeBackend(slim.BuiltKernels, Backend):
     @property
     def claims(self) -> frozenset[Feature]:
         # Every library has the fullest set unless a flag removes it, so an absent one lacks no feature.
-        return PLAIN.union(*[_FEATURE_SETS[name] for name in self.built.get("feature_sets", ["full"])]) - self.unclaimed
+        return PLAIN.union(*[_FEATURE_SETS[name] for name in self.built.get("feature_sets", ["full"])])
 
     @functools.cached_property
     def _load_failure(self) -> str | None:

@@ -1,6 +1,6 @@
 """The kinds of call. Those of each kind run different code, so each has a self-test of its own."""
 
-from attnmux.problem import FP8_DTYPES, PLAIN, Feature, Problem
+from attnmux.problem import FP8_DTYPES, UNMASKED, Feature, Problem
 
 PLAIN_CALLS, WITH_FEATURES, PACKED_CALLS = DENSE_KINDS = "plain", "with a mask and score changes", "on packed sequences"
 _PAGED = "through a block table"
@@ -13,4 +13,4 @@ def kind_of(problem: Problem) -> str:
         return PLAIN_CALLS if Feature.CACHE_WRITES in problem.features else _FP8_KINDS.get(problem.cache_dtype, _PAGED)
     if Feature.PACKED in problem.features:
         return PACKED_CALLS
-    return PLAIN_CALLS if problem.features <= PLAIN | {Feature.JVP} else WITH_FEATURES
+    return PLAIN_CALLS if problem.features <= UNMASKED else WITH_FEATURES

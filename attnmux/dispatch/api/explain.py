@@ -91,6 +91,7 @@ def explain(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     deterministic: bool | None = None,
     out: Tensor | None = None,
     backend: str | Sequence[str] | None = None,
@@ -117,8 +118,9 @@ def explain(
     if jagged.is_jagged(query):
         query, key, value, extras = jagged.unpack(query, key, value, extras, out)
     scalars = Scalars(
-        window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
-    )
+        window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend,
+        return_max_logit=return_max_logit,
+    )  # fmt: skip
     return _explain(query, key, value, extras, scalars, out)
 
 

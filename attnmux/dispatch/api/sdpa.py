@@ -7,6 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnmux.dispatch.api.keywords import Keywords
+from attnmux.dispatch.inputs.arguments import Scalars
 from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
 from attnmux.dispatch.route import attend
 from attnmux.problem import NO_EXTRAS
@@ -28,6 +29,16 @@ def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, return_lse: bool, **keywords: Unpack[Keywords]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@overload
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, return_lse: bool = False, return_max_logit: Literal[True], **keywords: Unpack[Keywords]
+) -> tuple[Tensor, ...]: ...
+@overload
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, return_lse: bool = False, return_max_logit: bool, **keywords: Unpack[Keywords]
+) -> Tensor | tuple[Tensor, ...]: ...
 # fmt: on
 def scaled_dot_product_attention(
     query: Tensor,
@@ -45,6 +56,7 @@ def scaled_dot_product_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     deterministic: bool | None = None,
     out: Tensor | None = None,
     backend: str | Sequence[str] | None = None,
@@ -69,12 +81,14 @@ def scaled_dot_product_attention(
         alibi_slopes: (H,) or (..., H). Adds -slope * |distance from the diagonal|.
         sinks: (H,). One more logit for each head, with no value.
         return_lse: also return each row's log-sum-exp, (..., H, Sq), which is differentiable.
+        return_max_logit: also return each row's largest visible score, shaped like the LSE, with no gradient.
         deterministic: True makes gradients bitwise repeatable, as torch's global switch does.
         out: where to write the output, for inference only. Any strides.
         backend: a name, or several to try in order.
 
     Returns:
-        The output, (..., H, Sq, Dv), in query's memory order; with `return_lse`, (output, lse).
+        The output, (..., H, Sq, Dv), in query's memory order; or a tuple of it, the LSE and the largest scores, as
+        far as those are asked for.
 
     Raises:
         ValueError, TypeError: an argument is wrong.
@@ -90,5 +104,9 @@ def scaled_dot_product_attention(
         if attn_mask is None and alibi_slopes is None and sinks is None
         else dense_extras(query, key, attn_mask, alibi_slopes, sinks)
     )
-    scalars = window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
+    scalars: tuple[Any, ...] = (
+        window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
+    )  # fmt: skip
+    if return_max_logit is not False:
+        scalars = (*Scalars(*scalars)._replace(return_max_logit=return_max_logit),)
     return attend(query, key, value, extras, scalars, out)

@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from attnmux._checks import check_length, check_tensor
 from attnmux.dispatch.api.keywords import VarlenKeywords
+from attnmux.dispatch.inputs.arguments import Scalars
 from attnmux.dispatch.route import attend
 from attnmux.problem import INDEX_DTYPES, all_extras
 
@@ -28,6 +29,18 @@ def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
     max_seqlen_q: int, max_seqlen_k: int, *, return_lse: bool, **keywords: Unpack[VarlenKeywords]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@overload
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, *, return_lse: bool = False, return_max_logit: Literal[True],
+    **keywords: Unpack[VarlenKeywords]
+) -> tuple[Tensor, ...]: ...
+@overload
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
+    max_seqlen_q: int, max_seqlen_k: int, *, return_lse: bool = False, return_max_logit: bool,
+    **keywords: Unpack[VarlenKeywords]
+) -> Tensor | tuple[Tensor, ...]: ...
 # fmt: on
 def varlen_attention(
     query: Tensor,
@@ -48,6 +61,7 @@ def varlen_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     deterministic: bool | None = None,
     out: Tensor | None = None,
     backend: str | Sequence[str] | None = None,
@@ -66,7 +80,8 @@ def varlen_attention(
         alibi_slopes: (H,) or (n, H).
 
     Returns:
-        The output, (Tq, H, Dv), in query's memory order; with `return_lse`, (output, lse), where lse is (H, Tq).
+        The output, (Tq, H, Dv), in query's memory order; or a tuple of it, the LSE and the largest scores, as far as
+        those are asked for. Both are (H, Tq).
 
     Raises:
         ValueError, TypeError: an argument is wrong. The offsets' values are checked only on the CPU, or with
@@ -91,5 +106,9 @@ def varlen_attention(
         None, alibi_slopes, sinks, None, cu_seqlens_q, cu_seqlens_k, None, None, None, None, None, None, None, None,
         None,
     ))  # fmt: skip
-    scalars = window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
+    scalars: tuple[Any, ...] = (
+        window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
+    )  # fmt: skip
+    if return_max_logit is not False:
+        scalars = (*Scalars(*scalars)._replace(return_max_logit=return_max_logit),)
     return attend(query, key, value, extras, scalars, out, max_seqlen_q, max_seqlen_k)

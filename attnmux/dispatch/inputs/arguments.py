@@ -35,6 +35,7 @@ class Scalars(NamedTuple):
     k_factor: float = 1.0  # these two come checked, from `split_scale`
     v_factor: float = 1.0
     declines_math: bool = False  # a call that only `math` would serve returns `Declined`
+    return_max_logit: Any = False
 
 
 def _check_window_side(side: Any) -> int:
@@ -91,6 +92,7 @@ def parse_options(given: Scalars) -> Options:
         num_splits=0 if given.num_splits is None else check_count("num_splits", given.num_splits, 1),
         k_factor=given.k_factor,
         v_factor=given.v_factor,
+        return_max_logit=check_flag("return_max_logit", given.return_max_logit),
     )
 
 

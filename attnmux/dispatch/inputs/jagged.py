@@ -101,8 +101,9 @@ def _nested_like(query: Any, values: Tensor) -> Tensor:
 
 
 def repack(query: Any, result: Any) -> Any:
-    """The output, or the output and the LSE, with the query's jagged dimension."""
+    """The output, alone or before the LSE and its like, with the query's jagged dimension."""
     if isinstance(result, Tensor):
         return _nested_like(query, result)
-    out, lse = result
-    return _nested_like(query, out), _nested_like(query, lse if _is_ragged_batch(query) else lse.transpose(0, 1))
+    out, *per_row = result
+    by_token = per_row if _is_ragged_batch(query) else [each.transpose(0, 1) for each in per_row]
+    return tuple([_nested_like(query, each) for each in (out, *by_token)])

@@ -35,7 +35,7 @@ _STATE_WORDS = 8  # of 16 bits, which a float holds exactly
 
 forward = AttentionOp(
     "forward",
-    f"{_SHARED}, bool needs_grad, {_OFFSETS}, bool return_state=False, {_TILE_MASK}",
+    f"{_SHARED}, bool needs_grad, {_OFFSETS}, bool return_state=False, {_TILE_MASK}, bool return_max_logit=False",
     "Tensor out, Tensor stats",
 )
 backward = AttentionOp(
@@ -57,6 +57,23 @@ def call_forward(
     query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, needs_grad: bool
 ) -> tuple[Tensor, Tensor]:
     return forward(extras, options, query=query, key=key, value=value, needs_grad=needs_grad, return_state=False)
+
+
+def results_of(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options) -> list[Tensor]:
+    """The output, then the LSE and the largest scores if they are asked for."""
+    # The op's autograd kernel sets needs_grad when it runs, which may differ from how the call was traced.
+    out, stats = call_forward(query, key, value, extras, options, False)
+    results = [out, stats.sum(-1)] if options.return_lse else [out]
+    if not options.return_max_logit:
+        return results
+    if extras.sinks is not None:  # a sink is no score, and may have taken the largest one's place
+        mask = None if extras.attn_mask is None else extras.attn_mask.detach()
+        bare = extras._replace(attn_mask=mask, sinks=None, rng_state=None)
+        _, stats = call_forward(
+            query.detach(), key.detach(), value.detach(), bare, options._replace(dropout_p=0.0), False
+        )
+    offset, log_sum = stats.detach().unbind(-1)
+    return [*results, torch.where(log_sum.isfinite(), offset, log_sum)]
 
 
 def call_forward_for_backward(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options) -> Saved:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnmux.backends._math.dropout import draw_state
-from attnmux.dispatch.ops.attention import call_forward
+from attnmux.dispatch.ops.attention import results_of
 from attnmux.problem import Extras, Options
 
 _HEADS = -3
@@ -119,10 +119,10 @@ def attend(query: Any, key: Any, value: Any, extras: Extras, options: Options, o
         sinks=_local(extras.sinks, mesh, head_axes),
         rng_state=_shared_by_replicas(draw_shard_state(options, query.device, shard), mesh, axes),
     )
-    result, stats = call_forward(_local(query, mesh, axes), shared[0], shared[1], extras, options, False)
+    result, *per_row = results_of(_local(query, mesh, axes), shared[0], shared[1], extras, options)
     placements = [Replicate() if axis is None else each for axis, each in zip(axes, query.placements, strict=True)]
 
     rows = tuple(query.shape[:-1])
     tokens_first = query.dim() > 2 and query.stride(_HEADS) < query.stride(-2)
     result = _whole(result, mesh, placements, (*rows, value.shape[-1]), tokens_first)
-    return (result, _whole(stats.sum(-1), mesh, placements, rows, False)) if options.return_lse else result
+    return (result, *[_whole(each, mesh, placements, rows, False) for each in per_row]) if per_row else result

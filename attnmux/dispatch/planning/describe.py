@@ -138,6 +138,7 @@ def _features(request: Request, call: Call) -> list[Feature]:
         Feature.SOFTCAP: call.softcap is not None,
         Feature.ALIBI: extras.alibi_slopes is not None,
         Feature.SINKS: extras.sinks is not None,
+        Feature.MAX_LOGIT: request.options.return_max_logit,
         Feature.SCALED_CACHE: not (extras.k_scale is extras.v_scale is None and call.k_factor == call.v_factor == 1),
         Feature.LEFT_PADDING: extras.seq_starts is not None,
         Feature.FIXED_SPLITS: call.num_splits > 0,

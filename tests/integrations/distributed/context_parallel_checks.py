@@ -132,6 +132,7 @@ def check_context_parallel_refusals(rank, ranks):
         "by hand would see only": lambda: rewritten(query),
         "takes no attn_mask": lambda: attend(query, query, query, mask if rank == 0 else None),
         "no attn_mask": lambda: attend(query, query, query, attnmux.prepare_mask(mask)),
+        "has no return_max_logit": lambda: attend(query, query, query, return_max_logit=True),
         "torch.func transforms": lambda: torch.vmap(attend)(*[query[None]] * 3),
         "to divide the heads": lambda: attend(query, query, query, window=(1, 0)),
         "all ranks must make the same call": lambda: attend(*[query[:, :, : 4 - rank]] * 3),

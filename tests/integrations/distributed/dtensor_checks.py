@@ -62,6 +62,8 @@ def check_dtensors_with_the_rest(rank, ranks):
     intervals, whole = attnmux.TileMask.from_intervals(starts, starts + 3, 8), by_head.full_tensor()
     for mask in (intervals, attnmux.prepare_mask(intervals.to_dense())):
         assert torch.equal(attend(by_head, by_head, by_head, mask).full_tensor(), attend(whole, whole, whole, mask))
+    largest, expected = (attend(each, each, each, return_max_logit=True)[1] for each in (by_head, whole))
+    torch.testing.assert_close(largest.full_tensor(), expected)
     torch.manual_seed(0)
     alike = distribute_tensor(randn((1, 1, 8, 32))[0].repeat(1, 4, 1, 1), mesh, [Shard(1)])
     assert len(attend(alike, alike, alike, dropout_p=0.5).full_tensor()[0].float().cpu().unique(dim=0)) == 4

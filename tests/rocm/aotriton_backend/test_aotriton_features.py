@@ -16,6 +16,7 @@ from variants import FEATURES, Packing, Variant, check_draw, check_variants, sha
 from aotriton import tiles
 from tests import emulator
 from tests.accuracy.bad_indices.test_bad_packed_offsets import check_packed_offsets
+from tests.accuracy.dense import test_max_logit as max_logit
 from tools.triton_build import images
 
 AOTRITON = Target("cpu", "aotriton", wide_fused_call, is_default=True)
@@ -137,3 +138,15 @@ def test_more_terms_than_one_sum_may_hold(gpu):
         replace(call, queries=long, keys=5, mask=Mask("tiles"), dropout_p=0.1),
         replace(call, packing=Packing((5, 9, long), (long, 20, 3))),
     )
+
+
+@on_one_target
+@pytest.mark.parametrize("case", max_logit.CASES)
+def test_largest_scores(gpu, case):
+    max_logit.test_largest_scores(AOTRITON, case)
+
+
+@on_each_wave_size
+def test_largest_scores_of_packed_sequences_and_of_nan(gpu):
+    max_logit.test_packed_sequences_and_the_rows_outside_them(AOTRITON)
+    max_logit.test_a_nan_comes_out_in_its_row_alone(AOTRITON)
