@@ -14,6 +14,8 @@ from torch import Tensor
 
 OPEN = -1  # a side of the band that has no limit
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+FP8_OPERAND = torch.float8_e4m3fn  # the one fp8 dtype that a query may have; a cache may have any
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 INDEX_DTYPES = (torch.int32, torch.int64)
 PARTITION_KEYS = 512  # in one part of `Partitions`

@@ -26,9 +26,9 @@ from attnmux._private import (
 from attnmux.backends._index_errors import has_mail, mailboxes
 from attnmux.backends._math.dropout import draw_state
 from attnmux.backends._registry import check_watches, open_scopes, scoped_names, watches
-from attnmux.dispatch.inputs import context_parallel, jagged
+from attnmux.dispatch.inputs import context_parallel, fp8, jagged
 from attnmux.dispatch.inputs.arguments import Scalars, parse
-from attnmux.dispatch.inputs.autocast import cast_call
+from attnmux.dispatch.inputs.autocast import cast_call, without_autocast
 from attnmux.dispatch.inputs.interception import (
     PLAIN,
     is_recording,
@@ -69,6 +69,8 @@ def attend(
     if functional.scaled_dot_product_attention is not TORCH_SDPA and context_parallel.is_active():
         if extras.seq_lens is not None or extras.cu_seqlens_q is not None:
             context_parallel.refuse("varlen_attention" if extras.seq_lens is None else "paged_attention")
+        if fp8.is_operand(query):
+            return _widened(query, key, value, extras, Scalars(*scalars), out)
         return context_parallel.attend(query, key, value, extras, Scalars(*scalars), out)
     if (  # `must_use_op`, spelt out for its host time
         is_dynamo_compiling()
@@ -103,6 +105,8 @@ def attend(
         if kind is not None and (answer := declined.find(kind, queries, keys)):
             return answer
         given = Scalars(*scalars)
+        if fp8.is_operand(query) and not given.declines_math:
+            return _widened(query, key, value, extras, given, out, max_seqlen_q, max_seqlen_k)
         if _needs_op_after_all(query, key, value, extras, given):
             return _through_op(query, key, value, extras, given, out, max_seqlen_q)
         request, _ = parse_request(query, key, value, extras, given, None, max_seqlen_q)
@@ -122,6 +126,14 @@ def attend(
         if extras is NO_EXTRAS:
             return apply_attention(plan, False, query, key, value)
     return _run(plan, query, key, value, extras, out)
+
+
+def _widened(
+    query: Tensor, key: Tensor, value: Tensor, extras: Extras, scalars: Scalars, out: Tensor | None, *longest: Any
+) -> Any:
+    with without_autocast(query):
+        call = fp8.widen(query, key, value, extras, scalars, out)
+        return call.finish(attend(call.query, call.key, call.value, call.extras, (*call.scalars,), None, *longest), out)
 
 
 def _needs_op_after_all(query: Tensor, key: Tensor, value: Tensor, extras: Extras, scalars: Scalars) -> bool:
@@ -164,6 +176,8 @@ def _through_op(
     if jagged.is_jagged(query) and extras.cu_seqlens_q is None and extras.seq_lens is None:
         packed = _through_op(*jagged.unpack(query, key, value, extras, out), scalars, None, None)
         return packed if isinstance(packed, Declined) else jagged.repack(query, packed)
+    if fp8.is_operand(query) and not scalars.declines_math:
+        return _widened(query, key, value, extras, scalars, out, max_seqlen_q)
     query, key, value, extras, options, geometry = parse(query, key, value, extras, scalars, out)
     needs_grad = wants_gradient(query, key, value, extras)
     if scalars.declines_math:

@@ -16,6 +16,7 @@ from attnmux.compat.flash_attn._calls.later import attend_any
 from attnmux.compat.flash_attn._calls.stacked import unstack
 from attnmux.compat.flash_attn._calls.translate import check_rank, refuse, scalars, split_heads
 from attnmux.dispatch.api.merge import merge_attn_states
+from attnmux.dispatch.inputs.arguments import with_rare
 
 __version__ = "3.0.0"
 __all__ = [
@@ -27,33 +28,43 @@ __all__ = [
     "get_scheduler_metadata",
 ]
 
+Scale = Tensor | None  # (B, Hk), with fp8 tensors
 
-def _refuse(qv: Any, q_descale: Any, k_descale: Any, v_descale: Any, chunk: int, seqused_q: Any = None) -> None:
-    if chunk or not (qv is q_descale is k_descale is v_descale is seqused_q is None):
-        scales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-        refuse(qv=qv, **scales, attention_chunk=chunk or None, seqused_q=seqused_q)
+
+def _refuse(qv: Any, chunk: int, seqused_q: Any = None) -> None:
+    if chunk or not (qv is seqused_q is None):
+        refuse(qv=qv, attention_chunk=chunk or None, seqused_q=seqused_q)
+
+
+def _descaled(options: tuple[Any, ...], q: Any, k: Any, v: Any, appended: Any = None) -> tuple[Any, ...]:
+    if q is k is v is None:
+        return options
+    refuse(**{"descales with new keys": appended})
+    return with_rare(options, False, q, k, v)
 
 
 def flash_attn_func(
     q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, causal: bool = False, qv: None = None,
-    q_descale: None = None, k_descale: None = None, v_descale: None = None, window_size: Sequence[int] = (-1, -1),
+    q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None, window_size: Sequence[int] = (-1, -1),
     attention_chunk: int = 0, softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None,
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """Attention on q (B, Sq, H, D) and k, v (B, Sk, Hk, D). With `return_attn_probs`, also the LSE, (B, H, Sq)."""
-    _refuse(qv, q_descale, k_descale, v_descale, attention_chunk)
-    return dense(q, k, v, scalars(0.0, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs))
+    _refuse(qv, attention_chunk)
+    options = scalars(0.0, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    return dense(q, k, v, _descaled(options, q_descale, k_descale, v_descale))
 
 
 def flash_attn_qkvpacked_func(
     qkv: Tensor, softmax_scale: float | None = None, causal: bool = False,
-    q_descale: None = None, k_descale: None = None, v_descale: None = None, window_size: Sequence[int] = (-1, -1),
+    q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None, window_size: Sequence[int] = (-1, -1),
     attention_chunk: int = 0, softcap: float = 0.0, deterministic: bool = False, num_heads_q: int | None = None,
     sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """`flash_attn_func` on qkv (B, S, 3, H, D), or (B, S, H + 2 Hk, D) with `num_heads_q`."""
-    _refuse(None, q_descale, k_descale, v_descale, attention_chunk)
+    _refuse(None, attention_chunk)
     options = scalars(0.0, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    options = _descaled(options, q_descale, k_descale, v_descale)
     if isinstance(qkv, Tensor) and qkv.dim() == 4:
         q, k, v = split_heads(qkv, num_heads_q)
         return dense(q, k, v, options)
@@ -65,7 +76,7 @@ def flash_attn_varlen_func(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
     max_seqlen_q: int | Tensor | None, max_seqlen_k: int | Tensor | None, seqused_q: None = None,
     seqused_k: Tensor | None = None, softmax_scale: float | None = None, causal: bool = False, qv: None = None,
-    q_descale: None = None, k_descale: None = None, v_descale: None = None, window_size: Sequence[int] = (-1, -1),
+    q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None, window_size: Sequence[int] = (-1, -1),
     attention_chunk: int = 0, softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None,
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
@@ -73,8 +84,9 @@ def flash_attn_varlen_func(
 
     `seqused_k` keeps only so many keys of each sequence, and then there is no gradient.
     """
-    _refuse(qv, q_descale, k_descale, v_descale, attention_chunk, seqused_q)
+    _refuse(qv, attention_chunk, seqused_q)
     options = scalars(0.0, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    options = _descaled(options, q_descale, k_descale, v_descale)
     return attend_any(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options, num_splits, None, None, seqused_k
     )
@@ -85,7 +97,7 @@ def flash_attn_with_kvcache(
     rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None, cache_seqlens: int | Tensor | None = None,
     cache_batch_idx: Tensor | None = None, cache_leftpad: Tensor | None = None, page_table: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None, cu_seqlens_k_new: Tensor | None = None, max_seqlen_q: int | None = None,
-    rotary_seqlens: None = None, q_descale: None = None, k_descale: None = None, v_descale: None = None,
+    rotary_seqlens: None = None, q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None,
     softmax_scale: float | None = None, causal: bool = False, window_size: Sequence[int] = (-1, -1),
     attention_chunk: int = 0, softcap: float = 0.0, rotary_interleaved: bool = True,
     scheduler_metadata: Tensor | None = None, num_splits: int = 0, pack_gqa: bool | None = None, sm_margin: int = 0,
@@ -96,10 +108,11 @@ def flash_attn_with_kvcache(
     Returns:
         The output; with `return_softmax_lse`, also the LSE and two empty tensors in place of the partial results.
     """
-    _refuse(qv, q_descale, k_descale, v_descale, attention_chunk)
+    _refuse(qv, attention_chunk)
     if rotary_seqlens is not None:
         refuse(rotary_seqlens=rotary_seqlens)
     options = scalars(0.0, softmax_scale, causal, window_size, softcap, False, return_softmax_lse)
+    options = _descaled(options, q_descale, k_descale, v_descale, k)
     result = with_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, page_table,
         with_splits(options, num_splits), rotary_interleaved, None, None, cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q,
@@ -133,15 +146,16 @@ def _flash_attn_forward(
     max_seqlen_q: int | None = None, max_seqlen_k: int | None = None, page_table: Tensor | None = None,
     kv_batch_idx: Tensor | None = None, leftpad_k: Tensor | None = None, rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None, seqlens_rotary: None = None,
-    q_descale: None = None, k_descale: None = None, v_descale: None = None, softmax_scale: float | None = None,
+    q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None, softmax_scale: float | None = None,
     causal: bool = False, window_size_left: int = -1, window_size_right: int = -1, attention_chunk: int = 0,
     softcap: float = 0.0, rotary_interleaved: bool = True, scheduler_metadata: Tensor | None = None,
     num_splits: int = 1, pack_gqa: bool | None = None, sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The output, the LSE, and two empty tensors in place of the partial results."""
-    _refuse(qv, q_descale, k_descale, v_descale, attention_chunk, seqused_q)
+    _refuse(qv, attention_chunk, seqused_q)
     refuse(seqlens_rotary=seqlens_rotary)
     options = scalars(0.0, softmax_scale, causal, (window_size_left, window_size_right), softcap, False, True)
+    options = _descaled(options, q_descale, k_descale, v_descale, k_new)
     if k_new is v_new is cu_seqlens_k_new is kv_batch_idx is rotary_cos is rotary_sin is None:
         out, lse = attend_any(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options, num_splits, None,

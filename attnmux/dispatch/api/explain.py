@@ -3,16 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnmux._checks import check_tensor
 from attnmux._private import is_fake
 from attnmux.backends import _registry
-from attnmux.dispatch.inputs import jagged
-from attnmux.dispatch.inputs.arguments import Scalars
+from attnmux.dispatch.api.paged import with_scales
+from attnmux.dispatch.inputs import fp8, jagged
+from attnmux.dispatch.inputs.arguments import Scalars, with_rare
+from attnmux.dispatch.inputs.autocast import without_autocast
 from attnmux.dispatch.inputs.interception import PLAIN_OR_NONE, is_transformed, may_have_tangent
-from attnmux.dispatch.inputs.kvcache import check_hint, split_scale
+from attnmux.dispatch.inputs.kvcache import check_hint
 from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
 from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
@@ -53,6 +57,9 @@ def _explain(
     out: Tensor | None,
     max_seqlen_q: int | None = None,
 ) -> Explanation:
+    if fp8.is_operand(query):
+        with without_autocast(query):
+            return _explain(*fp8.widen(query, key, value, extras, scalars, out)[:5], None, max_seqlen_q)
     request, geometry = parse_request(query, key, value, extras, scalars, out, max_seqlen_q)
     query, key, value, extras, options, needs_grad, *_ = request
     transformed = is_transformed(query, key, value, *extras)
@@ -95,6 +102,10 @@ def explain(
     deterministic: bool | None = None,
     out: Tensor | None = None,
     backend: str | Sequence[str] | None = None,
+    q_scale: Tensor | float | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
 ) -> Explanation:
@@ -117,11 +128,9 @@ def explain(
     extras = dense_extras(query, key, attn_mask, alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k)
     if jagged.is_jagged(query):
         query, key, value, extras = jagged.unpack(query, key, value, extras, out)
-    scalars = Scalars(
-        window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend,
-        return_max_logit=return_max_logit,
-    )  # fmt: skip
-    return _explain(query, key, value, extras, scalars, out)
+    scalars = window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
+    rare = return_max_logit, q_scale, k_scale, v_scale, out_dtype
+    return _explain(query, key, value, extras, Scalars(*with_rare(scalars, *rare)), out)
 
 
 def explain_paged(
@@ -149,6 +158,8 @@ def explain_paged(
     deterministic: bool | None = None,
     out: Tensor | None = None,
     backend: str | Sequence[str] | None = None,
+    q_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Explanation:
     """Says how `paged_attention` would serve these arguments, without running it, as `explain` does.
 
@@ -158,14 +169,12 @@ def explain_paged(
         'math'
     """
     check_tensor("seq_lens", seq_lens, None, INDEX_DTYPES)
-    k_tensor, k_factor = split_scale("k_scale", k_scale, key_cache)
-    v_tensor, v_factor = split_scale("v_scale", v_scale, key_cache)
+    scalars: tuple[Any, ...] = (
+        window, 0.0, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend, num_splits
+    )  # fmt: skip
+    scalars, k_tensor, v_tensor = with_scales(scalars, query, key_cache, q_scale, k_scale, v_scale, out_dtype)
     extras = Extras(
         alibi_slopes=alibi_slopes, sinks=sinks, cu_seqlens_q=cu_seqlens_q, seq_lens=seq_lens, block_table=block_table,
         k_scale=k_tensor, v_scale=v_tensor, tree_mask=tree_mask,
     )  # fmt: skip
-    scalars = Scalars(
-        window, 0.0, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend,
-        num_splits, k_factor, v_factor,
-    )  # fmt: skip
-    return _explain(query, key_cache, value_cache, extras, scalars, out, check_hint(max_seqlen_q))
+    return _explain(query, key_cache, value_cache, extras, Scalars(*scalars), out, check_hint(max_seqlen_q))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypedDict
 
+import torch
 from torch import Tensor
 
 
@@ -17,6 +18,10 @@ class Keywords(TypedDict, total=False):
     deterministic: bool | None
     out: Tensor | None
     backend: str | Sequence[str] | None
+    q_scale: Tensor | float | None
+    k_scale: Tensor | float | None
+    v_scale: Tensor | float | None
+    out_dtype: torch.dtype | None
 
 
 class VarlenKeywords(Keywords, total=False):
@@ -28,7 +33,5 @@ class PagedKeywords(Keywords, total=False):
     is_causal: bool
     cu_seqlens_q: Tensor | None
     max_seqlen_q: int | None
-    k_scale: Tensor | float | None
-    v_scale: Tensor | float | None
     num_splits: int | None
     tree_mask: Tensor | None

@@ -3,14 +3,28 @@
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from attnmux._checks import check_tensor
 from attnmux.dispatch.api.keywords import PagedKeywords
+from attnmux.dispatch.inputs.arguments import with_rare
+from attnmux.dispatch.inputs.fp8 import is_operand
 from attnmux.dispatch.inputs.kvcache import check_hint, split_scale
 from attnmux.dispatch.route import attend
 from attnmux.problem import INDEX_DTYPES, all_extras
+
+
+def with_scales(
+    scalars: tuple[Any, ...], query: Any, cache: Any, q_scale: Any, k_scale: Any, v_scale: Any, out_dtype: Any
+) -> tuple[tuple[Any, ...], Tensor | None, Tensor | None]:
+    """The longer scalars, and the tensors, if any, that the kernels multiply the cache by."""
+    if q_scale is not None or out_dtype is not None or is_operand(query):
+        return with_rare(scalars, False, q_scale, k_scale, v_scale, out_dtype), None, None
+    k_tensor, k_factor = split_scale("k_scale", k_scale, cache)
+    v_tensor, v_factor = split_scale("v_scale", v_scale, cache)
+    return (*scalars, k_factor, v_factor), k_tensor, v_tensor
 
 
 # fmt: off
@@ -55,11 +69,14 @@ def paged_attention(
     deterministic: bool | None = None,
     out: Tensor | None = None,
     backend: str | Sequence[str] | None = None,
+    q_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Any:
     """Attention of new queries over a KV cache, for inference. From `scale` on, the arguments are the dense call's.
 
     Args:
-        query: (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`.
+        query: (B, Sq, H, D), or (T, H, D) with `cu_seqlens_q`. If it is float8_e4m3fn, so is the cache, and the scales
+            are the dense call's.
         key_cache: (pages, page_size, Hk, D), in query's dtype or an fp8 one. Any strides.
         value_cache: (pages, page_size, Hk, Dv). For a latent (MLA) cache, a view of key_cache's first columns.
         block_table: (B, columns), each sequence's pages in order. None: a dense cache, whose row i is sequence i.
@@ -97,10 +114,8 @@ def paged_attention(
         window, 0.0, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend, num_splits
     )  # fmt: skip
     k_tensor = v_tensor = None
-    if k_scale is not None or v_scale is not None:
-        k_tensor, k_factor = split_scale("k_scale", k_scale, key_cache)
-        v_tensor, v_factor = split_scale("v_scale", v_scale, key_cache)
-        scalars += k_factor, v_factor
+    if not (q_scale is k_scale is v_scale is out_dtype is None):
+        scalars, k_tensor, v_tensor = with_scales(scalars, query, key_cache, q_scale, k_scale, v_scale, out_dtype)
     extras = all_extras((
         None, alibi_slopes, sinks, None, cu_seqlens_q, None, seq_lens, block_table, None, k_tensor, v_tensor, tree_mask,
         None, None, None,

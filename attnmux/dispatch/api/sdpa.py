@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from attnmux.dispatch.api.keywords import Keywords
-from attnmux.dispatch.inputs.arguments import Scalars
+from attnmux.dispatch.inputs.arguments import with_rare
 from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
 from attnmux.dispatch.route import attend
 from attnmux.problem import NO_EXTRAS
@@ -60,6 +61,10 @@ def scaled_dot_product_attention(
     deterministic: bool | None = None,
     out: Tensor | None = None,
     backend: str | Sequence[str] | None = None,
+    q_scale: Tensor | float | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Any:
     """Attention on the best backend that accepts the call. Up to `enable_gqa`, the arguments are torch's.
 
@@ -85,6 +90,11 @@ def scaled_dot_product_attention(
         deterministic: True makes gradients bitwise repeatable, as torch's global switch does.
         out: where to write the output, for inference only. Any strides.
         backend: a name, or several to try in order.
+        q_scale: multiplies a float8_e4m3fn query, which goes with such a key and value, for inference only. A positive
+            number, or a tensor that broadcasts to (..., Hk).
+        k_scale: the same for the key.
+        v_scale: the same for the value.
+        out_dtype: of the output for fp8 operands: bfloat16, which is the default, or float16.
 
     Returns:
         The output, (..., H, Sq, Dv), in query's memory order; or a tuple of it, the LSE and the largest scores, as
@@ -107,6 +117,6 @@ def scaled_dot_product_attention(
     scalars: tuple[Any, ...] = (
         window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
     )  # fmt: skip
-    if return_max_logit is not False:
-        scalars = (*Scalars(*scalars)._replace(return_max_logit=return_max_logit),)
+    if return_max_logit is not False or not (q_scale is k_scale is v_scale is out_dtype is None):
+        scalars = with_rare(scalars, return_max_logit, q_scale, k_scale, v_scale, out_dtype)
     return attend(query, key, value, extras, scalars, out)

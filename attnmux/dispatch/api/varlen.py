@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from attnmux._checks import check_length, check_tensor
 from attnmux.dispatch.api.keywords import VarlenKeywords
-from attnmux.dispatch.inputs.arguments import Scalars
+from attnmux.dispatch.inputs.arguments import with_rare
 from attnmux.dispatch.route import attend
 from attnmux.problem import INDEX_DTYPES, all_extras
 
@@ -65,6 +66,10 @@ def varlen_attention(
     deterministic: bool | None = None,
     out: Tensor | None = None,
     backend: str | Sequence[str] | None = None,
+    q_scale: Tensor | float | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Any:
     """Attention inside each of n packed sequences. The keywords are those of `scaled_dot_product_attention`.
 
@@ -78,6 +83,7 @@ def varlen_attention(
         max_seqlen_q: no sequence has more queries. It is checked where the offsets are; no result depends on it.
         max_seqlen_k: the same for the keys.
         alibi_slopes: (H,) or (n, H).
+        q_scale: as `k_scale` and `v_scale`, a number or a tensor that broadcasts to (n, Hk).
 
     Returns:
         The output, (Tq, H, Dv), in query's memory order; or a tuple of it, the LSE and the largest scores, as far as
@@ -109,6 +115,6 @@ def varlen_attention(
     scalars: tuple[Any, ...] = (
         window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
     )  # fmt: skip
-    if return_max_logit is not False:
-        scalars = (*Scalars(*scalars)._replace(return_max_logit=return_max_logit),)
+    if return_max_logit is not False or not (q_scale is k_scale is v_scale is out_dtype is None):
+        scalars = with_rare(scalars, return_max_logit, q_scale, k_scale, v_scale, out_dtype)
     return attend(query, key, value, extras, scalars, out, max_seqlen_q, max_seqlen_k)

@@ -13,9 +13,18 @@ from attnmux.backends import _registry
 from attnmux.dispatch.inputs.autocast import cast_call
 from attnmux.dispatch.inputs.interception import must_use_op
 from attnmux.dispatch.inputs.shapes import check_tensors
-from attnmux.problem import DTYPES, OPEN, Extras, Geometry, Options
+from attnmux.problem import DTYPES, FP8_OPERAND, OPEN, Extras, Geometry, Options
 
 _WIDEST_WINDOW = 2**62  # beyond any length, and within what the ops take
+
+
+class Scales(NamedTuple):
+    """The arguments that go with fp8 operands, unchecked."""
+
+    query: Any = None
+    key: Any = None
+    value: Any = None
+    out_dtype: Any = None
 
 
 class Scalars(NamedTuple):
@@ -36,6 +45,13 @@ class Scalars(NamedTuple):
     v_factor: float = 1.0
     declines_math: bool = False  # a call that only `math` would serve returns `Declined`
     return_max_logit: Any = False
+    scales: Scales | None = None  # which `fp8.widen` takes out
+
+
+def with_rare(scalars: tuple[Any, ...], return_max_logit: Any, *scales: Any) -> tuple[Any, ...]:
+    """Adds the arguments that few calls have, and that the plain tuple of the others leaves out."""
+    given = Scales(*scales) if any(each is not None for each in scales) else None
+    return (*Scalars(*scalars)._replace(return_max_logit=return_max_logit, scales=given),)
 
 
 def _check_window_side(side: Any) -> int:
@@ -128,6 +144,9 @@ def parse(
     if extras.cu_seqlens_q is None and _is_causal_bias(extras.attn_mask):
         align = _causal_bias_alignment(extras.attn_mask, query, key, given, extras.alibi_slopes is not None)
         extras, given = extras._replace(attn_mask=None), given._replace(is_causal=True, causal_align=align)
+    if given.scales is not None:
+        names = "q_scale, k_scale, v_scale and out_dtype" if extras.seq_lens is None else "q_scale and out_dtype"
+        raise TypeError(f"{names} go with a query of dtype {FP8_OPERAND}, got {getattr(query, 'dtype', type(query))}")
     if any_autocast():
         query, key, value, extras = cast_call(query, key, value, extras, out)
     options = parse_options(given)

@@ -1,5 +1,6 @@
 """What autocast does to a call's tensors. They have not been checked yet, and so may be anything."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,11 @@ def is_autocast(tensor: Any) -> bool:
     if not isinstance(tensor, Tensor) or tensor.is_meta:
         return False
     return torch.is_autocast_enabled("cuda" if tensor.is_cuda else tensor.device.type)
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Unlike torch's private guard, this can be traced."""
+    return torch.autocast(tensor.device.type, enabled=False) if is_autocast(tensor) else nullcontext()
 
 
 def cast_dense(query: Any, key: Any, value: Any, attn_mask: Any) -> tuple[Any, Any, Any, Any]:

@@ -53,6 +53,14 @@ def check_context_parallel(rank, ranks):
     def by_flash_attn(*tensors, enable_gqa, is_causal):
         return flash_attn_func(*[each.transpose(1, 2) for each in tensors], causal=is_causal).transpose(1, 2)
 
+    def in_fp8(*tensors):
+        return attend(*[each.to(torch.float8_e4m3fn) for each in tensors], k_scale=0.5)
+
+    whole = randn(*[(1, 2, 4 * ranks, 32)] * 3)
+    shares = [each.clone() for each in whole]
+    with torchs_context(shares) as joined:
+        across_ranks = joined(in_fp8(*shares))
+    torch.testing.assert_close(across_ranks, in_fp8(*whole), rtol=2**-6, atol=2**-7)
     compare_in_context(attend)
     compare_in_context(attend, is_causal=True, softcap=2.0, scale=0.5)
     compare_in_context(attend, is_causal=True, window=(4, 0))

@@ -55,6 +55,37 @@ def test_stacked_heads(kv_heads):
         hopper.flash_attn_qkvpacked_func(torch.cat(tensors, 2))
 
 
+@pytest.mark.parametrize("kind", ["dense", "stacked", "packed", "cached"])
+def test_fp8_tensors_with_descales(kind, device):
+    q, k, v = (each.to(torch.float8_e4m3fn) for each in randn(device, (2, 6, H, D), (2, 6, HK, D), (2, 6, HK, D)))
+    scales = torch.linspace(0.3, 1.7, 3 * 2 * HK, device=device).view(3, 2, HK)
+    options = OPTIONS | dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=True))
+    if kind == "dense":
+        result = hopper.flash_attn_func(q, k, v, **options, return_attn_probs=True)
+    elif kind == "stacked":
+        qkv = torch.cat((q, k, v), 2)
+        result = hopper.flash_attn_qkvpacked_func(qkv, **options, num_heads_q=H, return_attn_probs=True)
+    elif kind == "packed":
+        tokens, offsets = (each.flatten(0, 1) for each in (q, k, v)), int32(device, [0, 6, 12])
+        result = hopper.flash_attn_varlen_func(*tokens, offsets, offsets, 6, 6, **options, return_attn_probs=True)
+    else:
+        result = hopper.flash_attn_with_kvcache(q, k, v, **options, num_splits=2, return_softmax_lse=True)
+    assert result[0].dtype == torch.bfloat16
+    true = [
+        tensor.float() * scale.repeat_interleave(tensor.shape[2] // HK, 1)[:, None, :, None]
+        for tensor, scale in zip((q, k, v), scales, strict=True)
+    ]
+    check(result, zip(*true, strict=True), **OPTIONS)
+
+
+def test_descales_are_never_ignored():
+    q, k, v, *caches = randn(CPU, (1, 1, H, D), (1, 1, HK, D), (1, 1, HK, D), (1, 4, HK, D), (1, 4, HK, D))
+    with pytest.raises(TypeError, match=r"go with a query of dtype torch\.float8_e4m3fn"):
+        hopper.flash_attn_func(q, k, v, k_descale=torch.ones(1, HK))
+    with pytest.raises(NotImplementedError, match="descales with new keys"):
+        hopper.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=1, k_descale=torch.ones(1, HK))
+
+
 def test_a_mixed_batch_is_appended_and_read_in_place(device):
     q, k, v, *caches = randn(device, (4, H, D), (4, HK, D), (4, HK, D), (6, 4, HK, D), (6, 4, HK, D))
     table, offsets, past = int32(device, [[5, 1, 3], [0, 4, 2]]), int32(device, [0, 1, 4]), int32(device, [9, 3])
@@ -132,9 +163,6 @@ def test_windows_of_the_fourth(window, causal, meaning):
 
 LACKED = [
     "qv",
-    "q_descale",
-    "k_descale",
-    "v_descale",
     "attention_chunk",
     "seqused_q",
     "rotary_seqlens",

@@ -13,11 +13,13 @@ from torch.compiler import is_dynamo_compiling
 from attnmux._checks import check_length, check_shape, check_tensor, differ
 from attnmux.compat.flash_attn._calls.stacked import stack_gradients
 from attnmux.compat.flash_attn._calls.translate import check_rank, key_lengths, number
+from attnmux.dispatch.inputs.arguments import Scalars
 from attnmux.dispatch.inputs.kvcache import check_hint
 from attnmux.dispatch.route import attend
 from attnmux.problem import INDEX_DTYPES, NO_EXTRAS, Extras, all_extras
 
 _HEADS_FIRST = 0, 2, 1, 3
+_SPLITS = Scalars._fields.index("num_splits")
 _AFTER_OFFSETS = NO_EXTRAS[Extras._fields.index("cu_seqlens_k") + 1 :]
 
 
@@ -103,7 +105,8 @@ def query_hint(max_seqlen_q: Any) -> int | None:
 
 
 def with_splits(scalars: tuple[Any, ...], num_splits: Any) -> tuple[Any, ...]:
-    return *scalars, (num_splits if type(num_splits) is int else number(num_splits)) or None
+    splits = (num_splits if type(num_splits) is int else number(num_splits)) or None
+    return *scalars[:_SPLITS], splits, *scalars[_SPLITS + 1 :]
 
 
 def packed_over_cache(

@@ -1,0 +1,116 @@
+"""Calls on fp8 operands, as calls on wider ones. Every e4m3 value is exact in either 16-bit dtype.
+
+No scale multiplies a key or a value, so a cache is read in place. Those of Q and K join the softmax scale if they are
+numbers, and multiply the query if they are tensors. That of V multiplies the output. All of it can be traced.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnmux._checks import check_broadcasts_to, check_exactly, check_number, check_tensor, is_known
+from attnmux.dispatch.inputs.arguments import Scalars, Scales, parse
+from attnmux.dispatch.inputs.interception import must_use_op
+from attnmux.dispatch.inputs.kvcache import split_scale
+from attnmux.dispatch.inputs.overlap import check_writable
+from attnmux.problem import DTYPES, FP8_OPERAND, HALF_DTYPES, Extras, Geometry
+
+# The dtype of a query that is multiplied, by the output's. Rounded as the output is, it would spoil peaked scores.
+_FINER = {torch.bfloat16: torch.float16, torch.float16: torch.float32}
+
+
+class Widened(NamedTuple):
+    """A call to make outside autocast, and what `finish` does to its output."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    extras: Extras
+    scalars: Scalars
+    out_scale: Tensor | float
+    out_dtype: torch.dtype
+
+    def finish(self, result: Any, out: Tensor | None) -> Any:
+        output, *per_row = result if isinstance(result, tuple) else (result,)
+        if isinstance(self.out_scale, Tensor) or self.out_scale != 1:
+            output = output.float() * self.out_scale
+        output = output.to(self.out_dtype) if out is None else out.copy_(output)
+        return (output, *per_row) if per_row else output
+
+
+def is_operand(query: Any) -> bool:
+    return isinstance(query, Tensor) and query.dtype == FP8_OPERAND
+
+
+def _out_dtype(given: Any, out: Any) -> torch.dtype:
+    if given is None:
+        return out.dtype if isinstance(out, Tensor) and out.dtype in HALF_DTYPES else torch.bfloat16
+    if not isinstance(given, torch.dtype) or given not in HALF_DTYPES:
+        raise TypeError(f"out_dtype must be torch.bfloat16 or torch.float16, got {given!r}")
+    return given
+
+
+def _per_row(name: str, scale: Tensor, kv_heads: int, query: Tensor, extras: Extras, geometry: Geometry) -> Tensor:
+    """Checks a scale, and returns it in fp32, to broadcast against the query and the output."""
+    offsets = extras.cu_seqlens_q
+    sequences = geometry.batch if offsets is None else (offsets.shape[0] - 1,)
+    check_tensor(name, scale, query.device, DTYPES)
+    check_broadcasts_to(name, scale, (*sequences, kv_heads), "(sequences, KV heads)")
+    scale = scale.float()
+    if is_known(scale.numel() == 1):
+        return scale.reshape(())
+    if is_known(scale.numel() == 0):  # there is no sequence or no head, and so nothing but zeros to multiply
+        return scale.new_ones(())
+    if not is_known(scale.shape[-1] == 1):
+        scale = scale.repeat_interleave(geometry.heads // kv_heads, -1)
+    if offsets is None:
+        return scale[..., None, None] if extras.seq_lens is None else scale[..., None, :, None]
+    if scale.dim() == 2 and not is_known(scale.shape[0] == 1):
+        tokens = torch.arange(geometry.queries, device=query.device)
+        # A count of boundaries stays inside the scales whatever the offsets hold.
+        scale = scale[torch.searchsorted(offsets[1:-1].contiguous(), tokens, right=True)]
+    return scale[..., None]
+
+
+def widen(query: Tensor, key: Any, value: Any, extras: Extras, scalars: Scalars, out: Any) -> Widened:
+    """Checks all that the wider call will not."""
+    scales, is_paged = scalars.scales or Scales(), extras.seq_lens is not None
+    check_tensor("query", query, None, (FP8_OPERAND,))
+    check_tensor("key_cache" if is_paged else "key", key, query.device, (FP8_OPERAND,))
+    check_tensor("value_cache" if is_paged else "value", value, query.device, (FP8_OPERAND,))
+    tensors = [each for each in (query, key, value, *extras, *scales, out) if isinstance(each, Tensor)]
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        raise ValueError("fp8 operands have no backward, but an argument requires a gradient; use torch.no_grad()")
+    q_scale, q_factor = split_scale("q_scale", scales.query, query)
+    k_scale, k_factor = split_scale("k_scale", scales.key, query)
+    v_scale, v_factor = split_scale("v_scale", scales.value, query)
+
+    out_dtype = _out_dtype(scales.out_dtype, out)
+    dtype = out_dtype if q_scale is None and k_scale is None else _FINER[out_dtype]
+    query = query.to(dtype)
+    if not is_paged:
+        key, value = key.to(dtype), value.to(dtype)
+    if isinstance(mask := extras.attn_mask, Tensor) and mask.dtype in HALF_DTYPES and mask.dtype != dtype:
+        extras = extras._replace(attn_mask=mask.float())
+    scalars = scalars._replace(scales=None)
+    *_, geometry = parse(query, key, value, extras, scalars)
+    if out is not None:
+        check_exactly("out", out, query.device, out_dtype, geometry.out_shape)
+        if not must_use_op(*tensors):
+            check_writable(out, tensors[0], tensors[1], tensors[2], extras)
+
+    factor: Tensor | float = q_factor * k_factor
+    for name, scale in (("q_scale", q_scale), ("k_scale", k_scale)):
+        if scale is not None:
+            factor = factor * _per_row(name, scale, geometry.key_heads, query, extras, geometry)
+    if isinstance(factor, Tensor):
+        query = (query.float() * factor).to(dtype)
+    elif factor != 1:
+        given = 1 / math.sqrt(max(geometry.head_dim, 1)) if scalars.scale is None else scalars.scale
+        scalars = scalars._replace(scale=check_number("scale", given) * factor)
+    out_scale: Tensor | float = v_factor
+    if v_scale is not None:
+        out_scale = _per_row("v_scale", v_scale, geometry.value_heads, query, extras, geometry)
+    return Widened(query, key, value, extras, scalars, out_scale, out_dtype)
