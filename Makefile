@@ -66,7 +66,7 @@ test-engines: $(call needs,test)
 test-full:
 	USE_ROCM=0 TORCH_CUDA_ARCH_LIST=All $(MAKE) audit
 	$(MAKE) test ARGS='--ignore=tests/rocm'
-	$(MAKE) test ARGS='-m exhaustive $(transformers_tests)'
+	$(MAKE) test ARGS='-m exhaustive $(transformers_tests) tests/accuracy/eight_bit'
 	$(MAKE) test-transformers ARGS="-m ''"
 	$(MAKE) test-engines ARGS="-m ''"
 	PYTORCH_ROCM_ARCH="$$($(PYTHON) -m tools.targets hip)" $(MAKE) test-rocm ARGS="-m ''"

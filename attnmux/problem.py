@@ -83,6 +83,7 @@ class Options(NamedTuple):
     k_factor: float = 1.0  # a cache's scales, where they are numbers
     v_factor: float = 1.0
     return_max_logit: bool = False
+    precision: str | None = None  # a permission, so no `Feature`: no backend refuses a call for it
 
 
 class BlockSparse(NamedTuple):

@@ -172,6 +172,7 @@ class Backend(Kernels):
 
     name: str
     compiles_each_shape = False  # which makes the first call of a shape slow
+    eight_bit: Kernels | None = None  # which quantise 16-bit inputs themselves, where a call permits that
 
     def unavailable(self, device: torch.device) -> list[str]:
         """Every reason why no call on `device` can be served."""
@@ -184,6 +185,12 @@ class Backend(Kernels):
     def refusals(self, problem: Problem) -> list[str]:
         """Every reason why `problem` cannot be served."""
         return list(dict.fromkeys(self.unavailable(problem.device) + self.kernels(problem).why_not(problem)))
+
+    def why_not_8bit(self, problem: Problem) -> list[str]:
+        """Why a problem that this backend serves keeps its own precision, although 8 bits are permitted."""
+        if self.eight_bit is None:
+            return [f"{self.name} has no 8-bit kernels"]
+        return [f"{self.name} in 8 bits {reason}" for reason in self.eight_bit.why_not(problem)]
 
 
 class Unproven(Kernels):

@@ -24,6 +24,7 @@ _OWN_KERNELS = ("hopper", "cuda", "aotriton", "ck")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--flash-attn", action="store_true", help="also make `import flash_attn` resolve to attnmux")
+    parser.add_argument("--precision", choices=["8bit"], help="permit 8-bit products in calls that need no gradient")
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is the name of a module")
     # One list, because argparse would drop a "--" that follows a separate SCRIPT.
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
@@ -44,7 +45,9 @@ def _passed_over(backend: str, problem: Problem) -> list[str]:
 
 
 class _Tally:
-    def __init__(self) -> None:
+    def __init__(self, precision: str | None) -> None:
+        self._precision = precision
+        self._not_in_8_bits: Counter[str] = Counter()
         self._reasons: dict[tuple[str, Problem], tuple[str, ...]] = {}
         self._fallbacks: Counter[tuple[str, tuple[str, ...]]] = Counter()
         self._total = 0
@@ -57,12 +60,15 @@ class _Tally:
             self._total += 1
             if reasons := self._reasons[backend, problem]:
                 self._fallbacks[backend, reasons] += 1
+            if self._precision and (why_not := _registry.BACKENDS[backend].why_not_8bit(problem)):
+                self._not_in_8_bits["; ".join(why_not)] += 1
 
     def report(self, calls: Counter[str]) -> str:
         lines = [f"attnmux served {_calls(self._total)}"]
         lines += [f"{count:9}  {name}" for name, count in calls.most_common()]
         for (backend, reasons), count in self._fallbacks.most_common():
             lines += [f"{_calls(count)} fell back to {backend}:", *(f"  {reason}" for reason in reasons)]
+        lines += [f"{_calls(count)} did not run in 8 bits: {why}" for why, count in self._not_in_8_bits.most_common()]
         lines += [f"{_calls(count)} stayed with PyTorch: {reason}" for reason, count in (+left_to_torch).most_common()]
         return "\n".join(lines)
 
@@ -91,9 +97,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.flash_attn:
         flash_attn.install()
-    attnmux.activate()
+    attnmux.activate(precision=arguments.precision)
     # All of it lasts until exit, which comes after the script's threads and its own exit handlers.
-    tally, recording = _Tally(), contextlib.ExitStack()
+    tally, recording = _Tally(arguments.precision), contextlib.ExitStack()
     calls = recording.enter_context(attnmux.record())
     record.listeners.append(tally)
     atexit.register(recording.close)

@@ -51,7 +51,7 @@ def parse(
     shared |= {"the band of is_causal and window": (options.left, options.right)}
     shared |= {name: getattr(options, name) for name in ("dropout_p", "scale", "softcap", "return_lse")}
     shared["cu_seqlens"] = None
-    return Shards(query, key, value, extras, options), shared
+    return Shards(query, key, value, extras, options._replace(precision=None)), shared
 
 
 def with_documents(

@@ -23,6 +23,7 @@ from attnmux.backends import _order, _registry
 from attnmux.dispatch import route
 from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.inputs import context_parallel
+from attnmux.dispatch.inputs.arguments import check_precision
 from attnmux.dispatch.inputs.interception import PLAIN, PLAIN_OR_NONE
 from attnmux.dispatch.ops.sharded import is_dtensor, sharding_refusal
 from attnmux.dispatch.planning.declining import Declined
@@ -43,6 +44,7 @@ left_to_torch: Counter[str] = Counter()  # calls, by reason
 
 _lock = threading.RLock()
 _undo: contextlib.ExitStack | None = None  # None while inactive
+_precision: str | None = None
 
 
 def _why_torch(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float) -> str | None:
@@ -91,7 +93,7 @@ def _serve(
             _tag_disk_caches()
     extras = NO_EXTRAS if attn_mask is None else Extras(attn_mask)
     scalars = None, dropout_p, is_causal, scale, enable_gqa, "top_left", None, False, None, None, None, 1.0, 1.0
-    out = route.attend(query, key, value, extras, (*scalars, declines), None)
+    out = route.attend(query, key, value, extras, (*scalars, declines, False, _precision), None)
     if type(out) is not Declined:
         return out
     return route.attend(query, key, value, extras, scalars, None) if out.is_fallback and is_strict() else out.reason
@@ -150,7 +152,7 @@ def _unless_left(original: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         arguments = query, key, value, attn_mask, dropout_p, is_causal
         if torch.compiler.is_dynamo_compiling():  # which cannot trace the choice of a backend
-            return scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+            return scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa, precision=_precision)
         out = _why_torch(query, key, value, None, dropout_p) or _serve(*arguments, scale, enable_gqa)
         return original(*arguments, scale=scale, enable_gqa=enable_gqa) if isinstance(out, str) else out
 
@@ -191,11 +193,11 @@ def _separate_disk_caches(undo: contextlib.ExitStack) -> None:
 
 
 def _tag_disk_caches() -> None:
-    """While a call is traced, adds to the tag all that decides whether it stays with torch."""
+    """While a call is traced, adds to the tag all that decides whether it stays with torch, and in what precision."""
     config: Any = torch.compiler.config
     switches = [*map(_registry.turned_off, _registry.BACKENDS)]
     facts = attnmux.__version__, attnmux.backends.build_info(), switches, _order.allowed_names(None), is_strict()
-    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((*facts, _precision)).encode()).hexdigest()[:16]
     find("compiler_settings")["cache_key_tag"].env_value_force = f"{config.cache_key_tag.rpartition(':')[0]}:{digest}"
 
 
@@ -214,10 +216,13 @@ def _forget_traces() -> None:
     find("forget_compiled")()
 
 
-def _set_active(active: bool) -> None:
-    global _undo
+def _set_active(active: bool, precision: str | None = None) -> None:
+    global _undo, _precision
     with _lock:
-        if active and _undo is None:
+        is_changed, _precision = precision != _precision, precision
+        if active and _undo is not None and is_changed:
+            _forget_traces()
+        elif active and _undo is None:
             require("sdpa_at_key", "sdpa_python_kernels", "sdpa_dispatch_cache")
             require("destroy_library", "clear_fake_cache", "compiler_settings")
             with contextlib.ExitStack() as undo:
@@ -239,25 +244,28 @@ def _set_active(active: bool) -> None:
 class Activation:
     """What `activate` returns. Leaving its block, or `remove`, restores the state from before that call."""
 
-    def __init__(self, was_active: bool) -> None:
-        self._was_active = was_active
+    def __init__(self, precision: str | None) -> None:
+        self._before, self._precision = (_undo is not None, _precision), precision
 
     def remove(self) -> None:
-        _set_active(self._was_active)
+        _set_active(*self._before)
 
     def __enter__(self) -> "Activation":
-        _set_active(True)
+        _set_active(True, self._precision)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
 
 
-def activate() -> Activation:
+def activate(*, precision: str | None = None) -> Activation:
     """Makes attnmux serve torch's own `scaled_dot_product_attention`, in every thread. Also a context manager.
 
     Uncompiled calls of torch's `flex_attention` come to attnmux too, unless the name was imported before this call.
     Compiled models compile again after each switch. Do not switch while another thread runs attention.
+
+    Args:
+        precision: given to each `scaled_dot_product_attention` call; see that function.
 
     Example:
         >>> with attnmux.activate(), attnmux.record() as calls:
@@ -266,9 +274,7 @@ def activate() -> Activation:
         1
     """
     with _lock:
-        activation = Activation(_undo is not None)
-        _set_active(True)
-        return activation
+        return Activation(check_precision(precision)).__enter__()
 
 
 def deactivate() -> None:

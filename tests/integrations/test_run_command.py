@@ -54,6 +54,19 @@ def test_script_gets_its_arguments_and_status_and_a_report(tmp_path):
     ]
 
 
+def test_with_a_precision_the_report_says_which_calls_did_not_get_it(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import attnmux, torch\n"
+        "qkv, attend = torch.randn(3, 1, 2, 40, 16).bfloat16(), torch.nn.functional.scaled_dot_product_attention\n"
+        "attend(*qkv)\n"
+        "with attnmux.backends.sdpa_kernel('math'):\n"
+        "    assert torch.equal(attend(*qkv), attnmux.scaled_dot_product_attention(*qkv, precision='8bit'))\n"
+    )
+    done = python(tmp_path, "-m", "attnmux", "run", "--precision", "8bit", "script.py")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.splitlines()[-1] == "1 call did not run in 8 bits: torch has no 8-bit kernels"
+
+
 def test_a_module_that_raises_keeps_its_traceback(tmp_path):
     (tmp_path / "job.py").write_text("raise KeyError(__name__)")
     done = python(tmp_path, "-m", "attnmux", "run", "-m", "job")

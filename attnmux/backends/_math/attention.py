@@ -8,8 +8,9 @@ from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved
 from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.backends._math import jvp, kvcache
 from attnmux.backends._math.packed import PackedTiles, sequence_spans
+from attnmux.backends._math.quantised import QuantisedTiles
 from attnmux.backends._math.tiles import Rows, Tiles, WeightedSum, broadcast_part
-from attnmux.problem import MASKS, PLAIN, SCORE_CHANGES, Extras, Feature, Problem, stats_dtype
+from attnmux.problem import BAND, HALF_DTYPES, MASKS, PLAIN, SCORE_CHANGES, Extras, Feature, Problem, stats_dtype
 
 # Rounding a row's statistics to one LSE scales all its gradients. Below these sizes, by less than the accuracy floor.
 LSE_LIMIT = {torch.float16: 2.0**13, torch.bfloat16: 2.0**16, torch.float32: 2.0**7, torch.float64: 2.0**13}
@@ -25,7 +26,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     """The output and statistics of a block of queries, by online softmax. Differentiable to any order."""
     out_dtype, query = query.dtype, query[rows.query_index].to(tiles.dtype)
-    weighted = WeightedSum(query.new_zeros(*query.shape[:3], value.shape[3]), tiles.times_shared, out_dtype, can_read)
+    weighted = WeightedSum(query.new_zeros(*query.shape[:3], value.shape[3]), tiles.weigh, out_dtype, can_read)
     total = query.new_zeros(*query.shape[:3], 1)
     peak = total - torch.inf
     if (sinks := tiles.sinks(rows)) is not None:
@@ -119,6 +120,7 @@ def _backward_rows(
 
 
 def _forward(tiles: Tiles, query: Tensor, key: Tensor, value: Tensor, out: Tensor, stats: Tensor) -> None:
+    query, key, value = tiles.operands(query, key, value)
     for rows in tiles.row_blocks():
         block_out, block_stats = _attend(tiles, rows, query, key, value, query.is_cpu)
         out[rows.query_index].copy_(block_out)
@@ -131,7 +133,14 @@ def _backward(tiles: Tiles, saved: Saved, grad_out: Tensor, grad_lse: Tensor | N
 
 
 def _packed_forward(
-    call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor, stats: Tensor
+    dense: type[Tiles],
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    extras: Extras,
+    out: Tensor,
+    stats: Tensor,
 ) -> None:
     spans = sequence_spans(extras, query, key)
     if spans is None:
@@ -144,7 +153,7 @@ def _packed_forward(
     stats[..., 0], stats[..., 1] = 0, -torch.inf
     for sequence, (queries, keys) in enumerate(spans):
         inputs = query[:, :, queries], key[:, :, keys], value[:, :, keys]
-        _forward(Tiles(call, *inputs, extras, sequence), *inputs, out[:, :, queries], stats[:, :, queries])
+        _forward(dense(call, *inputs, extras, sequence), *inputs, out[:, :, queries], stats[:, :, queries])
 
 
 def _packed_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, sums: Gradients) -> None:
@@ -168,8 +177,44 @@ def _packed_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tenso
         )
 
 
+def _write_forward(
+    dense: type[Tiles], call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor
+) -> Tensor:
+    """Returns the statistics. `dense` are the tiles of a dense call, or of one sequence."""
+    stats = new_stats(query, stats_dtype(query.dtype))
+    with torch.no_grad(), no_autocast():
+        if extras.cu_seqlens_q is None:
+            _forward(dense(call, query, key, value, extras), query, key, value, out, stats)
+        else:
+            _packed_forward(dense, call, query, key, value, extras, out, stats)
+    return stats
+
+
+class _EightBit(Kernels):
+    supports = BAND | SCORE_CHANGES | {Feature.PACKED}  # no mask: the keys that it hid would reach the scales
+
+    def limits(self, problem: Problem) -> list[str]:
+        reasons = {
+            "is slower than in 16 bits, and serves only as the one backend named": problem.allowed != "math",
+            "needs bfloat16 or float16": problem.dtype not in HALF_DTYPES,
+            "needs packed sequences on the CPU": Feature.PACKED in problem.features and problem.device.type != "cpu",
+            "has nothing to compute": problem.empty,
+        }
+        return [reason for reason, holds in reasons.items() if holds]
+
+    def forward(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        out = call.new_output(query) if out is None else out
+        wide, largest = out.new_empty(out.shape, dtype=torch.float32), torch.finfo(out.dtype).max
+        row_stats = _write_forward(QuantisedTiles, call, query, key, value, extras, wide)
+        # Rounded weights can add up to more than their sum did.
+        return out.copy_(wide.clamp_(-largest, largest)), row_stats if stats else None
+
+
 class Math(Backend):
     name = "math"
+    eight_bit = _EightBit()
     supports = PLAIN | MASKS | SCORE_CHANGES | {Feature.TILE_MASK, Feature.PACKED, Feature.DROPOUT}
     supports |= {Feature.MAX_LOGIT, Feature.JVP, Feature.TRANSFORMS}
 
@@ -181,14 +226,8 @@ class Math(Backend):
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
     ) -> tuple[Tensor, Tensor | None]:
-        if out is None:
-            out = call.new_output(query)
-        row_stats = new_stats(query, stats_dtype(query.dtype))
-        with torch.no_grad(), no_autocast():
-            if extras.cu_seqlens_q is None:
-                _forward(Tiles(call, query, key, value, extras), query, key, value, out, row_stats)
-            else:
-                _packed_forward(call, query, key, value, extras, out, row_stats)
+        out = call.new_output(query) if out is None else out
+        row_stats = _write_forward(Tiles, call, query, key, value, extras, out)
         return out, row_stats if stats else None
 
     def jvp(

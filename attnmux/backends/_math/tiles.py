@@ -160,6 +160,13 @@ class Tiles:
         product = self._matmul(self._stack_groups(per_head, per_kv_head.shape[1]), per_kv_head)
         return product.view(*per_head.shape[:3], per_kv_head.shape[3])
 
+    def operands(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What forward multiplies."""
+        return query, key, value
+
+    def weigh(self, weights: Tensor, value: Tensor) -> Tensor:
+        return self.times_shared(weights, value)
+
     def sum_over_queries(self, rows: Rows, a: Tensor, b: Tensor) -> Tensor:
         """`a.mT @ b`, summed over each group of heads."""
         kv_heads = rows.kv_heads.stop - rows.kv_heads.start

@@ -40,7 +40,7 @@ def _descaled(options: tuple[Any, ...], q: Any, k: Any, v: Any, appended: Any = 
     if q is k is v is None:
         return options
     refuse(**{"descales with new keys": appended})
-    return with_rare(options, False, q, k, v)
+    return with_rare(options, False, None, q, k, v)
 
 
 def flash_attn_func(

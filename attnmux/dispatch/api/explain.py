@@ -31,6 +31,8 @@ class Explanation:
     backend: str | None  # None when every backend refuses
     refusals: dict[str, list[str]]  # all the reasons of each backend that refuses
     times: dict[str, float] = field(default_factory=dict)  # in seconds, the fastest first, where timing chooses
+    precision: str | None = None  # "8bit" if the call permits that, and would get it
+    why_not_8bit: list[str] = field(default_factory=list)  # if it permits that, and would not
 
     def _verdict(self, name: str) -> str:
         if name == self.backend:
@@ -45,7 +47,10 @@ class Explanation:
             first, *rest = self.refusals[name] if verdict == "refuses" else [time]
             rows += [(name, verdict, first), *(("", "", reason) for reason in rest)]
         width = max(len(row[0]) for row in rows)
-        return "\n".join(f"{name:{width}}  {verdict:7}  {reason}".rstrip() for name, verdict, reason in rows)
+        lines = [f"{name:{width}}  {verdict:7}  {reason}".rstrip() for name, verdict, reason in rows]
+        lines += ["runs in 8 bits"] if self.precision else []
+        lines += [f"does not run in 8 bits: {'; '.join(self.why_not_8bit)}"] if self.why_not_8bit else []
+        return "\n".join(lines)
 
 
 def _explain(
@@ -76,10 +81,14 @@ def _explain(
     can_run = not transformed and not any(map(is_fake, (query, key, value)))
     times = select.race(trial) if trial is not None and can_run else None
     accepting, refusals = select.eligible_backends(problem)
-    if trial is None or times is None:
-        return Explanation(next(iter(accepting), None), refusals)
-    finished = {name: times[name] for name in sorted(times, key=times.__getitem__) if times[name] < math.inf}
-    return Explanation(timing.winner(trial, times), refusals, finished)
+    chosen, finished = next(iter(accepting), None), {}
+    if trial is not None and times is not None:
+        chosen = timing.winner(trial, times)
+        finished = {name: times[name] for name in sorted(times, key=times.__getitem__) if times[name] < math.inf}
+    if chosen is None or options.precision is None:
+        return Explanation(chosen, refusals, finished)
+    reasons = _registry.BACKENDS[chosen].why_not_8bit(problem)
+    return Explanation(chosen, refusals, finished, None if reasons else options.precision, reasons)
 
 
 def explain(
@@ -106,6 +115,7 @@ def explain(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
 ) -> Explanation:
@@ -117,7 +127,7 @@ def explain(
     Returns:
         An object that prints as a table. `.backend` is the chosen backend's name, or None if all refuse.
         `.refusals` maps the name of each backend that refuses to all its reasons, and `.times` that of each timed one
-        to its seconds.
+        to its seconds. With `precision`, `.precision` is "8bit", or else None and `.why_not_8bit` has the reasons.
 
     Example:
         >>> query, key, value = torch.randn(3, 2, 8, 128, 64)
@@ -129,7 +139,7 @@ def explain(
     if jagged.is_jagged(query):
         query, key, value, extras = jagged.unpack(query, key, value, extras, out)
     scalars = window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
-    rare = return_max_logit, q_scale, k_scale, v_scale, out_dtype
+    rare = return_max_logit, precision, q_scale, k_scale, v_scale, out_dtype
     return _explain(query, key, value, extras, Scalars(*with_rare(scalars, *rare)), out)
 
 

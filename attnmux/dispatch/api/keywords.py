@@ -24,7 +24,11 @@ class Keywords(TypedDict, total=False):
     out_dtype: torch.dtype | None
 
 
-class VarlenKeywords(Keywords, total=False):
+class DenseKeywords(Keywords, total=False):
+    precision: str | None
+
+
+class VarlenKeywords(DenseKeywords, total=False):
     dropout_p: float
     is_causal: bool
 

@@ -21,7 +21,7 @@ def with_scales(
 ) -> tuple[tuple[Any, ...], Tensor | None, Tensor | None]:
     """The longer scalars, and the tensors, if any, that the kernels multiply the cache by."""
     if q_scale is not None or out_dtype is not None or is_operand(query):
-        return with_rare(scalars, False, q_scale, k_scale, v_scale, out_dtype), None, None
+        return with_rare(scalars, False, None, q_scale, k_scale, v_scale, out_dtype), None, None
     k_tensor, k_factor = split_scale("k_scale", k_scale, cache)
     v_tensor, v_factor = split_scale("v_scale", v_scale, cache)
     return (*scalars, k_factor, v_factor), k_tensor, v_tensor

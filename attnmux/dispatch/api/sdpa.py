@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from attnmux.dispatch.api.keywords import Keywords
+from attnmux.dispatch.api.keywords import DenseKeywords
 from attnmux.dispatch.inputs.arguments import with_rare
 from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
 from attnmux.dispatch.route import attend
@@ -18,27 +18,28 @@ from attnmux.problem import NO_EXTRAS
 @overload
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, return_lse: Literal[False] = False, **keywords: Unpack[Keywords]
+    is_causal: bool = False, *, return_lse: Literal[False] = False, **keywords: Unpack[DenseKeywords]
 ) -> Tensor: ...
 @overload
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, return_lse: Literal[True], **keywords: Unpack[Keywords]
+    is_causal: bool = False, *, return_lse: Literal[True], **keywords: Unpack[DenseKeywords]
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, return_lse: bool, **keywords: Unpack[Keywords]
+    is_causal: bool = False, *, return_lse: bool, **keywords: Unpack[DenseKeywords]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 @overload
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, return_lse: bool = False, return_max_logit: Literal[True], **keywords: Unpack[Keywords]
+    is_causal: bool = False, *, return_lse: bool = False, return_max_logit: Literal[True],
+    **keywords: Unpack[DenseKeywords]
 ) -> tuple[Tensor, ...]: ...
 @overload
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | TileMask | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, return_lse: bool = False, return_max_logit: bool, **keywords: Unpack[Keywords]
+    is_causal: bool = False, *, return_lse: bool = False, return_max_logit: bool, **keywords: Unpack[DenseKeywords]
 ) -> Tensor | tuple[Tensor, ...]: ...
 # fmt: on
 def scaled_dot_product_attention(
@@ -65,6 +66,7 @@ def scaled_dot_product_attention(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
 ) -> Any:
     """Attention on the best backend that accepts the call. Up to `enable_gqa`, the arguments are torch's.
 
@@ -95,6 +97,7 @@ def scaled_dot_product_attention(
         k_scale: the same for the key.
         v_scale: the same for the value.
         out_dtype: of the output for fp8 operands: bfloat16, which is the default, or float16.
+        precision: "8bit" permits 8-bit products on 16-bit tensors that need no gradient. `explain` says if they run.
 
     Returns:
         The output, (..., H, Sq, Dv), in query's memory order; or a tuple of it, the LSE and the largest scores, as
@@ -117,6 +120,6 @@ def scaled_dot_product_attention(
     scalars: tuple[Any, ...] = (
         window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
     )  # fmt: skip
-    if return_max_logit is not False or not (q_scale is k_scale is v_scale is out_dtype is None):
-        scalars = with_rare(scalars, return_max_logit, q_scale, k_scale, v_scale, out_dtype)
+    if return_max_logit is not False or not (q_scale is k_scale is v_scale is out_dtype is precision is None):
+        scalars = with_rare(scalars, return_max_logit, precision, q_scale, k_scale, v_scale, out_dtype)
     return attend(query, key, value, extras, scalars, out)

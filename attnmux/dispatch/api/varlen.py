@@ -70,6 +70,7 @@ def varlen_attention(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
 ) -> Any:
     """Attention inside each of n packed sequences. The keywords are those of `scaled_dot_product_attention`.
 
@@ -115,6 +116,6 @@ def varlen_attention(
     scalars: tuple[Any, ...] = (
         window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
     )  # fmt: skip
-    if return_max_logit is not False or not (q_scale is k_scale is v_scale is out_dtype is None):
-        scalars = with_rare(scalars, return_max_logit, q_scale, k_scale, v_scale, out_dtype)
+    if return_max_logit is not False or not (q_scale is k_scale is v_scale is out_dtype is precision is None):
+        scalars = with_rare(scalars, return_max_logit, precision, q_scale, k_scale, v_scale, out_dtype)
     return attend(query, key, value, extras, scalars, out, max_seqlen_q, max_seqlen_k)

@@ -45,13 +45,14 @@ class Scalars(NamedTuple):
     v_factor: float = 1.0
     declines_math: bool = False  # a call that only `math` would serve returns `Declined`
     return_max_logit: Any = False
+    precision: Any = None
     scales: Scales | None = None  # which `fp8.widen` takes out
 
 
-def with_rare(scalars: tuple[Any, ...], return_max_logit: Any, *scales: Any) -> tuple[Any, ...]:
+def with_rare(scalars: tuple[Any, ...], return_max_logit: Any, precision: Any, *scales: Any) -> tuple[Any, ...]:
     """Adds the arguments that few calls have, and that the plain tuple of the others leaves out."""
     given = Scales(*scales) if any(each is not None for each in scales) else None
-    return (*Scalars(*scalars)._replace(return_max_logit=return_max_logit, scales=given),)
+    return (*Scalars(*scalars)._replace(return_max_logit=return_max_logit, precision=precision, scales=given),)
 
 
 def _check_window_side(side: Any) -> int:
@@ -82,6 +83,12 @@ def _join_backend(backend: str | Sequence[str] | None) -> str | None:
     return _registry.traced_scopes[-1] if _registry.traced_scopes and must_use_op() else None
 
 
+def check_precision(precision: Any) -> str | None:
+    if precision is not None and not (isinstance(precision, str) and precision == "8bit"):
+        raise ValueError(f"precision must be '8bit' or None, got {precision!r}")
+    return precision
+
+
 def parse_options(given: Scalars) -> Options:
     names = _join_backend(given.backend)
     # False is what `training and p` gives.
@@ -109,6 +116,7 @@ def parse_options(given: Scalars) -> Options:
         k_factor=given.k_factor,
         v_factor=given.v_factor,
         return_max_logit=check_flag("return_max_logit", given.return_max_logit),
+        precision=check_precision(given.precision),
     )
 
 

@@ -35,7 +35,8 @@ _STATE_WORDS = 8  # of 16 bits, which a float holds exactly
 
 forward = AttentionOp(
     "forward",
-    f"{_SHARED}, bool needs_grad, {_OFFSETS}, bool return_state=False, {_TILE_MASK}, bool return_max_logit=False",
+    f"{_SHARED}, bool needs_grad, {_OFFSETS}, bool return_state=False, {_TILE_MASK}, bool return_max_logit=False, "
+    "str? precision=None",
     "Tensor out, Tensor stats",
 )
 backward = AttentionOp(

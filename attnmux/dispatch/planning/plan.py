@@ -82,9 +82,11 @@ def make_plan(request: Request, geometry: Geometry) -> Plan:
     problem = describe.make_problem(request, geometry, call)
     choice = select.choose(problem, describe.trial_for(request, geometry, call, problem))
     outline, has_indices = geometry.outline(extras), length_axis(extras) == -3
+    backend = _registry.BACKENDS[choice.backend]
+    eight_bit = backend.eight_bit if options.precision and not backend.why_not_8bit(problem) else None
     return Plan(
         choice,
-        reshape.fit(choice.kernels, outline, query, key, value, extras),
+        reshape.fit(eight_bit or choice.kernels, outline, query, key, value, extras),
         replace(call, out_like_query=_is_output_like_query(request, geometry)),
         options._replace(backend=problem.allowed),  # so that backward keeps to the same backends
         outline,
