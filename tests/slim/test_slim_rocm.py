@@ -50,7 +50,7 @@ def test_the_library_holds_no_removed_kernel_and_fits_any_torch(kernels):
     (library,) = kernels.glob("*.so")
     code = library.read_bytes()
     assert b"forward_kernel" in code
-    removed = b"backward_kernel", b"mask_gradient", b"decode_", b"prefill_", b"7Float16"
+    removed = b"backward_kernel", b"mask_gradient_", b"decode_", b"prefill_", b"7Float16"
     assert not [name for name in removed if name in code]
     assert abi.find_faults(library) == []
 
@@ -63,7 +63,8 @@ def test_what_is_left_is_right(gpu, feature):
 
 def test_the_self_test_keeps_to_what_is_left(gpu):
     assert _selftest.find_faults(_registry.BACKENDS["ck"], torch.device("cpu")) == []
-    assert sum("forward_kernel" in launch.name for launch in gpu.launches) == 3  # plain, with features, and packed
+    # Plain, with features, packed, and the two forms of a TileMask.
+    assert sum("forward_kernel" in launch.name for launch in gpu.launches) == 5
 
 
 @pytest.mark.parametrize("feature", REMOVED)
