@@ -196,7 +196,7 @@ NAMES: dict[str, Name] = {
     "OperatorPacket": Name("torch._ops:OpOverloadPacket", _REWRITER),
     # transformers.
     "no_subclass_hooks": Name("torch._C:DisableTorchFunctionSubclass", "cannot make the masks of transformers"),
-    "count_writes": Name("torch:Tensor._version", f"{_BUILT_MASK}, and keeps no BlockMask", lambda tensor: 1, _getter),
+    "count_writes": Name("torch:Tensor._version", _BUILT_MASK, lambda tensor: 1, _getter),
     "is_view": Name("torch:Tensor._is_view", _BUILT_MASK, None),
     "traced_checkpoint": Name("torch._higher_order_ops.wrap:tag_activation_checkpoint", _BUILT_MASK, None),
     "comptime": Name("torch._dynamo.comptime:comptime", "takes all compiled position_ids for packed ones", None),

@@ -96,6 +96,13 @@ def of_tables(table: Tensor, bits: Tensor | None, queries: int, keys: int) -> Ti
     return TileMask(mask.to_dense(), None, queries, keys) if is_known(queries == 1) or is_known(keys == 1) else mask
 
 
+def of_entries(places: Tensor, parts: list[Tensor], queries: int, keys: int) -> TileMask:
+    """`places` names each tile's entry among those of `parts`, end to end."""
+    uniform = -torch.arange(2, dtype=torch.int32, device=places.device)  # the words of EMPTY and of WHOLE
+    bits = torch.cat((uniform[:, None, None].expand(2, _tile_mask.WORDS, _tile_mask.SIDE), *parts))
+    return TileMask((places + 2).to(torch.int32).contiguous(), bits.contiguous(), queries, keys)
+
+
 def _check_lengths(mask: TileMask, query: Any, key: Any) -> None:
     """The tables alone do not tell them. What is no dense tensor fails a later check."""
     if all(isinstance(each, Tensor) and not each.is_nested and each.dim() > 1 for each in (query, key)):

@@ -47,7 +47,7 @@ def _hand_over(call: FlexCall) -> Any:
         return torch_flex.flex_attention(*call[:-1], return_aux=call.return_aux)
     if call.has_lists and not is_fake(call.query):  # eager Flex would apply mask_mod alone
         mask = copy.copy(call.block_mask)
-        mask.mask_mod = Blocks.of(mask).restrict(mask.mask_mod)
+        mask.mask_mod = Blocks.of(mask, may_wait=call.query.is_cpu).restrict(mask.mask_mod)
         call = call._replace(block_mask=mask)
     result = inspect.unwrap(torch_flex.flex_attention)(*call[:-1], return_aux=call.return_aux)
     record.count(NAME)

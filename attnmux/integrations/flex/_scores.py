@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnmux.dispatch.masks.blocks import tabulate
+from attnmux.dispatch.masks.mods import tabulate
+from attnmux.integrations.flex._room import Room, Unserved
 from attnmux.integrations.flex._trace import (
     AXES,
     BATCH,
@@ -53,10 +54,6 @@ class Form(NamedTuple):
         return None if self.inner is None else abs(self.gain)
 
 
-class Unmatched(Exception):
-    """Names the step that our kernels do not have."""
-
-
 def _is_factor(value: Any) -> bool:
     return type(value) in (int, float) and 0 < abs(value) < math.inf
 
@@ -77,7 +74,8 @@ def form_of(symbol: Symbol) -> Form:
     name, args = symbol.node.name, operands(symbol, symbol.node.name)
     places = [place for place, each in enumerate(args) if SCORE in inputs_of(each)]
     if len(places) != 1 or not isinstance(args[places[0]], Symbol):
-        raise Unmatched(f"uses the score other than once in {name}" if args else f"gives keywords to {name}")
+        step = "uses the score other than once in" if args else "gives keywords to"
+        raise Unserved(f"score_mod {step} {name}")
     form, is_first = form_of(args[places[0]]), places == [0]
     match name, [each for place, each in enumerate(args) if place != places[0]]:
         case "neg", []:
@@ -96,7 +94,7 @@ def form_of(symbol: Symbol) -> Form:
             return form.plus(1, _hiding(condition, places == [2]), selects=True)
         case "masked_fill", [Symbol() as condition, fill] if _hides(fill) and is_first:
             return form.plus(1, _hiding(condition, True), selects=True)
-    raise Unmatched(f"has a {name} that is no scale, softcap or bias, in that order")
+    raise Unserved(f"score_mod has a {name} that is no scale, softcap or bias, in that order")
 
 
 def _factors(term: Term) -> tuple[float, list[Any]]:
@@ -146,7 +144,8 @@ def _needs_gradient(tensor: Tensor) -> bool:
 class Biases:
     """Evaluates the terms of one call, each over only the axes that it reads."""
 
-    def __init__(self, sizes: tuple[int, ...], query: Tensor) -> None:
+    def __init__(self, sizes: tuple[int, ...], query: Tensor, room: Room) -> None:
+        self._room = room
         self._sizes, self._device, self._dtype = sizes, query.device, stats_dtype(query.dtype)
         self._readable_dtypes = query.dtype, torch.float32
 
@@ -156,7 +155,8 @@ class Biases:
         elif (view := _indexed_view(value, self._sizes)) is not None:
             table = view
         else:
-            table = tabulate(as_mod(value), sizes_read(value.node.inputs, self._sizes), self._device)
+            self._room.check_floats(sizes := sizes_read(value.node.inputs, self._sizes))
+            table = tabulate(as_mod(value), sizes, self._device)
         if table.shape != sizes_read(inputs_of(value), self._sizes):
             raise TypeError("score_mod must add one number to a score, but adds a tensor of several")
         return table
@@ -178,6 +178,8 @@ class Biases:
             if slopes is None and (slopes := self._slopes(term, is_within_causal)) is not None:
                 continue
             table = self._table(term.value)
+            if bias is not None or term.weight != 1 or table.dtype not in self._readable_dtypes:
+                self._room.check_floats(table.shape, () if bias is None else bias.shape)
             table = table if term.weight == 1 else table.to(self._dtype) * term.weight
             if bias is None:
                 bias = table

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from attnmux._private import count_modes, no_modes
+
 SCORE, BATCH, HEAD, QUERY, KEY = "score", "batch", "head", "query", "key"
 AXES = BATCH, HEAD, QUERY, KEY
 
@@ -31,6 +33,13 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is slice:
         return slice(*_map(function, (value.start, value.stop, value.step)))
     return type(value)(_map(function, each) for each in value) if type(value) in (tuple, list) else function(value)
+
+
+def leaves(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """A step's operands, with those inside tuples, lists and slices."""
+    found: list[Any] = []
+    _map(found.append, (args, [*kwargs.values()]))
+    return found
 
 
 class Tape:
@@ -75,6 +84,9 @@ class Symbol(Tensor):
     """Stands for one element, and notes what is done with it. As a tensor, it hears of `autograd.Function` too."""
 
     def __new__(cls, *arguments: Any) -> "Symbol":
+        if count_modes() and no_modes is not None:  # a compiler's modes refuse a real tensor
+            with no_modes():
+                return _BLANK.as_subclass(cls)
         return _BLANK.as_subclass(cls)
 
     def __init__(
@@ -95,9 +107,7 @@ class Symbol(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Symbol":
         if function.__name__ == "__get__":
             raise AttributeError(f"a traced index or score has no {function.__self__.__name__}")
-        operands: list[Any] = []
-        _map(operands.append, (args, [*(kwargs or {}).values()]))
-        tape = next(each for each in operands if isinstance(each, Symbol)).node.tape
+        tape = next(each for each in leaves(args, kwargs or {}) if isinstance(each, Symbol)).node.tape
         return Symbol(tape, function.__name__, function, args, kwargs)
 
     @property

@@ -11,7 +11,8 @@ from attnmux._private import is_traced
 from attnmux.dispatch.inputs.autocast import cast_dense
 from attnmux.dispatch.inputs.interception import PLAIN
 from attnmux.integrations.flex._masks import CallMask
-from attnmux.integrations.flex._scores import Biases, Form, Unmatched, form_of
+from attnmux.integrations.flex._room import Room, Unserved
+from attnmux.integrations.flex._scores import Biases, Form, form_of
 from attnmux.integrations.flex._trace import AXES, SCORE, Symbol, Tape, trace
 from attnmux.problem import DTYPES, stats_dtype
 
@@ -37,7 +38,7 @@ class FlexCall(NamedTuple):
         return self.block_mask is not None and tuple(self.block_mask.BLOCK_SIZE) != _ONE_BLOCK
 
 
-def _is_compiled() -> bool:
+def _is_traced() -> bool:
     return torch.compiler.is_compiling() or is_traced(if_unknown=False)
 
 
@@ -64,27 +65,49 @@ def _check(call: FlexCall) -> None:
         raise ValueError(f"block_mask is for lengths {tuple(mask.seq_lengths)}, but the call has {lengths}")
 
 
-def _form(score_mod: Any, query: Tensor) -> Form | str:
+def _form(score_mod: Any, query: Tensor) -> Form:
     if score_mod is None:
         return Form()
     result = trace(score_mod, (SCORE, *AXES), Tape(query.device, stats_dtype(query.dtype), torch.is_grad_enabled()))
     if not isinstance(result, Symbol):
-        return f"score_mod cannot be traced ({result})"
-    try:
-        return form_of(result)
-    except Unmatched as step:
-        return f"score_mod {step}"
+        raise Unserved(f"score_mod cannot be traced ({result})")
+    return form_of(result)
 
 
-def translate(call: FlexCall, reads_lists: bool) -> dict[str, Any] | str:
-    """The keywords of the same call. Without `reads_lists`, `mask_mod` alone is the mask, as in torch's eager Flex."""
-    mask = call.block_mask
-    if (call.score_mod is not None or mask is not None) and _is_compiled():
-        return "a score_mod or a BlockMask is being compiled"
+def _mods(call: FlexCall, query: Tensor, sizes: tuple[int, ...], reads_lists: bool, room: Room) -> dict[str, Any]:
+    """The keywords that stand for `score_mod` and `block_mask`."""
+    mask, reads_lists = call.block_mask, reads_lists and call.has_lists
+    planes = zip(mask.shape[-3::-1], sizes[1::-1], strict=False) if reads_lists else ()
+    if any(own not in (1, size) for own, size in planes):
+        raise Unserved(f"the block_mask's shape, {mask.shape}, does not broadcast to {sizes}")
+    form = _form(call.score_mod, query)
+    if 0 in sizes:
+        return {}
+    masking = None if mask is None else CallMask(mask, sizes, query.device, reads_lists, room)
+    with torch.autocast(query.device.type, enabled=False):
+        slopes, bias = Biases(sizes, query, room).of(form.terms, masking is not None and masking.is_within_causal)
+    scale = 1 / math.sqrt(max(query.shape[3], 1)) if call.scale is None else check_number("scale", call.scale)
+    return {
+        "scale": scale * form.scale_factor,
+        "softcap": form.softcap,
+        "alibi_slopes": slopes,
+        "attn_mask": bias if masking is None else masking.with_bias(bias),
+        "is_causal": masking is not None and masking.is_causal,
+    }
+
+
+def translate(call: FlexCall, reads_lists: bool, is_compiled: bool = False) -> dict[str, Any] | str:
+    """The keywords of the same call. Without `reads_lists`, `mask_mod` alone is the mask, as in torch's eager Flex.
+
+    `is_compiled` is for a call whose mods Dynamo has made into graphs, and that torch would otherwise fuse.
+    """
+    has_mods = call.score_mod is not None or call.block_mask is not None
+    if has_mods and not is_compiled and _is_traced():
+        return "a score_mod or a BlockMask is being exported, or traced outside torch.compile"
     for name, tensor in zip(call._fields, call[:3], strict=False):
         if not isinstance(tensor, Tensor):
             check_tensor(name, tensor, None, DTYPES)
-        if type(tensor) not in PLAIN and not _is_compiled():
+        if type(tensor) not in PLAIN and not _is_traced():
             return f"{name} is a {type(tensor).__name__}"
         if tensor.device.type not in ("cpu", "cuda"):
             return f"{name} is on {tensor.device.type}"
@@ -96,26 +119,10 @@ def translate(call: FlexCall, reads_lists: bool) -> dict[str, Any] | str:
         return f"the tensors are {query.dtype}, {key.dtype} and {value.dtype}"
     keywords: dict[str, Any] = {"enable_gqa": bool(call.enable_gqa), "scale": call.scale}
     keywords["return_lse"] = bool(call.return_lse or (call.return_aux is not None and call.return_aux.lse))
-    if call.score_mod is None and mask is None:
+    if not has_mods:
         return keywords
-
     sizes = *map(max, query.shape[:2], key.shape[:2], value.shape[:2]), query.shape[2], key.shape[2]
-    reads_lists = reads_lists and call.has_lists
-    planes = zip(mask.shape[-3::-1], sizes[1::-1], strict=False) if reads_lists else ()
-    if any(own not in (1, size) for own, size in planes):
-        return f"the block_mask's shape, {mask.shape}, does not broadcast to {sizes}"
-    if isinstance(form := _form(call.score_mod, query), str):
-        return form
-    if 0 in sizes:
-        return keywords
-    masking = None if mask is None else CallMask(mask, sizes, query.device, reads_lists)
-    with torch.autocast(query.device.type, enabled=False):
-        slopes, bias = Biases(sizes, query).of(form.terms, masking is not None and masking.is_within_causal)
-    scale = 1 / math.sqrt(max(query.shape[3], 1)) if call.scale is None else check_number("scale", call.scale)
-    return keywords | {
-        "scale": scale * form.scale_factor,
-        "softcap": form.softcap,
-        "alibi_slopes": slopes,
-        "attn_mask": bias if masking is None else masking.with_bias(bias),
-        "is_causal": masking is not None and masking.is_causal,
-    }
+    try:
+        return keywords | _mods(call, query, sizes, reads_lists, Room(query, key, is_compiled))
+    except Unserved as reason:
+        return str(reason)
