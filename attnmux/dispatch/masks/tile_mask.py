@@ -72,10 +72,13 @@ class TileMask:
     def nbytes(self) -> int:
         return self.table.nbytes + (0 if self.bits is None else self.bits.nbytes)
 
-    def to(self, device: torch.device | str | int) -> "TileMask":
-        device, bits = torch.device(device), self.bits
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "TileMask":
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"device must be a torch.device, a name or an index, got {type(device).__name__}")
+        device = torch.device(device)
         with torch.inference_mode(False):
-            return replace(self, table=self.table.to(device), bits=None if bits is None else bits.to(device))
+            bits = None if self.bits is None else self.bits.to(device, non_blocking=non_blocking)
+            return replace(self, table=self.table.to(device, non_blocking=non_blocking), bits=bits)
 
     def to_dense(self) -> Tensor:
         """The bool mask, with an entry for each score."""
@@ -88,6 +91,7 @@ class TileMask:
 
 
 torch.export.register_dataclass(TileMask, serialized_type_name="attnmux.TileMask")
+torch.serialization.add_safe_globals([TileMask])
 
 
 def of_tables(table: Tensor, bits: Tensor | None, queries: int, keys: int) -> TileMask:

@@ -199,3 +199,12 @@ def test_an_exported_program_takes_one():
     torch.export.save(program, file)
     other = documents(140, 33)
     assert torch.equal(torch.export.load(file).module()(tensors, other), attend(*tensors, other))
+
+
+def test_it_is_saved_and_moved_as_a_tensor_is(tmp_path):
+    dense = torch.ones(130, 140, dtype=torch.bool).tril()
+    torch.save(attnmux.prepare_mask(dense), tmp_path / "mask.pt")
+    mask = torch.load(tmp_path / "mask.pt", weights_only=True)
+    assert torch.equal(mask.to("cpu", non_blocking=True).to_dense(), dense)
+    with pytest.raises(TypeError, match=r"device must be a torch\.device, a name or an index, got dtype"):
+        mask.to(torch.float16)
