@@ -94,6 +94,7 @@ _RING = "cannot compile a model inside context_parallel"
 _KERNEL = "cannot borrow that kernel"
 _TRACER = "copies masks through an op, and a compiled selective checkpoint with dropout may fail"
 _BUILT_MASK = "may build the whole mask of a transformers model"
+_FLEX = "leaves compiled calls of flex_attention to torch"
 
 DUAL_LEVEL = "_current_level"  # the key in `forward_ad_state`, which is read faster than a function is called
 _ATEN = "torch:ops.aten."
@@ -182,6 +183,11 @@ NAMES: dict[str, Name] = {
     "set_frame_strategy": Name("torch._dynamo.eval_frame:set_code_exec_strategy", _RING),
     "FrameStrategy": Name("torch._dynamo.types:FrameExecStrategy", _RING),
     "SKIP_FRAME": Name("torch._dynamo.types:FrameAction.SKIP", _RING),
+    # Compiled `flex_attention`.
+    "flex_operator": Name("torch._higher_order_ops.flex_attention:flex_attention", _FLEX),
+    "flex_layout": Name("torch._higher_order_ops.flex_attention:_permute_strides", _FLEX),
+    "compilation": Name("torch._guards:CompileContext.try_get", _FLEX),
+    "FunctionalTensor": Name("torch._subclasses.functional_tensor:FunctionalTensor", _FLEX),
     # The rewriter.
     "register_compiler": Name(
         "torch._dynamo:register_backend", "has a torch.compile backend only once installed", lambda *given: None

@@ -2,53 +2,21 @@
 
 import gc
 import math
-import random
 import weakref
 from functools import partial
 
 import pytest
 import torch
-from mask_mods import draw_mask_mod
+from flex_calls import BATCH, HEADS, KEYS, QUERIES, SIZES, blocks_of, causal, formula, inputs, normal, window
 from torch.autograd import forward_ad
 from torch.nn.attention import flex_attention as torch_flex
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_block_mask, create_mask
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_mask
 
 import attnmux
-from attnmux.integrations.flex._translate import FlexCall, translate
+from attnmux.integrations.flex._call import FlexCall
+from attnmux.integrations.flex._translate import translate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(math|return_lse is deprecated|without torch.compile)")
-
-SIZES = BATCH, HEADS, QUERIES, KEYS = 2, 4, 150, 270
-
-
-def normal(*shape, device="cpu"):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.float64).to(device)
-
-
-def inputs(device="cpu"):
-    shapes = (HEADS, QUERIES, 16), (2, KEYS, 16), (2, KEYS, 8)
-    return [normal(BATCH, *shape, device=device) for shape in shapes]
-
-
-def formula(query, key, value, score_mod, kept):
-    """The mods here also work on whole grids of indices."""
-    key, value = (each.repeat_interleave(2, 1) for each in (key, value))
-    scores = query @ key.mT / 4
-    if score_mod is not None:
-        grids = torch.meshgrid(*(torch.arange(size, device=query.device) for size in SIZES), indexing="ij")
-        scores = score_mod(scores, *grids)
-    scores = scores if kept is None else scores.masked_fill(~kept, -math.inf)
-    is_empty = scores.isneginf().all(-1, keepdim=True)
-    return scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0) @ value
-
-
-def causal(b, h, q, k):
-    return q >= k
-
-
-def window(b, h, q, k):
-    return (q - k).abs() < 60
 
 
 def augmented(s, b, h, q, k):
@@ -79,8 +47,10 @@ class ReversedAsItIs(Reversed):
     forward = staticmethod(lambda ctx, x: x)
 
 
-def blocks_of(mask_mod, device="cpu", **keywords):
-    return create_block_mask(mask_mod, None, None, QUERIES, KEYS, device, **keywords)
+def with_mod(mask_mod):
+    mask = blocks_of(window)
+    mask.mask_mod = mask_mod
+    return mask
 
 
 def score_mods(device="cpu"):
@@ -93,6 +63,7 @@ def score_mods(device="cpu"):
         "identity": (lambda s, b, h, q, k: s, set(), []),
         "scale": (lambda s, b, h, q, k: -(3 * s) / 2, set(), []),
         "type check": (lambda s, b, h, q, k: s * (2 if torch.is_tensor(s) else 3), set(), []),
+        "cast": (lambda s, b, h, q, k: (s + k / 128).to(s.dtype), {"attn_mask"}, []),
         "softcap": (lambda s, b, h, q, k: 2.5 * torch.tanh(s / 2.5), {"softcap"}, []),
         "negative softcap": (lambda s, b, h, q, k: (s * 0.7).tanh().mul(-3), {"softcap"}, []),
         "alibi": (lambda s, b, h, q, k: s - slopes[h] * (q - k).abs(), {"alibi_slopes"}, []),
@@ -145,7 +116,7 @@ def test_a_score_mod_is_served_with_its_gradients(device, name, mask_mod):
     ("mask_mod", "keywords"),
     [(causal, {"alibi_slopes"}), (and_masks(window, lambda b, h, q, k: k <= q), {"alibi_slopes", "attn_mask"})],
 )
-def test_signed_alibi_is_ours_under_a_causal_mask(mask_mod, keywords):
+def test_signed_alibi_is_ours_under_a_causal_mask_on_the_cpu(mask_mod, keywords):
     score_mod, qkv, mask = score_mods()["signed alibi"][0], inputs(), blocks_of(mask_mod)
     assert tensors_used(*qkv, score_mod, mask) == keywords
     out = attnmux.flex_attention(*qkv, score_mod, mask, enable_gqa=True)
@@ -225,12 +196,11 @@ class Window(torch.nn.Module):
 )
 @pytest.mark.filterwarnings("ignore:where received a uint8")
 def test_what_torch_accepts_works_under_activate(mask_mod, keywords, is_ours):
-    mask, keywords = blocks_of(window), {"enable_gqa": True} | keywords
-    mask.mask_mod = mask_mod
+    mask, keywords = with_mod(mask_mod), {"enable_gqa": True} | keywords
     expected = torch_flex.flex_attention(*inputs(), None, mask, **keywords)
     with attnmux.activate(), attnmux.record() as calls:
         torch.testing.assert_close(torch_flex.flex_attention(*inputs(), None, mask, **keywords), expected)
-    assert calls.total() == is_ours
+    assert (calls.total(), calls["flex"]) == (1, not is_ours)
 
 
 def test_a_condition_may_be_overwritten_once_it_is_used():
@@ -274,62 +244,6 @@ def test_a_captured_tensor_is_freed_with_no_collection():
         gc.enable()
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_drawn_mask_mod(device, seed):
-    generator = random.Random(seed)
-    mask_mod, qkv = draw_mask_mod(generator, SIZES, device), inputs(device)
-    mask = create_block_mask(mask_mod, *SIZES, device, BLOCK_SIZE=generator.choice([128, 32, (50, 256)]))
-    expected = formula(*qkv, None, create_mask(mask_mod, *SIZES, device))
-    for _ in range(2):
-        torch.testing.assert_close(attnmux.flex_attention(*qkv, block_mask=mask, enable_gqa=True), expected)
-
-
-def test_a_mask_mod_may_read_an_axis_that_the_lists_share():
-    def mask_mod(b, h, q, k):
-        return (q + k + b) % (h + 2) == 0
-
-    out = attnmux.flex_attention(*inputs(), block_mask=blocks_of(mask_mod), enable_gqa=True)
-    torch.testing.assert_close(out, formula(*inputs(), None, create_mask(mask_mod, *SIZES, "cpu")))
-
-
-@pytest.mark.parametrize("edit", ["in place", "through data", "a number"])
-def test_a_change_to_what_a_mask_mod_captures_is_seen(edit):
-    period = [3 if edit == "a number" else torch.tensor([3])]
-
-    def mask_mod(b, h, q, k):
-        return (q + k) % (period[0] if edit == "a number" else period[0][0]) == 0
-
-    mask = blocks_of(mask_mod)
-    attnmux.flex_attention(*inputs(), block_mask=mask, enable_gqa=True)
-    if edit == "a number":
-        period[0] = 4
-    else:
-        (period[0] if edit == "in place" else period[0].data).fill_(4)
-    out = attnmux.flex_attention(*inputs(), block_mask=mask, enable_gqa=True)
-    torch.testing.assert_close(out, formula(*inputs(), None, create_mask(mask_mod, *SIZES, "cpu")))
-
-
-def test_a_mask_mod_that_captures_no_tensor_is_evaluated_once():
-    mask = blocks_of(and_masks(window, causal))
-    first, second = (translate(FlexCall(*inputs(), None, mask), reads_lists=True)["attn_mask"] for _ in range(2))
-    assert first is second
-    assert first.shape == (1, 1, QUERIES, KEYS)
-
-
-@pytest.mark.parametrize("in_inference_mode", [False, True])
-@pytest.mark.parametrize("score_mod", [None, lambda s, b, h, q, k: s.sin()], ids=["ours", "torch's"])
-def test_the_lists_decide_and_an_edit_to_them_is_seen(score_mod, in_inference_mode):
-    kept = create_mask(causal, 1, 1, QUERIES, KEYS, "cpu").clone()
-    with torch.inference_mode(in_inference_mode):
-        mask = blocks_of(causal)
-        attnmux.flex_attention(*inputs(), score_mod, mask, enable_gqa=True)
-        mask.kv_num_blocks[..., 1] = 0
-        mask.full_kv_num_blocks[..., 0], mask.full_kv_indices[..., 0, 0] = 1, 2
-        out = attnmux.flex_attention(*inputs(), score_mod, mask, enable_gqa=True)
-    kept[..., 128:, :], kept[..., :128, 256:] = False, True
-    torch.testing.assert_close(out, formula(*inputs(), score_mod, kept))
-
-
 def test_vmap_reads_the_lists_too():
     counts, indices = torch.ones(1, 1, 2, dtype=torch.int32), torch.tensor([[[[1, 0, 0], [2, 0, 0]]]]).int()
     mask = BlockMask.from_kv_blocks(counts, indices, seq_lengths=(QUERIES, KEYS))
@@ -339,18 +253,6 @@ def test_vmap_reads_the_lists_too():
         return attnmux.flex_attention(query, key, value, block_mask=mask, enable_gqa=True)
 
     torch.testing.assert_close(torch.vmap(attend)(query[None])[0], attend(query))
-
-
-def test_a_checkpoint_that_saves_every_op_recomputes_alike():
-    def attend(*qkv):
-        return attnmux.flex_attention(*qkv, block_mask=mask, enable_gqa=True).clamp(-0.1, 0.1).square()
-
-    def save_all():
-        return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
-
-    mask, qkv = blocks_of(window), [tensor.requires_grad_() for tensor in inputs()]
-    grads = torch.autograd.grad(checkpoint(attend, *qkv, use_reentrant=False, context_fn=save_all).sum(), qkv)
-    torch.testing.assert_close(grads, torch.autograd.grad(attend(*qkv).sum(), qkv))
 
 
 @pytest.mark.parametrize(
@@ -391,6 +293,14 @@ def test_anything_else_goes_to_torch_and_is_said_to(score_mod, keywords, reason)
     assert repr(explanation).splitlines()[-1].split() == ["flex", "chosen"]
 
 
+def test_a_cast_of_the_score_is_served_only_if_it_changes_nothing():
+    def backend(dtype):
+        qkv = [tensor.to(dtype) for tensor in inputs()]
+        return attnmux.explain_flex(*qkv, lambda s, b, h, q, k: s.float().tanh(), enable_gqa=True).backend
+
+    assert [*map(backend, (torch.bfloat16, torch.float32, torch.float64))] == ["math", "math", "flex"]
+
+
 def test_record_counts_a_call_that_went_to_torch():
     with attnmux.record() as calls:
         attnmux.flex_attention(*inputs(), lambda s, b, h, q, k: s.relu(), enable_gqa=True)
@@ -402,6 +312,9 @@ def test_record_counts_a_call_that_went_to_torch():
     [
         ({"query": torch.zeros(4, 150, 16).double()}, ValueError, r"query must be \(batch, heads, length, head dim\)"),
         ({"key": None}, TypeError, "key must be a tensor, got NoneType"),
+        ({"score_mod": causal}, TypeError, r"score_mod must be a function of \(score, batch, head, query, key\)"),
+        ({"block_mask": with_mod(augmented)}, TypeError, r"mask_mod must be a function of \(batch, head, query, key\)"),
+        ({"return_aux": True}, TypeError, "return_aux must be an AuxRequest or None, got bool"),
         ({"score_mod": 3}, TypeError, "score_mod must be a function or None, got int"),
         ({"score_mod": lambda s, b, h, q, k: s + torch.ones(7)}, TypeError, "score_mod must add one number"),
         ({"block_mask": torch.ones(150, 270)}, TypeError, "block_mask must be a BlockMask or None, got Tensor"),
@@ -416,18 +329,7 @@ def test_a_bad_argument_is_named(change, error, words):
         attnmux.flex_attention(**arguments | change, enable_gqa=True)
 
 
-@pytest.mark.parametrize("is_plain", [False, True])
-def test_it_compiles_whole(is_plain):
-    qkv = [tensor.float() for tensor in inputs()]
-    mods = () if is_plain else (score_mods()["softcap"][0], blocks_of(window))
-    compiled = torch.compile(attnmux.flex_attention, backend="aot_eager", fullgraph=True)
-    with attnmux.record() as calls:
-        out = compiled(*qkv, *mods, enable_gqa=True)
-    assert calls.total() == is_plain
-    torch.testing.assert_close(out, attnmux.flex_attention(*qkv, *mods, enable_gqa=True))
-
-
-def test_activate_serves_torchs_eager_calls_as_torch_does_and_leaves_compiled_ones():
+def test_activate_serves_torchs_eager_calls_as_torch_does():
     def mask_mod(b, h, q, k):
         return q - k >= -200 * h  # which the lists, made for head 0, contradict
 
@@ -438,8 +340,6 @@ def test_activate_serves_torchs_eager_calls_as_torch_does_and_leaves_compiled_on
         attend = torch_flex.flex_attention
         torch.testing.assert_close(attend(*arguments, enable_gqa=True), expected)
         assert calls == {"math": 1}
-        compiled = torch.compile(attend, backend="eager", fullgraph=True)
-        torch.testing.assert_close(compiled(*arguments, enable_gqa=True), expected)
     with attnmux.record() as later:
         attend(*arguments, enable_gqa=True)
     assert (calls, later, torch_flex.flex_attention) == ({"math": 1}, {}, original)

@@ -27,7 +27,7 @@ def _listed(counts: Tensor, indices: Tensor, rows: int, columns: int, may_wait: 
     if may_wait and (is_used & ((indices < 0) | (indices >= (limit := max(columns, indices.shape[-1]))))).any():
         raise ValueError(f"the BlockMask lists a block of keys outside its {limit}")
     places = indices.where(is_used & (indices >= 0), columns).clamp(max=columns).long()
-    grid = is_used.new_zeros(*places.shape[:-1], columns + 1).scatter_(-1, places, True)
+    grid = is_used.new_zeros(*places.shape[:-1], columns + 1).scatter(-1, places, True)
     return pad(grid[..., :columns], (0, 0, 0, rows - grid.shape[-2]))
 
 

@@ -1,6 +1,8 @@
 """Torch's `flex_attention`, on our kernels wherever they can compute its `score_mod`."""
 
+import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,44 +16,66 @@ from attnmux.dispatch.api.explain import Explanation, explain
 from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.masks.blocks import Blocks
 from attnmux.dispatch.planning import record
-from attnmux.integrations.flex._translate import FlexCall, translate
+from attnmux.integrations.flex._call import FlexCall
+from attnmux.integrations.flex._counting import NAME
+from attnmux.integrations.flex._translate import translate, translate_compiled
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
-NAME = "flex"  # of torch's Flex, in `explain_flex` and `record`
+
+# Where Dynamo gives up on a frame, it still compiles those below, which would take an eager call for a traced one.
+# Wrapping loads the compiler, and so waits for the first use.
+_uncompiled = functools.cache(torch.compiler.disable)
 
 
 def _attend(call: FlexCall, keywords: dict[str, Any]) -> Any:
-    from torch.nn.attention.flex_attention import AuxOutput
-
     result = scaled_dot_product_attention(call.query, call.key, call.value, **keywords)
-    if call.return_aux is None:
-        return result
-    return (result[0], AuxOutput(lse=result[1])) if call.return_aux.lse else (result, AuxOutput())
+    return call.results(*result) if call.wants_lse() else call.results(result, None)
+
+
+def _serve_or_leave(call: FlexCall) -> Any:
+    try:
+        keywords = translate(call, reads_lists=False)
+    except (TypeError, ValueError):  # torch may accept them, and else has errors of its own
+        keywords = "attnmux.flex_attention refuses the arguments"
+    if not isinstance(keywords, str):
+        return _attend(call, keywords)
+    record.count(NAME)
+    return keywords
 
 
 def serve_for_torch(call: FlexCall) -> Any:
     """The result of torch's uncompiled Flex, or the reason to leave the call to it."""
-    try:
-        keywords = translate(call, reads_lists=False)
-    except (TypeError, ValueError):  # torch may accept them, and else has errors of its own
-        return "attnmux.flex_attention refuses the arguments"
-    return keywords if isinstance(keywords, str) else _attend(call, keywords)
+    return _uncompiled(_serve_or_leave)(call)
+
+
+def serving_compiled(tag_caches: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """A block in which compiled calls of torch's function are served, however it was imported."""
+    from attnmux.integrations.flex._operator import serving_torch
+
+    return serving_torch(tag_caches)
 
 
 def _hand_over(call: FlexCall) -> Any:
     from torch.nn.attention import flex_attention as torch_flex
 
-    if torch.compiler.is_dynamo_compiling():
-        return torch_flex.flex_attention(*call[:-1], return_aux=call.return_aux)
-    if call.has_lists and not is_fake(call.query):  # eager Flex would apply mask_mod alone
+    if torch.compiler.is_dynamo_compiling():  # which cannot trace a translation, so that comes later
+        from attnmux.integrations.flex._marking import trace_marked
+
+        return trace_marked(call)
+    if call.has_lists() and not is_fake(call.query):  # eager Flex would apply mask_mod alone
         mask = copy.copy(call.block_mask)
         mask.mask_mod = Blocks.of(mask, may_wait=call.query.is_cpu).restrict(mask.mask_mod)
         call = call._replace(block_mask=mask)
     result = inspect.unwrap(torch_flex.flex_attention)(*call[:-1], return_aux=call.return_aux)
     record.count(NAME)
     return result
+
+
+def _serve(call: FlexCall) -> Any:
+    keywords = translate(call, reads_lists=True)
+    return _hand_over(call) if isinstance(keywords, str) else _attend(call, keywords)
 
 
 def flex_attention(
@@ -71,7 +95,7 @@ def flex_attention(
 
     Our kernels serve a `score_mod` that scales, then caps with tanh, then adds terms that do not depend on the score.
     Captured tensors are read on every call, and get their gradients. Any other `score_mod` goes to torch's Flex, as
-    does any `score_mod` or `block_mask` under `torch.compile`. Only torch's Flex reads `kernel_options`.
+    does a compiled call for which that is the better choice. Only torch's Flex reads `kernel_options`.
 
     Example:
         >>> from torch.nn.attention.flex_attention import create_block_mask
@@ -82,12 +106,13 @@ def flex_attention(
         torch.Size([2, 4, 300, 32])
     """
     call = FlexCall(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options, return_aux)
-    keywords = translate(call, reads_lists=True)
-    return _hand_over(call) if isinstance(keywords, str) else _attend(call, keywords)
+    return _serve(call) if torch.compiler.is_compiling() else _uncompiled(_serve)(call)
 
 
-def explain_flex(*arguments: Any, **keywords: Any) -> Explanation:
+def explain_flex(*arguments: Any, compiled: bool = False, **keywords: Any) -> Explanation:
     """Says how `flex_attention` would serve these arguments, as `explain` does. "flex" names torch's Flex.
+
+    With `compiled`, the answer is for the same call under `torch.compile`.
 
     Example:
         >>> explanation = attnmux.explain_flex(*torch.randn(3, 2, 4, 16, 32), lambda score, *indices: score.relu())
@@ -95,7 +120,7 @@ def explain_flex(*arguments: Any, **keywords: Any) -> Explanation:
         ('flex', ['score_mod has a relu that is no scale, softcap or bias, in that order'])
     """
     call = FlexCall(*arguments, **keywords)
-    translated = translate(call, reads_lists=True)
+    translated = translate_compiled(call, takes_math=True) if compiled else translate(call, reads_lists=True)
     if isinstance(translated, str):
         return Explanation(NAME, {name: [translated] for name in _registry.BACKENDS})
     return explain(call.query, call.key, call.value, **translated)

@@ -15,15 +15,18 @@ from torch import Tensor
 
 from attnmux._private import count_modes, no_modes, transforms_active
 from attnmux.backends import _device
+from attnmux.backends._tile_mask import SIDE
 from attnmux.dispatch.masks.blocks import Blocks
 from attnmux.dispatch.masks.mods import Mod, by_diagonals, by_tiles, forgiving, tabulate_mask
 from attnmux.dispatch.masks.tile_mask import TileMask
 from attnmux.integrations.flex._patterns import conjuncts, follows_distance, is_causal
 from attnmux.integrations.flex._room import Room
-from attnmux.integrations.flex._trace import AXES, Symbol, Tape, sizes_read, trace
+from attnmux.integrations.flex._trace import AXES, Symbol, Tape, check_arity, sizes_read, trace
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
+
+_FEW_QUERIES = SIDE // 8  # their bool mask is no larger than a row of tiles, and the decoding kernels can read it
 
 # The tiles of each mask's `mask_mod`, if it captures no tensor, under all that they depend on. The lists play no part.
 _evaluated: "weakref.WeakKeyDictionary[BlockMask, tuple[Hashable, TileMask]]" = weakref.WeakKeyDictionary()
@@ -58,6 +61,8 @@ class CallMask:
         if isinstance(result, Symbol):
             self._sizes = sizes_read(result.node.inputs, sizes)
             self._steps = None if tape.reads_tensors else (*tape.steps, result.node.place)
+        else:
+            check_arity("mask_mod", mask.mask_mod, AXES)
         causal = [*map(is_causal, conjuncts(result))]
         self._keeps_all = not causal and not reads_lists
         self._blocks, fits_causal, reaches_causal = None, True, True
@@ -77,6 +82,7 @@ class CallMask:
     def _evaluate(self) -> TileMask:
         mod, sizes = forgiving(self._mask.mask_mod), (*self._sizes[:2], *self._lengths)
         if follows_distance(self._traced):
+            self._room.check_bits((*sizes[:2], SIDE, sum(self._lengths)))
             return by_diagonals(mod, sizes, self._device)
         self._room.check_bits(sizes)
         return by_tiles(mod, sizes, self._device, self._room.is_compiled)
@@ -115,6 +121,6 @@ class CallMask:
         if bias is not None:
             self._room.check_floats(bias.shape, self._shape())
             return bias.where(self._dense(), -torch.inf)
-        if self._blocks is None or transforms_active() or 1 in self._lengths:
+        if self._blocks is None or transforms_active() or self._lengths[0] <= _FEW_QUERIES or self._lengths[1] == 1:
             return self._dense()
         return self._tiles(self._blocks)

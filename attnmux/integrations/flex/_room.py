@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _LEAST = 2**20  # elements that are always worth building
-_BITS_PER_FLOAT = 4  # in time: a mask's bits are computed, and not only written
+_BITS_PER_FLOAT = 4  # an estimate: mask_mod then costs about a third of attending to 1024 keys
 
 
 class Unserved(Exception):
@@ -15,16 +15,16 @@ class Unserved(Exception):
 
 
 class Room:
-    """A compiled call may build as many floats as its query or its key has, and so stays linear in length."""
+    """A compiled call may build as many floats as its query has, and so stays linear in length."""
 
-    def __init__(self, query: Tensor, key: Tensor, is_compiled: bool) -> None:
+    def __init__(self, query: Tensor, is_compiled: bool) -> None:
         self.is_compiled = is_compiled
-        self._floats = torch.sym_max(torch.sym_max(query.numel(), key.numel()), _LEAST)
+        self._floats = torch.sym_max(query.numel(), _LEAST)
 
     def check_floats(self, *shapes: Sequence[int]) -> None:
         """For a tensor to which these shapes broadcast."""
         if self.is_compiled and math.prod(torch.broadcast_shapes(*shapes)) > self._floats:
-            raise Unserved("compiled, score_mod would need a float mask that is larger than the query and the key")
+            raise Unserved("compiled, score_mod would need a float mask that is larger than the query")
 
     def check_bits(self, shape: Sequence[int]) -> None:
         if self.is_compiled and math.prod(shape) > _BITS_PER_FLOAT * self._floats:

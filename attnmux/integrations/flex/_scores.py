@@ -80,6 +80,10 @@ def form_of(symbol: Symbol) -> Form:
     match name, [each for place, each in enumerate(args) if place != places[0]]:
         case "neg", []:
             return form.times(-1)
+        case "float", [] if symbol.node.tape.score_dtype == torch.float32:
+            return form
+        case "to", [torch.dtype() as dtype] if dtype == symbol.node.tape.score_dtype:
+            return form
         case "mul", [factor] if _is_factor(factor):
             return form.times(factor)
         case "truediv", [divisor] if is_first and _is_factor(divisor):

@@ -6,6 +6,7 @@ microseconds, which rules out `torch.fx`. Work on captured tensors alone is simp
 
 # mypy: disable-error-code="override"
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, NoReturn
@@ -172,6 +173,16 @@ def trace(mod: Callable[..., Any], inputs: tuple[str, ...], tape: Tape) -> Symbo
     except Exception as error:  # if the fault is the mod's own, it raises again when it is run on tensors
         return f"{type(error).__name__}: {error}"
     return result if isinstance(result, Symbol) else "its result depends on none of its arguments"
+
+
+def check_arity(name: str, mod: Callable[..., Any], inputs: tuple[str, ...]) -> None:
+    """For a mod that could not be traced. The two kinds are easily swapped."""
+    try:
+        inspect.signature(mod).bind(*inputs)
+    except TypeError as error:
+        raise TypeError(f"{name} must be a function of ({', '.join(inputs)}): {error}") from None
+    except ValueError:  # a builtin has no signature
+        pass
 
 
 def operands(value: Any, *names: str) -> tuple[Any, ...]:

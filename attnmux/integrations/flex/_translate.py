@@ -1,68 +1,29 @@
 """A call of `flex_attention` as one of `scaled_dot_product_attention`, or the reason why it cannot be one."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnmux._checks import check_number, check_tensor
 from attnmux._private import is_traced
+from attnmux.dispatch.inputs.arguments import Scalars, parse
 from attnmux.dispatch.inputs.autocast import cast_dense
-from attnmux.dispatch.inputs.interception import PLAIN
+from attnmux.dispatch.inputs.interception import PLAIN, wants_gradient, wants_mask_gradient
+from attnmux.dispatch.masks.tile_mask import dense_extras
+from attnmux.dispatch.planning.declining import decline
+from attnmux.dispatch.planning.describe import Request
+from attnmux.integrations.flex._call import FlexCall
 from attnmux.integrations.flex._masks import CallMask
 from attnmux.integrations.flex._room import Room, Unserved
 from attnmux.integrations.flex._scores import Biases, Form, form_of
-from attnmux.integrations.flex._trace import AXES, SCORE, Symbol, Tape, trace
+from attnmux.integrations.flex._trace import AXES, SCORE, Symbol, Tape, check_arity, trace
 from attnmux.problem import DTYPES, stats_dtype
-
-_ONE_BLOCK = 2**30, 2**30  # the block size of torch's mask for any length, whose lists say nothing
-
-
-class FlexCall(NamedTuple):
-    """Torch's arguments, in its order."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    score_mod: Any = None
-    block_mask: Any = None
-    scale: float | None = None
-    enable_gqa: bool = False
-    return_lse: bool = False
-    kernel_options: Any = None
-    return_aux: Any = None
-
-    @property
-    def has_lists(self) -> bool:
-        return self.block_mask is not None and tuple(self.block_mask.BLOCK_SIZE) != _ONE_BLOCK
 
 
 def _is_traced() -> bool:
     return torch.compiler.is_compiling() or is_traced(if_unknown=False)
-
-
-def _check(call: FlexCall) -> None:
-    from torch.nn.attention.flex_attention import BlockMask
-
-    for name, tensor in zip(call._fields, call[:3], strict=False):
-        if tensor.dim() != 4:
-            raise ValueError(f"{name} must be (batch, heads, length, head dim), got shape {tuple(tensor.shape)}")
-    if call.score_mod is not None and not callable(call.score_mod):
-        raise TypeError(f"score_mod must be a function or None, got {type(call.score_mod).__name__}")
-    if call.return_lse and call.return_aux is not None:
-        raise ValueError("pass return_lse or return_aux, not both")
-    if (mask := call.block_mask) is None:
-        return
-    if not isinstance(mask, BlockMask):
-        raise TypeError(
-            f"block_mask must be a BlockMask or None, got {type(mask).__name__}; "
-            "scaled_dot_product_attention takes a tensor or a TileMask"
-        )
-    check_tensor("block_mask", mask.kv_num_blocks, call.query.device, (mask.kv_num_blocks.dtype,))
-    lengths = call.query.shape[2], call.key.shape[2]
-    if call.has_lists and tuple(mask.seq_lengths) != lengths:
-        raise ValueError(f"block_mask is for lengths {tuple(mask.seq_lengths)}, but the call has {lengths}")
 
 
 def _form(score_mod: Any, query: Tensor) -> Form:
@@ -70,13 +31,14 @@ def _form(score_mod: Any, query: Tensor) -> Form:
         return Form()
     result = trace(score_mod, (SCORE, *AXES), Tape(query.device, stats_dtype(query.dtype), torch.is_grad_enabled()))
     if not isinstance(result, Symbol):
+        check_arity("score_mod", score_mod, (SCORE, *AXES))
         raise Unserved(f"score_mod cannot be traced ({result})")
     return form_of(result)
 
 
 def _mods(call: FlexCall, query: Tensor, sizes: tuple[int, ...], reads_lists: bool, room: Room) -> dict[str, Any]:
     """The keywords that stand for `score_mod` and `block_mask`."""
-    mask, reads_lists = call.block_mask, reads_lists and call.has_lists
+    mask, reads_lists = call.block_mask, reads_lists and call.has_lists()
     planes = zip(mask.shape[-3::-1], sizes[1::-1], strict=False) if reads_lists else ()
     if any(own not in (1, size) for own, size in planes):
         raise Unserved(f"the block_mask's shape, {mask.shape}, does not broadcast to {sizes}")
@@ -107,22 +69,40 @@ def translate(call: FlexCall, reads_lists: bool, is_compiled: bool = False) -> d
     for name, tensor in zip(call._fields, call[:3], strict=False):
         if not isinstance(tensor, Tensor):
             check_tensor(name, tensor, None, DTYPES)
-        if type(tensor) not in PLAIN and not _is_traced():
+        if type(tensor) not in PLAIN and not (is_compiled or _is_traced()):
             return f"{name} is a {type(tensor).__name__}"
         if tensor.device.type not in ("cpu", "cuda"):
             return f"{name} is on {tensor.device.type}"
-    _check(call)
-    if call.return_aux is not None and call.return_aux.max_scores:
+    call.check()
+    if call.wants_max_scores():
         return "max_scores is asked for"
     query, key, value, _ = cast_dense(*call[:3], None)
     if query.dtype not in DTYPES or not query.dtype == key.dtype == value.dtype:
         return f"the tensors are {query.dtype}, {key.dtype} and {value.dtype}"
-    keywords: dict[str, Any] = {"enable_gqa": bool(call.enable_gqa), "scale": call.scale}
-    keywords["return_lse"] = bool(call.return_lse or (call.return_aux is not None and call.return_aux.lse))
+    keywords: dict[str, Any] = {
+        "enable_gqa": bool(call.enable_gqa),
+        "scale": call.scale,
+        "return_lse": call.wants_lse(),
+    }
     if not has_mods:
         return keywords
     sizes = *map(max, query.shape[:2], key.shape[:2], value.shape[:2]), query.shape[2], key.shape[2]
     try:
-        return keywords | _mods(call, query, sizes, reads_lists, Room(query, key, is_compiled))
+        return keywords | _mods(call, query, sizes, reads_lists, Room(query, is_compiled))
     except Unserved as reason:
         return str(reason)
+
+
+def translate_compiled(call: FlexCall, takes_math: bool) -> dict[str, Any] | str:
+    """Torch's compiled Flex is faster than `math`. With `takes_math` we keep the CPU, where Flex cannot train."""
+    if (kernels := (call.kernel_options or {}).get("BACKEND", "AUTO")) != "AUTO":
+        return f"compiled, kernel_options asks for {kernels}"
+    if isinstance(keywords := translate(call, reads_lists=True, is_compiled=True), str):
+        return keywords
+    scalars = dict(keywords)
+    extras = dense_extras(*call[:2], scalars.pop("attn_mask", None), scalars.pop("alibi_slopes", None), None)
+    query, key, value, extras, options, geometry = parse(*call[:3], extras, Scalars(**scalars))
+    needs_grad = wants_gradient(query, key, value, extras)
+    request = Request(query, key, value, extras, options, needs_grad, wants_mask_gradient(extras, needs_grad))
+    answer = decline(request, geometry)
+    return keywords if answer is None or (takes_math and not answer.is_fallback) else answer.reason

@@ -332,6 +332,26 @@ def test_compilers(monkeypatch):
     assert not isinstance(operator.add, operators)
 
 
+@covers("flex_operator", "flex_layout", "compilation", "FunctionalTensor")
+def test_compiled_flex(monkeypatch):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def watch(operator, query, *arguments):
+        if type(query) is private.FunctionalTensor:
+            seen.append((private.compilation(), arguments))
+        return original(operator, query, *arguments)
+
+    seen, original, x = [], type(private.flex_operator).__call__, torch.ones(1, 9, 2, 16).transpose(1, 2)
+    monkeypatch.setattr(type(private.flex_operator), "__call__", watch)
+    mask = create_block_mask(lambda b, h, q, k: q >= k, 1, 1, 9, 9, "cpu", BLOCK_SIZE=(4, 2))
+    out = torch.compile(flex_attention, backend="aot_eager")(x, x + 1, x + 2, None, mask)
+    context, (_, _, _, parts, scale, options, *captured) = seen[0]
+    assert context is not None and private.compilation() is None
+    assert (scale, options["OUTPUT_MAX"], captured) == (0.25, False, [(), ()])
+    assert (*parts[:2], *parts[-3:-1]) == (9, 9, 4, 2) and [each.dim() for each in parts[2:6]] == [3, 4, 3, 4]
+    assert private.flex_layout(out.contiguous(), x.stride()).stride() == out.stride()
+
+
 def test_hooks():
     module = torch.nn.Identity()
     module.register_forward_pre_hook(min)
