@@ -168,7 +168,7 @@ def _override_detours(undo: contextlib.ExitStack) -> None:
 
 
 def _override_flex(undo: contextlib.ExitStack) -> None:
-    """Flex is no op until it is compiled, so only those who look the function up from now on get ours."""
+    """Flex is no op until it is compiled, so an eager call gets ours only if the function is looked up from now on."""
     from torch.nn.attention import flex_attention as torch_flex
 
     original = torch_flex.flex_attention
@@ -183,6 +183,7 @@ def _override_flex(undo: contextlib.ExitStack) -> None:
         return original(*arguments, **keywords)
 
     _replace(undo, torch_flex, "flex_attention", flex_attention)
+    undo.enter_context(flex.serving_compiled(_tag_disk_caches))
 
 
 def _separate_disk_caches(undo: contextlib.ExitStack) -> None:
@@ -261,7 +262,7 @@ class Activation:
 def activate(*, precision: str | None = None) -> Activation:
     """Makes attnmux serve torch's own `scaled_dot_product_attention`, in every thread. Also a context manager.
 
-    Uncompiled calls of torch's `flex_attention` come to attnmux too, unless the name was imported before this call.
+    Calls of torch's `flex_attention` come to attnmux too, but not uncompiled ones by a name imported before this call.
     Compiled models compile again after each switch. Do not switch while another thread runs attention.
 
     Args:
