@@ -6,6 +6,7 @@ import pytest
 import torch
 from flex_calls import HEADS, KEYS, QUERIES, SIZES, blocks_of, causal, formula, inputs, normal, window
 from hidden_names import hidden
+from stand_ins import StandIn
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, create_mask
 from torch.nn.attention.flex_attention import flex_attention as imported_early
@@ -184,6 +185,14 @@ def test_activate_leaves_what_only_math_would_serve():
         out = whole(imported_early)(*inputs(), None, blocks_of(window), enable_gqa=True)
     assert calls == {"flex": 1}
     torch.testing.assert_close(out, formula(*inputs(), None, create_mask(window, *SIZES, "cpu")))
+
+
+@pytest.mark.parametrize(("architecture", "name", "served"), [("sm_90", "hopper", "hopper"), ("sm_80", "cuda", "flex")])
+def test_activate_takes_compiled_calls_only_on_a_gpu_where_ours_are_faster(pretend, architecture, name, served):
+    pretend(architecture, StandIn(name))
+    with attnmux.activate(), attnmux.record() as calls:
+        whole(imported_early)(*inputs(), None, blocks_of(window), enable_gqa=True)
+    assert calls == {served: 1}
 
 
 @pytest.mark.parametrize(("score_mod", "backend"), [(capped_alibi, "math"), (rectified, "flex")])

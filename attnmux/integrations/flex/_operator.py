@@ -21,9 +21,11 @@ from torch.nn.attention import flex_attention as torch_flex
 from torch.utils.checkpoint import CheckpointPolicy
 
 from attnmux._private import current_modes, find, is_fake, lacking
+from attnmux.backends import _device
 from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.inputs.interception import PLAIN
 from attnmux.dispatch.ops.attention import forward
+from attnmux.dispatch.planning.timing import has_hopper
 from attnmux.integrations.flex._call import FlexCall
 from attnmux.integrations.flex._counting import counted
 from attnmux.integrations.flex._translate import translate_compiled
@@ -95,6 +97,9 @@ def _saved_as_flex(arguments: tuple[Any, ...]) -> Iterator[None]:
 def _attend(given: OperatorCall) -> tuple[Tensor, Tensor, Tensor] | None:
     """The operator's results, unless torch is to serve the call."""
     if not (_is_plain(given.score_mod) and _is_plain(given.mask[-1])):
+        return None
+    # Timing cannot race compiled Flex, and only Hopper's masked kernels are known to beat it.
+    if not given.is_marked and _device.is_gpu(given.query.device) and not has_hopper(given.query.device):
         return None
     call = given.as_call()
     try:
