@@ -54,7 +54,16 @@ class _Distance:
         return Band(limit, limit if self.absolute else None)
 
 
-class _Query:
+class _Index:
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> _Chunk:
+        """Dynamo takes an operator with a tensor on either side for torch's, and never calls `__sub__`."""
+        if "sub" not in func.__name__:
+            raise _NotABand
+        return _Chunk()
+
+
+class _Query(_Index):
     """The query's index, less `back`."""
 
     def __init__(self, back: int = 0) -> None:
@@ -81,7 +90,7 @@ class _Query:
         return _Distance()
 
 
-class _Key:
+class _Key(_Index):
     """The key's index."""
 
     def __le__(self, query: _Query) -> Band:
