@@ -18,13 +18,9 @@ from attnmux.integrations.transformers._structure import Structure, additive, do
 def _without_mask(module: Any, is_causal: bool | None, sliding_window: Any, queries: int, keys: int) -> Structure:
     if not causal_without_mask(module, is_causal):
         return Structure()
-    if 1 < queries < keys:  # they would be the last tokens of a dynamic cache, but the first of a static one
-        raise ValueError(
-            f"{type(module).__name__} is causal and got no mask, so attn_implementation='attnmux' cannot tell where "
-            f"its {queries} queries stand among {keys} keys; pass an attention_mask"
-        )
     left = sliding_window[0] if isinstance(sliding_window, tuple) else sliding_window - 1 if sliding_window else None
-    return Structure((left, 0))
+    # transformers leaves the mask out for several queries only if they are the first tokens of a static cache.
+    return Structure((left, 0), queries if 1 < queries < keys else None)
 
 
 def _same_document(offsets: Offsets, batch: int, queries: int, keys: int, device: Any) -> Tensor:
@@ -84,7 +80,7 @@ def attention(
         has_mask = attention_mask is not None and attention_mask.numel() > 0
         if has_mask or sinks is not None or position_bias is not None or indices is not None:
             raise refusal(module, "it changes its scores in a way of its own")
-        note_offsets_arrived()
+        note_offsets_arrived(module)
         return requests.attend(module, query, key, value, scale=scaling, softcap=softcap or None, sinks=s_aux), None
 
     (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape

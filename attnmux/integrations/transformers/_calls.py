@@ -8,7 +8,7 @@ from torch import Tensor
 import attnmux
 from attnmux import TileMask
 from attnmux.integrations.transformers._keyless import fill_keyless
-from attnmux.integrations.transformers._structure import Runs, Structure, both, document_mask, key_runs
+from attnmux.integrations.transformers._structure import Runs, Structure, both, key_runs, visible
 
 Options = dict[str, Any]  # the keywords that dense and packed calls share
 
@@ -62,17 +62,16 @@ def _needs_whole_mask(query: Tensor) -> bool:
 def _in_runs(
     query: Tensor, key: Tensor, value: Tensor, runs: Runs, row_sinks: Tensor | None, options: Options
 ) -> Tensor:
-    batch, _, length, _ = query.shape
-    k, v = key[:, :, :length], value[:, :, :length]
+    batch, _, length, _ = key.shape
     if runs.order is not None:
         order = runs.order.to(query.device)
-        k, v = (
+        key, value = (
             each.transpose(1, 2).flatten(0, 1).index_select(0, order).unflatten(0, (batch, length)).transpose(1, 2)
-            for each in (k, v)
+            for each in (key, value)
         )
     mask = TileMask.from_intervals(runs.starts.to(query.device), runs.ends.to(query.device), length)
     return dense(
-        query, k, v, mask.to_dense() if _needs_whole_mask(query) else mask, row_sinks, options | {"window": None}
+        query, key, value, mask.to_dense() if _needs_whole_mask(query) else mask, row_sinks, options | {"window": None}
     )
 
 
@@ -87,18 +86,21 @@ def structured(
         keep = keep.to(query.device)
     if row_sinks is not None or options["sinks"] is not None:
         keyless = None  # a sink takes all of such a row's weight, which leaves 0
-    if offsets is not None and keep is None and row_sinks is not None:
-        runs = key_runs(structure, offsets, query.shape[0], query.shape[2], key.shape[2])
 
-    if runs is not None:
-        out = _in_runs(query, key, value, runs, row_sinks, options)
-    else:
+    if offsets is None:
         k, v, keep = (key, value, keep) if end is None else _filled(key, value, keep, end)
-        if offsets is not None and keep is None:
-            return packed(query, k, v, (offsets, offsets), options)
-        if offsets is not None:
-            keep = both(keep, document_mask(offsets, query.shape[0], query.shape[2], k.shape[2], query.device))
         out = dense(query, k, v, keep, row_sinks, options)
+    elif keep is not None and runs is None:
+        mask = visible(structure, query.shape[0], query.shape[2], key.shape[2], query.device)
+        out = dense(query, key, value, mask, row_sinks, options | {"window": None})
+    else:
+        filled = structure.filled(key.shape[2])
+        k, v = (key, value) if end is None else (key[:, :, :filled], value[:, :, :filled])
+        if keep is None and row_sinks is None and filled == query.shape[2]:
+            return packed(query, k, v, (offsets, offsets), options)
+        if runs is None:
+            runs = key_runs(structure, offsets, query.shape[0], query.shape[2], key.shape[2])
+        out = _in_runs(query, k, v, runs, row_sinks, options)
     if keyless is None:
         return out
     return fill_keyless(out, query, key, value, keyless.to(query.device), options["scale"], options["softcap"])

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from attnmux.dispatch.inputs import context_parallel
+from attnmux.integrations.transformers._models import selects_blocks
 from attnmux.integrations.transformers._packing.positions import Positions
 from attnmux.integrations.transformers._packing.stacks import watch_packing
 from attnmux.integrations.transformers._packing.towers import admit_towers
@@ -64,6 +65,13 @@ def preparing_models(choose: Callable[..., str]) -> Callable[..., str]:
     @functools.wraps(choose)
     def wrapper(model: Any, *args: Any, **kwargs: Any) -> str:
         name = choose(model, *args, **kwargs)
+        if name == "attnmux" and selects_blocks(model.config):
+            warnings.warn(
+                f"{type(model).__name__} makes the mask of its sparse blocks only for 'eager' and 'sdpa', so "
+                "attn_implementation='attnmux' leaves it under 'sdpa'. To serve it, use attnmux.activate()",
+                stacklevel=2,
+            )
+            return "sdpa"
         if name == "attnmux":
             _admit_own_attention(model)
             watch_packing(model)

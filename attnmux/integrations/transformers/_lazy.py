@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from attnmux._private import count_writes, is_view, no_subclass_hooks, traced_checkpoint, view_base
-from attnmux.integrations.transformers._structure import Structure, additive, visible
+from attnmux.integrations.transformers._structure import Structure, additive, both, document_mask, visible
 
 # These say nothing of the values. Compilers, hooks and checkpoints ask them of every tensor.
 _PROPERTIES = (
@@ -45,7 +45,7 @@ class LazyMask(Tensor):
     counts_writes: bool  # whether its version shows every write
     escaped: bool
     replayed: bool  # whether a reentrant checkpoint must find this very mask again, to repeat its dropout
-    memo: tuple[tuple[Any, ...], Structure] | None  # packing that the layers were told of, and `structure` with it
+    memo: tuple[Any, ...] | None  # the packing that the layers were told of, their shape, and `structure` with it
 
     def current_structure(self) -> Structure | None:
         """None if the model may have changed the values."""
@@ -96,13 +96,13 @@ class LazyMask(Tensor):
         batch, _, queries, keys = self.shape
         if start == 0 or -start >= queries:
             return self
-        if self.structure.offsets is not None:
-            return None
         keep, keyless = (
             None if each is None else each[:, :, start:] for each in (self.structure.keep, self.structure.keyless)
         )
-        structure = self.structure._replace(keep=keep, keyless=keyless)
-        return lazy_mask(structure, (batch, 1, -start, keys), self.dtype, self.device, True, self)
+        if (offsets := self.structure.offsets) is not None:
+            keep = both(keep, document_mask(offsets, batch, queries, keys, self.device, queries + start))
+        structure = self.structure._replace(keep=keep, offsets=None, keyless=keyless, runs=None)
+        return lazy_mask(structure, (batch, 1, -start, keys), self.dtype, self.device, self.read_positions, self)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

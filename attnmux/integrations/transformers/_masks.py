@@ -43,13 +43,16 @@ def _fixed_step(band: Band, keep: Tensor | None, q_offset: Any, keys: Tensor) ->
     return visible.view(1, 1, 1, -1) if keep is None else keep & visible
 
 
-def _from_each_start(mask_function: Any, offsets: Tensor, batch: int, length: int) -> Any:
-    """The function with indices counted from the start of the query's document, and not from any padding."""
+def _from_each_start(mask_function: Any, offsets: Tensor, padding: Tensor | None, batch: int, length: int) -> Any:
+    """The function with its chunks counted from the start of the query's document."""
     tokens = torch.arange(batch * length, device=offsets.device).view(batch, length)
     starts = offsets[torch.searchsorted(offsets.long(), tokens, right=True) - 1] - tokens[:, :1]
+    if padding is not None:  # the function itself takes the left padding off
+        starts = (starts - (padding.to(starts.device).cumsum(1) == 0).sum(1, keepdim=True)).clamp_min(0)
 
     def shifted(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return mask_function(row, head, query - starts[row, query], key - starts[row, query])
+        start = starts[row, query.clamp_max(length - 1)]  # after cached tokens, a row is one document
+        return mask_function(row, head, query - start, key - start)
 
     return shifted
 
@@ -104,11 +107,11 @@ def make_mask(
         offsets = packed_by_positions(positions.position_ids, batch_size, q_length, attention_mask, q_offset)
 
     if offsets is not None:
-        note_offsets_arrived()
+        note_offsets_arrived(options.get("config"))
 
     if structure is None:
         if offsets is not None and band is not None and band.chunked:
-            mask_function = _from_each_start(mask_function, offsets, batch_size, q_length)
+            mask_function = _from_each_start(mask_function, offsets, attention_mask, batch_size, q_length)
         options = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         whole: Any = masking_utils.sdpa_mask(
             batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset,

@@ -54,6 +54,12 @@ def trusts_flags(config: Any) -> bool:
     return reads_tokens(config) and _has(type(config), "keeps its flags")
 
 
+def selects_blocks(config: Any) -> bool:
+    """Whether some layer picks blocks of keys, as MiniMax-M3's do. Under our name it would hand over no mask."""
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return hasattr(config, "index_topk_blocks") and not kinds <= {"full_attention", "sliding_attention"}
+
+
 def causal_without_mask(module: Any, is_causal: bool | None) -> bool:
     """For a layer that was run apart from its model, or whose mask a hook took away, as context parallelism does."""
     config = getattr(module, "config", None)

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from attnmux._private import transforms_active
 from attnmux.integrations.transformers._band import Window
 
 
 class Runs(NamedTuple):
     """With each row's padding moved to its end, a query of a packed batch sees one run of keys."""
 
-    order: Tensor | None  # (B * L,): the tokens of the flattened batch after that move. None if there is no padding.
+    order: (
+        Tensor | None
+    )  # (B * S,): the filled keys of the flattened batch after that move. None if there is no padding.
     starts: Tensor  # (B, 1, L, 1)
     ends: Tensor
 
@@ -25,7 +28,10 @@ class Structure(NamedTuple):
     # None stands for the number of keys. A tensor is a number that the host may not read.
     end: int | Tensor | None = None
     keep: Tensor | None = None  # bool, (B, 1, 1, S) for padding, and (B, 1, L, S) for what is not a band
-    offsets: Tensor | None = None  # where packed documents begin in the flattened batch, and where the last one ends
+    # Where packed documents begin among the flattened batch's queries, and where the last one ends. The queries are the
+    # first keys, and any others join a row's last document. So a document for each row hides nothing, whatever is
+    # cached, and that is what a graph finds in input that is not packed.
+    offsets: Tensor | None = None
     keyless: Tensor | None = None  # bool, (B, 1, L, 1): the queries that see no key. None if there are none.
     step_mask: Tensor | None = None  # float, (B, 1, 1, S): for a single query, all of the above as one mask
     runs: Runs | None = None  # for packing beside padding, all of the above again
@@ -33,9 +39,15 @@ class Structure(NamedTuple):
     def hides_nothing(self) -> bool:
         return self.window == (None, None) and self.keep is None and self.offsets is None
 
+    def filled(self, keys: int) -> int:
+        """How many keys the host cannot rule out."""
+        return keys if self.end is None or isinstance(self.end, Tensor) else self.end
+
 
 def host_may_read(tensor: Tensor) -> bool:
-    return not (is_tracing(tensor) or tensor.is_meta)
+    if is_tracing(tensor) or tensor.is_meta:
+        return False
+    return not transforms_active() or torch.func.debug_unwrap(tensor).dim() == tensor.dim()  # vmap hides an axis
 
 
 def both(first: Tensor | None, second: Tensor) -> Tensor:
@@ -61,11 +73,10 @@ def document_ids(offsets: Tensor, batch: int, length: int | Tensor, tokens: Tens
     return torch.searchsorted(offsets.to(flat).contiguous(), flat, right=True)
 
 
-def document_mask(offsets: Tensor, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
-    """(B, 1, L, S), where the queries are the first keys."""
-    query_ids, key_ids = (
-        document_ids(offsets, batch, queries, torch.arange(n, device=device)) for n in (queries, keys)
-    )
+def document_mask(offsets: Tensor, batch: int, queries: int, keys: int, device: torch.device, first: int = 0) -> Tensor:
+    """(B, 1, L - first, S): for the queries from `first` on."""
+    query_ids = document_ids(offsets, batch, queries, torch.arange(first, queries, device=device))
+    key_ids = document_ids(offsets, batch, queries, torch.arange(keys, device=device).clamp_max(queries - 1))
     return query_ids[:, None, :, None] == key_ids[:, None, None, :]
 
 
@@ -85,19 +96,20 @@ def additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def key_runs(structure: Structure, offsets: Tensor, batch: int, queries: int, keys: int) -> Runs:
-    """The queries are the first keys, and `keep` has one row."""
-    keep, (left, right) = structure.keep, structure.window
+    """`keep` has one row."""
+    keep, (left, right), filled = structure.keep, structure.window, structure.filled(keys)
     device = offsets.device if keep is None else keep.device
-    tokens, rows = torch.arange(queries, device=device), torch.arange(batch, device=device)[:, None] * queries
+    tokens, rows = torch.arange(queries, device=device), torch.arange(batch, device=device)[:, None]
     offsets, documents = offsets.to(tokens), document_ids(offsets, batch, queries, tokens)
-    starts, ends = offsets[documents - 1] - rows, offsets[documents] - rows
+    starts, ends = offsets[documents - 1] - rows * queries, offsets[documents] - rows * queries
+    ends = torch.where(ends >= queries, filled, ends)
     diagonal = tokens + ((keys if structure.end is None else structure.end) - queries)
-    starts = (starts if left is None else starts.maximum(diagonal - left)).clamp(0, queries)
-    ends = (ends if right is None else ends.minimum(diagonal + right + 1)).clamp(0, queries)
+    starts = (starts if left is None else starts.maximum(diagonal - left)).clamp(0, filled)
+    ends = (ends if right is None else ends.minimum(diagonal + right + 1)).clamp(0, filled)
     order = None
     if keep is not None:
-        real = keep[:, 0, 0, :queries].expand(batch, queries)
-        order = ((~real).to(torch.uint8).argsort(dim=1, stable=True) + rows).flatten()
+        real = keep[:, 0, 0, :filled].expand(batch, filled)
+        order = ((~real).to(torch.uint8).argsort(dim=1, stable=True) + rows * filled).flatten()
         kept_before = torch.nn.functional.pad(real.cumsum(1), (1, 0))
         starts, ends = kept_before.gather(1, starts), kept_before.gather(1, ends)
     return Runs(order, starts[:, None, :, None], ends[:, None, :, None])
@@ -117,7 +129,7 @@ def with_keyless(structure: Structure, batch: int, queries: int, keys: int) -> S
         return structure  # every query sees its own token
     if queries == 1 and left is None and structure.end is None and structure.offsets is None:
         return structure._replace(step_mask=step_mask(keep))
-    if keep.shape[2] > 1 or (structure.offsets is not None and keys < queries):
+    if keep.shape[2] > 1:
         keyless = ~visible(structure, batch, queries, keys, keep.device).any(-1, keepdim=True)
     elif structure.offsets is not None:
         runs = key_runs(structure, structure.offsets, batch, queries, keys)

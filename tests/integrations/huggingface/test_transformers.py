@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from model_checks import model_dtype, served
-from tiny_models import LAYERS, LENGTH, WINDOW, build, hidden_states, tokens, use
+from tiny_models import CONFIGS, LAYERS, LENGTH, WINDOW, build, hidden_states, tokens, use
 from transformers_checks import check, watch_calls
 
 transformers = pytest.importorskip("transformers")
@@ -68,6 +68,21 @@ def test_generate(cache):
     expected = model.generate(**tokens(CPU), **options)
     with served(5 * LAYERS), torch.inference_mode():
         assert torch.equal(use(model, "attnmux").generate(**tokens(CPU), **options), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 2}, {"prefill_chunk_size": 13}, {"prefill_chunk_size": 13, "cache_implementation": "static"}],
+    ids=["beams", "chunks", "static chunks"],
+)
+@pytest.mark.parametrize("name", ["gemma2", "llama4_text"])
+def test_ways_to_generate(name, options):
+    model, inputs = build(name, generates=True), tokens(CPU)
+    inputs["attention_mask"][:, 28:31] = 0
+    options = options | {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(**inputs, **options, disable_compile=True).logits
+    ours = use(model, "attnmux").generate(**inputs, **options, disable_compile=True).logits
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4)
 
 
 def test_a_custom_mask_is_the_whole_truth(device):
@@ -143,6 +158,21 @@ def test_a_model_with_its_own_attention_warns_and_stays_right(name):
         assert torch.equal(hidden_states(model, tokens(CPU)), expected)
 
 
+def test_a_model_that_selects_blocks_of_keys_warns_and_runs_under_sdpa():
+    sparse = {"index_n_heads": 2, "index_head_dim": 64, "index_block_size": 4, "index_topk_blocks": 2}
+    sparse |= {"sparse_attention_config": {"sparse_attention_freq": [0, 1]}, "moe_layer_freq": [0, 0]}
+
+    def run(implementation):
+        torch.manual_seed(0)
+        config = transformers.MiniMaxM3VLTextConfig(**CONFIGS["llama"], **sparse, dense_intermediate_size=64)
+        model = transformers.AutoModel.from_config(config, attn_implementation=implementation).eval()
+        return hidden_states(model, tokens(CPU, "right"))
+
+    with pytest.warns(UserWarning, match="sparse blocks.*under 'sdpa'"):
+        ours = run("attnmux")
+    torch.testing.assert_close(ours, run("eager"), rtol=0, atol=1e-4)
+
+
 def test_the_name_is_accepted_at_load(tmp_path):
     build("llama").save_pretrained(tmp_path)
     model = transformers.AutoModel.from_pretrained(tmp_path, attn_implementation="attnmux")
@@ -161,12 +191,10 @@ def test_direct_calls_without_a_mask():
     scores = (query @ key.mT).masked_fill((distance < 0) | (distance >= 4), -torch.inf)
     expected = torch.cat((scores, sinks), -1).softmax(-1)[..., :-1] @ value
     options = {"scaling": 1.0, "sliding_window": 4, "unknown": 3}
-    for rows in (slice(None), slice(-1, None)):
+    for rows in (slice(None), slice(-1, None), slice(3)):  # the last is a static cache's first step, as under "sdpa"
         out, weights = function(module, query[:, :, rows], key, value, None, sinks=sinks[:, :, rows], **options)
         assert weights is None
         torch.testing.assert_close(out, expected[:, :, rows].transpose(1, 2))
-    with pytest.raises(ValueError, match="3 queries stand among 12 keys; pass an attention_mask"):
-        function(module, query[:, :, :3], key, value, None)
     with pytest.raises(NotImplementedError, match=r"sparse `block_indices`.*'sdpa'"):
         function(module, query, key, value, None, block_indices=distance)
 

@@ -204,9 +204,9 @@ def test_compiles_whole_with_no_square_mask(name, kind):
     assert squares.ops == []
 
 
-def test_offsets_beside_padding_compile_whole_with_no_square_mask():
-    offsets, squares = torch.tensor([0, 17, 40, 52, 80, 110], dtype=torch.int32), Squares(LENGTH)
-    inputs = tokens(CPU) | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+def test_packing_beside_padding_compiles_whole_with_no_square_mask():
+    offsets, squares = torch.tensor([0, 20, 40, 52, 80, 110], dtype=torch.int32), Squares(LENGTH)
+    inputs = INPUTS["padded position_ids"] | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
 
     def run(model):
         return model(**inputs).last_hidden_state

@@ -1,8 +1,12 @@
 """Packed documents come out as if each ran alone, and no other call is cut at their offsets."""
 
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from model_checks import served
+from model_checks import check_model, served
 from tiny_models import CONFIGS, LAYERS, LENGTH, WINDOW, build, tokens, use
 from transformers_checks import Squares, check, watch_calls
 
@@ -61,7 +65,9 @@ def test_packing_holds_in_layers_that_keep_only_the_last_queries(told):
     model = build("gemma4_text", generates=True, implementation="attnmux")
     expected = separately(use(model, "eager"))[:, -30:]
     ids = torch.arange(LENGTH)[None] if told else POSITIONS
-    assert_close(use(model, "attnmux")(IDS, position_ids=ids, logits_to_keep=30, **told).logits, expected)
+    with Squares(LENGTH) as squares:
+        assert_close(use(model, "attnmux")(IDS, position_ids=ids, logits_to_keep=30, **told).logits, expected)
+    assert told or squares.ops == []
 
 
 def test_a_sparse_model_chooses_keys_inside_each_document():
@@ -72,6 +78,9 @@ def test_a_sparse_model_chooses_keys_inside_each_document():
     ours.load_state_dict(eager.state_dict())
     assert eager.config.index_topk < max(LENGTHS)
     assert_close(ours(IDS, position_ids=POSITIONS)[0], separately(eager))
+    if "indexed_attention" in eager.config.layer_types:
+        with pytest.raises(NotImplementedError, match="only in a single row"):
+            ours(IDS.expand(2, -1), position_ids=POSITIONS)
 
 
 def test_packing_into_a_static_cache():
@@ -83,8 +92,9 @@ def test_packing_into_a_static_cache():
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_packed_rows_with_padding(side):
-    model, pads = build("llama"), (5, 0) if side == "left" else (0, 5)
+@pytest.mark.parametrize("name", ["llama", "llama4_text"])
+def test_packed_rows_with_padding(name, side):
+    model, pads = build(name), (5, 0) if side == "left" else (0, 5)
     expected = separately(model)
     ids, mask, positions = (torch.nn.functional.pad(each, pads) for each in (IDS, torch.ones_like(IDS), POSITIONS))
     assert_close(use(model, "attnmux")(ids, mask, positions)[0][mask.bool()], expected[0])
@@ -180,12 +190,52 @@ def test_position_ids_after_cached_tokens_are_not_packing():
     assert_close(two_steps(model), two_steps(use(model, "eager")))
 
 
-def test_a_compiled_model_refuses_packing_that_it_cannot_serve():
-    torch.compiler.reset()
-    model = torch.compile(build("llama", implementation="attnmux"), backend="aot_eager", fullgraph=True)
-    model(IDS, torch.ones_like(IDS), torch.arange(LENGTH)[None])
-    with pytest.raises(RuntimeError, match="beside an attention_mask"):
-        model(IDS, torch.ones_like(IDS), POSITIONS)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_offsets_may_count_only_the_real_tokens(side):
+    model, (ids, mask) = build("llama"), tokens(CPU, side).values()
+    lengths = [17, 23, 35, 4, 13]
+    expected = torch.cat([model(part[None])[0][0] for part in ids[mask.bool()].split(lengths)])
+    model.set_attn_implementation("attnmux")
+    ours = model(ids, mask, **cu_seq_lens(0, 17, 40, 75, 79, 92))[0]
+    assert_close(ours[mask.bool()], expected)
+
+
+def test_the_offsets_of_one_document_may_stay_as_it_grows():
+    model = build("llama", generates=True)
+    expected = model.generate(IDS, max_new_tokens=3)
+    assert torch.equal(use(model, "attnmux").generate(IDS, max_new_tokens=3, **cu_seq_lens(0, LENGTH)), expected)
+
+
+def test_a_mask_serves_again_beside_refilled_position_ids():
+    model, positions = build("llama", implementation="attnmux"), torch.arange(LENGTH)[None] % 5
+    mask = transformers.masking_utils.create_causal_mask(model.config, torch.empty(1, LENGTH, 1), None, None)
+    model(IDS, mask, positions)
+    assert_close(model(IDS, mask, positions.copy_(POSITIONS))[0], separately(use(model, "eager")))
+
+
+def test_offsets_may_be_refilled_before_a_checkpoint_recomputes():
+    """Doge makes a mask of its own, so the offsets are read in each layer."""
+
+    def refilling(model):
+        told = cu_seq_lens(0, 17, 18, 40)
+        output = use(model, "attnmux")(IDS, use_cache=False, **told)[0]
+        told["cu_seq_lens_q"][1] = 3
+        return output
+
+    model = build("doge", implementation="attnmux").train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    check_model(model, lambda model: separately(use(model, "eager"), use_cache=False), refilling, CPU)
+
+
+def test_copies_of_a_model_pack_in_several_threads():
+    """DistilBERT's packing depends on the hooks."""
+    model = build("distilbert")
+    expected = separately(model)
+    model.set_attn_implementation("attnmux")
+    models = [model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    with ThreadPoolExecutor(3) as pool:
+        for ours in pool.map(lambda each: each(IDS, position_ids=POSITIONS)[0], models * 3):
+            assert_close(ours, expected)
 
 
 @pytest.mark.parametrize("lengths", [(4, 5), (4, 6)], ids=["fewer tokens than patches", "as many"])

@@ -54,12 +54,16 @@ def packed_by_positions(
     else:
         real = padding[:, :length].to(ids.device, torch.bool)
         starts = (ids == torch.where(real, ids, ids.amax()).amin(1, keepdim=True)) & real & (real.cumsum(1) > 1)
-    if host_may_read(starts) or (padding is None and not isinstance(cached, Tensor)):
-        return offsets_at(starts)
-    # A graph that served these too would need the whole mask for every padded batch.
-    assert_on_device(
-        ~(starts[:, 1:].any() & (cached == 0)),
-        "attnmux: a compiled model cannot read packing from position_ids beside an attention_mask or a static cache; "
-        "leave those out, and make any padding a document of its own",
-    )
-    return None
+    return offsets_at(starts & (cached == 0) if isinstance(cached, Tensor) else starts)
+
+
+def refuse_if(condition: Tensor, error: type[Exception], message: str) -> None:
+    """A graph finds offsets in all position ids, so only the device knows whether there is anything to refuse."""
+    if not host_may_read(condition):
+        assert_on_device(~condition, message)
+    elif condition:
+        raise error(message)
+
+
+def cuts_a_row(offsets: Tensor, length: int) -> Tensor:
+    return (offsets % length != 0).any()

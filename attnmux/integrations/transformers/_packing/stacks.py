@@ -6,19 +6,28 @@ import threading
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from attnmux._private import has_forward_hook
+from attnmux.integrations.transformers._lazy import LazyMask
 from attnmux.integrations.transformers._models import reads_tokens
-from attnmux.integrations.transformers._packing.positions import packed_by_positions
+from attnmux.integrations.transformers._packing.arguments import packing_keywords
+from attnmux.integrations.transformers._packing.positions import cuts_a_row, refuse_if
 
 _thread = threading.local()
+_told_in_a_graph: set[type] = set()  # a graph cannot say so each time that it runs
 
 
-def note_offsets_arrived() -> None:
-    """A mask or a layer has been told of the packing."""
-    if not torch.compiler.is_compiling():
+@torch.compiler.assume_constant_result
+def _note_while_tracing(kind: type) -> None:
+    _told_in_a_graph.add(kind)
+
+
+def note_offsets_arrived(receiver: Any) -> None:
+    """This layer, or the mask of this configuration, has been told of the packing."""
+    if torch.compiler.is_compiling():
+        _note_while_tracing(type(receiver))
+    else:
         _thread.arrived = True
 
 
@@ -26,21 +35,11 @@ def _is_packed(kwargs: dict[str, Any]) -> bool:
     return kwargs.get("cu_seq_lens_q") is not None or "attnmux_packing" in kwargs
 
 
-def _find_packing(model: Any, given: dict[str, Any]) -> tuple[Tensor, int] | None:
-    """The offsets that a stack's position ids tell of, and the length of its rows."""
-    position_ids, padding = given.get("position_ids"), given.get("attention_mask")
-    tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    if position_ids is None or not isinstance(tokens, Tensor) or tokens.dim() < 2:
-        return None
-    batch, length = tokens.shape[:2]
-    if length == 1 or any(isinstance(child, PreTrainedModel) for child in model.children()):
-        return None  # a model of models leaves it to the one that gets the ids
-    if padding is not None and not (isinstance(padding, Tensor) and padding.shape == (batch, length)):
-        return None
-    cache: Any = given.get("past_key_values") if given.get("cache") is None else given["cache"]
-    cached = cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0
-    offsets = packed_by_positions(position_ids, batch, length, padding, cached)
-    return None if offsets is None else (offsets, length)
+def _forget_packing(mask: Any) -> None:
+    """A mask that the caller made may serve many passes, beside tensors that were refilled in between."""
+    for each in mask.values() if isinstance(mask, dict) else (mask,):
+        if isinstance(each, LazyMask):
+            each.memo = None
 
 
 def _stacks(model: Any) -> list[Any]:
@@ -50,29 +49,33 @@ def _stacks(model: Any) -> list[Any]:
 def _before(names: tuple[str, ...], model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if model.config._attn_implementation != "attnmux":
         return None
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
     if "decoder_input_ids" not in names:
-        packing = _find_packing(model, {**dict(zip(names, args, strict=False)), **kwargs})
-        if packing is not None:
-            kwargs = {**kwargs, "attnmux_packing": packing}
-            if "indexed_attention" in (getattr(model.config, "layer_types", None) or ()):
-                # A sparse model's indexer must choose among the keys of one document, and reads only these.
-                given = {name: each for name, each in kwargs.items() if each is not None}
-                kwargs = {**kwargs, "cu_seq_lens_q": packing[0], "cu_seq_lens_k": packing[0], **given}
-    if _is_packed(kwargs) and not torch.compiler.is_compiling():
-        _thread.arrived = False
+        kwargs = {**kwargs, **packing_keywords(model, given)}
+    if not torch.compiler.is_compiling():
+        _forget_packing(given.get("attention_mask"))
+        if _is_packed(kwargs):
+            _thread.arrived = False
     return args, kwargs
 
 
 def _after(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
     if torch.compiler.is_compiling() or not _is_packed(kwargs) or getattr(_thread, "arrived", True):
         return
+    if any({type(each), type(getattr(each, "config", each))} & _told_in_a_graph for each in model.modules()):
+        return
     served = all(each.config._attn_implementation == "attnmux" for each in _stacks(model))
-    if served and any("Attention" in type(each).__name__ for each in model.modules()):
-        raise NotImplementedError(
-            f"{type(model).__name__} hides the packing of its input from its attention, so that "
-            "attn_implementation='attnmux' cannot keep the sequences apart. Give it a padded batch, or use 'eager' if "
-            "they may see each other"
-        )
+    if not served or not any("Attention" in type(each).__name__ for each in model.modules()):
+        return
+    message = (
+        f"{type(model).__name__} hides the packing of its input from its attention, so that "
+        "attn_implementation='attnmux' cannot keep the sequences apart. Give it a padded batch, or use 'eager' if they "
+        "may see each other"
+    )
+    if "attnmux_packing" not in kwargs:
+        raise NotImplementedError(message)
+    offsets, _, length = kwargs["attnmux_packing"]
+    refuse_if(cuts_a_row(offsets, length), NotImplementedError, message)
 
 
 def watch_packing(model: Any) -> None:
