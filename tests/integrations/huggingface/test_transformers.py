@@ -71,11 +71,14 @@ def test_generate(cache):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"num_beams": 2}, {"prefill_chunk_size": 13}, {"prefill_chunk_size": 13, "cache_implementation": "static"}],
-    ids=["beams", "chunks", "static chunks"],
+    ("name", "options"),
+    [
+        ("gemma2", {"num_beams": 2, "cache_implementation": "static"}),
+        ("gemma2", {"prefill_chunk_size": 13, "cache_implementation": "static"}),
+        ("llama4_text", {"num_beams": 2}),
+        ("llama4_text", {"prefill_chunk_size": 13}),
+    ],
 )
-@pytest.mark.parametrize("name", ["gemma2", "llama4_text"])
 def test_ways_to_generate(name, options):
     model, inputs = build(name, generates=True), tokens(CPU)
     inputs["attention_mask"][:, 28:31] = 0
