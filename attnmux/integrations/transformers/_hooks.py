@@ -12,9 +12,10 @@ from transformers import PreTrainedModel
 from attnmux.dispatch.inputs import context_parallel
 from attnmux.integrations.transformers._models import selects_blocks
 from attnmux.integrations.transformers._packing.positions import Positions
-from attnmux.integrations.transformers._packing.stacks import watch_packing
+from attnmux.integrations.transformers._packing.stacks import counts_its_positions, watch_packing
 from attnmux.integrations.transformers._packing.towers import admit_towers
 from attnmux.integrations.transformers._packing.traced import known_to_rise
+from attnmux.integrations.transformers._structure import host_may_read
 
 
 def passing_positions(preprocess: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,6 +31,8 @@ def passing_positions(preprocess: Callable[..., Any]) -> Callable[..., Any]:
         # transformers takes any gap for a new document, and a rank's share of one sequence has gaps.
         if documents is not None and (context_parallel.is_active() or known_to_rise(position_ids)):
             documents = None
+        if not host_may_read(position_ids) and counts_its_positions(config):
+            position_ids = documents = None  # or every traced call would be a packed one
         return early_exit, padding, None, q_length, kv_length, Positions(q_offset, position_ids, documents), kv_offset
 
     return wrapper

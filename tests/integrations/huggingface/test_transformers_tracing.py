@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from tiny_models import CONFIGS, LENGTH, build, tokens, use
-from transformers_checks import Squares
+from transformers_checks import Squares, watch_calls
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("attnmux.integrations.transformers")
@@ -63,6 +63,15 @@ def test_position_ids_beside_padding(name, captured):
             ours = captured(model, **inputs)[0]
         assert_close(ours, model(**inputs)[0])
         assert squares.ops == []
+
+
+def test_the_positions_that_a_model_counts_are_not_taken_for_packing(captured, monkeypatch):
+    model, calls = build("llama", implementation="attnmux"), watch_calls(monkeypatch)
+    captured(model, IDS, MASK)
+    assert {call["attn_mask"].shape for call in calls} == {(3, 1, 1, LENGTH)}
+    with pytest.raises(IndexError):
+        captured(model, IDS + 1000, MASK)
+    assert_close(captured(model.forward, IDS, MASK, PACKED)[0], model(IDS, MASK, PACKED)[0])
 
 
 @torch.no_grad()

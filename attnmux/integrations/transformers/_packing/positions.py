@@ -14,7 +14,7 @@ class Positions(NamedTuple):
     """What reaches the mask function in place of `q_offset`."""
 
     q_offset: int | Tensor
-    position_ids: Tensor
+    position_ids: Tensor | None
     documents: Tensor | None  # (B, L), if transformers itself found packing
 
 

@@ -31,6 +31,11 @@ def note_offsets_arrived(receiver: Any) -> None:
         _thread.arrived = True
 
 
+def counts_its_positions(config: Any) -> bool:
+    """Whether the running stack was given no position ids. Under Dynamo, `known_to_rise` answers instead."""
+    return not torch.compiler.is_dynamo_compiling() and getattr(_thread, "counting", None) is config
+
+
 def _is_packed(kwargs: dict[str, Any]) -> bool:
     return kwargs.get("cu_seq_lens_q") is not None or "attnmux_packing" in kwargs
 
@@ -52,6 +57,9 @@ def _before(names: tuple[str, ...], model: Any, args: Any, kwargs: dict[str, Any
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     if "decoder_input_ids" not in names:
         kwargs = {**kwargs, **packing_keywords(model, given)}
+    if not torch.compiler.is_dynamo_compiling():
+        counts = "position_ids" in names and "decoder_input_ids" not in names and given.get("position_ids") is None
+        _thread.counting = model.config if counts else None
     if not torch.compiler.is_compiling():
         _forget_packing(given.get("attention_mask"))
         if _is_packed(kwargs):
@@ -60,7 +68,9 @@ def _before(names: tuple[str, ...], model: Any, args: Any, kwargs: dict[str, Any
 
 
 def _after(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    if torch.compiler.is_compiling() or not _is_packed(kwargs) or getattr(_thread, "arrived", True):
+    if not torch.compiler.is_dynamo_compiling():
+        _thread.counting = None
+    if torch.compiler.is_compiling() or output is None or not _is_packed(kwargs) or getattr(_thread, "arrived", True):
         return
     if any({type(each), type(getattr(each, "config", each))} & _told_in_a_graph for each in model.modules()):
         return
@@ -84,4 +94,4 @@ def watch_packing(model: Any) -> None:
         return
     if model._can_set_attn_implementation() and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         model.register_forward_pre_hook(functools.partial(_before, tuple(parameters)), with_kwargs=True)
-        model.register_forward_hook(_after, with_kwargs=True)
+        model.register_forward_hook(_after, with_kwargs=True, always_call=True)
