@@ -18,9 +18,13 @@ from attnmux.integrations.transformers._structure import Structure, additive, do
 def _without_mask(module: Any, is_causal: bool | None, sliding_window: Any, queries: int, keys: int) -> Structure:
     if not causal_without_mask(module, is_causal):
         return Structure()
+    if 1 < queries < keys:  # they would be the last tokens of a dynamic cache, but the first of a static one
+        raise ValueError(
+            f"{type(module).__name__} is causal and got no mask, so attn_implementation='attnmux' cannot tell where "
+            f"its {queries} queries stand among {keys} keys; pass an attention_mask"
+        )
     left = sliding_window[0] if isinstance(sliding_window, tuple) else sliding_window - 1 if sliding_window else None
-    # transformers leaves the mask out for several queries only if they are the first tokens of a static cache.
-    return Structure((left, 0), queries if 1 < queries < keys else None)
+    return Structure((left, 0))
 
 
 def _same_document(offsets: Offsets, batch: int, queries: int, keys: int, device: Any) -> Tensor:

@@ -194,10 +194,12 @@ def test_direct_calls_without_a_mask():
     scores = (query @ key.mT).masked_fill((distance < 0) | (distance >= 4), -torch.inf)
     expected = torch.cat((scores, sinks), -1).softmax(-1)[..., :-1] @ value
     options = {"scaling": 1.0, "sliding_window": 4, "unknown": 3}
-    for rows in (slice(None), slice(-1, None), slice(3)):  # the last is a static cache's first step, as under "sdpa"
+    for rows in (slice(None), slice(-1, None)):
         out, weights = function(module, query[:, :, rows], key, value, None, sinks=sinks[:, :, rows], **options)
         assert weights is None
         torch.testing.assert_close(out, expected[:, :, rows].transpose(1, 2))
+    with pytest.raises(ValueError, match="3 queries stand among 12 keys; pass an attention_mask"):
+        function(module, query[:, :, :3], key, value, None)
     with pytest.raises(NotImplementedError, match=r"sparse `block_indices`.*'sdpa'"):
         function(module, query, key, value, None, block_indices=distance)
 
