@@ -206,7 +206,7 @@ NAMES: dict[str, Name] = {
     "is_view": Name("torch:Tensor._is_view", _BUILT_MASK, None),
     "traced_checkpoint": Name("torch._higher_order_ops.wrap:tag_activation_checkpoint", _BUILT_MASK, None),
     "comptime": Name("torch._dynamo.comptime:comptime", "takes all compiled position_ids for packed ones", None),
-    "assert_on_device": Name("torch:_assert_async", "cannot compile position_ids beside a mask or a static cache"),
+    "assert_on_device": Name("torch:_assert_async", "cannot trace a transformers model that may refuse packing"),
     # `attnmux bench`.
     "spin_gpu": Name("torch.cuda:_sleep", "cannot measure device time"),
     "patch_aot_config": Name("torch._functorch.config:patch", "cannot time FlexAttention"),

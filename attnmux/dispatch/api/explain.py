@@ -20,7 +20,7 @@ from attnmux.dispatch.inputs.kvcache import check_hint
 from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
 from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
-from attnmux.dispatch.planning import describe, select, timing
+from attnmux.dispatch.planning import describe, select, timing, whole_masks
 from attnmux.dispatch.planning.plan import parse_request
 from attnmux.dispatch.planning.transformed import tangent_features
 from attnmux.problem import INDEX_DTYPES, Extras, Feature
@@ -81,6 +81,8 @@ def _explain(
     can_run = not transformed and not any(map(is_fake, (query, key, value)))
     times = select.race(trial) if trial is not None and can_run else None
     accepting, refusals = select.eligible_backends(problem)
+    if (whole := whole_masks.with_bool_mask(next(iter(accepting), None), problem)) is not None:
+        (accepting, refusals), problem, times = select.eligible_backends(whole), whole, None
     chosen, finished = next(iter(accepting), None), {}
     if trial is not None and times is not None:
         chosen = timing.winner(trial, times)

@@ -69,8 +69,7 @@ def _shortest_huge(geometry: Geometry, extras: Extras) -> int:
 
 
 def _shortest_with_many_threads(geometry: Geometry, extras: Extras) -> int:
-    has_mask = extras.attn_mask is not None or extras.tile_mask is not None
-    return grids.shortest(geometry, _offset_count(extras), has_mask)
+    return grids.shortest(geometry, _offset_count(extras), _any_mask(extras) is not None)
 
 
 def _many_threads_in_decoding(geometry: Geometry, extras: Extras) -> tuple[int, int]:
@@ -80,11 +79,16 @@ def _many_threads_in_decoding(geometry: Geometry, extras: Extras) -> tuple[int, 
     return grids.fewest_decoded_queries(geometry, sequences), grids.fewest_partitioned_keys(geometry, sequences)
 
 
-def _is_large_mask(mask: Tensor | None, queries: int, keys: int, banded: bool) -> bool:
-    if mask is None:
+def _any_mask(extras: Extras) -> Tensor | None:
+    """Its sizes before the last two count the planes."""
+    return extras.attn_mask if extras.tile_mask is None else extras.tile_mask
+
+
+def _is_large_mask(extras: Extras, queries: int, keys: int, banded: bool) -> bool:
+    if (mask := _any_mask(extras)) is None:
         return False
     shape = [*map(size_hint, mask.shape)]
-    rows = queries if banded else math.prod(shape[-2:-1])
+    rows = queries if banded or mask is extras.tile_mask else math.prod(shape[-2:-1])
     return bool(math.prod(shape[:-2]) * rows * keys >= _LARGE_MASK)
 
 
@@ -214,7 +218,7 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             single=bool(queries == 1 or keys == 1),
             unequal=bool(queries != keys),
             large=bool(max(queries, keys) > _longest_ordinary(geometry)),
-            large_mask=_is_large_mask(extras.attn_mask, queries, keys, call.left != OPEN or call.right != OPEN),
+            large_mask=_is_large_mask(extras, queries, keys, call.left != OPEN or call.right != OPEN),
             huge=bool(max(queries, keys) >= _shortest_huge(geometry, extras)),
             many_threads=bool(max(queries, keys) >= _shortest_with_many_threads(geometry, extras)),
             decoding=decoding,
@@ -242,9 +246,9 @@ def length_limits(request: Request, geometry: Geometry, timed: frozenset[int] = 
     lengths |= {grids.shortest_for_mask_gradient(geometry)} if request.mask_grad else set()
     lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
     lengths |= {*_few_queries(request, geometry)}
-    if extras.attn_mask is None:
+    if (mask := _any_mask(extras)) is None:
         return Limits(lengths)
-    large_mask = -(-_LARGE_MASK // max(math.prod(extras.attn_mask.shape[:-2]), 1))  # for one row, or for all
+    large_mask = -(-_LARGE_MASK // max(math.prod(mask.shape[:-2]), 1))  # for one row, or for all
     return Limits({*lengths, large_mask}, large_mask)
 
 

@@ -13,7 +13,7 @@ from attnmux.dispatch.inputs import reshape, values
 from attnmux.dispatch.inputs.arguments import Scalars, parse
 from attnmux.dispatch.inputs.interception import records_graph, wants_mask_gradient
 from attnmux.dispatch.inputs.shapes import check_tensors
-from attnmux.dispatch.planning import describe, select
+from attnmux.dispatch.planning import describe, select, whole_masks
 from attnmux.dispatch.planning.cache import PlanCache, kind_of
 from attnmux.dispatch.planning.describe import Request
 from attnmux.problem import Extras, Geometry, Options, Outline, length_axis
@@ -81,12 +81,16 @@ def make_plan(request: Request, geometry: Geometry) -> Plan:
     call = describe.make_call(request, geometry)
     problem = describe.make_problem(request, geometry, call)
     choice = select.choose(problem, describe.trial_for(request, geometry, call, problem))
+    kernels, backend = choice.kernels, _registry.BACKENDS[choice.backend]
+    if (whole := whole_masks.with_bool_mask(choice.backend, problem)) is not None:
+        choice = select.choose(whole)
+        kernels = whole_masks.WholeMask(choice.kernels)
+    elif options.precision and backend.eight_bit is not None and not backend.why_not_8bit(problem):
+        kernels = backend.eight_bit
     outline, has_indices = geometry.outline(extras), length_axis(extras) == -3
-    backend = _registry.BACKENDS[choice.backend]
-    eight_bit = backend.eight_bit if options.precision and not backend.why_not_8bit(problem) else None
     return Plan(
         choice,
-        reshape.fit(eight_bit or choice.kernels, outline, query, key, value, extras),
+        reshape.fit(kernels, outline, query, key, value, extras),
         replace(call, out_like_query=_is_output_like_query(request, geometry)),
         options._replace(backend=problem.allowed),  # so that backward keeps to the same backends
         outline,

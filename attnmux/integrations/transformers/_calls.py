@@ -53,12 +53,6 @@ def _filled(key: Tensor, value: Tensor, keep: Tensor | None, end: int | Tensor) 
     )
 
 
-def _needs_whole_mask(query: Tensor) -> bool:
-    """The GPU kernels for float32 and for the widest heads take a bool mask, and would leave a TileMask to `math`."""
-    is_float32 = query.dtype == torch.float32 and not torch.is_autocast_enabled("cuda")
-    return query.is_cuda and (is_float32 or query.shape[-1] > 256)
-
-
 def _in_runs(
     query: Tensor, key: Tensor, value: Tensor, runs: Runs, row_sinks: Tensor | None, options: Options
 ) -> Tensor:
@@ -70,9 +64,7 @@ def _in_runs(
             for each in (key, value)
         )
     mask = TileMask.from_intervals(runs.starts.to(query.device), runs.ends.to(query.device), length)
-    return dense(
-        query, key, value, mask.to_dense() if _needs_whole_mask(query) else mask, row_sinks, options | {"window": None}
-    )
+    return dense(query, key, value, mask, row_sinks, options | {"window": None})
 
 
 def structured(

@@ -6,12 +6,15 @@ import random
 import pytest
 import torch
 from mask_mods import DRAWS
+from stand_ins import StandIn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.utils.checkpoint import checkpoint
 
 import attnmux
 from attnmux import TileMask, prepare_mask
 from attnmux import scaled_dot_product_attention as attend
+from attnmux.dispatch.planning import whole_masks
+from attnmux.problem import Feature
 
 in_every_form = pytest.mark.parametrize("form", DRAWS)
 
@@ -208,3 +211,33 @@ def test_it_is_saved_and_moved_as_a_tensor_is(tmp_path):
     assert torch.equal(mask.to("cpu", non_blocking=True).to_dense(), dense)
     with pytest.raises(TypeError, match=r"device must be a torch\.device, a name or an index, got dtype"):
         mask.to(torch.float16)
+
+
+class OnlyBoolMasks(StandIn):
+    def __init__(self, name):
+        super().__init__(name, refuses=lambda problem: Feature.TILE_MASK in problem.features or problem.large_mask)
+
+    def forward(self, call, query, key, value, extras, *rest):
+        assert extras.tile_mask is None and extras.attn_mask.dtype == torch.bool
+        return super().forward(call, query, key, value, extras, *rest)
+
+
+@in_every_form
+def test_a_gpu_call_takes_the_bool_mask_sooner_than_math(pretend, monkeypatch, form):
+    backend = OnlyBoolMasks("aotriton")
+    pretend("sm_90", backend)
+    monkeypatch.setattr(whole_masks, "_SCORES_AT_ONCE", 20_000)
+    (mask, dense), tensors = DRAWS[form](random.Random(3), (2, 3, 300, 300), "cpu"), qkv(2, 3, 300, 8)
+    with attnmux.record() as calls:
+        out, expected = attend(*tensors, mask), attend(*tensors, dense)
+    assert calls == {attnmux.explain(*tensors, mask).backend: 2} == {"aotriton": 2}
+    assert torch.equal(out, expected)
+    assert torch.equal(*[torch.autograd.grad(each.square().sum(), tensors)[0] for each in (out, expected)])
+    assert backend.runs["backward"] == 2
+
+
+def test_the_bool_mask_is_not_written_out_for_math_or_past_a_backends_limit(pretend):
+    pretend("sm_90", OnlyBoolMasks("aotriton"))
+    for length, names, served in ((256, None, "aotriton"), (2**16, None, "math"), (256, ["aotriton", "math"], "math")):
+        tensors = [torch.zeros(1, 1, length, 8)] * 3
+        assert attnmux.explain(*tensors, documents(length, 64), backend=names).backend == served

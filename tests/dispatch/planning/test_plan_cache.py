@@ -268,7 +268,8 @@ OTHER_VALUES = {
     "attn_mask": torch.zeros(4, 4), "dropout_p": 0.5, "scale": 0.3, "window": [1, 0], "softcap": 5.0,
     "alibi_slopes": torch.ones(2), "sinks": torch.ones(2), "return_lse": True, "deterministic": True,
     "backend": ["math"], "k_scale": 2.0, "v_scale": torch.ones(2), "num_splits": 2, "max_seqlen_q": 4,
-    "tree_mask": torch.ones(1, 4, 4, dtype=torch.bool),
+    "tree_mask": torch.ones(1, 4, 4, dtype=torch.bool), "precision": "8bit", "q_scale": 2.0,
+    "out_dtype": torch.float16,
 }  # fmt: skip
 OFFSETS = torch.tensor([0, 4])
 ARGUMENTS = {
@@ -295,6 +296,10 @@ def test_every_keyword_is_part_of_a_plans_key(added, function, name):
         arguments, other = [arguments[0][0], *arguments[1:]], OFFSETS
     else:
         other = OTHER_VALUES[name] if name in OTHER_VALUES else flipped[default]
+    if name in ("q_scale", "out_dtype") or (name in ("k_scale", "v_scale") and function is not attnmux.paged_attention):
+        with pytest.raises(TypeError, match="go with a query of dtype"):  # which a plan that was found would not say
+            function(*arguments, **{name: other})
+        return
     for _ in range(2):
         function(*arguments, **{name: other})
     assert len(added) == 2

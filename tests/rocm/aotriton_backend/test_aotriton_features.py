@@ -1,6 +1,7 @@
 """Masks, packed sequences, dropout, softcap, ALiBi and sinks on `aotriton`'s AMD machine code, under emulation."""
 
 import math
+import random
 from dataclasses import replace
 
 import pytest
@@ -9,10 +10,12 @@ from caches import stop_checking_values
 from checks import assert_meets_rule, check, run
 from index_faults import OFFSETS
 from inputs import PEAKED, make_grad_out, make_qkv
+from mask_mods import DRAWS
 from masks import Mask
 from targets import Target, wide_fused_call
 from variants import FEATURES, Packing, Variant, check_draw, check_variants, shared_by_a_large_batch
 
+import attnmux
 from aotriton import tiles
 from tests import emulator
 from tests.accuracy.bad_indices.test_bad_packed_offsets import check_packed_offsets
@@ -150,3 +153,14 @@ def test_largest_scores(gpu, case):
 def test_largest_scores_of_packed_sequences_and_of_nan(gpu):
     max_logit.test_packed_sequences_and_the_rows_outside_them(AOTRITON)
     max_logit.test_a_nan_comes_out_in_its_row_alone(AOTRITON)
+
+
+@on_one_target
+@pytest.mark.parametrize("form", DRAWS)
+def test_a_tile_mask_that_no_kernel_takes_comes_as_its_bool_mask(gpu, form):
+    mask, dense = DRAWS[form](random.Random(1), (1, 2, 140, 150), "cpu")
+    qkv = make_qkv(AOTRITON, (1, 2, 140, 64), keys=150)
+    results = run(AOTRITON, make_grad_out(qkv[0], qkv[2]), query=qkv[0], key=qkv[1], value=qkv[2], attn_mask=dense)
+    out = attnmux.scaled_dot_product_attention(*[each.requires_grad_() for each in qkv], mask)
+    grads = torch.autograd.grad(out, qkv, make_grad_out(qkv[0], qkv[2]))
+    assert all(map(torch.equal, (out, *grads), results.values()))
