@@ -80,9 +80,9 @@ def _explain(
     trial = describe.trial_for(request, geometry, call, problem)
     can_run = not transformed and not any(map(is_fake, (query, key, value)))
     times = select.race(trial) if trial is not None and can_run else None
+    if (whole := whole_masks.with_bool_mask(problem)) is not None:
+        problem, times = whole, None
     accepting, refusals = select.eligible_backends(problem)
-    if (whole := whole_masks.with_bool_mask(next(iter(accepting), None), problem)) is not None:
-        (accepting, refusals), problem, times = select.eligible_backends(whole), whole, None
     chosen, finished = next(iter(accepting), None), {}
     if trial is not None and times is not None:
         chosen = timing.winner(trial, times)

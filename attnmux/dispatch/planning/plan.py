@@ -16,7 +16,8 @@ from attnmux.dispatch.inputs.shapes import check_tensors
 from attnmux.dispatch.planning import describe, select, whole_masks
 from attnmux.dispatch.planning.cache import PlanCache, kind_of
 from attnmux.dispatch.planning.describe import Request
-from attnmux.problem import Extras, Geometry, Options, Outline, length_axis
+from attnmux.dispatch.planning.timing import Trial
+from attnmux.problem import Extras, Geometry, Options, Outline, Problem, length_axis
 
 plans: PlanCache["Plan"] = PlanCache()
 
@@ -76,17 +77,25 @@ def _is_output_like_query(request: Request, geometry: Geometry) -> bool:
     return is_usual_layout(query.shape[1], query.shape[2], query.shape[3], query.stride())
 
 
+def _choose(problem: Problem, trial: Trial | None, precision: str | None) -> tuple[select.Choice, Kernels]:
+    """The backend, and the kernels that take the call's 4-D tensors."""
+    if (whole := whole_masks.with_bool_mask(problem)) is None:
+        choice = select.choose(problem, trial)
+        whole = whole_masks.with_bool_mask(problem)  # a self-test may just have failed
+    if whole is not None:
+        choice = select.choose(whole)
+        return choice, whole_masks.WholeMask(choice.kernels)
+    backend = _registry.BACKENDS[choice.backend]
+    if precision and backend.eight_bit is not None and not backend.why_not_8bit(problem):
+        return choice, backend.eight_bit
+    return choice, choice.kernels
+
+
 def make_plan(request: Request, geometry: Geometry) -> Plan:
     query, key, value, extras, options, *_ = request
     call = describe.make_call(request, geometry)
     problem = describe.make_problem(request, geometry, call)
-    choice = select.choose(problem, describe.trial_for(request, geometry, call, problem))
-    kernels, backend = choice.kernels, _registry.BACKENDS[choice.backend]
-    if (whole := whole_masks.with_bool_mask(choice.backend, problem)) is not None:
-        choice = select.choose(whole)
-        kernels = whole_masks.WholeMask(choice.kernels)
-    elif options.precision and backend.eight_bit is not None and not backend.why_not_8bit(problem):
-        kernels = backend.eight_bit
+    choice, kernels = _choose(problem, describe.trial_for(request, geometry, call, problem), options.precision)
     outline, has_indices = geometry.outline(extras), length_axis(extras) == -3
     return Plan(
         choice,

@@ -1,4 +1,4 @@
-"""Serving a TileMask as the bool mask that it stands for, where a GPU call would otherwise fall to `math`."""
+"""Serving a TileMask as the bool mask that it stands for, where a GPU call would otherwise find no kernel."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,16 @@ from attnmux.problem import Extras, Feature, Problem
 _SCORES_AT_ONCE = 2**25  # each takes several bytes on its way to one
 
 
-def with_bool_mask(backend: str | None, problem: Problem) -> Problem | None:
-    """The problem to serve in place of one for which this backend was chosen, if that would find a faster one."""
-    is_unasked = backend == "math" and problem.allowed is None
-    if not (is_unasked and Feature.TILE_MASK in problem.features and _device.is_gpu(problem.device)):
+def _has_kernel(problem: Problem) -> bool:
+    return select.eligible_backends(problem)[0][:1] not in ([], ["math"])
+
+
+def with_bool_mask(problem: Problem) -> Problem | None:
+    """The problem to serve in place of this one, if only that would find a kernel."""
+    if Feature.TILE_MASK not in problem.features or not _device.is_gpu(problem.device) or _has_kernel(problem):
         return None
     whole = problem._replace(features=problem.features - {Feature.TILE_MASK} | {Feature.BOOL_MASK})
-    return None if select.eligible_backends(whole)[0] == ["math"] else whole
+    return whole if _has_kernel(whole) else None
 
 
 def _written_out(extras: Extras, query: Tensor, key: Tensor) -> Extras:

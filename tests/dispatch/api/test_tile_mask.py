@@ -223,13 +223,14 @@ class OnlyBoolMasks(StandIn):
 
 
 @in_every_form
-def test_a_gpu_call_takes_the_bool_mask_sooner_than_math(pretend, monkeypatch, form):
+@pytest.mark.parametrize("names", [None, "aotriton"])
+def test_a_gpu_call_takes_the_bool_mask_sooner_than_math(pretend, monkeypatch, form, names):
     backend = OnlyBoolMasks("aotriton")
     pretend("sm_90", backend)
     monkeypatch.setattr(whole_masks, "_SCORES_AT_ONCE", 20_000)
     (mask, dense), tensors = DRAWS[form](random.Random(3), (2, 3, 300, 300), "cpu"), qkv(2, 3, 300, 8)
     with attnmux.record() as calls:
-        out, expected = attend(*tensors, mask), attend(*tensors, dense)
+        out, expected = attend(*tensors, mask, backend=names), attend(*tensors, dense)
     assert calls == {attnmux.explain(*tensors, mask).backend: 2} == {"aotriton": 2}
     assert torch.equal(out, expected)
     assert torch.equal(*[torch.autograd.grad(each.square().sum(), tensors)[0] for each in (out, expected)])
@@ -238,6 +239,6 @@ def test_a_gpu_call_takes_the_bool_mask_sooner_than_math(pretend, monkeypatch, f
 
 def test_the_bool_mask_is_not_written_out_for_math_or_past_a_backends_limit(pretend):
     pretend("sm_90", OnlyBoolMasks("aotriton"))
-    for length, names, served in ((256, None, "aotriton"), (2**16, None, "math"), (256, ["aotriton", "math"], "math")):
+    for length, names, served in ((256, "aotriton", "aotriton"), (2**16, None, "math"), (256, "math", "math")):
         tensors = [torch.zeros(1, 1, length, 8)] * 3
         assert attnmux.explain(*tensors, documents(length, 64), backend=names).backend == served

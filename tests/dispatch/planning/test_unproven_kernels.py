@@ -94,7 +94,7 @@ def test_a_backend_that_misreads_a_tile_mask_refuses_those_alone(pretend, monkey
     stub_libraries(pretend, monkeypatch)
 
     def forward(call, query, key, value, extras, *rest):
-        if misread == ("intervals" if extras.tile_bits is None else "tiles"):
+        if extras.tile_mask is not None and misread == ("intervals" if extras.tile_bits is None else "tiles"):
             extras = extras._replace(tile_mask=extras.tile_mask.flip(2, 3))
         return Math().forward(call, query, key, value, extras, *rest)
 
@@ -103,6 +103,7 @@ def test_a_backend_that_misreads_a_tile_mask_refuses_those_alone(pretend, monkey
     monkeypatch.setattr(hopper, "backward", Math().backward)
     qkv, mask = [normal(1, 2, 300, 64)] * 3, attnmux.prepare_mask(MASK & MASK[:, None])
     warns = pytest.warns(UserWarning, match="hopper backend has its kernels for a TileMask turned off")
-    with warns if misread else contextlib.nullcontext(), served_by("math" if misread else "hopper"):
-        sdpa(*qkv, mask, backend=["hopper", "math"])
+    with warns if misread else contextlib.nullcontext(), served_by("hopper"):
+        out = sdpa(*qkv, mask, backend=["hopper", "math"])
+    assert torch.equal(out, sdpa(*qkv, mask.to_dense(), backend="math"))  # after a failure, by the bool mask
     assert attnmux.explain(*qkv, MASK).backend == "hopper"
