@@ -26,14 +26,15 @@ def test_a_docstring_has_an_example_that_runs(name):
 @pytest.mark.parametrize(
     ("function", "typed"),
     [
-        (attnmux.scaled_dot_product_attention, keywords.Keywords),
+        (attnmux.scaled_dot_product_attention, keywords.DenseKeywords),
         (attnmux.varlen_attention, keywords.VarlenKeywords),
         (attnmux.paged_attention, keywords.PagedKeywords),
     ],
 )
 def test_the_overloads_have_every_keyword(function, typed):
     hints, names = get_type_hints(function), inspect.getfullargspec(function).kwonlyargs
-    assert get_type_hints(typed) == {name: hints[name] for name in names if name != "return_lse"}
+    spelt_out = "return_lse", "return_max_logit"  # which decide the result's type
+    assert get_type_hints(typed) == {name: hints[name] for name in names if name not in spelt_out}
 
 
 def test_explain_takes_the_arguments_of_its_call():
