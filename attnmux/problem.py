@@ -6,6 +6,7 @@ all three that decides which backends can serve the call.
 
 import enum
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 OPEN = -1  # a side of the band that has no limit
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-HALF_DTYPES = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 FP8_OPERAND = torch.float8_e4m3fn  # the one fp8 dtype that a query may have; a cache may have any
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -210,6 +211,15 @@ def band_features(left: int, right: int, bottom_right: bool) -> list[Feature]:
         Feature.BOTTOM_RIGHT: bottom_right and right == 0,
     }
     return [feature for feature, is_used in used.items() if is_used]
+
+
+def default_scale(head_dim: int) -> float:
+    return 1 / math.sqrt(max(head_dim, 1))
+
+
+def any_mask(extras: Extras) -> Tensor | None:
+    """`attn_mask`, or the TileMask's table. In both, the sizes before the last two count the planes."""
+    return extras.attn_mask if extras.tile_mask is None else extras.tile_mask
 
 
 def length_axis(extras: Extras) -> int:

@@ -35,7 +35,6 @@ from attnmux.dispatch.inputs.interception import (
     must_use_op,
     records_graph,
     wants_gradient,
-    wants_mask_gradient,
 )
 from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
@@ -44,8 +43,7 @@ from attnmux.dispatch.ops import attention, paged, sharded
 from attnmux.dispatch.ops.autograd import apply_attention
 from attnmux.dispatch.ops.snapshot import snapshot
 from attnmux.dispatch.planning.cache import dense_kind, kind_of
-from attnmux.dispatch.planning.declining import Declined, decline, decline_kind, declined
-from attnmux.dispatch.planning.describe import Request
+from attnmux.dispatch.planning.declining import Declined, decline_kind, decline_traced, declined
 from attnmux.dispatch.planning.plan import Plan, add_plan, parse_request, plan_for, plans
 from attnmux.dispatch.planning.record import recorders
 from attnmux.problem import NO_EXTRAS, Extras
@@ -180,10 +178,8 @@ def _through_op(
         return _widened(query, key, value, extras, scalars, out, max_seqlen_q)
     query, key, value, extras, options, geometry = parse(query, key, value, extras, scalars, out)
     needs_grad = wants_gradient(query, key, value, extras)
-    if scalars.declines_math:
-        request = Request(query, key, value, extras, options, needs_grad, wants_mask_gradient(extras, needs_grad))
-        if answer := decline(request, geometry):
-            return answer
+    if scalars.declines_math and (answer := decline_traced(query, key, value, extras, options, geometry)):
+        return answer
     if extras.seq_lens is None and any(map(sharded.is_dtensor, (query, key, value, out, *extras))):
         return sharded.attend(query, key, value, extras, options, out)
     if out is not None:

@@ -5,7 +5,6 @@ The aten op is overridden, not the Python function, so it makes no difference ho
 
 import contextlib
 import functools
-import hashlib
 import threading
 import warnings
 from collections import Counter
@@ -17,9 +16,7 @@ from torch import Tensor
 from torch.backends.cuda import cudnn_sdp_enabled, flash_sdp_enabled, mem_efficient_sdp_enabled
 from torch.nn import attention as torch_attention
 
-import attnmux
 from attnmux._private import find, is_fake, require, sdpa_at_key, transforms_active
-from attnmux.backends import _order, _registry
 from attnmux.dispatch import route
 from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.inputs import context_parallel
@@ -29,6 +26,7 @@ from attnmux.dispatch.ops.sharded import is_dtensor, sharding_refusal
 from attnmux.dispatch.planning.declining import Declined
 from attnmux.dispatch.planning.select import is_strict
 from attnmux.integrations import flex
+from attnmux.integrations._fingerprint import fingerprint
 from attnmux.problem import NO_EXTRAS, Extras
 
 NAME = "attnmux"
@@ -196,9 +194,7 @@ def _separate_disk_caches(undo: contextlib.ExitStack) -> None:
 def _tag_disk_caches() -> None:
     """While a call is traced, adds to the tag all that decides whether it stays with torch, and in what precision."""
     config: Any = torch.compiler.config
-    switches = [*map(_registry.turned_off, _registry.BACKENDS)]
-    facts = attnmux.__version__, attnmux.backends.build_info(), switches, _order.allowed_names(None), is_strict()
-    digest = hashlib.sha256(repr((*facts, _precision)).encode()).hexdigest()[:16]
+    digest = fingerprint(is_strict(), _precision)
     find("compiler_settings")["cache_key_tag"].env_value_force = f"{config.cache_key_tag.rpartition(':')[0]}:{digest}"
 
 

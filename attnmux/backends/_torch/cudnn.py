@@ -16,7 +16,7 @@ from attnmux.backends._torch.operands import (
     stats_from_lse,
     with_strides,
 )
-from attnmux.problem import Extras, Feature, Problem
+from attnmux.problem import HALF_DTYPES, Extras, Feature, Problem
 
 _OLDEST_VERSION = 91501  # the first that torch itself prefers to its other kernels
 _KEY_TILE = 128
@@ -90,7 +90,7 @@ class Cudnn(Backend):
 
     def limits(self, problem: Problem) -> list[str]:
         reasons = []
-        if problem.dtype not in (torch.bfloat16, torch.float16):
+        if problem.dtype not in HALF_DTYPES:
             reasons.append(f"needs bfloat16 or float16, got {str(problem.dtype).removeprefix('torch.')}")
         if problem.head_dim != problem.value_dim or problem.head_dim > 128 or problem.head_dim % ALIGNMENT:
             dims = f"{problem.head_dim} and {problem.value_dim}"

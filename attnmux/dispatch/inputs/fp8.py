@@ -4,7 +4,6 @@ No scale multiplies a key or a value, so a cache is read in place. Those of Q an
 numbers, and multiply the query if they are tensors. That of V multiplies the output. All of it can be traced.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from attnmux.dispatch.inputs.arguments import Scalars, Scales, parse
 from attnmux.dispatch.inputs.interception import must_use_op
 from attnmux.dispatch.inputs.kvcache import split_scale
 from attnmux.dispatch.inputs.overlap import check_writable
-from attnmux.problem import DTYPES, FP8_OPERAND, HALF_DTYPES, Extras, Geometry
+from attnmux.problem import DTYPES, FP8_OPERAND, HALF_DTYPES, Extras, Geometry, default_scale
 
 # The dtype of a query that is multiplied, by the output's. Rounded as the output is, it would spoil peaked scores.
 _FINER = {torch.bfloat16: torch.float16, torch.float16: torch.float32}
@@ -108,7 +107,7 @@ def widen(query: Tensor, key: Any, value: Any, extras: Extras, scalars: Scalars,
     if isinstance(factor, Tensor):
         query = (query.float() * factor).to(dtype)
     elif factor != 1:
-        given = 1 / math.sqrt(max(geometry.head_dim, 1)) if scalars.scale is None else scalars.scale
+        given = default_scale(geometry.head_dim) if scalars.scale is None else scalars.scale
         scalars = scalars._replace(scale=check_number("scale", given) * factor)
     out_scale: Tensor | float = v_factor
     if v_scale is not None:

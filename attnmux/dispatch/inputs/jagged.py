@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from attnmux._private import known_lengths, nested_view, ragged_dim
 from attnmux.dispatch.inputs.values import checks_values
-from attnmux.problem import Extras
+from attnmux.problem import Extras, any_mask
 
 
 def is_jagged(tensor: Any) -> bool:
@@ -73,7 +73,7 @@ def _shared_offsets(names: str, first: Any, second: Any) -> Tensor:
 def unpack(query: Any, key: Any, value: Any, extras: Extras, out: Any) -> tuple[Tensor, Tensor, Tensor, Extras]:
     """As packed sequences, or as dense tensors if the jagged dimension is one of the batch."""
     offsets = {"cu_seqlens_q": extras.cu_seqlens_q, "cu_seqlens_k": extras.cu_seqlens_k}
-    mask = extras.attn_mask if extras.tile_mask is None else extras.tile_mask
+    mask = any_mask(extras)
     _check(query, key, value, {"attn_mask": mask, "out": out, **offsets})
     key_offsets = _shared_offsets("key and value", key, value)
     if _is_ragged_batch(query):

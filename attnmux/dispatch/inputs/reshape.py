@@ -8,7 +8,7 @@ from torch import Tensor
 from attnmux.backends._interface import Call, Gradients, Kernels, Saved
 from attnmux.backends._layout import as_gradient, new_dense, repeat_heads, with_rank
 from attnmux.dispatch.inputs import packed
-from attnmux.problem import Extras, Outline
+from attnmux.problem import Extras, Outline, any_mask
 
 
 def _is_4d(outline: Outline, query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -134,6 +134,6 @@ def fit(kernels: Kernels, outline: Outline, query: Tensor, key: Tensor, value: T
         return packed.Packed(kernels, outline, query, extras)
     if not _is_4d(outline, query, key, value):
         return Reshaped(kernels, outline)
-    mask, slopes = extras.attn_mask if extras.tile_mask is None else extras.tile_mask, extras.alibi_slopes
+    mask, slopes = any_mask(extras), extras.alibi_slopes
     has_full_ranks = (mask is None or mask.dim() == 4) and (slopes is None or slopes.dim() == 2)
     return kernels if has_full_ranks else _ExtrasReshaped(kernels)

@@ -3,13 +3,16 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from attnmux._private import is_fake, no_modes
 from attnmux.backends import _device, _registry
+from attnmux.dispatch.inputs.interception import wants_gradient, wants_mask_gradient
 from attnmux.dispatch.inputs.shapes import check_tensors
 from attnmux.dispatch.planning import describe, select
 from attnmux.dispatch.planning.cache import PlanCache
 from attnmux.dispatch.planning.describe import Request, size_hint
-from attnmux.problem import Feature, Geometry, Problem
+from attnmux.problem import Extras, Feature, Geometry, Options, Problem
 
 
 class Declined(NamedTuple):
@@ -54,6 +57,15 @@ def decline(request: Request, geometry: Geometry) -> Declined | None:
         if key not in _verdicts:
             _registry.remember(_verdicts, key, _judge(*key))
         return _verdicts[key]
+
+
+def decline_traced(
+    query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options, geometry: Geometry
+) -> Declined | None:
+    """For what `parse` gave, where the call has no plan."""
+    needs_grad = wants_gradient(query, key, value, extras)
+    request = Request(query, key, value, extras, options, needs_grad, wants_mask_gradient(extras, needs_grad))
+    return decline(request, geometry)
 
 
 def decline_kind(kind: Hashable, request: Request) -> Declined | None:

@@ -21,7 +21,9 @@ from attnmux.problem import (
     Geometry,
     Options,
     Problem,
+    any_mask,
     band_features,
+    default_scale,
 )
 
 _HUGE = 2**30
@@ -69,7 +71,7 @@ def _shortest_huge(geometry: Geometry, extras: Extras) -> int:
 
 
 def _shortest_with_many_threads(geometry: Geometry, extras: Extras) -> int:
-    return grids.shortest(geometry, _offset_count(extras), _any_mask(extras) is not None)
+    return grids.shortest(geometry, _offset_count(extras), any_mask(extras) is not None)
 
 
 def _many_threads_in_decoding(geometry: Geometry, extras: Extras) -> tuple[int, int]:
@@ -79,13 +81,8 @@ def _many_threads_in_decoding(geometry: Geometry, extras: Extras) -> tuple[int, 
     return grids.fewest_decoded_queries(geometry, sequences), grids.fewest_partitioned_keys(geometry, sequences)
 
 
-def _any_mask(extras: Extras) -> Tensor | None:
-    """Its sizes before the last two count the planes."""
-    return extras.attn_mask if extras.tile_mask is None else extras.tile_mask
-
-
 def _is_large_mask(extras: Extras, queries: int, keys: int, banded: bool) -> bool:
-    if (mask := _any_mask(extras)) is None:
+    if (mask := any_mask(extras)) is None:
         return False
     shape = [*map(size_hint, mask.shape)]
     rows = queries if banded or mask is extras.tile_mask else math.prod(shape[-2:-1])
@@ -160,7 +157,7 @@ def make_call(request: Request, geometry: Geometry) -> Call:
     if softcap is not None and request.query.dtype != torch.float64:
         softcap = min(max(softcap, _SMALLEST_FP32), _LARGEST_SOFTCAP)
     return Call(
-        scale=1 / math.sqrt(max(geometry.head_dim, 1)) if options.scale is None else options.scale,
+        scale=default_scale(geometry.head_dim) if options.scale is None else options.scale,
         value_dim=geometry.value_dim,
         left=left,
         right=right,
@@ -246,7 +243,7 @@ def length_limits(request: Request, geometry: Geometry, timed: frozenset[int] = 
     lengths |= {grids.shortest_for_mask_gradient(geometry)} if request.mask_grad else set()
     lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
     lengths |= {*_few_queries(request, geometry)}
-    if (mask := _any_mask(extras)) is None:
+    if (mask := any_mask(extras)) is None:
         return Limits(lengths)
     large_mask = -(-_LARGE_MASK // max(math.prod(mask.shape[:-2]), 1))  # for one row, or for all
     return Limits({*lengths, large_mask}, large_mask)

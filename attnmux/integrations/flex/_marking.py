@@ -1,6 +1,5 @@
 """What Dynamo traces for `attnmux.flex_attention`: torch's call, with a mark in its options for `_operator` to find."""
 
-import hashlib
 import math
 from typing import Any
 
@@ -8,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 
-import attnmux
-from attnmux.backends import _order, _registry
+from attnmux.integrations._fingerprint import fingerprint
 from attnmux.integrations.flex._call import ONE_BLOCK, FlexCall
 from attnmux.integrations.flex._operator import MARK, install
 
@@ -19,9 +17,7 @@ def _mark() -> str | None:
     """Graphs are stored under a key that includes it, so it tells all that decides whether a call stays with torch."""
     if torch.compiler.is_exporting() or not install():  # a saved program may run where we are not
         return None
-    switches = [*map(_registry.turned_off, _registry.BACKENDS)]
-    facts = attnmux.__version__, attnmux.backends.build_info(), switches, _order.allowed_names(None)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return fingerprint()
 
 
 def _trains_on_cpu(call: FlexCall) -> bool:

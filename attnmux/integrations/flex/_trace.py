@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from attnmux._private import count_modes, no_modes
+from attnmux.problem import HALF_DTYPES
 
 SCORE, BATCH, HEAD, QUERY, KEY = "score", "batch", "head", "query", "key"
 AXES = BATCH, HEAD, QUERY, KEY
@@ -206,7 +207,7 @@ def _evaluate(known: dict[int | str, Any], value: Any) -> Any:
         return known[name]
     if place not in known:
         args, keywords = _map(functools.partial(_evaluate, known), (args, [*kwargs.items()]))
-        if name == "getitem" and torch.is_grad_enabled() and args[0].dtype in (torch.float16, torch.bfloat16):
+        if name == "getitem" and torch.is_grad_enabled() and args[0].dtype in HALF_DTYPES:
             # An entry's gradient is a sum over many scores, which would stall in 16 bits.
             known[place] = function(args[0].float(), args[1]).to(args[0].dtype)
         else:

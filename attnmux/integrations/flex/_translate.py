@@ -1,6 +1,5 @@
 """A call of `flex_attention` as one of `scaled_dot_product_attention`, or the reason why it cannot be one."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,16 +9,15 @@ from attnmux._checks import check_number, check_tensor
 from attnmux._private import is_traced
 from attnmux.dispatch.inputs.arguments import Scalars, parse
 from attnmux.dispatch.inputs.autocast import cast_dense
-from attnmux.dispatch.inputs.interception import PLAIN, wants_gradient, wants_mask_gradient
+from attnmux.dispatch.inputs.interception import PLAIN
 from attnmux.dispatch.masks.tile_mask import dense_extras
-from attnmux.dispatch.planning.declining import decline
-from attnmux.dispatch.planning.describe import Request
+from attnmux.dispatch.planning.declining import decline_traced
 from attnmux.integrations.flex._call import FlexCall
 from attnmux.integrations.flex._masks import CallMask
 from attnmux.integrations.flex._room import Room, Unserved
 from attnmux.integrations.flex._scores import Biases, Form, form_of
 from attnmux.integrations.flex._trace import AXES, SCORE, Symbol, Tape, check_arity, trace
-from attnmux.problem import DTYPES, stats_dtype
+from attnmux.problem import DTYPES, default_scale, stats_dtype
 
 
 def _is_traced() -> bool:
@@ -48,7 +46,7 @@ def _mods(call: FlexCall, query: Tensor, sizes: tuple[int, ...], reads_lists: bo
     masking = None if mask is None else CallMask(mask, sizes, query.device, reads_lists, room)
     with torch.autocast(query.device.type, enabled=False):
         slopes, bias = Biases(sizes, query, room).of(form.terms, masking is not None and masking.is_within_causal)
-    scale = 1 / math.sqrt(max(query.shape[3], 1)) if call.scale is None else check_number("scale", call.scale)
+    scale = default_scale(query.shape[3]) if call.scale is None else check_number("scale", call.scale)
     return {
         "scale": scale * form.scale_factor,
         "softcap": form.softcap,
@@ -101,8 +99,5 @@ def translate_compiled(call: FlexCall, takes_math: bool) -> dict[str, Any] | str
         return keywords
     scalars = dict(keywords)
     extras = dense_extras(*call[:2], scalars.pop("attn_mask", None), scalars.pop("alibi_slopes", None), None)
-    query, key, value, extras, options, geometry = parse(*call[:3], extras, Scalars(**scalars))
-    needs_grad = wants_gradient(query, key, value, extras)
-    request = Request(query, key, value, extras, options, needs_grad, wants_mask_gradient(extras, needs_grad))
-    answer = decline(request, geometry)
+    answer = decline_traced(*parse(*call[:3], extras, Scalars(**scalars)))
     return keywords if answer is None or (takes_math and not answer.is_fallback) else answer.reason

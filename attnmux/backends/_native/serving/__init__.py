@@ -12,9 +12,9 @@ from attnmux.backends._index_errors import mailbox
 from attnmux.backends._kvcache import Cache, CacheWriters, Rotary
 from attnmux.backends._native.serving import few_queries, paged
 from attnmux.backends._native.serving.paged import readable
-from attnmux.problem import Feature, Problem
+from attnmux.problem import HALF_DTYPES, Feature, Problem
 
-_ELEMENTWISE_DTYPES = (*paged.HALF_DTYPES, torch.float32)
+_ELEMENTWISE_DTYPES = (*HALF_DTYPES, torch.float32)
 _MOST_MERGED_PARTS = 16
 _MOST_MERGED_ROWS = 2**28 - 16  # backward takes 16 threads for each, and a HIP launch must have fewer than 2^32
 

@@ -15,9 +15,8 @@ from attnmux.backends._index_errors import mailbox
 from attnmux.backends._interface import Call, Kernels, new_paged_lse
 from attnmux.backends._native import slim
 from attnmux.backends._native.workspace import WorkspaceOp
-from attnmux.problem import BAND, SCORE_CHANGES, WIDEST_DECODING_HEAD, Extras, Feature, Problem, Vllm
+from attnmux.problem import BAND, HALF_DTYPES, SCORE_CHANGES, WIDEST_DECODING_HEAD, Extras, Feature, Problem, Vllm
 
-HALF_DTYPES = (torch.bfloat16, torch.float16)
 CACHES = frozenset({Feature.PAGED, Feature.FP8_CACHE})
 _PLAIN = CACHES | BAND
 _GENERAL = _PLAIN | SCORE_CHANGES | {Feature.SCALED_CACHE, Feature.LEFT_PADDING, Feature.FIXED_SPLITS}
