@@ -1,4 +1,4 @@
-"""Installs a serving engine in an environment of its own, under build/engines, and runs its tests there on the CPU.
+"""Installs a serving engine in an environment of its own, under build/engines, and runs its tests there.
 
 The environment also sees the packages of the Python that runs this, so it needs no second torch.
 """
@@ -14,7 +14,8 @@ from pathlib import Path
 from tools.native import ROOT
 
 TESTS = ROOT / "tests" / "engines"
-# Servers stay on loopback and report to nobody. Nothing is compiled: Triton's kernels run in its interpreter.
+BUILD = ROOT / "build" / "engines"
+# Servers stay on loopback and report to nobody. On the CPU, Triton's kernels run in its interpreter.
 VARIABLES = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -29,13 +30,15 @@ VARIABLES = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
 
 
-def install(engine: str, folder: Path) -> Path:
+def install(engine: str) -> Path:
     """Returns the environment's Python. `engine.txt` lists what would bring a GPU's libraries with its dependencies."""
     lists = [TESTS / f"{engine}_backend" / "requirements" / name for name in ("imports.txt", "engine.txt")]
+    folder = BUILD / engine
     python, stamp = folder / "bin" / "python", folder / "installed.txt"
     wanted = "\n".join([sys.executable, *(each.read_text() for each in lists)])
     if not (stamp.exists() and stamp.read_text() == wanted):
@@ -49,6 +52,19 @@ def install(engine: str, folder: Path) -> Path:
     return python
 
 
+def environment(engine: str, gpu: bool) -> dict[str, str]:
+    paths = [ROOT, TESTS / "common", TESTS / f"{engine}_backend" / "stand_ins", os.environ.get("PYTHONPATH")]
+    variables = os.environ | VARIABLES
+    variables |= {"ATTNMUX_TESTED_ENGINE": engine, "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+    variables |= {"VLLM_CACHE_ROOT": str(BUILD / engine / "cache")}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # each of an engine's processes would compile all its imports
+    if not gpu:
+        return variables | {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    if engine == "vllm":
+        del variables["TRITON_INTERPRET"]
+    return variables | {"ATTNMUX_REQUIRE_GPU": "1"}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m tests.engines.run",
@@ -57,20 +73,11 @@ def main() -> None:
         allow_abbrev=False,
     )
     parser.add_argument("engine", choices=["vllm", "sglang"])
-    parser.add_argument("--gpu", action="store_true", help="run the backend's GPU tests, and not the whole engine")
+    parser.add_argument("--gpu", action="store_true", help="run the GPU's tests, and not the CPU's")
     arguments, for_pytest = parser.parse_known_args()
-    tests, folder = TESTS / f"{arguments.engine}_backend", ROOT / "build" / "engines" / arguments.engine
-    paths = [ROOT, TESTS / "common", tests / "stand_ins", *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | VARIABLES
-    environment |= {"ATTNMUX_TESTED_ENGINE": arguments.engine, "PYTHONPATH": os.pathsep.join(map(str, paths))}
-    environment |= {"VLLM_CACHE_ROOT": str(folder / "cache")}
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # each of an engine's processes would compile all its imports
-    if arguments.gpu:
-        environment["ATTNMUX_REQUIRE_GPU"], for_pytest = "1", ["-m", "gpu", *for_pytest]
-    else:
-        environment["CUDA_VISIBLE_DEVICES"] = environment["HIP_VISIBLE_DEVICES"] = ""
-    command = [str(install(arguments.engine, folder)), "-m", "pytest", str(tests), *for_pytest]
-    sys.exit(subprocess.run(command, cwd=ROOT, env=environment).returncode)
+    command = [str(install(arguments.engine)), "-m", "pytest", str(TESTS / f"{arguments.engine}_backend")]
+    command += ["-m", "gpu", *for_pytest] if arguments.gpu else for_pytest
+    sys.exit(subprocess.run(command, cwd=ROOT, env=environment(arguments.engine, arguments.gpu)).returncode)
 
 
 if __name__ == "__main__":

@@ -1,40 +1,14 @@
 """The whole engine, with vLLM's GPU model runner, against transformers."""
 
-import contextlib
-
 import pytest
 import torch
 import transformers
 from engine_models import Fp8Cache, assert_greedy, make_model, random_prompts
-from vllm import LLM, SamplingParams
+from vllm import SamplingParams
+from whole_engine import running
 
 exhaustive = pytest.mark.exhaustive
-STEP_TOKENS = 48
-# Graphs for any batch of up to 4 and 24 tokens: most replays are padded, and longer batches run without one.
-GRAPHS = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": [4, 24]}
-GRAPHS["decode_cudagraph_capture_request_sizes"] = [4]
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, detokenize=False, logprobs=0)
-
-
-@contextlib.contextmanager
-def running(model, **options):
-    defaults = {
-        "attention_backend": "ATTNMUX",
-        "dtype": "float32",
-        "skip_tokenizer_init": True,
-        "kernel_config": {"enable_jit_warmup": False},
-        "compilation_config": dict(GRAPHS),
-        "block_size": 16,
-        "max_num_batched_tokens": STEP_TOKENS,
-        "max_num_seqs": 4,
-        "max_model_len": 256,
-        "kv_cache_memory_bytes": 2**23,
-    }
-    engine = LLM(str(model), **defaults | options)
-    try:
-        yield engine
-    finally:
-        engine.llm_engine.engine_core.shutdown()
 
 
 def generate(engine, prompts):

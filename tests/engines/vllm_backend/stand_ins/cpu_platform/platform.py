@@ -1,16 +1,14 @@
 """Runs vLLM's GPU model runner on the CPU: its Triton kernels in Triton's interpreter, and its layers in PyTorch."""
 
 import torch
+from experts import gpt_oss_experts
 from vllm.platforms.cpu import CpuPlatform
 
 
-def gpt_oss_experts(tokens, up, down, up_bias, down_bias, shares, experts, is_weighted, activation, isa):
+def fused_experts(output, *inputs):
+    *tensors, is_weighted, activation, _ = inputs
     assert activation == "swigluoai" and not is_weighted
-    for share, expert in zip(shares.T, experts.T.long(), strict=True):
-        hidden = torch.einsum("toi,ti->to", up[expert], tokens) + up_bias[expert]
-        gate, linear = hidden[:, ::2].clamp(max=7), hidden[:, 1::2].clamp(-7, 7)
-        hidden = gate * torch.sigmoid(1.702 * gate) * (linear + 1)
-        yield share[:, None] * (torch.einsum("toi,ti->to", down[expert], hidden) + down_bias[expert])
+    output.copy_(sum(gpt_oss_experts(*tensors)))
 
 
 def gather_latents(cache, rows, table, offsets, requests, starts):
@@ -24,7 +22,7 @@ class InterpretedPlatform(CpuPlatform):
     def import_kernels(cls):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
         torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
-        torch.ops._C.cpu_fused_moe = lambda output, *inputs: output.copy_(sum(gpt_oss_experts(*inputs)))
+        torch.ops._C.cpu_fused_moe = fused_experts
         torch.ops._C_cache_ops.cp_gather_cache = gather_latents
         for name in ("gelu_new", "gelu_fast", "gelu_quick"):  # layers look these up even if they never call them
             setattr(torch.ops._C, name, None)
