@@ -14,6 +14,7 @@ from vllm.model_executor.layers.attention import EncoderOnlyAttention
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 import attnmux
+from attnmux.cli._bench.clocks import HostClock, median_seconds
 
 PAGES = 1 + MOST_REQUESTS * COLUMNS
 # Each step gives some requests that many new tokens: prompts, chunks, decodes, drafts, and requests that come and go.
@@ -255,3 +256,29 @@ def test_batch_invariance(device, is_latent, monkeypatch):
             each[0] = each[199]
         assert torch.equal(outputs((0, range(199, 200))), whole[199:])
     assert set(splits) == {1}
+
+
+@pytest.mark.gpu
+def test_the_backend_adds_at_most_10_microseconds_to_a_layer():
+    device = torch.device("cuda")
+    with building(device) as config:
+        layer = layers.attention(config)
+    batch = Buffers(device).fill([(request, range(99, 100)) for request in range(4)], 4, 4)
+    step, cache = make_builder(config, layer, device).build(0, batch), new_cache(layer, device, KV_HEADS, 128).zero_()
+    query, key, value = (each[:4] for each in projections(device))
+    impl, output, (keys, values) = layer.impl, query.new_empty(query.shape), cache.transpose(1, 2).chunk(2, -1)
+    slots, table, lengths, offsets = step.slot_mapping, step.block_table, step.seq_lens, step.query_start_loc
+
+    def backend():
+        impl.do_kv_cache_update(layer, key, value, cache, slots)
+        impl.forward(layer, query, key, value, cache, step, output)
+
+    def direct():
+        attnmux.write_kv(key, value, keys, values, slots)
+        attnmux.paged_attention(
+            query, keys, values, table, lengths, cu_seqlens_q=offsets, max_seqlen_q=1, scale=0.2, out=output
+        )
+
+    seconds = median_seconds({"backend": backend, "direct": direct}, HostClock(device, 100), 31)
+    print(", ".join(f"{name} {1e6 * each:.1f} µs" for name, each in seconds.items()))
+    assert seconds["backend"] - seconds["direct"] <= 10e-6
