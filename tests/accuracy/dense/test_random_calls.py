@@ -33,6 +33,8 @@ QUERY_LAYOUTS = st.sampled_from([*WRITABLE_LAYOUTS, "same_batches", "same_heads"
 # The rule compares two largest errors. Over a handful of peaked rows their ratio is luck, so the batch is grown
 # until this many rows have more than one key.
 MIN_ROWS = 128
+# In a head of one or two columns, peaked rows all choose the same few keys, so those keys' gradients are as few.
+MIN_KEY_COLUMNS = 14
 
 in_each_dtype_and_spread = pytest.mark.parametrize(
     ("dtype", "score_std"),
@@ -100,8 +102,8 @@ def cases(draw, target):
     layouts = draw(st.one_of(st.tuples(QUERY_LAYOUTS, KV_LAYOUTS, KV_LAYOUTS), st.sampled_from([None, "alike"])))
     if layouts == "alike":
         layouts = (draw(st.sampled_from(["contiguous", "sequence_major", "padded", "aligned_rows"])),) * 3
-    if 0 < rows < MIN_ROWS:
-        batch = max(batch, math.ceil(MIN_ROWS / rows))
+    if rows and (least := max(MIN_ROWS / rows, MIN_KEY_COLUMNS / (kv_heads * head_dim))) > 1:
+        batch = max(batch, math.ceil(least))
         layouts = layouts and tuple("padded" if layout.startswith("same_") else layout for layout in layouts)
     return Case(
         shape=(batch, kv_heads * group, queries, head_dim),
