@@ -14,6 +14,7 @@ transformers = pytest.importorskip("transformers")
 pytest.importorskip("attnmux.integrations.transformers")
 pytest.importorskip("psutil")  # by which transformers sizes a cache on the CPU
 from continuous_checks import PAGE, check_greedy, generate, generate_batch  # noqa: E402
+from transformers.generation.continuous_batching import input_outputs  # noqa: E402
 from transformers.generation.continuous_batching.model_runner import ModelRunner  # noqa: E402
 
 VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
@@ -52,6 +53,8 @@ def named(calls, function):
 def test_tokens_are_those_of_generate(name, device):
     """On a GPU, transformers' defaults capture graphs and overlap two batches."""
     model = decoder(name, device)
+    if name == "gpt_oss" and device.type != "cpu":
+        model.set_experts_implementation("batched_mm")  # the eager experts wait for the GPU, which no graph may
     with attnmux.record() as calls:
         results = generate_batch(model, PROMPTS, STEPS)
     assert calls.total() >= LAYERS * (STEPS if device.type == "cpu" else 2)
@@ -60,6 +63,28 @@ def test_tokens_are_those_of_generate(name, device):
     check_greedy(model, PROMPTS, results)
     if device.type == "cpu":
         assert [result.generated_tokens for result in results] == [generate(model, each, STEPS) for each in PROMPTS]
+
+
+@pytest.mark.gpu
+def test_no_batch_is_sent_while_the_inputs_are_yet_to_be_cleared(monkeypatch):
+    pair, is_cleared = input_outputs.HostDeviceIOPair, []
+    reset, transfer, cleared = pair.reset, pair.transfer_inputs_h2d, torch.cuda.Event()
+
+    def slow_reset(self):
+        torch.cuda._sleep(10**8)
+        reset(self)
+        cleared.record()
+        is_cleared.append(True)
+
+    def checked_transfer(self, stream):
+        is_cleared.append(cleared.query())
+        transfer(self, stream)
+
+    monkeypatch.setattr(pair, "reset", slow_reset)
+    monkeypatch.setattr(pair, "transfer_inputs_h2d", checked_transfer)
+    model = decoder("llama", "cuda")
+    check_greedy(model, PROMPTS, generate_batch(model, PROMPTS, STEPS))
+    assert len(is_cleared) > STEPS and all(is_cleared)
 
 
 @pytest.mark.parametrize("name", DECODERS)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers.generation.continuous_batching import cache, continuous_api, initialization
 
 from attnmux._private import has_forward_hook
@@ -35,6 +36,15 @@ def _start(original: Callable[..., None], manager: Any, *args: Any, **kwargs: An
         manager.continuous_batching_config.max_blocks_per_request = 0  # with a block table, nothing can be gathered
 
 
+def _settled(original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers 5.17 clears its inputs on the default stream, and waits only for its own. On a busy GPU that would
+    clear the first batch."""
+    processor = original(manager, *args, **kwargs)
+    if _is_ours(manager.model.config) and manager.model.device.type == "cuda":
+        torch.cuda.synchronize(manager.model.device)
+    return processor
+
+
 def _needs_no_mask(original: Callable[..., bool], config: Any = None, *args: Any, **kwargs: Any) -> bool:
     """That is what "flash" means here. It turns CUDA graphs and asynchronous batching on."""
     return _is_ours(config) or original(config, *args, **kwargs)
@@ -58,6 +68,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 def admit() -> None:
     _wrap(continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_name)
     _wrap(continuous_api.ContinuousBatchingManager, "__init__", _start)
+    _wrap(continuous_api.ContinuousBatchingManager, "_create_batch_processor", _settled)
     _wrap(initialization, "ensure_block_table_is_available", _allow_block_table)
     _wrap(initialization, "ensure_decode_fast_path_is_available", _allow_block_table)
     _wrap(initialization, "is_flash_attention_requested", _needs_no_mask)
