@@ -1,4 +1,4 @@
-// A small bias that many heads share is worth a copy in the consumer threads' register order. They then read it in
+// A bias that many heads share is worth a copy in the consumer threads' register order. They then read it in
 // whole cache lines instead of 16 bytes a row, and can add their dS to its gradient as it stands, which spares that
 // gradient a kernel of its own.
 #pragma once
@@ -31,6 +31,7 @@ template <typename ScoreMap, int kTileQueries, int kTileKeys, bool kSplitsKeys>
 struct BiasLayout {
   using Map = ScoreMap;
   static constexpr int kQueries = kTileQueries, kKeys = kTileKeys;
+  static constexpr bool kIsByKeys = kSplitsKeys;  // as the kernel's table of the mask then is
   static constexpr int kThreads = (kSplitsKeys ? kKeys : kQueries) / 64 * arch::kWarpgroupSize;
 
   // A thread's first vector of a tile that has kVectors for each thread. The others follow kThreads apart.
@@ -100,13 +101,32 @@ class BiasFragment {
   uint4 vectors_[kVectors];
 };
 
-// Needs nothing from the mask's table, so it runs beside that pass, and only ends after it.
+// For a whole block of a pass: whether the table of a mask that all heads share has its tile as biased.
+template <bool kIsByKeys>
+__device__ __forceinline__ bool is_tile_biased(const MaskTable& table, int batch) {
+  const int key_tile = blockIdx.x % table.key_tiles, query_tile = blockIdx.x / table.key_tiles % table.query_tiles;
+  const MaskTile* list =
+      kIsByKeys ? table.list_at_keys(batch, 0, key_tile) : table.list_at_queries(batch, 0, query_tile);
+  const int count =
+      *(kIsByKeys ? table.count_at_keys(batch, 0, key_tile) : table.count_at_queries(batch, 0, query_tile));
+  bool is_biased = false;
+  for (int place = threadIdx.x; place < count; place += blockDim.x)
+    is_biased |= list[place].index == (kIsByKeys ? query_tile : key_tile) && list[place].cover == Cover::Biased;
+  return __syncthreads_or(is_biased);
+}
+
+// With a table it copies only the tiles that will be read. With none it runs beside the table's pass, and only ends
+// after it.
 template <typename Element, typename Layout>
 __global__ void __launch_bounds__(Layout::kThreads)
-    copy_bias_kernel(const SharedBias bias, const MaskView mask, const Band band) {
+    copy_bias_kernel(const SharedBias bias, const MaskView mask, const Band band, const MaskTable table) {
   using Map = typename Layout::Map;
   arch::let_next_kernel_start();
   const auto [batch, head, block] = Layout::place_in_pass(bias);
+  if (table.lists != nullptr) {
+    arch::wait_for_previous_kernel();
+    if (!is_tile_biased<Layout::kIsByKeys>(table, batch)) return;
+  }
   float values[Map::kValues] = {};
   add_bias<Element, Map>(values, mask.of_head<const uint16_t>(batch, head), mask, band, block);
   uint32_t pairs[Map::kValues / 2];
@@ -156,9 +176,10 @@ inline bool can_sum_bias_gradient(const BackwardParams& params) {
 
 // Call straight after the mask's table is built. Leaves the result empty if a copy would not pay.
 template <typename Element, typename Layout>
-SharedBias copy_shared_bias(const ForwardParams& params, bool sums_gradient, const Launch& launch) {
+SharedBias copy_shared_bias(const ForwardParams& params, const MaskTable& table, bool sums_gradient,
+                            const Launch& launch) {
   constexpr int kFewestSharers = 4;
-  constexpr int64_t kMostEntries = 8 << 20;  // so that the copy and the gradient's sums stay in L2
+  constexpr int64_t kSmallEntries = 8 << 20;  // so that the copy and the gradient's sums stay in L2
   const MaskView& mask = params.features.mask;
   const TensorView& query = params.query;
   // ALiBi must come before the bias, in both directions alike.
@@ -173,11 +194,16 @@ SharedBias copy_shared_bias(const ForwardParams& params, bool sums_gradient, con
   const int planes = bias.batches * bias.heads;
   const int64_t tiles = int64_t(planes) * bias.query_tiles * bias.key_tiles;
   constexpr int kTileEntries = Layout::kQueries * Layout::kKeys;
-  if (query.batch * query.heads / planes < kFewestSharers || tiles > kMostEntries / kTileEntries) return {};
-  bias.values = static_cast<uint4*>(launch.allocate(tiles * kTileEntries * sizeof(uint16_t)));
-  if (sums_gradient) bias.gradient = static_cast<float4*>(launch.allocate(tiles * kTileEntries * sizeof(float)));
+  const int64_t entries = tiles * kTileEntries,
+                query_entries = int64_t(query.batch) * query.heads * query.length * query.width;
+  // A batch entry's heads run together, so they meet its part of a large copy in L2 too.
+  const bool is_small = entries <= kSmallEntries,
+             is_affordable = !mask.head_stride && entries <= std::min<int64_t>(query_entries, INT_MAX);
+  if (query.batch * query.heads / planes < kFewestSharers || !(is_small || is_affordable)) return {};
+  bias.values = static_cast<uint4*>(launch.allocate(entries * sizeof(uint16_t)));
+  if (sums_gradient && is_small) bias.gradient = static_cast<float4*>(launch.allocate(entries * sizeof(float)));
   launch_kernel<copy_bias_kernel<Element, Layout>>({bias.tiles(), Layout::kThreads, 0, true}, launch, bias, mask,
-                                                   params.band);
+                                                   params.band, is_small ? MaskTable{} : table);
   return bias;
 }
 

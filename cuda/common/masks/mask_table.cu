@@ -46,46 +46,76 @@ struct ClassifyArguments {
   ScoreBound bound;  // for an fp16 mask
 };
 
-// 32 entries of a row, as bits.
+// Up to 32 entries of a row, as bits.
 struct Word {
   uint32_t kept, biased, lowest;
+
+  // The other's first entry goes to `bit`, which may be negative.
+  __device__ __forceinline__ void insert(const Word& other, int bit) {
+    const auto moved = [bit](uint32_t bits) { return bit < 0 ? bits >> -bit : bits << bit; };
+    kept |= moved(other.kept), biased |= moved(other.biased), lowest |= moved(other.lowest);
+  }
 };
 
 template <typename Type>
-__device__ __forceinline__ Word read_word(const Stored<Type>* row, int first_key, int last_key) {
-  constexpr int kVectors = 32 * sizeof(Stored<Type>) / sizeof(uint4);
-  Word word{};
-  const auto take = [&](int bit, Stored<Type> stored) {
-    if constexpr (std::is_same_v<Type, bool>) {
-      word.kept |= uint32_t(stored != 0) << bit;
-    } else {
-      const float value = widen<Type>(stored);
-      const bool is_kept = !(value <= kLowestMaskValue<Type>);
-      word.kept |= uint32_t(is_kept) << bit;
-      word.biased |= uint32_t(is_kept && value != 0.f) << bit;
-      word.lowest |= uint32_t(!is_kept && value != -INFINITY);
-    }
-  };
-  if (first_key + 31 > last_key || reinterpret_cast<uintptr_t>(row + first_key) % sizeof(uint4) != 0) {
-#pragma unroll 8
-    for (int bit = 0; bit < 32; ++bit) take(bit, row[smaller(first_key + bit, last_key)]);
-    return word;
+__device__ __forceinline__ void take_entry(Word& word, int bit, Stored<Type> stored) {
+  if constexpr (std::is_same_v<Type, bool>) {
+    word.kept |= uint32_t(stored != 0) << bit;
+  } else {
+    const float value = widen<Type>(stored);
+    const bool is_kept = !(value <= kLowestMaskValue<Type>);
+    word.kept |= uint32_t(is_kept) << bit;
+    word.biased |= uint32_t(is_kept && value != 0.f) << bit;
+    word.lowest |= uint32_t(!is_kept && value != -INFINITY) << bit;
   }
-  uint4 vectors[kVectors];
+}
+
+template <typename Type>
+__device__ __forceinline__ Word take_vector(uint4 vector) {
+  Word word{};
 #pragma unroll
-  for (int i = 0; i < kVectors; ++i) vectors[i] = reinterpret_cast<const uint4*>(row + first_key)[i];
-#pragma unroll
-  for (int i = 0; i < 4 * kVectors; ++i) {
-    const uint4& vector = vectors[i / 4];
-    const uint32_t part = i % 4 == 0 ? vector.x : i % 4 == 1 ? vector.y : i % 4 == 2 ? vector.z : vector.w;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t part = i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w;
     if constexpr (std::is_same_v<Type, bool>) {
       word.kept |= (part & 0x01010101) * 0x10204080 >> 28 << 4 * i;  // the product lines up the four bytes' low bits
     } else if constexpr (std::is_same_v<Type, float>) {
-      take(i, __uint_as_float(part));
+      take_entry<Type>(word, i, __uint_as_float(part));
     } else {
-      take(2 * i, uint16_t(part));
-      take(2 * i + 1, uint16_t(part >> 16));
+      take_entry<Type>(word, 2 * i, uint16_t(part));
+      take_entry<Type>(word, 2 * i + 1, uint16_t(part >> 16));
     }
+  }
+  return word;
+}
+
+// The entries from `first_key` on, read as the aligned vectors that hold them. Bits past the last key hold anything.
+template <typename Type>
+__device__ __forceinline__ Word read_word(const Stored<Type>* row, int first_key, int keys, bool is_broadcast) {
+  constexpr int kEntries = sizeof(uint4) / sizeof(Stored<Type>), kAtOnce = sizeof(Stored<Type>) == 1 ? 3 : 4;
+  Word word{};
+  if (is_broadcast) {
+    take_entry<Type>(word, 0, *row);
+    return {0u - word.kept, 0u - word.biased, word.lowest};
+  }
+  const Stored<Type>* first = row + first_key;
+  const int count = smaller(keys - first_key, 32), last_whole = smaller(keys - first_key - kEntries, 31);
+  int bit = -int(reinterpret_cast<uintptr_t>(first) % sizeof(uint4) / sizeof(Stored<Type>));
+#pragma unroll 1
+  while (bit <= last_whole) {
+    uint4 vectors[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      vectors[i] = bit + i * kEntries <= last_whole ? reinterpret_cast<const uint4*>(first + bit)[i] : uint4{};
+#pragma unroll
+    for (int i = 0; i < kAtOnce && bit <= last_whole; ++i, bit += kEntries)
+      word.insert(take_vector<Type>(vectors[i]), bit);
+  }
+  // A vector that ends past the row may end past the mask.
+  if (bit < count) {
+    Word rest{};
+#pragma unroll
+    for (int i = 0; i < kEntries - 1; ++i) take_entry<Type>(rest, i, first[smaller(bit + i, count - 1)]);
+    word.insert(rest, bit);
   }
   return word;
 }
@@ -123,6 +153,20 @@ __device__ __forceinline__ void list_strip(const ClassifyArguments& args, Cell* 
   if (threadIdx.x == 0) *table.count_at_queries(batch, table_head, query_tile) = count;
 }
 
+// For a whole block. A learnt bias shows in the first entries of every tile, and then the rest need not be read.
+template <typename Type>
+__device__ __forceinline__ bool starts_biased(const ClassifyArguments& args, const Stored<Type>* row, Range tiles) {
+  bool is_unsure = false;
+  for (int tile = tiles.begin + threadIdx.x; tile < tiles.end; tile += blockDim.x) {
+    Word word{};
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      take_entry<Type>(word, i, row[smaller(tile * args.tile_keys + i, args.band.keys - 1) * args.mask.key_stride]);
+    is_unsure |= word.biased == 0;
+  }
+  return !__syncthreads_or(is_unsure);
+}
+
 template <typename Type>
 __global__ void __launch_bounds__(kMostThreads) classify_tiles_kernel(const ClassifyArguments args) {
   __shared__ uint8_t row_has_lowest[kMostTileQueries], row_has_zero[kMostTileQueries];
@@ -146,6 +190,13 @@ __global__ void __launch_bounds__(kMostThreads) classify_tiles_kernel(const Clas
   while (columns < words.size() && columns * kRowsTogether < threads) columns *= 2;
   const int column = thread / kRowsTogether % columns, row_step = threads / columns;
   const int first_row = thread / kRowsTogether / columns * kRowsTogether + thread % kRowsTogether;
+  if constexpr (!std::is_same_v<Type, bool>) {
+    const auto* first = mask.of_head<const Stored<Type>>(batch, table_head * args.members);
+    if (starts_biased<Type>(args, first + int64_t(first_query) * mask.query_stride, tiles)) {
+      if (thread < arch::kWarpSize) list_strip(args, cells, tiles, batch, table_head, query_tile, true);
+      return;
+    }
+  }
   bool is_biased = false, is_lowest_hidden = true;
   // A margin of 2^-1000 below the zero's weight, and for the rounding of the bound.
   if constexpr (std::is_same_v<Type, Float16>) is_lowest_hidden = 2.f * args.bound.value() < 64000.f;
@@ -160,7 +211,7 @@ __global__ void __launch_bounds__(kMostThreads) classify_tiles_kernel(const Clas
       for (int row = first_row; row < rows; row += row_step) {
         const int query = first_query + row;
         const Word word =
-            read_word<Type>(values + int64_t(query) * mask.query_stride, first_key, (band.keys - 1) * mask.key_stride);
+            read_word<Type>(values + int64_t(query) * mask.query_stride, first_key, band.keys, !mask.key_stride);
         bits[query * table.bits.query_stride] = word.kept;
         kept |= word.kept, hidden |= ~word.kept, biased |= word.biased;
         if constexpr (!std::is_same_v<Type, bool>) {

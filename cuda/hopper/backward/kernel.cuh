@@ -149,7 +149,8 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.changes = ScoreChanges::of(forward, backward_mask_table(forward, Tiles::kQueries, Tiles::kKeys, launch));
   args.bias = {};
   if constexpr (kSharesBias<Tiles>) {
-    args.bias = copy_shared_bias<Element, BackwardBiasLayout<Tiles>>(forward, can_sum_bias_gradient(params), launch);
+    args.bias = copy_shared_bias<Element, BackwardBiasLayout<Tiles>>(forward, args.changes.table,
+                                                                     can_sum_bias_gradient(params), launch);
   }
   args.workspace = decltype(args.workspace)::sized_for(forward, Tiles::kKeys);
   const PackedTiles packed_blocks = plan_tiles(args, params, launch);

@@ -49,7 +49,7 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   args.changes = ScoreChanges::of(params, forward_mask_table(params, Storage::kQueries, Tiles::kKeys, launch));
   args.bias = {};
   if constexpr (Tiles::kHasFeatures)
-    args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>>(params, false, launch);
+    args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>>(params, args.changes.table, false, launch);
   args.tiles = {params.band, {}, heads};
   if (is_packed) {
     args.plans = packed_forward_plans(params, {Storage::kQueries, heads, workers});

@@ -8,6 +8,11 @@ from targets import in_half_dtypes
 from test_ck import CK
 
 from tests.accuracy.dense.test_extreme_values import check_largest_values, check_lowest_fp16_mask
+from tests.accuracy.dense.test_mask_pass import (
+    check_a_bias_that_is_not_one_throughout,
+    check_rows_at_every_alignment,
+    in_every_mask_dtype,
+)
 from tests.accuracy.dense.test_row_independence import check_rows_stay, in_two_spreads
 
 pytestmark = pytest.mark.parametrize("architecture", ["gfx942", "gfx1201"])
@@ -31,3 +36,13 @@ def test_the_lowest_fp16_mask_hides_no_score_that_makes_up_for_it(gpu):
 def test_short_sequences_write_their_query_gradients_with_no_sums(gpu):
     offsets = torch.tensor([0, 3, 3, 8, 150, 151, 160, 170])
     check(CK, *make_qkv(CK, (1, 2, 170, 64)), cu_seqlens_q=offsets, cu_seqlens_k=offsets, deterministic=True)
+
+
+@in_every_mask_dtype
+@pytest.mark.parametrize("keys", [15, 47])
+def test_mask_rows_at_every_alignment(gpu, dtype, keys):
+    check_rows_at_every_alignment(CK, dtype, keys)
+
+
+def test_a_bias_that_is_not_one_throughout(gpu):
+    check_a_bias_that_is_not_one_throughout(CK)
