@@ -10,7 +10,7 @@ namespace attnmux::arch {
 
 // Two blocks to a multiprocessor, so that one streams while the other starts or ends a sequence.
 constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
-  // warps, warp_keys, fp8_warp_keys, stages, steps_ahead, holds_queries, blocks, has_taller_instances
+  // warps, warp_keys, fp8_warp_keys, stages, steps_ahead, holds_queries, blocks, has_more_instances
   const int warp_keys = head_dim <= 64 ? 32 : 16;
   if (head_dim > 128) return {2, 16, 32, 2, 1, false, 2};
   if (family == Family::Shared99K) return {2, warp_keys, 32, 2, 1, true, 2};
@@ -57,11 +57,10 @@ constexpr bool kWidensE4M3 = true;
 constexpr bool kWidensE4M3 = false;
 #endif
 
-// The even or the odd two of four e4m3 values, as a pair of fp16 ones.
-__device__ __forceinline__ uint32_t widen_e4m3(uint32_t four, bool takes_odd) {
-  uint32_t pair = __byte_perm(four, 0, 0x3120);
-  if constexpr (kWidensE4M3)
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(takes_odd ? pair >> 16 : pair)));
+// Two e4m3 values, as a pair of fp16 ones.
+__device__ __forceinline__ uint32_t widen_e4m3(uint16_t two) {
+  uint32_t pair = 0;
+  if constexpr (kWidensE4M3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two));
   return pair;
 }
 

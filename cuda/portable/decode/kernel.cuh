@@ -84,8 +84,12 @@ __device__ __forceinline__ void attend_piece(const typename Tiles::Arguments& ar
   const int warp = arch::warp_index();
   const int row_warps = Tiles::row_warps(piece.task.rows);
   const int first_row = (warp & (row_warps - 1)) * 16, first_buffer = warp & -row_warps;
-  const Range steps = piece.slots.blocks(Tiles::kStepKeys);
-  const auto first_slot = [](int step, int buffer) { return step * Tiles::kStepKeys + buffer * Tiles::kWarpKeys; };
+  // Plain rows can be read from any slot on, which spares a short window a step.
+  const int origin = Tiles::kIsPlain ? piece.slots.begin : 0;
+  const Range steps = Range{piece.slots.begin - origin, piece.slots.end - origin}.blocks(Tiles::kStepKeys);
+  const auto first_slot = [origin](int step, int buffer) {
+    return origin + step * Tiles::kStepKeys + buffer * Tiles::kWarpKeys;
+  };
 
   CacheLoader<Tiles> loader(args, piece, kv_head, first_slot(steps.begin, warp));
   const FetchedQueries<Tiles> first_queries(args, piece.task, kv_head, 0);
@@ -207,17 +211,26 @@ void launch_decode_tiled(typename Tiles::Arguments args, const Launch& launch) {
 
 template <typename Stored, int kHeadDim>
 void launch_decode(const DecodeParams& params, const Launch& launch) {
-  visit_family(device_facts(launch.device).family, [&](auto family) {
+  const DeviceFacts& device = device_facts(launch.device);
+  visit_family(device.family, [&](auto family) {
     constexpr auto kFamily = first_alike(arch::decode_shape, kHeadDim, decltype(family)::value);
     using General = DecodeTiles<kFamily, Stored, kHeadDim, 0>;
     const DecodeArguments args = describe_decode(params);
     const Batch& batch = params.batch;
     const bool is_packed = batch.offsets.data != nullptr;
-    if constexpr (General::kShape.has_taller_instances || General::kSharesPlainInstance) {
-      if (args.may_be_plain() && is_packed && batch.tokens <= batch.sequences && args.group <= kFewRows)
+    const bool is_packed_decodes =
+        args.may_be_plain() && is_packed && batch.tokens <= batch.sequences && args.group <= kFewRows;
+    const int64_t rows = args.may_be_plain() && !is_packed ? int64_t(batch.tokens) * args.group : INT_MAX;
+    if constexpr (General::kShape.has_more_instances) {
+      const int64_t tasks = int64_t(is_packed ? batch.tokens : batch.sequences) * args.kv_heads;
+      if ((is_packed_decodes || rows <= kFewRows) && params.mask.data == nullptr &&
+          most_keys_seen(params) <= kShortCapacity && tasks > General::kBlocks * device.multiprocessors)
+        return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kFewRows, true, true>>(args, launch);
+    }
+    if constexpr (General::kShape.has_more_instances || General::kSharesPlainInstance) {
+      if (is_packed_decodes)
         return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kFewRows, true>>(args, launch);
     }
-    const int64_t rows = args.may_be_plain() && !is_packed ? int64_t(batch.tokens) * args.group : INT_MAX;
     if constexpr (!General::kIsFp8 && (built::kMask || built::kBias)) {
       if (params.mask.data != nullptr) {
         const MaskedArguments masked = MaskedArguments::of(args, params.mask);
@@ -227,7 +240,7 @@ void launch_decode(const DecodeParams& params, const Launch& launch) {
     }
     using FewRows = DecodeTiles<kFamily, Stored, kHeadDim, kFewRows, General::kSharesPlainInstance>;
     if (rows <= kFewRows) return launch_decode_tiled<FewRows>(args, launch);
-    if constexpr (General::kShape.has_taller_instances && !General::kIsFp8) {
+    if constexpr (General::kShape.has_more_instances && !General::kIsFp8) {
       if (rows <= kSomeRows)
         return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kSomeRows>>(args, launch);
       if (rows <= kManyRows)

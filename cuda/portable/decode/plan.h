@@ -28,16 +28,19 @@ inline int merge_lines(const DecodeArguments& args) {
 }
 
 // Returns whether each task is merged by its last block.
-inline bool plan_merge(DecodeArguments& args, const DecodeGrid& grid, int multiprocessors) {
+inline bool plan_merge(DecodeArguments& args, int64_t most_tasks, const DecodeGrid& grid, int multiprocessors) {
   const int pieces = args.splits > 0 ? int(args.splits) : ceil_div(args.teams, args.params.batch.sequences);
   const int chunks = args.tile_rows * args.chunks;
   const int likely_most = args.splits > 0 ? pieces : smaller(2 * pieces + 1, args.teams);
   const bool is_by_last = args.is_plain && chunks * likely_most <= kMostMergedByThread * grid.threads;
-  // More lanes shorten a merge until its threads are all in use.
-  const int threads = is_by_last ? grid.threads : 4 * multiprocessors * kMergeThreads / merge_lines(args);
+  // More lanes shorten a merge until its threads are all in use. A team that began no task ends its blocks at once.
+  const int lines = std::min<int64_t>(merge_lines(args), most_tasks * args.kv_heads);
+  const int wave = multiprocessors * kMergeBlocks;
+  const int most_blocks = is_by_last ? 1 : larger(larger(wave / merge_lines(args), smaller(wave / lines, 16)), 1);
+  const int threads =
+      is_by_last ? grid.threads : smaller(wave * kMergeThreads / 2 / lines, most_blocks * kMergeThreads);
   int lanes = 1;
   while (lanes < 32 && 2 * lanes <= pieces && 2 * lanes * chunks <= threads) lanes *= 2;
-  const int most_blocks = is_by_last ? 1 : larger(multiprocessors * kMergeBlocks / merge_lines(args), 1);
   args.merge_lanes = lanes;
   args.merge_blocks = smaller(ceil_div(chunks * lanes, kMergeThreads), most_blocks);
   return is_by_last;
@@ -82,18 +85,26 @@ inline DecodeArguments describe_decode(const PagedParams& params) {
   return args;
 }
 
+// By one query.
+inline int64_t most_keys_seen(const PagedParams& params) {
+  const Window& window = params.window;
+  const int right = window.bottom_right ? smaller(window.right, params.batch.tokens - 1) : window.right;
+  return std::min<int64_t>(params.cache.capacity, int64_t(window.left) + right + 1);
+}
+
 // Completes what `describe_decode` gave, once the instance is chosen.
 inline void plan_decode(DecodeArguments& args, const DecodeGrid& grid, const Launch& launch) {
   const PagedParams& params = args.params;
   const Batch& batch = params.batch;
   const Cache& cache = params.cache;
   args.splits = params.partitions.count;
-  if (args.splits == 0 && cache.capacity <= kShortCapacity) args.splits = 1;
+  if (args.splits == 0 && most_keys_seen(params) <= kShortCapacity) args.splits = 1;
 
   const bool is_packed = batch.offsets.data != nullptr;
   const int64_t rows = int64_t(batch.tokens) * args.group;
-  const int64_t most_tasks =
-      is_packed ? rows / grid.rows + batch.sequences : ceil_div<int64_t>(rows, grid.rows) * batch.sequences;
+  const int64_t most_tasks = is_packed ? std::min<int64_t>(rows / grid.rows + batch.sequences,
+                                                           batch.tokens * ceil_div<int64_t>(args.group, grid.rows))
+                                       : ceil_div<int64_t>(rows, grid.rows) * batch.sequences;
   const int multiprocessors = device_facts(launch.device).multiprocessors;
   const int64_t teams = args.splits > 0 ? most_tasks * args.splits : share_out(args, most_tasks, grid, multiprocessors);
   if (teams * cache.heads > INT_MAX / 2) {
@@ -115,7 +126,7 @@ inline void plan_decode(DecodeArguments& args, const DecodeGrid& grid, const Lau
   const size_t places = cache.heads * (args.splits == 0 ? 2 * teams * args.tile_rows : all_rows * args.splits);
   args.piece_sums = static_cast<float*>(launch.allocate(places * args.chunks * 8 * sizeof(float)));
   args.piece_softmax = static_cast<Softmax*>(launch.allocate(places * sizeof(Softmax)));
-  if (plan_merge(args, grid, multiprocessors)) {
+  if (plan_merge(args, most_tasks, grid, multiprocessors)) {
     args.arrivals = zeroed_counters(teams * cache.heads, launch);
   } else if (!args.is_regular) {
     args.cut_tasks = static_cast<CutTask*>(launch.allocate(teams * sizeof(CutTask)));

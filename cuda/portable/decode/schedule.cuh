@@ -38,6 +38,7 @@ class DecodeSchedule {
       sequence_ = team / args.splits;
       return;
     }
+    if (Tiles::kIsPlain && Tiles::kMayBePacked && args.splits == 1 && take_own_token()) return;
     // The offsets are checked afterwards, when they are in the cache.
 #pragma unroll 1
     for (bool is_sure = false; !is_sure;) {
@@ -132,6 +133,21 @@ class DecodeSchedule {
     take_share(cost * params.batch.sequences);
     sequence_ = params.batch.sequences == 1 ? 0 : uint64_t(position_) / uint64_t(cost);
     sequence_start_ = sequence_ * cost;
+  }
+
+  // Spares uncut tasks the search, if the batch is decodes followed by empty sequences, as an engine's usually is.
+  __device__ __forceinline__ bool take_own_token() {
+    const Batch& batch = args_.params.batch;
+    if (batch.offsets.data == nullptr) return false;
+    const int decodes = arch::uniform(offset_at(batch, batch.sequences));
+    bool is_other = decodes < 0;
+#pragma unroll 4
+    for (int entry = arch::lane_index(); entry <= batch.sequences; entry += arch::kWarpSize)
+      is_other |= offset_at(batch, entry) != smaller(entry, decodes);
+    if (arch::any_lane(is_other)) return false;
+    sequence_start_ = position_ = sequence_ = team_, end_ = smaller(team_ + 1, decodes);
+    offsets_ = decodes < batch.tokens ? Offsets::Partial : Offsets::Complete;
+    return true;
   }
 
   // Finds the sequence where the share begins. Each lane sums a run of sequences, and the search goes on in one run.

@@ -148,6 +148,28 @@ def test_more_sequences_than_a_warp_has_lanes(server):
     check_paged(server, queries(server, 70, 1, 2, 16), Paged(server.device, lengths, kv_heads=1, head_dim=16))
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.bfloat16), (128, torch.float16), (128, FP8[0])])
+@pytest.mark.parametrize("counts", ["dense", "decodes", "decodes, then idle", "ragged"])
+def test_many_short_windows(server, head_dim, dtype, counts):
+    """On a GPU, enough of them for the instance with small blocks."""
+    sequences = 40 if server.device == "cuda" else 5
+    cache = Paged(
+        server.device, [300 - 7 * index for index in range(sequences)], kv_heads=8, head_dim=head_dim, dtype=dtype
+    )
+    query = queries(server, sequences, 24, head_dim, dtype=torch.bfloat16 if dtype in FP8 else dtype, std=4)
+    keywords = {"window": (130, 0), "sinks": queries(server, 24, dtype=torch.float32)}
+    if counts == "dense":
+        check_paged(server, query[:, None], cache, **keywords)
+        return
+    first, last = {"decodes": ([1, 1, 1, 1], 1), "decodes, then idle": ([1, 1, 1, 1], 0), "ragged": ([0, 4, 0, 0], 1)}[
+        counts
+    ]
+    offsets = torch.tensor([0, *first, *[1] * (sequences - 5), last]).cumsum(0).to(server.device)
+    out, _ = check_paged(server, query, cache, cu_seqlens_q=offsets, out=torch.full_like(query, 7), **keywords)
+    assert last or not out[-1].any()
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_batches(server, seed):
     pick = random.Random(seed).choice
