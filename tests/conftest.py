@@ -96,6 +96,14 @@ def no_times(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def own_self_tests(monkeypatch):
+    """As on a GPU that our tests have not run on, once each backend's general kernels have passed."""
+    monkeypatch.setattr(_selftest, "_PROVEN", ())
+    monkeypatch.setattr(_selftest, "_verdicts", {})
+    monkeypatch.setattr(_selftest, "is_due", lambda *arguments: False)
+
+
+@pytest.fixture
 def pretend(monkeypatch, tmp_path, no_times):
     """`pretend("gfx942", backend, ...)` has the dispatcher take the CPU for that GPU, with these backends in place.
 

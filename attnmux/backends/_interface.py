@@ -59,8 +59,7 @@ class Saved(NamedTuple):
 
     `stats[..., 0]` is an offset near the row's largest score, and `stats[..., 1]` is log(sum(exp(score - offset))).
     A row with no key holds (0, -inf). The two stay apart because their sum loses the second under a huge bias.
-    Kernels with no backward may leave the whole LSE in the second. In those that support `Feature.MAX_LOGIT`, the
-    offset is exactly the largest score, or the sink if that is larger.
+    In kernels that support `Feature.MAX_LOGIT`, the offset is exactly the largest score, or the sink if that is larger.
     """
 
     query: Tensor
@@ -106,9 +105,9 @@ class Kernels:
 
     supports: frozenset[Feature] = frozenset()
     is_specialised = False  # made for just the problems that it is offered for, so tried before general kernels
-    # What they do, in words, if our tests have run them on no GPU. They then get a self-test on every GPU, and their
-    # backend must offer other kernels, or refuse, once `_selftest.is_withdrawn`.
-    unproven: str | None = None
+    # What they do, in words, if they have a self-test of their own, whose failure turns off only them. Their backend
+    # must offer other kernels, or refuse, once `_selftest.is_withdrawn`.
+    own_test: str | None = None
 
     def limits(self, problem: Problem) -> list[str]:
         """Every reason against `problem` that is not a missing feature, such as its dtype or size."""
@@ -193,7 +192,7 @@ class Backend(Kernels):
         return [f"{self.name} in 8 bits {reason}" for reason in self.eight_bit.why_not(problem)]
 
 
-class Unproven(Kernels):
+class WithOwnTest(Kernels):
     """A backend's general kernels, on calls that take them through code which needs a self-test of its own."""
 
     def __init__(self, backend: Backend) -> None:

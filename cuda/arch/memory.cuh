@@ -27,6 +27,11 @@ __device__ __forceinline__ void hide_origin(const Value*& pointer) {
   asm("" : "+l"(pointer));
 }
 
+// Starts to bring the 128 bytes round this address to L2.
+__device__ __forceinline__ void prefetch_line(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
 // A thread's kChunks copies of 16 bytes from global to shared memory. The target must be free from `start` on, and
 // holds the data after `finish` and `wait_for_copies`. A chunk that is not real is not read, and arrives as zeros.
 template <int kChunks>

@@ -38,12 +38,16 @@ class alignas(1024) SharedTile {
     }
   }
 
-  // The same for the rows from `tile_row` on that the map's box has, which is a multiple of 8.
-  __device__ __forceinline__ void load_rows(int tile_row, const arch::TensorMap& map, int batch, int head, int row,
-                                            arch::Barrier& full) {
+  // The same for the rows from `tile_row` on that the map's box has, which is a multiple of 8. The map's first
+  // `panels` go to those from kFirstPanel on.
+  template <int kFirstPanel>
+  __device__ __forceinline__ void load_rows(int tile_row, int panels, const arch::TensorMap& map, int batch, int head,
+                                            int row, arch::Barrier& full) {
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel)
-      arch::load_box(address(tile_row, panel), map, {batch, head, row, panel * kPanelColumns}, full);
+    for (int panel = 0; panel < kPanels - kFirstPanel; ++panel) {
+      if (panel == 0 || panel < panels)
+        arch::load_box(address(tile_row, kFirstPanel + panel), map, {batch, head, row, panel * kPanelColumns}, full);
+    }
   }
 
   // Both blocks of a pair call this for a tile that they both want. Each loads every other panel for the two.
@@ -70,6 +74,20 @@ class alignas(1024) SharedTile {
   __device__ __forceinline__ uint4& chunk_at(unsigned row, unsigned index) {
     return *reinterpret_cast<uint4*>(bytes_ + index / 8 * kPanelBytes + row * kPanelRowBytes +
                                      (index % 8 ^ row % 8) * 16);
+  }
+
+  // A warp's 16 rows, from the first column on, as an MMA's left operand.
+  template <int kPairs>
+  __device__ __forceinline__ void read_rows(int row, uint32_t (&pairs)[kPairs]) const {
+    const int lane = arch::lane_index();
+    const uint32_t lane_address = address(row, 0) + lane % 16 * kPanelRowBytes + ((lane / 16) ^ (lane % 8)) * 16;
+#pragma unroll
+    for (int i = 0; i < kPairs / 4; ++i) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(pairs[4 * i]), "=r"(pairs[4 * i + 1]), "=r"(pairs[4 * i + 2]), "=r"(pairs[4 * i + 3])
+                   : "r"((lane_address ^ (i % 4 * 32)) + i / 4 * kPanelBytes)
+                   : "memory");
+    }
   }
 
   // Sends a warp's 16 accumulator rows to a tensor by way of the tile's rows from `tile_row`, which stay in use until

@@ -35,6 +35,7 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   // Whether the exponentials start before P*V ends. That takes a copy of the weights, which elsewhere costs more.
   static constexpr bool kExponentiatesEarly = kWarpgroups == 2 && kQK > 64 && kQK <= 128 && kBuilt != FeatureSet::Full;
   static constexpr int kSlack = 10;  // see OnlineSoftmax
+  static constexpr int kHeldColumns = 0;
   static constexpr bool kIsPaged = false, kSplitsColumns = false, kValueIsKey = false;
 };
 
@@ -42,18 +43,22 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
 template <int kQK, int kV, bool kHasFp8Cache, bool kIsLatent>
 struct PrefillTiles : Instance<kQK, kV, FeatureSet::Full> {
   static constexpr bool kIsPaged = true, kIsFp8 = kHasFp8Cache, kValueIsKey = kIsLatent;
-  // No accumulator holds 512 columns. Both warpgroups then take the same 64 rows, each with half of O.
+  // No accumulator holds 512 columns. A tile then has 64 rows, and a follower sums half of O.
   static constexpr bool kSplitsColumns = kV > 256;
   static constexpr int kWarpgroups = 2, kBlocks = 1, kSlack = 10;
-  static constexpr int kLoaderRegisters = kIsFp8 ? 72 : 56;
-  static constexpr int kConsumerRegisters = (512 - kLoaderRegisters) / kWarpgroups / 8 * 8;
+  static constexpr int kLoaderRegisters = kIsFp8 && kSplitsColumns ? 72 : 56;
+  static constexpr int kFollowerRegisters = kIsFp8 ? 208 : 200;
+  static constexpr int kConsumerRegisters =
+      kSplitsColumns ? 504 - kLoaderRegisters - kFollowerRegisters : (512 - kLoaderRegisters) / kWarpgroups / 8 * 8;
+  // Of Q, that stay in registers. With few keys in a step, reading Q takes longer than its MMAs do.
+  static constexpr int kHeldColumns = kSplitsColumns && !kIsFp8 ? 128 : 0;
   static constexpr int kKeys = kQK <= 128 ? 128 : kQK <= 256 && !kIsFp8 ? 64 : 32;
   static constexpr int kQueryStages = kQK <= 64 ? 3 : kQK <= 128 && !kIsFp8 ? 2 : 1;
   static constexpr int kKeyStages = kQK <= 64 || kIsLatent ? 4 : !kIsFp8 || kSplitsColumns ? 2 : kQK <= 128 ? 3 : 4;
   static constexpr int kCopyWarps = kIsLatent ? 4 : 2;  // for each ring
   // Whether a stage is widened while the next one travels, which takes a stage to spare.
   static constexpr bool kWidensLate = kIsFp8 && kKeyStages > 2;
-  static constexpr bool kExponentiatesEarly = false;
+  static constexpr bool kExponentiatesEarly = kSplitsColumns;
 };
 
 // Of backward/few_keys.cuh.

@@ -22,6 +22,9 @@ __device__ __forceinline__ Storage& block_storage() {
 template <typename Value>
 __device__ __forceinline__ void hide_origin(const Value*&) {}
 
+// There is no such instruction.
+__device__ __forceinline__ void prefetch_line(const void*) {}
+
 using Chunk = Vector<uint32_t, 4>;
 
 // A chunk that is not real comes from here. A load behind a branch would make the compiler wait for every load in

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.filterwarnings("error:.*self-test")
 
 
 @pytest.fixture
-def errors(pretend, monkeypatch):
-    """An sm_90, where other kernels take no self-test. Each launch adds the next of these to one tangent."""
+def errors(pretend, own_self_tests, monkeypatch):
+    """Each launch adds the next of these to one tangent."""
     library = next(each for each in LIBRARIES if each.has_images and each.platform == "cuda")
     backend, errors = Aotriton(), []
     backend._build_info = {"backends": {"aotriton": Target(library, ("sm_90",)).info()}}

@@ -96,7 +96,7 @@ class Target:
         """Make the public call and assert who served it: this backend if it must, or else whichever explain names."""
         __tracebackhide__ = True
         # The decode kernel would take such a call by default, and has tests of its own.
-        may_decode = query.is_cuda and key.shape[-2] >= 256 and (query.shape[-2] <= 16 or key.shape[-2] >= 2048)
+        may_decode = query.is_cuda and (query.shape[-2] <= 16 or key.shape[-2] >= 2048)
         named = {} if self.is_default and not may_decode else {"backend": self.backend}
         expected = self.backend
         with warnings.catch_warnings():

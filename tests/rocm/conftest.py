@@ -41,8 +41,7 @@ def toolchain():
 @pytest.fixture(autouse=True)
 def no_self_test(monkeypatch):
     """It would add launches to those that tests count. test_preference.py overrides this, and runs it."""
-    for name in ("_PROVEN", "_PROVEN_IN_FULL"):
-        monkeypatch.setattr(_selftest, name, (*getattr(_selftest, name), *emulator.TARGETS))
+    monkeypatch.setattr(_selftest, "_PROVEN", (*_selftest._PROVEN, *emulator.TARGETS))
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from attnmux.backends._interface import Call, Kernels, Saved
 from attnmux.backends._native.library import NativeBackend
 from attnmux.backends._native.serving.few_queries import SplitForward
 from attnmux.backends._native.serving.paged import PagedKernel, prefill_kernel
-from attnmux.problem import Feature, Problem
+from attnmux.problem import WIDEST_DECODING_HEAD, Feature, Problem
 
 
 class Hopper(NativeBackend):
@@ -35,7 +35,8 @@ class Hopper(NativeBackend):
     def kernels(self, problem: Problem) -> Kernels:
         if Feature.PAGED in problem.features:
             return self._prefill.kernels(problem)
-        is_split = problem.splitting and self._split_forward.takes(problem)
+        is_wide = max(problem.head_dim, problem.value_dim) > WIDEST_DECODING_HEAD  # for the forward kernel too
+        is_split = (problem.splitting or is_wide) and self._split_forward.takes(problem)
         return self._split_forward if is_split else super().kernels(problem)
 
     def mask_gradient_parts(self, call: Call, saved: Saved, mask: Tensor) -> int:

@@ -19,7 +19,7 @@ MAX_HEAD_DIM = 128  # of the image sets that aotriton/tiles.py gives this kernel
 
 class Jvp(slim.BuiltKernels):
     claims = BAND | {Feature.JVP, Feature.MAX_LOGIT}
-    unproven = Feature.JVP.words
+    own_test = Feature.JVP.words
 
     def __init__(self, backend: NativeBackend) -> None:
         self._backend = backend

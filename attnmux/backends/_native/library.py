@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attnmux.backends import _device, _selftest
 from attnmux.backends._index_errors import mailbox
-from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved, Unproven, new_stats
+from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved, WithOwnTest, new_stats
 from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.backends._native import mask_gradient, operands, slim
 from attnmux.backends._native.workspace import WorkspaceOp
@@ -47,8 +47,8 @@ def read_build_info(directory: Path) -> dict[str, Any]:
     return info
 
 
-class _TileMasked(Unproven):
-    unproven = Feature.TILE_MASK.words
+class _TileMasked(WithOwnTest):
+    own_test = Feature.TILE_MASK.words
 
     def why_not(self, problem: Problem) -> list[str]:
         has_failed = _selftest.is_withdrawn(self.backend.name, self, problem.device)

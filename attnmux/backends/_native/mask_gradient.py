@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from attnmux.backends._interface import Call, Gradients, Saved, Unproven
+from attnmux.backends._interface import Call, Gradients, Saved, WithOwnTest
 
 if TYPE_CHECKING:
     from attnmux.backends._native.library import NativeBackend
@@ -42,10 +42,10 @@ def a_part_for_each_entry(query: Tensor, mask: Tensor) -> int:
     return len(query) if fits and _shared_tiles(query, mask) < _ENOUGH_TRITON_TILES else 0
 
 
-class InParts(Unproven):
+class InParts(WithOwnTest):
     """A backend's own kernels, with a mask's gradient in as many parts as it sees fit."""
 
-    unproven = "the gradient of a shared mask"
+    own_test = "the gradient of a shared mask"
     backend: "NativeBackend"
 
     def backward(

@@ -1,4 +1,4 @@
-"""A small forward and backward against `math`, for architectures and kernels on which our tests have never run."""
+"""A small forward and backward against `math`, for architectures on which our tests have never run."""
 
 import itertools
 from collections.abc import Hashable
@@ -20,7 +20,6 @@ from attnmux.backends._selftest.probes import (
 from attnmux.problem import FP8_DTYPES, SCORE_CHANGES, Feature, Problem
 
 _PROVEN = ("cpu", "meta", "sm_90")
-_PROVEN_IN_FULL = ("cpu", "meta")  # where `Kernels.unproven` ones need no test either
 _TALL_QUERIES = 21  # whose rows several of the decode kernel's warps share
 _SPLIT_KEYS = 2100  # enough for the prefill kernels to cut them
 
@@ -52,8 +51,8 @@ def out_of_use(name: str, device: torch.device) -> list[str]:
 
 
 def is_withdrawn(name: str, kernels: Kernels, device: torch.device) -> bool:
-    """Whether these unproven kernels of a backend have failed. That leaves its others in use."""
-    return kernels.unproven is not None and _verdicts.get(_key(name, device, kernels.unproven)) is not None
+    """Whether these kernels of a backend have failed their own test. That leaves its others in use."""
+    return kernels.own_test is not None and _verdicts.get(_key(name, device, kernels.own_test)) is not None
 
 
 def passes(backend: Backend, problem: Problem) -> bool:
@@ -64,17 +63,17 @@ def passes(backend: Backend, problem: Problem) -> bool:
         for reason in failed(name, device):
             _registry.forget_choices()
             warn_caller(f"attnmux's {name} backend is {reason}")
-    return not failed(name, device) and _unproven_kernels_pass(backend, problem)
+    return not failed(name, device) and _passes_own_test(backend, problem)
 
 
-def _unproven_kernels_pass(backend: Backend, problem: Problem) -> bool:
-    name, device, kind = backend.name, problem.device, backend.kernels(problem).unproven
-    if kind is None or _device.architecture(device) in _PROVEN_IN_FULL:
+def _passes_own_test(backend: Backend, problem: Problem) -> bool:
+    name, device, kind = backend.name, problem.device, backend.kernels(problem).own_test
+    if kind is None or _device.architecture(device) in _PROVEN:
         return True
     key = _key(name, device, kind, (problem.dtype, problem.head_dim, problem.value_dim))  # each has its own code
     if key not in _verdicts:
         with _device.outside_capture(device):
-            _verdicts[key] = fault = _find_unproven_fault(backend, problem)
+            _verdicts[key] = fault = _find_own_fault(backend, problem)
         if fault is not None:
             _verdicts[_key(name, device, kind)] = fault
             _registry.forget_choices()
@@ -89,7 +88,7 @@ def _arrangements(problem: Problem) -> list[Problem]:
     return [problem, *(problem.needing(each) for each in (Feature.BOOL_MASK, Feature.FLOAT_MASK, Feature.PACKED))]
 
 
-def _find_unproven_fault(backend: Backend, problem: Problem) -> str | None:
+def _find_own_fault(backend: Backend, problem: Problem) -> str | None:
     """Tries the problem's kernels on each arrangement that they serve: on few rows, and on more with score changes."""
     if Feature.MASK_GRADIENT in problem.features:
         faults = (
@@ -158,7 +157,7 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
             (find_fault(backend, each) for each in dense if not backend.refusals(each)),
             [_find_decode_fault(backend, plain), find_jvp_fault(backend, plain)],
             (_find_paged_faults(backend, plain, each) for each in (plain.dtype, *FP8_DTYPES)),
-            (_find_unproven_fault(backend, each) for kernels, each in special.items() if kernels.unproven),
+            (_find_own_fault(backend, each) for kernels, each in special.items() if kernels.own_test),
         )
         return next(filter(None, faults), None)
 

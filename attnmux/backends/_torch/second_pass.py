@@ -21,7 +21,9 @@ _choices: dict[Hashable, Backend | None] = _registry.new_cache()
 
 
 def _accepts(backend: Backend, problem: Problem) -> bool:
-    return not (_selftest.out_of_use(backend.name, problem.device) or backend.refusals(problem))
+    """With its general kernels, which are those that skip the tokens outside every sequence."""
+    is_general = backend.kernels(problem) is backend
+    return is_general and not (_selftest.out_of_use(backend.name, problem.device) or backend.refusals(problem))
 
 
 def _is_fit(backend: Backend, problem: Problem) -> bool:

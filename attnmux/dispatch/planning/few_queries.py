@@ -14,7 +14,9 @@ _TILE_ROWS = 128  # of the forward and prefill kernels, and the most of the deco
 # The decode kernel spends about 4 times as long on a row as a full forward tile does. So it takes half the time if it
 # has this many rows for each such tile, or for each multiprocessor.
 _DECODED_ROWS = 16
-_DECODED_KEYS = 256  # with fewer, the forward kernel's one or two steps take no longer
+# The forward kernel is as fast on the keys of its short step, unless it has a mask to classify or a group of heads to
+# take one by one. Packed sequences cost the decode kernel a launch more, and need more keys to pay for it.
+_DECODED_KEYS, _DECODED_PACKED_KEYS = 81, 256
 # Splitting costs as much as 896 keys (cuda/portable/prefill/plan.cu), and is chosen only where it spares half of them.
 _SPLIT_KEYS = 2048
 _TOO_MANY_ROWS, _TOO_MANY_KEYS = 2**24, 2**29
@@ -37,15 +39,16 @@ def bounds(geometry: Geometry, packed: int, has_mask: bool, multiprocessors: int
     With no `multiprocessors`, the call is one that no kernel could split.
     """
     lines, sequences = grids.lines(geometry), max(packed, 1)
+    group = max(geometry.heads // max(geometry.key_heads, 1), 1)
 
     def too_many(queries: int) -> int:
         return min(queries + 1, -(-_TOO_MANY_ROWS // lines))
 
-    decoded = _DECODED_KEYS * sequences, too_many(max(_DECODED_ROWS, sequences))
+    decoded_keys = _DECODED_PACKED_KEYS * packed if packed > 0 else 1 if has_mask or group > 1 else _DECODED_KEYS
+    decoded = decoded_keys, too_many(max(_DECODED_ROWS, sequences))
     if not multiprocessors:
         return Bounds(*decoded)
     # Half the multiprocessors would be idle, or else a group's heads fill at most half as many tiles.
-    group = max(geometry.heads // max(geometry.key_heads, 1), 1)
     tiles = multiprocessors // (2 * lines * sequences)
     split = sequences * max(tiles * _TILE_ROWS, _TILE_ROWS // 2 if group >= 4 else 0)
     split_decoded = 0 if packed > 0 else _DECODED_ROWS * multiprocessors // lines

@@ -1,6 +1,4 @@
 // The private ops that attend over a KV cache with the forward kernel. They fill tensors that Python allocated.
-#include <torch/csrc/stable/ops.h>
-
 #include "binding/registration.h"
 #include "binding/serving/dense.h"
 
@@ -75,9 +73,6 @@ int64_t prefill_tensors(Tensor query, Tensor key, Tensor value, Tensor out, Mayb
   PagedParams params = cu_seqlens_q ? call.packed_params(stats, *cu_seqlens_q, cu_seqlens_k.value(), mailbox.value())
                                     : call.params(stats);
   set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
-  // These kernels write only an LSE, which goes after an offset of zero.
-  if (stats) params.lse.data += offsetof(RowStats, log_sum), params.lse_is_stats = false;
-  if (stats && !scope.launch().is_rehearsal()) torch::stable::zero_(*stats);
   portable::run_prefill(params, scope.launch());
   call.write_back();
   return scope.workspace_bytes();

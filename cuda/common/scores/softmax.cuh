@@ -57,7 +57,7 @@ class OnlineSoftmax {
   // With a shift, row_max also rises when a lane's sum passes 2^kSumSlack. A row's sum, over four lanes and one
   // more block of 128 keys, then stays below 1.
   static_assert(kSlack < 16 && (kShift == 0 || (4 << kSumSlack) + (128 << kSlack) < 0.8f * kUnshift));
-  static constexpr int kUnsettledBlocks = 8;  // after a move, so many do not bet that row_max holds
+  static constexpr int kUnsettledBlocks = 32;  // after a move, so many do not bet that row_max holds
 
  public:
   __device__ __forceinline__ void reset() {
@@ -137,6 +137,20 @@ class OnlineSoftmax {
   }
 
   __device__ __forceinline__ float row_max(int slot) const { return row_max_[slot]; }
+  __device__ __forceinline__ float row_sum(int slot) const { return row_sum_[slot]; }
+
+  // In place of `exponentiate`, for a lane that is given the weights, and the state that they left, by another.
+  __device__ __forceinline__ void follow(const float (&row_max)[kQueries], const float (&row_sum)[kQueries],
+                                         const ScoreScale& scale) {
+    bool has_moved = false;
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) {
+      has_moved |= row_max[q] != row_max_[q];
+      factor_[q] = arch::exp2((row_max_[q] - row_max[q]) * scale.folded_log2);
+      row_max_[q] = row_max[q], row_sum_[q] = row_sum[q];
+    }
+    has_moved_ = arch::any_lane(has_moved);
+  }
 
   // Brings an output accumulator, laid out by `OutMap`, to the row_max of the latest block.
   template <typename OutMap>

@@ -9,12 +9,15 @@
 //   the first warpgroup    is the Loader's
 //   consumer warpgroups    start S = Q K^T for block j together with O += P V for block j-1, then take the softmax of
 //                          block j. They take turns to start MMAs, so that one's softmax runs under another's MMAs.
+//   a follower             takes the second warpgroup's place where O is too wide for one. It is handed each P, and
+//                          sums the other half of O's columns, as in FlashAttention-3 and FFPA.
 //
 // Shared memory: rings.cuh, and what the parts add.
 //
 // Barriers: each ring is a Pipe. K is released when its scores land, V when its MMA ends, and Q after the tile's last
 // scores or, if O leaves through it, by the Rows. The ping-pong is a token passed round named barriers; every warpgroup
-// takes it once for each key block of the tile, also for blocks that it skips.
+// takes it once for each key block of the tile, also for blocks that it skips. With a follower, whoever has the token
+// owns the Handover.
 //
 // Key blocks run from last to first, which puts a causal tile's skipped and masked blocks at its start.
 #pragma once
@@ -84,7 +87,7 @@ class ForwardConsumer {
         rows_(args, shared, warp) {}
 
   __device__ __forceinline__ void run() {
-    if (index_ == Tiles::kWarpgroups - 1) ping_pong_pass();
+    if (!Tiles::kSplitsColumns && index_ == Tiles::kWarpgroups - 1) ping_pong_pass();
     Work work = shared_.work.take_as_warp(work_at_);
     open_tile(work);
     while (true) {
@@ -100,6 +103,7 @@ class ForwardConsumer {
 #pragma unroll 1
       for (int summed = 1; summed <= top - work.key_blocks.begin; ++summed) {
         // S = Q K^T for this block, and O += P V for the one before
+        hand_over();
         shared_.key_pipe.wait_until_full(key_at_);
         rows_.meet_keys(work, key_at_.stage(), false);
         start_scores();
@@ -115,17 +119,13 @@ class ForwardConsumer {
           arch::to_operand<Element>(scores_, weights_);
           rows_.drop_weights(work, weights_);
         }
-
-        // O goes to memory before its sum grows too long
-        if (const int count = summed + Rows::blocks_before(top, kLongestSumBlocks); count % kLongestSumBlocks == 0) {
-          if (count > kLongestSumBlocks) flushed_output().add_to(out_, softmax_, rows_.scale(work));
-          flushed_output().flush(out_, softmax_);
-          arch::pin(out_);
-        }
+        flush_if_long(work, top, summed);
       }
 
       // The last O += P V, if possible with the next tile's first S = Q K^T behind it, and O /= row_sum
       const bool has_output = top > work.key_blocks.begin;
+      hand_over();
+      if constexpr (Tiles::kSplitsColumns) ping_pong_pass();
       const Work next = shared_.work.take_as_warp(work_at_);
       const bool has_next = next.key_blocks.size() > 0;
       if (kHasSpareQuery<Tiles> && has_next && rows_.top_block(next) == next.key_blocks.end - 1) {
@@ -146,9 +146,49 @@ class ForwardConsumer {
     rows_.release_output();
   }
 
+  __device__ __forceinline__ void follow() {
+    ping_pong_pass();
+    softmax_.reset();
+    for (Work work; (work = shared_.work.take_as_warp(work_at_)).key_blocks.size() > 0;) {
+      const int top = rows_.top_block(work);
+#pragma unroll 1
+      for (int summed = 0;; ++summed) {
+        // O += P V
+        ping_pong_wait();
+        shared_.handover.take(weights_, softmax_, rows_.scale(work));
+        if (summed > 0) {
+          softmax_.template rescale<typename Fragments::OutMap>(out_);
+          flush_if_long(work, top, summed);
+        }
+        start_output(summed > 0);
+        ping_pong_pass();
+        arch::wait_for_mmas<0>(out_);
+        if (summed == top - work.key_blocks.begin) break;
+        shared_.value_pipe.release(value_at_);
+      }
+      close_tile(work);
+    }
+  }
+
  private:
   __device__ __forceinline__ typename Fragments::Flushed flushed_output() const {
     return {long_sums_, int(blockIdx.x * Storage::kConsumerWarps + warp_)};
+  }
+
+  // O goes to memory before its sum grows too long.
+  __device__ __forceinline__ void flush_if_long(const Work& work, int top, int summed) {
+    if (const int count = summed + Rows::blocks_before(top, kLongestSumBlocks); count % kLongestSumBlocks == 0) {
+      if (count > kLongestSumBlocks) flushed_output().add_to(out_, softmax_, rows_.scale(work));
+      flushed_output().flush(out_, softmax_);
+      arch::pin(out_);
+    }
+  }
+
+  __device__ __forceinline__ void hand_over() {
+    if constexpr (Tiles::kSplitsColumns) {
+      ping_pong_wait();
+      shared_.handover.put(weights_, softmax_);
+    }
   }
 
   __device__ __forceinline__ void ping_pong_wait() {
@@ -161,18 +201,23 @@ class ForwardConsumer {
   }
 
   __device__ __forceinline__ void start_scores() {
-    ping_pong_wait();
-    arch::start_mma<Element, Tiles::kHeadDim>(
-        scores_,
-        shared_.query[query_at_.stage()].template operand<SumOver::Columns>(Tiles::kSplitsColumns ? 0 : index_ * 64),
-        shared_.key[key_at_.stage()].template operand<SumOver::Columns>(), false);
+    constexpr int kHeld = Tiles::kHeldColumns, kPanel = kHeld / kPanelColumns;
+    const auto keys_from = [&](int panel) {
+      return shared_.key[key_at_.stage()].template operand<SumOver::Columns>(0, panel);
+    };
+    if constexpr (!Tiles::kSplitsColumns) ping_pong_wait();
+    if constexpr (kHeld > 0) arch::start_mma<Element, kHeld>(scores_, held_query_, keys_from(0), false);
+    arch::start_mma<Element, Tiles::kHeadDim - kHeld>(
+        scores_, shared_.query[query_at_.stage()].template operand<SumOver::Columns>(index_ * 64, kPanel),
+        keys_from(kPanel), kHeld > 0);
   }
 
   __device__ __forceinline__ void start_first_scores(const Work& work) {
     wait_until_both_full(shared_.query_pipe, query_at_, shared_.key_pipe, key_at_);
     rows_.meet_keys(work, key_at_.stage(), true);
+    if constexpr (Tiles::kHeldColumns > 0) shared_.query[query_at_.stage()].read_rows(warp_ * 16, held_query_);
     start_scores();
-    ping_pong_pass();
+    if constexpr (!Tiles::kSplitsColumns) ping_pong_pass();
   }
 
   __device__ __forceinline__ void start_output(bool accumulate) {
@@ -246,6 +291,7 @@ class ForwardConsumer {
   typename Fragments::Softmax softmax_;
   typename Fragments::Scores scores_;
   Weights weights_;
+  uint32_t held_query_[larger(Tiles::kHeldColumns / 4, 1)];
   typename Fragments::Output out_;
 };
 
@@ -265,8 +311,17 @@ __global__ void __launch_bounds__(kForwardThreads<Tiles>, Tiles::kBlocks)
     Loader<Element, Tiles>::run(args, shared, warp);
   } else {
     if (!Loader<Element, Tiles>::template has_first_tile<false>(args, shared)) return;
+    using Consumer = ForwardConsumer<Element, Tiles, Rows<Element, Tiles>>;
+    if constexpr (Tiles::kSplitsColumns) {
+      if (warp >= 2 * arch::kWarpgroupWarps) {
+        arch::grow_registers<Tiles::kFollowerRegisters>();
+        return Consumer(args, shared, arch::kWarpgroupWarps + unsigned(warp) % arch::kWarpgroupWarps).follow();
+      }
+    }
     arch::grow_registers<Tiles::kConsumerRegisters>();
-    ForwardConsumer<Element, Tiles, Rows<Element, Tiles>>(args, shared, warp - arch::kWarpgroupWarps).run();
+    Consumer(args, shared,
+             Tiles::kSplitsColumns ? unsigned(warp) % arch::kWarpgroupWarps : warp - arch::kWarpgroupWarps)
+        .run();
   }
 }
 

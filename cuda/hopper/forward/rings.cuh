@@ -1,6 +1,7 @@
 // The shared memory between forward's loader and its consumers.
 #pragma once
 
+#include "hopper/forward/handover.cuh"
 #include "hopper/pipe.cuh"
 #include "hopper/shared_tile.cuh"
 
@@ -29,6 +30,7 @@ struct ForwardRings {
   Pipe<Tiles::kKeyStages> key_pipe;
   Pipe<Tiles::kKeyStages> value_pipe;
   Queue work;
+  std::conditional_t<Tiles::kSplitsColumns, Handover<Tiles::kKeys / 4>, char> handover;
 
   __device__ __forceinline__ const auto& values_at(int stage) const {
     if constexpr (Tiles::kValueIsKey) {
@@ -40,8 +42,8 @@ struct ForwardRings {
 
   // `producers` arrive for each slot, and `loaders` read the work that another one draws.
   __device__ __forceinline__ void init(int producers, int loaders) {
-    query_pipe.init(producers, kConsumerWarps);
-    key_pipe.init(producers, kConsumerWarps);
+    query_pipe.init(producers, kQueries / 16);
+    key_pipe.init(producers, kQueries / 16);
     value_pipe.init(producers, kConsumerWarps);
     work.init(kConsumerWarps + loaders);
   }

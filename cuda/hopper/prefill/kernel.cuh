@@ -9,23 +9,23 @@
 
 namespace attnmux::hopper {
 
-// Its batch axis counts pages.
+// Its batch axis counts pages. Two fp8 entries pass for one element.
 inline arch::TensorMap page_map(const portable::Cache& cache, const portable::CacheSide& side, int box_rows) {
   const int64_t* bytes = side.entries.strides;
   return tensor_map({reinterpret_cast<uint16_t*>(side.entries.data), bytes[0] / 2, bytes[2] / 2, bytes[1] / 2,
-                     cache.pages, cache.heads, cache.page_size, side.width},
+                     cache.pages, cache.heads, cache.page_size, side.width * bytes_of(side.entries.type) / 2},
                     box_rows, false);
 }
 
 template <typename Element, typename Tiles>
 void launch_prefill_tiled(const portable::PagedParams& params, const Launch& launch) {
-  using Storage = ForwardRings<Tiles, PlannedTiles>;
+  using Storage = PagedStorage<Tiles>;
   const int workers = device_facts(launch.device).multiprocessors;
   PrefillArguments args{portable::plan_prefill(params, {Storage::kQueries, Tiles::kKeys, workers}, launch)};
   const portable::Cache& cache = params.cache;
   constexpr int kWarpRows = Tiles::kKeys / Tiles::kCopyWarps;
   args.run_rows = cache.capacity == cache.page_size ? kWarpRows : std::gcd(cache.page_size, kWarpRows);
-  if (!Tiles::kIsFp8 && args.has_aligned_rows() && args.run_rows >= larger(kWarpRows / 4, 8)) {
+  if (args.has_aligned_rows() && args.run_rows >= larger(kWarpRows / 4, 8)) {
     args.box_rows = args.run_rows;
     args.key_map = page_map(cache, cache.key, args.box_rows);
     args.value_map = page_map(cache, cache.value, args.box_rows);
@@ -34,13 +34,6 @@ void launch_prefill_tiled(const portable::PagedParams& params, const Launch& lau
   launch_kernel<forward_kernel<Element, Tiles, PagedLoader, PagedRows>>(
       {args.blocks, kForwardThreads<Tiles>, sizeof(Storage), true}, launch, args);
   portable::finish_prefill(args, launch);
-}
-
-// A latent (MLA) cache's values are the first columns of its keys.
-inline bool is_latent(const portable::Cache& cache) {
-  const auto &key = cache.key.entries, &value = cache.value.entries;
-  return key.data == value.data && std::equal(key.strides, key.strides + 4, value.strides) &&
-         cache.value.width <= cache.key.width;
 }
 
 template <typename Element, int kHeadDim, int kValueDim, bool kIsFp8>
@@ -56,7 +49,7 @@ template <typename Element, int kHeadDim, int kValueDim>
 void launch_prefill(const portable::PagedParams& params, const Launch& launch) {
   if constexpr (built::kFp8) {
     if (is_fp8(params.cache.key.entries.type))
-      return launch_prefill_of<Element, kHeadDim, kValueDim, true>(params, launch);
+      return launch_prefill_of<Float16, kHeadDim, kValueDim, true>(params, launch);  // see fp16_queries.cuh
   }
   launch_prefill_of<Element, kHeadDim, kValueDim, false>(params, launch);
 }

@@ -10,9 +10,14 @@
 
 namespace attnmux::hopper {
 
+template <typename Tiles>
+struct PagedStorage : ForwardRings<Tiles, PlannedTiles> {
+  arch::Barrier landed[2][Tiles::kKeyStages];  // of V and K: an fp8 block is there, and yet to be widened
+};
+
 template <typename Element, typename Tiles>
 class PagedLoader {
-  using Storage = ForwardRings<Tiles, PlannedTiles>;
+  using Storage = PagedStorage<Tiles>;
   using At = Cursor<Tiles::kKeyStages>;
   static constexpr int kCopyThreads = Tiles::kCopyWarps * arch::kWarpSize;
   // A tile is drawn so many steps before the last of the one before: in time, but hardly before the block is free.
@@ -22,13 +27,15 @@ class PagedLoader {
   // For the whole block.
   static __device__ __forceinline__ void set_up(const PrefillArguments& args, Storage& shared) {
     if (threadIdx.x == 0) shared.init(kCopyThreads, arch::kWarpgroupWarps);
+    if (threadIdx.x < 2 * Tiles::kKeyStages) shared.landed[threadIdx.x % 2][threadIdx.x / 2].init(kCopyThreads);
     if (threadIdx.x == 0 && args.box_rows > 0) {
       arch::prefetch_map(args.key_map);
       arch::prefetch_map(args.value_map);
     }
-    // The rows that pad a tile are never copied. They change no result, but huge ones would slow the softmax.
-    for (int i = threadIdx.x; i < sizeof(shared.query) / sizeof(uint4); i += blockDim.x)
-      reinterpret_cast<uint4*>(shared.query)[i] = {};
+    // The panels past a head's width are never copied, nor the rows that pad a tile. Huge ones would slow the softmax.
+    constexpr int kTileBytes = sizeof(shared.query) + sizeof(shared.key) + sizeof(shared.value);
+    for (int i = threadIdx.x; i < kTileBytes / sizeof(uint4); i += blockDim.x)
+      reinterpret_cast<uint4*>(&shared)[i] = {};
     arch::fence_for_async_reads();
     __syncthreads();
     arch::wait_for_previous_kernel();
@@ -105,10 +112,14 @@ class PagedLoader {
         return shared.value[at.stage()];
       }
     };
+    const auto landing = [&](const At& at) -> auto& {
+      return Tiles::kIsFp8 ? shared.landed[kIsKey][at.stage()] : pipe.full(at);
+    };
     // For what this lane has written itself, or has yet to widen.
     const auto hand_over = [&](const At& at) {
-      if constexpr (Tiles::kIsFp8) {
-        if (args.has_aligned_rows()) Stream::widen(slot_at(at), side.entries.type);
+      if (Tiles::kIsFp8 && args.has_aligned_rows()) {
+        landing(at).wait(at.parity());
+        if constexpr (Tiles::kIsFp8) Stream::widen(slot_at(at), side.entries.type);
       }
       arch::fence_for_async_reads();
       pipe.full(at).arrive();
@@ -132,19 +143,17 @@ class PagedLoader {
       for (int block = blocks.end - 1; block >= blocks.begin; --block, before = at, at.advance()) {
         (Tiles::kValueIsKey ? shared.value_pipe : pipe).wait_until_empty(at);
         if (source.has_boxes(block)) {
-          source.start_boxes(slot_at(at), block, kIsKey ? args.key_map : args.value_map, pipe.full(at));
+          source.start_boxes(slot_at(at), block, kIsKey ? args.key_map : args.value_map, landing(at));
         } else {
           source.start(slot_at(at), block);
-          if (!Tiles::kIsFp8) args.has_aligned_rows() ? pipe.full(at).arrive_when_copied() : hand_over(at);
+          if (args.has_aligned_rows()) landing(at).arrive_when_copied();
+          if (!Tiles::kIsFp8 && !args.has_aligned_rows()) hand_over(at);
         }
         const int left = block - blocks.begin;
         if constexpr (Tiles::kIsFp8) {
-          arch::end_stream_step();
 #pragma unroll 1
-          for (int age = Tiles::kWidensLate && block < blocks.end - 1; age >= (Tiles::kWidensLate && left > 0); --age) {
-            age == 1 ? arch::wait_for_stream<1>() : arch::wait_for_stream<0>();
+          for (int age = Tiles::kWidensLate && block < blocks.end - 1; age >= (Tiles::kWidensLate && left > 0); --age)
             hand_over(age == 1 ? before : at);
-          }
         }
 
         // Among short tiles, the draw runs a whole tile further ahead.

@@ -3,6 +3,7 @@
 
 #include "arch/fragment_store.cuh"
 #include "hopper/forward/consumer.cuh"
+#include "hopper/prefill/fp16_queries.cuh"
 #include "hopper/prefill/paged_loader.cuh"
 
 namespace attnmux::hopper {
@@ -15,7 +16,7 @@ class PagedRows {
 
  public:
   using Arguments = PrefillArguments;
-  using Storage = ForwardRings<Tiles, PlannedTiles>;
+  using Storage = PagedStorage<Tiles>;
   static constexpr bool kWritesThroughQuery = false;
 
   __device__ __forceinline__ PagedRows(const Arguments& args, Storage& shared, int warp)
@@ -34,7 +35,16 @@ class PagedRows {
   // Long sums are cut at fixed slots, so that a row's bits do not depend on its tile.
   static __device__ __forceinline__ int blocks_before(int top, unsigned chunk) { return chunk - 1 - top % chunk; }
 
+  // Once K has landed, and with a tile's first keys its Q.
+  __device__ __forceinline__ void meet_keys(const PagedWork& work, int, bool is_first) {
+    if (!is_first || !has_bf16_rows()) return;
+    queries_.convert(shared_.query[query_at_.stage()], first_row(), tile(work).rows);
+    query_at_.advance();
+    arch::named_barrier_sync(kConvertedBarrier + index_, arch::kWarpgroupSize);
+  }
+
   __device__ __forceinline__ void change_scores(typename Fragments::Scores& scores, const PagedWork& work, int block) {
+    if constexpr (Tiles::kIsFp8) queries_.scale_back(scores);
     if (portable::contains(work.unchanged, block)) return;
     const bool is_whole = block >= tile(work).whole.begin && block < tile(work).whole.end;
     if (arch::any_lane(tile(work).scale.is_early)) rows(work).scale_and_bias(scores, block * Tiles::kKeys);
@@ -44,7 +54,7 @@ class PagedRows {
 
   __device__ __forceinline__ void write(const PagedWork& work, typename Fragments::Output& sums,
                                         const typename Fragments::Softmax& softmax) const {
-    const int first_column = Tiles::kSplitsColumns ? index_ * 2 * OutMap::kValues : 0;
+    const int first_column = Tiles::kSplitsColumns ? arch::not_hoisted(index_ * Fragments::kColumns) : 0;
     const int columns = args_.piece_width - first_column;
     float normaliser[ScoreMap::kQueries];
     char* places[ScoreMap::kQueries];
@@ -62,27 +72,47 @@ class PagedRows {
       __syncwarp();
       return;
     }
-    write_rounded<Element, OutMap>(sums, normaliser, [&](const auto& pairs) {
-#pragma unroll
-      for (int slot = 0; slot < ScoreMap::kQueries; ++slot) {
-        const arch::Corner row{reinterpret_cast<uint16_t*>(places[slot]) + first_column, 0, places[slot] ? 8 : 0,
-                               columns};
-#pragma unroll
-        for (int i = 0; i < OutMap::kValues / 8; ++i)
-          row.store_8x16(0, i * 16, pairs[4 * i + slot], pairs[4 * i + 2 + slot]);
-      }
-      __syncwarp();
-    });
+    if (has_bf16_rows()) return write_whole<BFloat16>(sums, normaliser, places, {first_column, first_column + columns});
+    write_whole<Element>(sums, normaliser, places, {first_column, first_column + columns});
   }
 
-  // Nothing travels with K, nothing is dropped, and O leaves from registers.
+  // Nothing is dropped, and O leaves from registers.
   __device__ __forceinline__ void enter(const PagedWork&) {}
-  __device__ __forceinline__ void meet_keys(const PagedWork&, int, bool) {}
   __device__ __forceinline__ bool has_dropout() const { return false; }
   __device__ __forceinline__ void drop_weights(const PagedWork&, typename Fragments::Weights&) {}
   __device__ __forceinline__ void release_output() {}
 
  private:
+  static constexpr int kConvertedBarrier = 1 + Tiles::kWarpgroups;  // after the ping-pong's
+
+  // Of Q and O, in an instance that multiplies in fp16 whatever they are.
+  __device__ __forceinline__ bool has_bf16_rows() const {
+    return Tiles::kIsFp8 && args_.params.query.type == portable::Scalar::BFloat16;
+  }
+
+  // A part at a time, since no registers are left for all of a wide O's rounded pairs.
+  template <typename Out>
+  __device__ __forceinline__ void write_whole(typename Fragments::Output& sums,
+                                              const float (&normaliser)[ScoreMap::kQueries],
+                                              char* const (&places)[ScoreMap::kQueries], Range columns) const {
+    using PartMap = arch::QueriesAsRows<Tiles::kSplitsColumns ? 64 : Fragments::kColumns, arch::kWarpgroupWarps>;
+#pragma unroll
+    for (int first = 0; first < OutMap::kValues; first += PartMap::kValues) {
+      auto& part = reinterpret_cast<float (&)[PartMap::kValues]>(sums[first]);
+      write_rounded<Out, PartMap>(part, normaliser, [&](const auto& pairs) {
+#pragma unroll
+        for (int slot = 0; slot < ScoreMap::kQueries; ++slot) {
+          const arch::Corner row{reinterpret_cast<uint16_t*>(places[slot]) + columns.begin, 0, places[slot] ? 8 : 0,
+                                 columns.size()};
+#pragma unroll
+          for (int i = 0; i < PartMap::kValues / 8; ++i)
+            row.store_8x16(0, 2 * first + i * 16, pairs[4 * i + slot], pairs[4 * i + 2 + slot]);
+        }
+        __syncwarp();
+      });
+    }
+  }
+
   __device__ __forceinline__ const PrefillTile& tile(const PagedWork& work) const { return shared_.work[work]; }
 
   __device__ __forceinline__ int first_row() const { return Tiles::kSplitsColumns ? 0 : index_ * 64; }
@@ -92,8 +122,10 @@ class PagedRows {
   }
 
   const Arguments& args_;
-  const Storage& shared_;
+  Storage& shared_;
   const int index_;  // among the consumer warpgroups
+  Cursor<Tiles::kQueryStages> query_at_;
+  Fp16Queries<ScoreMap> queries_;
 };
 
 }  // namespace attnmux::hopper

@@ -2,7 +2,7 @@
 //
 // TMA takes a block that the tile sees whole, if its pages are long enough. cp.async takes the others, at any page
 // size, and fills what the tile does not see with zeros, so that nothing in an unused slot reaches an MMA. An fp8 row
-// lands where its 16-bit form will be, and the lane that copied a chunk later widens it in place.
+// lands in the last panels of its 16-bit form, and the warp that copied it later widens it in place.
 #pragma once
 
 #include "hopper/shared_tile.cuh"
@@ -22,6 +22,7 @@ class PagedStream {
   using Tile = SharedTile<Tiles::kKeys, kColumns>;
   static constexpr int kRun = Tiles::kKeys / Tiles::kCopyWarps / 4, kLookups = ceil_div(kRun, 8);
   static constexpr int kChunkColumns = Tiles::kIsFp8 ? 16 : 8, kRounds = ceil_div(kColumns, 8 * kChunkColumns);
+  static constexpr int kPanels = kColumns / kPanelColumns, kFirstPanel = kPanels - kRounds;  // where a row lands
 
  public:
   __device__ __forceinline__ PagedStream(const PrefillArguments& args, const portable::CacheSide& side,
@@ -35,8 +36,7 @@ class PagedStream {
   }
 
   __device__ __forceinline__ bool has_boxes(int block) const {
-    return !Tiles::kIsFp8 && args_.box_rows > 0 && block * Tiles::kKeys >= keys_.begin &&
-           (block + 1) * Tiles::kKeys <= keys_.end;
+    return args_.box_rows > 0 && block * Tiles::kKeys >= keys_.begin && (block + 1) * Tiles::kKeys <= keys_.end;
   }
 
   // Blocks go downwards, each through this or `start`. This one makes all the warp's arrivals.
@@ -44,15 +44,18 @@ class PagedStream {
                                               arch::Barrier& full) {
     const int own_page = coming_[0].page(args_, sequence_), warp_row = arch::uniform(first_row());
     look_up(block - 1);
+    // TMA is slow to fill a whole box with zeros, so the panels past the width keep those that they began with.
+    const int panels = Tiles::kIsFp8 || kPanels <= 2 ? kRounds : ceil_div<unsigned>(side_.width, kPanelColumns);
     if (arch::is_elected()) {
       full.arrive(arch::kWarpSize - 1);
-      full.arrive_expecting(Tile::kBytes / Tiles::kCopyWarps);
+      full.arrive_expecting(panels * 4 * kRun * kPanelRowBytes);
     }
 #pragma unroll 1
     for (int row = 0; row < 4 * kRun; row += args_.box_rows) {
       const int page = arch::shuffle(own_page, row / kRun * 8),
                 slot = (block * Tiles::kKeys + warp_row + row) % args_.page_size;
-      if (arch::is_elected()) target.load_rows(warp_row + row, map, page, kv_head_, slot, full);
+      if (arch::is_elected())
+        target.template load_rows<kFirstPanel>(warp_row + row, panels, map, page, kv_head_, slot, full);
     }
     __syncwarp();
   }
@@ -78,30 +81,31 @@ class PagedStream {
     });
   }
 
-  // Once this lane's copies have landed.
+  // Once the warp's copies have landed. A lane turns 8 bytes into a chunk. Half a warp takes two rows that lie four
+  // apart, and so in different banks.
   static __device__ __forceinline__ void widen(Tile& tile, portable::Scalar type) {
+    // A batch of loads comes first, since running MMAs make each one slow.
+    constexpr int kRowsAtOnce = larger(8 / kPanels, 1) * 4, kAtOnce = kRowsAtOnce / 4 * kPanels;
+    const unsigned own = lane() % 8,
+                   lane_row = first_row() / (4 * kRun) * (4 * kRun) + lane() / 8 % 2 * 4 + lane() / 16;
     portable::visit_fp8(type, [&](auto known) {
-      // A batch of loads comes first, since running MMAs make each one slow.
-      constexpr int kChunks = kRun * kRounds, kAtOnce = kColumns <= 128 ? 8 : kChunks % 5 == 0 ? 5 : 4;
-      static_assert(kChunks % kAtOnce == 0);
-      const bool is_odd = lane() & 4;
 #pragma unroll 1
-      for (int first = 0; first < kChunks; first += kAtOnce) {
-        const auto for_each_chunk = [&, row = first_row() + first / kRounds](auto visit) {
-#pragma unroll
-          for (int i = 0; i < kAtOnce; ++i) {
-            const int chunk = landing_chunk(i % kRounds);
-            if (kColumns % 128 == 0 || chunk < kColumns / 8) visit(i, row + i / kRounds, chunk);
-          }
+      for (unsigned first = 0; first < 4 * kRun; first += kRowsAtOnce) {
+        const auto row_of = [&](int i) {
+          const unsigned four = (kRowsAtOnce < 8 ? first / 4 % 2 : 0) + i / kPanels;
+          return first / 8 * 8 + four / 2 * 8 + (lane_row ^ four % 2 * 2);
         };
-        static_assert(kAtOnce % kRounds == 0);
-        uint4 raw[kAtOnce];
-        for_each_chunk([&](int i, int row, int chunk) { raw[i] = tile.chunk_at(row, chunk); });
-        for_each_chunk([&](int i, int row, int chunk) {
-          const auto [x, y, z, w] = raw[i];
-          tile.chunk_at(row, chunk) = portable::widen_eight<Element, known.value>(is_odd ? z : x, is_odd ? w : y);
-          tile.chunk_at(row, chunk ^ 1) = portable::widen_eight<Element, known.value>(is_odd ? x : z, is_odd ? y : w);
-        });
+        uint2 raw[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const uint4& chunk = tile.chunk_at(row_of(i), kFirstPanel * 8 + i % kPanels * 4 + own / 2);
+          raw[i] = reinterpret_cast<const uint2*>(&chunk)[own % 2];
+        }
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          tile.chunk_at(row_of(i), i % kPanels * 8 + own) =
+              portable::widen_eight<Element, known.value>(raw[i].x, raw[i].y);
       }
     });
   }
@@ -110,11 +114,6 @@ class PagedStream {
   static __device__ __forceinline__ unsigned lane() { return arch::not_hoisted(threadIdx.x) % arch::kWarpSize; }
   static __device__ __forceinline__ unsigned first_row() {
     return arch::not_hoisted(threadIdx.x) % (Tiles::kCopyWarps * arch::kWarpSize) / 8 * kRun;
-  }
-
-  // Of the two chunks that 16 fp8 values will fill, half the lanes take the second, which keeps their banks apart.
-  static __device__ __forceinline__ int landing_chunk(int round) {
-    return Tiles::kIsFp8 ? round * 16 + lane() % 8 * 2 + lane() / 4 % 2 : round * 8 + lane() % 8;
   }
 
   // Otherwise the eight lanes each look up some of the run's rows, and trade them.
@@ -141,8 +140,8 @@ class PagedStream {
       for (int round = 0; round < kRounds; ++round) {
         const int column = (round * 8 + own_chunk) * kChunkColumns;
         if (kColumns % (8 * kChunkColumns) != 0 && column >= kColumns) continue;
-        arch::ChunkCopies<1>().start(0, &target.chunk_at(first + row, landing_chunk(round)), source + round * 128,
-                                     is_seen & (column < side_.width));
+        arch::ChunkCopies<1>().start(0, &target.chunk_at(first + row, (kFirstPanel + round) * 8 + own_chunk),
+                                     source + round * 128, is_seen & (column < side_.width));
       }
     }
   }

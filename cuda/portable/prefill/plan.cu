@@ -4,6 +4,7 @@
 
 #include <stdexcept>
 
+#include "arch/memory.cuh"
 #include "common/schedule/schedule.h"
 
 namespace attnmux::portable {
@@ -29,6 +30,7 @@ struct PlanArguments {
   Load* loads;         // for each sequence
   PrefillSlot* slots;
   int most_slots, most_sums;  // the second counts rows of one KV head
+  Divisor early_keys;         // of each sequence, that are fetched while the plan is made
 };
 
 struct SequenceWork {
@@ -318,9 +320,33 @@ class Planner {
   Load first_load_;  // most calls have no more sequences than threads
 };
 
+ATTNMUX_INLINE int row_bytes(const CacheSide& side) { return side.width * bytes_of(side.entries.type); }
+
+// Memory would be idle while one block plans. So the others bring each sequence's last keys to L2: a tile starts there.
+__device__ __forceinline__ void fetch_early(const PlanArguments& args) {
+  const PagedParams& params = args.prefill.params;
+  const Cache& cache = params.cache;
+  const int row = (blockIdx.x - 1) * kThreads + threadIdx.x, token = row / args.prefill.kv_heads;
+  const int sequence = token / args.early_keys;
+  if (sequence >= params.batch.sequences) return;
+  const Range slots = slots_of(params, sequence);
+  const int slot = slots.end - 1 - token % args.early_keys;
+  if (slot < slots.begin) return;
+  const int page = cache.table.data ? index_at(cache.table, sequence, slot / args.prefill.page_size) : sequence;
+  if (!is_page(cache, page)) return;
+  const auto fetch = [&](const CacheSide& side) {
+    const char* entries = side.entries.at(page, slot % args.prefill.page_size, row % args.prefill.kv_heads);
+#pragma unroll 1
+    for (int byte = 0; byte < row_bytes(side); byte += 128) arch::prefetch_line(entries + byte);
+  };
+  fetch(cache.key);
+  if (!is_latent(cache)) fetch(cache.value);
+}
+
 __global__ void __launch_bounds__(kThreads) prefill_plan_kernel(const PlanArguments args) {
   __shared__ Planner::Storage shared;
   arch::let_next_kernel_start();
+  if (blockIdx.x > 0) return fetch_early(args);
   Planner(args, shared).run();
 }
 
@@ -329,6 +355,15 @@ int64_t most_own_sums(int64_t all_rows, int row_bytes, int most_splits, const Pr
   constexpr int64_t kModestBytes = 12 << 20;
   const int64_t for_few = std::min(all_rows * most_splits, kModestBytes / row_bytes);
   return most_splits < 2 ? 0 : std::min<int64_t>(6 * grid.workers * grid.rows, std::max(4 * all_rows, for_few));
+}
+
+// Only where the forward kernel starts as the plan ends, which is on the GPUs whose L2 is known to hold so much.
+int early_keys(const PrefillArguments& args, const Launch& launch) {
+  constexpr int64_t kEarlyBytes = 8 << 20;
+  if (!args.has_aligned_rows() || !arch::chains_kernels(device_facts(launch.device).family)) return 0;
+  const Cache& cache = args.params.cache;
+  const int bytes = row_bytes(cache.key) + (is_latent(cache) ? 0 : row_bytes(cache.value));
+  return smaller(kEarlyBytes / bytes / cache.heads / args.params.batch.sequences, cache.capacity);
 }
 
 template <typename Value>
@@ -370,7 +405,9 @@ PrefillArguments plan_prefill(const PagedParams& params, const PrefillGrid& grid
   prefill.piece_sums = allocate<float>(sums * heads * prefill.piece_width, launch);
   prefill.piece_stats = allocate<RowStats>(sums * heads, launch);
   prefill.blocks = smaller(slots * heads, grid.workers);
-  launch_kernel<prefill_plan_kernel>({1, kThreads}, launch, args);
+  args.early_keys = early_keys(prefill, launch);
+  const int fetchers = ceil_div(args.early_keys * heads * batch.sequences, kThreads);
+  launch_kernel<prefill_plan_kernel>({1 + fetchers, kThreads}, launch, args);
   return prefill;
 }
 

@@ -60,6 +60,8 @@ class TileRows {
       if (places[slot] == nullptr || !writes_stats || Map::lane_key() != 0) continue;
       if (is_split) {
         args_.piece_stats[sum] = stats;
+      } else if (params.lse_is_stats) {
+        *reinterpret_cast<RowStats*>(params.lse.at(tile_.sequence, token, head)) = stats;
       } else if (params.lse.data != nullptr) {
         fp32_at(params.lse, tile_.sequence, token, head) = stats.offset + stats.log_sum;
       }

@@ -34,6 +34,14 @@ inline Layout layout_of(const CacheSide& side, int page_size, bool is_of_keys) {
   return !is_of_keys && is_columns && !is_grouped ? Layout::Columns : Layout::Scattered;
 }
 
+// A latent (MLA) cache's values are the first columns of its keys.
+ATTNMUX_INLINE bool is_latent(const Cache& cache) {
+  const Array<4>&key = cache.key.entries, &value = cache.value.entries;
+  bool is_view = key.data == value.data && cache.value.width <= cache.key.width;
+  for (int axis = 0; axis < 4; ++axis) is_view &= key.strides[axis] == value.strides[axis];
+  return is_view;
+}
+
 struct PagedArguments {
   PagedParams params;
   Softcap softcap;  // of scaled scores

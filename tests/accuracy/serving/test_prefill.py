@@ -95,6 +95,29 @@ def test_scales_on_other_caches(server, head_dim, cache_dtype):
     batch.check(k_scale=torch.tensor(-0.5).to(server.device), v_scale=3.0)
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("page", [1, 16, 64])
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "latent"),
+    [(64, 64, False), (80, 48, False), (128, 128, False), (192, 256, False), (384, 272, False), (576, 512, True)],
+)
+def test_whole_blocks_of_an_fp8_cache(server, page, head_dim, value_dim, latent):
+    shape = {"page": page, "kv_heads": 1, "head_dim": head_dim, "value_dim": value_dim, "latent": latent}
+    Batch(server, [(3, 700), (70, 520)], dtype=E4M3, **shape).check(num_splits=1)
+
+
+@pytest.mark.parametrize("power", [-100, -30, -9, 13, 40, 100])
+@pytest.mark.parametrize("head_dim", [64, 512])
+def test_bf16_queries_outside_the_range_of_fp16_on_an_fp8_cache(server, power, head_dim):
+    batch = Batch(server, [(70, 300), (2, 140)], dtype=E4M3, kv_heads=1, head_dim=head_dim)
+    ordinary, _ = batch.attend(num_splits=1)
+    original = batch.query
+    batch.query = original * 2.0**power
+    batch.check(scale=head_dim**-0.5 * 2.0**-power)
+    batch.query[::2] = original[::2]
+    assert same_bits([batch.attend(num_splits=1)[0][::2]], [ordinary[::2]])
+
+
 @pytest.mark.parametrize("cache_dtype", FP8)
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_prefill_widens_fp8_as_a_cast_does(server, cache_dtype, dtype):
@@ -215,8 +238,9 @@ def test_a_nan_in_a_query_or_a_key_spoils_only_the_rows_that_meet_it(server, num
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("num_splits", [1, 3])
-def test_peaked_scores_and_scores_far_from_zero(server, dtype, num_splits):
-    batch = Batch(server, [(1, 400), (40, 300)], kv_heads=1, dtype=dtype, std=16)
+@pytest.mark.parametrize("head_dim", [64, 512])
+def test_peaked_scores_and_scores_far_from_zero(server, dtype, num_splits, head_dim):
+    batch = Batch(server, [(1, 400), (40, 300)], kv_heads=1, dtype=dtype, std=16, head_dim=head_dim)
     batch.check(num_splits=num_splits)
     batch.query[..., 0] = 1
     for keys in (batch.key_cache, *batch.keys):
@@ -224,11 +248,16 @@ def test_peaked_scores_and_scores_far_from_zero(server, dtype, num_splits):
     batch.check(num_splits=num_splits)
 
 
-def test_more_fp16_keys_than_one_sum_takes(server):
-    batch = Batch(server, [(2, 16500)], kv_heads=1, dtype=FP16, page=256, std=0.25)
+@pytest.mark.parametrize("head_dim", [64, 512])
+def test_more_fp16_keys_than_one_sum_takes(server, head_dim):
+    batch = Batch(server, [(2, 16500)], kv_heads=1, dtype=FP16, page=256, std=0.25, head_dim=head_dim)
     for values in (batch.value_cache, *batch.values):
         values += 4  # so that a sum which truncates falls behind
     batch.check(num_splits=1)
+
+
+def test_more_fp8_keys_than_one_sum_takes(server):
+    Batch(server, [(2, 33000)], kv_heads=1, dtype=E4M3, page=256).check(num_splits=1)
 
 
 @pytest.mark.parametrize("seed", range(8))

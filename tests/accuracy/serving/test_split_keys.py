@@ -69,6 +69,16 @@ def test_wide_heads_with_few_queries(target, head_dim, value_dim, queries):
     check_forward(target, *qkv, enable_gqa=True, return_lse=True)
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(264, 264), (384, 384), (512, 64), (100, 512), (576, 512)])
+@pytest.mark.parametrize("keywords", [{}, {"is_causal": True}, {"window": (40, 3), "softcap": 9.0}], ids=str)
+def test_wide_heads_with_many_queries(target, head_dim, value_dim, keywords):
+    if target.backend != "hopper":
+        pytest.skip("only hopper's prefill kernel is the fastest for those")
+    qkv = make_qkv(target, (3, 6, 700, head_dim), keys=650, kv_heads=2, value_dim=value_dim, score_std=PEAKED)
+    check_forward(target, *qkv, enable_gqa=True, return_lse=True, **keywords)
+
+
 # The queries and the keys of each sequence. Some tokens lie before the first and after the last.
 _PACKED = {
     "decode": [(1, 700), (0, 31), (1, 0), (1, 333), (0, 0), (1, 517)],

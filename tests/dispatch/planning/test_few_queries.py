@@ -7,7 +7,7 @@ import pytest
 import torch
 from stand_ins import stub_libraries
 
-from attnmux.backends import _device, _selftest
+from attnmux.backends import _device
 from attnmux.dispatch.inputs.arguments import Scalars, parse_options
 from attnmux.dispatch.inputs.shapes import check_tensors
 from attnmux.dispatch.planning import plan
@@ -22,7 +22,6 @@ BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
 def h100(pretend, monkeypatch):
     stub_libraries(pretend, monkeypatch)
     monkeypatch.setattr(_device, "multiprocessors", lambda device: 132)
-    monkeypatch.setattr(_selftest, "_PROVEN_IN_FULL", ("sm_90",))
 
 
 def request(batch, heads, kv_heads, queries, keys, *, dim=128, mask=False, packed=False, needs_grad=False, **scalars):
@@ -42,7 +41,11 @@ def request(batch, heads, kv_heads, queries, keys, *, dim=128, mask=False, packe
     ("sizes", "keywords", "kernels"),
     [
         ((16, 32, 8, 1, 4096), {"mask": True}, MASKED),
-        ((16, 32, 8, 1, 255), {"mask": True}, FORWARD),
+        ((16, 32, 32, 16, 5), {"mask": True}, MASKED),
+        ((16, 32, 32, 17, 2047), {"mask": True}, FORWARD),
+        ((16, 32, 8, 1, 5), {}, DECODE),
+        ((16, 32, 32, 1, 80), {}, FORWARD),
+        ((16, 32, 32, 1, 81), {}, DECODE),
         ((1, 8, 8, 17, 2**15), {}, DECODE),
         ((1, 1, 1, 64, 2**20), {}, DECODE),
         ((1, 1, 1, 64, 2047), {}, FORWARD),
@@ -57,6 +60,7 @@ def request(batch, heads, kv_heads, queries, keys, *, dim=128, mask=False, packe
         ((1, 8, 8, 200, 2**15), {"is_causal": True}, FORWARD),  # which sees 200 keys
         ((1, 8, 8, 200, 2**15), BOTTOM_RIGHT | {"window": (1023, 0)}, FORWARD),
         ((64, 8, 8, 1, 256), {"dim": 512}, SPLIT),
+        ((64, 8, 8, 4096, 4096), {"dim": 264}, SPLIT),
         ((64, 32, 8, 64, 64 * 256), {"packed": True}, PACKED),
         ((64, 32, 8, 64, 64 * 255), {"packed": True}, FORWARD),
         ((64, 32, 8, 64 * 5, 64 * 2048), {"packed": True}, SPLIT),
@@ -81,7 +85,7 @@ def test_the_kernels_that_serve(sizes, keywords, kernels):
 )
 def test_a_plan_that_is_found_has_the_kernels_of_one_made_anew(keywords):
     queries = [1, 16, 17, 32, 33, 101, 102, 264, 265, 1024, 1025, 2047, 2048, 2049]
-    pairs = list(itertools.product(queries, [101, 102, 255, 256, 511, 512, 2047, 2048, 4095, 4096]))
+    pairs = list(itertools.product(queries, [80, 81, 101, 102, 255, 256, 511, 512, 2047, 2048, 4095, 4096]))
     for lengths in random.Random(0).sample(pairs, len(pairs)):
         asked = request(2, 4, 1, *lengths, **keywords)
         assert plan.plan_for(asked) == plan.make_plan(asked, check_tensors(*asked[:4], True)), lengths

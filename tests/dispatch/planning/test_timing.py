@@ -589,7 +589,7 @@ def test_a_real_gpu_with_room_only_for_the_call(unmeasured_gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 128), (torch.bfloat16, 512)], ids=str)
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 128), (torch.float32, 512)], ids=str)
 def test_a_real_call_that_hopper_refuses_is_timed(unmeasured_gpu, dtype, dim):
     attnmux.backends.enable("hopper", True)
     if not {"hopper", "aotriton"} <= set(attnmux.backends.available(unmeasured_gpu)):

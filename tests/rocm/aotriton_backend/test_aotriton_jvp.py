@@ -8,7 +8,6 @@ from inputs import PEAKED, make_grad_out, make_qkv, make_tangents
 from test_aotriton import AOTRITON, every_image_set, launched, on_each_wave_size, on_one_target
 
 import attnmux
-from attnmux.backends import _selftest
 from tests.accuracy.dense import test_tangents as cases
 
 gpu, install = test_aotriton.gpu, test_aotriton.install
@@ -86,9 +85,7 @@ def test_per_sample_gradients_take_one_launch_of_each_kernel(gpu):
 
 @on_one_target
 @pytest.mark.filterwarnings("error:.*self-test")
-def test_the_kernel_passes_its_self_test_once(gpu, monkeypatch):
-    monkeypatch.setattr(_selftest, "_PROVEN_IN_FULL", ())
-    monkeypatch.setattr(_selftest, "_verdicts", {})
+def test_the_kernel_passes_its_self_test_once(gpu, own_self_tests):
     for is_causal in (False, True):
         cases.check(AOTRITON, make_qkv(AOTRITON, (1, 1, 9, 64)), is_causal=is_causal)
     assert launched(gpu) == 3 * ["jvp"]

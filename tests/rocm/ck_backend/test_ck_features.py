@@ -16,7 +16,6 @@ from targets import HALF_DTYPES
 from test_ck import CK, launched
 from variants import FEATURES, Packing, Variant, check_draw, check_variants, shared_by_a_large_batch
 
-from attnmux.backends import _selftest
 from tests.accuracy.bad_indices.test_bad_packed_offsets import check_packed_offsets
 
 exhaustive = pytest.mark.exhaustive
@@ -101,9 +100,7 @@ def test_a_bias_that_the_caller_expands_gets_a_whole_gradient(gpu, layout):
 
 @on_one_target
 @pytest.mark.parametrize("is_wrong", [False, True])
-def test_the_self_test_withdraws_only_the_parts(gpu, monkeypatch, is_wrong):
-    monkeypatch.setattr(_selftest, "_PROVEN_IN_FULL", ())
-    monkeypatch.setattr(_selftest, "_verdicts", {})
+def test_the_self_test_withdraws_only_the_parts(gpu, own_self_tests, monkeypatch, is_wrong):
     if is_wrong:  # one of the self-test's parts goes missing
         add = torch.Tensor.sum
         monkeypatch.setattr(

@@ -45,18 +45,16 @@ class DenseDecode(_OnTensors, DecodeKernels):
 
 class MaskedDecode(DenseDecode):
     claims = _OnTensors.claims | {Feature.BOOL_MASK, Feature.FLOAT_MASK}
-    unproven = "decoding with a mask"
+    own_test = "decoding with a mask"
 
 
 class PackedDecode(_OnTensors, DecodeKernels):
     op_name = "decode_packed"
     claims = _OnTensors.claims | {Feature.PACKED}
-    unproven = "decoding packed sequences"
+    own_test = "decoding packed sequences"
 
 
 class SplitForward(_OnTensors, PrefillKernels):
-    """Its statistics have the whole LSE in their second entry."""
-
     op_name = "prefill_tensors"
     claims = _OnTensors.claims | {Feature.PACKED}
-    unproven = "splitting the keys of few queries"
+    own_test = "splitting the keys of few queries"

@@ -1,4 +1,4 @@
-"""Kernels that our tests have run on no GPU are tested on sm_90 too, and a failure turns off only them."""
+"""Some kernels have a self-test of their own, and a failure turns off only them."""
 
 import contextlib
 
@@ -14,7 +14,7 @@ from attnmux.backends import _device, _registry, _selftest
 from attnmux.backends._math.attention import Math
 from attnmux.backends._native.serving import few_queries
 
-pytestmark = pytest.mark.filterwarnings("error:.*self-test")
+pytestmark = [pytest.mark.filterwarnings("error:.*self-test"), pytest.mark.usefixtures("own_self_tests")]
 
 MASK = torch.arange(300) > 40
 
@@ -75,7 +75,7 @@ def test_after_a_failure_the_forward_kernel_serves_masks_and_the_decode_kernel_t
 
 
 @pytest.mark.parametrize(("kernels", "queries", "keys"), [("PackedDecode", 1, 300), ("SplitForward", 40, 3000)])
-def test_the_forward_kernel_takes_over_from_the_other_unproven_ones(pretend, monkeypatch, kernels, queries, keys):
+def test_the_forward_kernel_takes_over_from_the_other_ones(pretend, monkeypatch, kernels, queries, keys):
     launches = stub_libraries(pretend, monkeypatch)
     monkeypatch.setattr(_device, "multiprocessors", lambda device: 132)
 
