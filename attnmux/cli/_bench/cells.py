@@ -300,6 +300,7 @@ CELLS = (
     Cell("host-tiny", "host", 1, 2, 32, 64, causal=True, passes=(FORWARD, AUTOGRAD)),
     Cell("host-varlen", "host", 1, 2, 32, 64, causal=True, lengths=(16, 16), passes=(FORWARD,)),
     Cell("host-paged", "host", 1, 2, 1, 64, keys=32, page=16, passes=(FORWARD,)),
+    replace(_serving("host-prefill", Traffic(((2, 20, 32),), table_width=2), 2, 2, 64), suite="host"),
     Cell("host-new-lengths", "host", 1, 2, 32, 64, causal=True, grows="lengths", passes=(FORWARD, AUTOGRAD)),
     Cell("host-new-keys", "host", 1, 2, 1, 64, keys=256, grows="keys", passes=(FORWARD,)),
     Cell("host-new-mask", "host", 2, 2, 32, 64, mask="key padding", grows="lengths", passes=(FORWARD,)),

@@ -9,6 +9,7 @@ from torch import Tensor
 from attnmux.problem import Extras
 
 _SEARCH_LIMIT = 10_000
+_NAMES, _PAGED_NAMES = (("query", f"key{suffix}", f"value{suffix}", *Extras._fields) for suffix in ("", "_cache"))
 
 
 def _byte_steps(tensor: Tensor) -> list[tuple[int, int]]:
@@ -59,15 +60,17 @@ def check_apart(name: str, out: Tensor, inputs: Iterable[tuple[str, Tensor | Non
     if not out.is_contiguous() and _overlaps_itself(out):
         raise ValueError(f"{name} must not overlap itself, got shape {tuple(out.shape)} with strides {out.stride()}")
     storage = out.untyped_storage()
-    start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    start = storage.data_ptr()
+    end = start + storage.nbytes()
     for input_name, tensor in inputs:
-        if tensor is None or tensor.numel() == 0:
+        if tensor is None:
             continue
         other = tensor.untyped_storage()
-        if other.data_ptr() < end and start < other.data_ptr() + other.nbytes() and _share_memory(out, tensor):
+        first = other.data_ptr()
+        if first < end and start < first + other.nbytes() and tensor.numel() and _share_memory(out, tensor):
             raise ValueError(f"{name} must not share memory with {input_name}")
 
 
 def check_writable(out: Tensor, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> None:
-    names = ("query", "key", "value") if extras.seq_lens is None else ("query", "key_cache", "value_cache")
-    check_apart("out", out, [*zip(names, (query, key, value), strict=True), *extras._asdict().items()])
+    names = _NAMES if extras.seq_lens is None else _PAGED_NAMES
+    check_apart("out", out, zip(names, (query, key, value, *extras), strict=True))
