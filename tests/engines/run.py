@@ -69,14 +69,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m tests.engines.run",
         description=__doc__,
-        epilog="Other arguments go to pytest.",
+        epilog="Other arguments go to pytest, or to the script.",
         allow_abbrev=False,
     )
     parser.add_argument("engine", choices=["vllm", "sglang"])
     parser.add_argument("--gpu", action="store_true", help="run the GPU's tests, and not the CPU's")
-    arguments, for_pytest = parser.parse_known_args()
-    command = [str(install(arguments.engine)), "-m", "pytest", str(TESTS / f"{arguments.engine}_backend")]
-    command += ["-m", "gpu", *for_pytest] if arguments.gpu else for_pytest
+    parser.add_argument("--script", type=Path, help="run this file in the engine's environment, and no tests")
+    arguments, others = parser.parse_known_args()
+    tests = ["-m", "pytest", TESTS / f"{arguments.engine}_backend", *(["-m", "gpu"] if arguments.gpu else [])]
+    command = [install(arguments.engine), *([arguments.script.resolve()] if arguments.script else tests), *others]
     sys.exit(subprocess.run(command, cwd=ROOT, env=environment(arguments.engine, arguments.gpu)).returncode)
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,4 +74,5 @@ def check_apart(name: str, out: Tensor, inputs: Iterable[tuple[str, Tensor | Non
 
 def check_writable(out: Tensor, query: Tensor, key: Tensor, value: Tensor, extras: Extras) -> None:
     names = _NAMES if extras.seq_lens is None else _PAGED_NAMES
-    check_apart("out", out, zip(names, (query, key, value, *extras), strict=True))
+    inputs: tuple[Any, ...] = (query, key, value, *extras)  # `vllm`, which is no tensor, never comes with `out=`
+    check_apart("out", out, zip(names, inputs, strict=True))

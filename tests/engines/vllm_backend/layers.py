@@ -13,9 +13,10 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention import selector
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.kv_cache_interface import KVCacheLayout
 
 HEADS, KV_HEADS, BLOCK, MOST_REQUESTS, MOST_TOKENS, COLUMNS = 8, 2, 16, 6, 256, 32
-LATENT, ROTARY = 512, 64
+LATENT, ROTARY, PAGES = 512, 64, 1 + MOST_REQUESTS * COLUMNS
 
 
 @functools.cache
@@ -56,6 +57,23 @@ def latent_attention(config, rotary=ROTARY, **options):
 def make_builder(config, layer, device, spec=None):
     spec = spec or layer.get_kv_cache_config(config).spec
     return layer.attn_backend.get_builder_cls()(spec, ["0"], config, device)
+
+
+def new_cache(layer, device, heads, columns, layout=KVCacheLayout.LBNHC):
+    """One of two layers' caches, full of NaN."""
+    sizes, order = (2, PAGES, heads, BLOCK, columns), layout.stride_order
+    memory = torch.empty([sizes[axis] for axis in order], dtype=layer.impl.entries, device=device)
+    memory.view(torch.uint8).fill_(255)
+    cache = memory.permute([order.index(axis) for axis in range(5)])[1]
+    return cache.view(torch.uint8) if cache.itemsize == 1 else cache
+
+
+def projections(device, head_size=64, value_size=64):
+    """Slices of one tensor, as a fused projection gives."""
+    widths = HEADS * head_size, KV_HEADS * head_size, KV_HEADS * value_size
+    fused = torch.zeros(MOST_TOKENS, sum(widths), dtype=torch.bfloat16, device=device)
+    heads = HEADS, KV_HEADS, KV_HEADS
+    return [part.unflatten(1, (count, -1)) for part, count in zip(fused.split(widths, 1), heads, strict=True)]
 
 
 class Buffers:

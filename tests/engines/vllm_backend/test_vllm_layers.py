@@ -8,15 +8,25 @@ import layers
 import pytest
 import torch
 from caches import check_sequence
-from layers import BLOCK, COLUMNS, HEADS, KV_HEADS, LATENT, MOST_REQUESTS, ROTARY, Buffers, building, make_builder
+from layers import (
+    BLOCK,
+    HEADS,
+    KV_HEADS,
+    LATENT,
+    MOST_REQUESTS,
+    ROTARY,
+    Buffers,
+    building,
+    make_builder,
+    new_cache,
+    projections,
+)  # fmt: skip
 from recorded_graph import capture
 from vllm.model_executor.layers.attention import EncoderOnlyAttention
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 import attnmux
-from attnmux.cli._bench.clocks import HostClock, median_seconds
 
-PAGES = 1 + MOST_REQUESTS * COLUMNS
 # Each step gives some requests that many new tokens: prompts, chunks, decodes, drafts, and requests that come and go.
 STEPS = [
     {0: 37, 1: 3},
@@ -35,15 +45,6 @@ def inference():
     torch.manual_seed(0)
     with torch.inference_mode():
         yield
-
-
-def new_cache(layer, device, heads, columns, layout=KVCacheLayout.LBNHC):
-    """One of two layers' caches, full of NaN."""
-    sizes, order = (2, PAGES, heads, BLOCK, columns), layout.stride_order
-    memory = torch.empty([sizes[axis] for axis in order], dtype=layer.impl.entries, device=device)
-    memory.view(torch.uint8).fill_(255)
-    cache = memory.permute([order.index(axis) for axis in range(5)])[1]
-    return cache.view(torch.uint8) if cache.itemsize == 1 else cache
 
 
 def stored(tokens, layer, scale):
@@ -78,14 +79,6 @@ def serve(device, builder, inputs, run, graphs=GRAPHS, causal=True):
             own = slice(end - count, end)
             history[request] = [torch.cat([old, new[own]]) for old, new in zip(history[request], inputs, strict=True)]
             yield history[request], output[own]
-
-
-def projections(device, head_size=64, value_size=64):
-    """Slices of one tensor, as a fused projection gives."""
-    widths = HEADS * head_size, KV_HEADS * head_size, KV_HEADS * value_size
-    fused = torch.zeros(layers.MOST_TOKENS, sum(widths), dtype=torch.bfloat16, device=device)
-    heads = HEADS, KV_HEADS, KV_HEADS
-    return [part.unflatten(1, (count, -1)) for part, count in zip(fused.split(widths, 1), heads, strict=True)]
 
 
 def runner(layer, inputs, cache):
@@ -256,29 +249,3 @@ def test_batch_invariance(device, is_latent, monkeypatch):
             each[0] = each[199]
         assert torch.equal(outputs((0, range(199, 200))), whole[199:])
     assert set(splits) == {1}
-
-
-@pytest.mark.gpu
-def test_the_backend_adds_at_most_10_microseconds_to_a_layer():
-    device = torch.device("cuda")
-    with building(device) as config:
-        layer = layers.attention(config)
-    batch = Buffers(device).fill([(request, range(99, 100)) for request in range(4)], 4, 4)
-    step, cache = make_builder(config, layer, device).build(0, batch), new_cache(layer, device, KV_HEADS, 128).zero_()
-    query, key, value = (each[:4] for each in projections(device))
-    impl, output, (keys, values) = layer.impl, query.new_empty(query.shape), cache.transpose(1, 2).chunk(2, -1)
-    slots, table, lengths, offsets = step.slot_mapping, step.block_table, step.seq_lens, step.query_start_loc
-
-    def backend():
-        impl.do_kv_cache_update(layer, key, value, cache, slots)
-        impl.forward(layer, query, key, value, cache, step, output)
-
-    def direct():
-        attnmux.write_kv(key, value, keys, values, slots)
-        attnmux.paged_attention(
-            query, keys, values, table, lengths, cu_seqlens_q=offsets, max_seqlen_q=1, scale=0.2, out=output
-        )
-
-    seconds = median_seconds({"backend": backend, "direct": direct}, HostClock(device, 100), 31)
-    print(", ".join(f"{name} {1e6 * each:.1f} µs" for name, each in seconds.items()))
-    assert seconds["backend"] - seconds["direct"] <= 10e-6
