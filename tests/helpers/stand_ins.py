@@ -4,7 +4,10 @@ from collections import Counter
 from types import SimpleNamespace
 
 import torch
+from calls import qkv
 
+import attnmux
+from attnmux.backends import _registry
 from attnmux.backends._math.attention import Math
 from attnmux.backends._native.cuda import Cuda
 from attnmux.backends._native.hopper import Hopper
@@ -82,3 +85,16 @@ def stub_libraries(pretend, monkeypatch):
     monkeypatch.setattr(torch.ops, "load_library", lambda path: None)
     pretend("sm_90", *backends)
     return launches
+
+
+def start_another_process():
+    timing._races.clear()
+    timing._compiled_shapes.clear()
+    _registry.forget_choices()
+
+
+def server(*tensors, **options):
+    with attnmux.record() as calls:
+        attnmux.scaled_dot_product_attention(*(tensors or qkv(torch.device("cpu"))), **options)
+    (name,) = calls.elements()
+    return name
