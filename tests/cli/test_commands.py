@@ -62,6 +62,7 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
         ("host-tiny", "autograd", ["torch"]),
         ("host-varlen", "forward", ["torch"]),
         ("host-paged", "forward", ["torch"]),
+        ("host-prefill", "forward", ["torch"]),
         ("host-new-lengths", "forward", ["torch"]),
         ("host-new-lengths", "autograd", ["torch"]),
         ("host-new-keys", "forward", ["torch"]),
