@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arch/cluster.cuh"
+#include "arch/matrix.cuh"
 #include "arch/tma.cuh"
 #include "arch/wgmma.cuh"
 
@@ -83,10 +84,8 @@ class alignas(1024) SharedTile {
     const uint32_t lane_address = address(row, 0) + lane % 16 * kPanelRowBytes + ((lane / 16) ^ (lane % 8)) * 16;
 #pragma unroll
     for (int i = 0; i < kPairs / 4; ++i) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(pairs[4 * i]), "=r"(pairs[4 * i + 1]), "=r"(pairs[4 * i + 2]), "=r"(pairs[4 * i + 3])
-                   : "r"((lane_address ^ (i % 4 * 32)) + i / 4 * kPanelBytes)
-                   : "memory");
+      const auto [a, b, c, d] = arch::load_matrices<false>((lane_address ^ (i % 4 * 32)) + i / 4 * kPanelBytes).pairs;
+      pairs[4 * i] = a, pairs[4 * i + 1] = b, pairs[4 * i + 2] = c, pairs[4 * i + 3] = d;
     }
   }
 
