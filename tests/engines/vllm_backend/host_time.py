@@ -11,7 +11,7 @@ REQUESTS, KEYS, CALLS, ROUNDS = 4, 100, 100, 31
 
 @torch.inference_mode()
 def main():
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda")
     with building(device) as config:
         layer = attention(config)
     batch = Buffers(device).fill([(request, range(KEYS - 1, KEYS)) for request in range(REQUESTS)], REQUESTS, REQUESTS)

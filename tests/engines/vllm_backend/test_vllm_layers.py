@@ -20,7 +20,7 @@ from layers import (
     make_builder,
     new_cache,
     projections,
-)  # fmt: skip
+)
 from recorded_graph import capture
 from vllm.model_executor.layers.attention import EncoderOnlyAttention
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
