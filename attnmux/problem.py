@@ -191,6 +191,7 @@ class Problem(NamedTuple):
     unequal: bool = False  # the queries and the keys differ in number, off a cache
     large: bool = False  # a length passes 2^15, batch or heads reach 2^16, or a tensor may reach 2^31 elements
     large_mask: bool = False  # with the band written into it, the mask reaches 2^31 elements
+    wide_mask: bool = False  # the mask is fp32, and the query has 16 bits
     huge: bool = False  # beyond what our own kernels count in 32 bits
     many_threads: bool = False  # a launch of the portable kernels may reach 2^32 threads
     decoding: bool = False  # so few queries that the decode kernel is preferred; if dense, on many keys

@@ -9,7 +9,7 @@ import torch
 
 from attnmux._private import RocmLibrary as Library
 from attnmux.backends import _device, _registry
-from attnmux.problem import Problem
+from attnmux.problem import Feature, Problem
 
 _LIBRARIES = {"default": Library.Default, "aotriton": Library.AOTriton, "ck": Library.Ck}
 
@@ -38,10 +38,11 @@ def allowed_names(named: str | None) -> str | None:
         raise ValueError(f"in ATTNMUX_BACKEND, {error}") from None
 
 
-def on_device(device: torch.device) -> list[str]:
+def on_device(device: torch.device, has_window: bool = False) -> list[str]:
     """Every backend's name, the most preferred first."""
     names = list(_registry.BACKENDS)
-    if _device.compute_capability(device) >= 100:  # we have no kernels tuned for these
+    # We have no kernels tuned for these. But ours skip far more of what a narrow window hides.
+    if _device.compute_capability(device) >= 100 and not has_window:
         names.sort(key=lambda name: name != "cudnn")
     if has_rocm_preference(device) and rocm_preference() == Library.Ck:
         names.remove("ck")
@@ -76,7 +77,7 @@ def for_problem(problem: Problem) -> list[str]:
     """The backends that the user has named, or else all, with specialised kernels first."""
     if problem.allowed is not None:
         return [*map(_registry.check_name, problem.allowed.split(","))]
-    names = on_device(problem.device)
+    names = on_device(problem.device, Feature.WINDOW in problem.features)
     if _torch_beats_aotriton(problem):
         names.remove("torch")
         names.insert(names.index("aotriton"), "torch")

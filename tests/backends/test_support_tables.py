@@ -105,6 +105,9 @@ def test_order_and_features_on_each_device(machine, architecture):
             features["bf16, fp16"][column] = None
         if name == "torch" and architecture.startswith("gfx11"):
             features["Largest head dim"][column] = "256"
+        if name == "cudnn" and architecture != "sm_90":
+            features["Largest head dim"][column] = "128"
+            assert accepts(head_dim=192, value_dim=128) == (architecture in ("sm_100", "sm_103"))
         for feature, cases in FEATURES.items():
             answers, listed = {"yes" if accepts(**case) else "no" for case in cases}, features[feature][column]
             assert answers == ({listed} if listed else {"yes", "no"}), (name, feature)

@@ -51,13 +51,16 @@ def masked_call(query, key, value, arguments):
 
 
 def cudnn_call(query, key, value, arguments):
+    dims, mask = (query.shape[-1], value.shape[-1]), arguments.get("attn_mask")
+    gpu = architecture(query.device)
+    widest = 256 if gpu == "sm_90" else 128
     return (
-        fused_call(query, key, value, arguments)
-        and plain_call(query, key, value, arguments | {"scale": None})
+        query.dtype in HALF_DTYPES
+        and masked_call(query, key, value, arguments)
+        and (mask is None or (isinstance(mask, torch.Tensor) and mask.dtype in (torch.bool, query.dtype)))
         and (arguments.get("scale") is None or arguments["scale"] > 0)
-        and query.shape[-1] in range(8, 129, 8)
+        and (all(dim in range(8, widest + 1, 8) for dim in dims) or (gpu.startswith("sm_10") and dims == (192, 128)))
         and min(query.shape[-2], key.shape[-2]) > 1
-        and is_modest(query, key)
     )
 
 
@@ -157,6 +160,7 @@ on_every_target = _parametrize(TARGETS)
 on_gpu_targets = _parametrize([target for target in TARGETS if target.device != "cpu"])
 on_math_targets = _parametrize([target for target in TARGETS if target.backend == "math"])
 on_masked_targets = _parametrize([target for target in TARGETS if target.must_serve is masked_call])
+on_borrowed_targets = _parametrize([target for target in TARGETS if target.must_serve in (masked_call, cudnn_call)])
 on_fused_targets = _parametrize([target for target in TARGETS if target.must_serve in (fused_call, wide_fused_call)])
 on_wide_targets = _parametrize([target for target in TARGETS if target.must_serve is wide_fused_call])
 _OWN = [target for target in TARGETS if target.must_serve in (any_call, fused_call, wide_fused_call)]

@@ -8,9 +8,18 @@ import torch
 from attnmux._warnings import warn_caller
 from attnmux.backends import _device, _registry
 from attnmux.backends._interface import Backend, Kernels
-from attnmux.backends._selftest.kinds import DENSE_KINDS, KINDS, PACKED_CALLS, PLAIN_CALLS, WITH_FEATURES, kind_of
+from attnmux.backends._selftest.kinds import (
+    BIASED_CALLS,
+    DENSE_KINDS,
+    KINDS,
+    PACKED_CALLS,
+    PLAIN_CALLS,
+    WITH_FEATURES,
+    kind_of,
+)
 from attnmux.backends._selftest.probes import (
     DECODING_LENGTHS,
+    find_bias_fault,
     find_fault,
     find_jvp_fault,
     find_mask_gradient_fault,
@@ -90,6 +99,8 @@ def _arrangements(problem: Problem) -> list[Problem]:
 
 def _find_own_fault(backend: Backend, problem: Problem) -> str | None:
     """Tries the problem's kernels on each arrangement that they serve: on few rows, and on more with score changes."""
+    if backend.kernels(problem).own_test == BIASED_CALLS:
+        return find_bias_fault(backend, Problem(*problem[:4]))
     if Feature.MASK_GRADIENT in problem.features:
         faults = (
             find_mask_gradient_fault(backend, problem, each) for each in dict.fromkeys((problem.dtype, torch.float32))

@@ -6,6 +6,7 @@ PLAIN_CALLS, WITH_FEATURES, PACKED_CALLS = DENSE_KINDS = "plain", "with a mask a
 _PAGED = "through a block table"
 _FP8_KINDS = {dtype: f"{_PAGED} on a {str(dtype).removeprefix('torch.')} cache" for dtype in FP8_DTYPES}
 KINDS = *DENSE_KINDS, _PAGED, *_FP8_KINDS.values()
+BIASED_CALLS = "masks and windows"  # the `own_test` of kernels that take all of those as a bias
 
 
 def kind_of(problem: Problem) -> str:

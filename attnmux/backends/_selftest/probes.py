@@ -16,7 +16,7 @@ from attnmux.problem import OPEN, Extras, Feature, Problem
 
 _HEADS, _TOKENS = 2, 75  # two heads on one key head, and more than one tile, the last of them ragged
 DECODING_LENGTHS = 3, 300  # enough keys to be cut and merged
-_SHARING_BATCH = 17
+_SHARING_BATCH, _WINDOW, _BIASED_KEYS = 17, 40, 203
 _PAGES, _PAGE_SIZE, _SHORT_LENGTH = 41, 16, 21
 # Of the largest value: several times a sound kernel's error, and far below that of a wrong layout or reduction.
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-7, torch.float32: 2**-13, torch.float64: 2**-30}
@@ -87,7 +87,9 @@ def find_fault(
     call = Call(
         head_dim**-0.5,
         value_dim,
+        left=_WINDOW if Feature.WINDOW in problem.features else OPEN,
         right=0 if Feature.CAUSAL in problem.features else OPEN,
+        bottom_right=Feature.BOTTOM_RIGHT in problem.features,
         dropout_p=0.25 if Feature.DROPOUT in problem.features else 0.0,
         softcap=8.0 if Feature.SOFTCAP in problem.features else None,
         return_lse=True,
@@ -96,6 +98,29 @@ def find_fault(
     return _compare(
         backend, problem, lambda backend, convert: _results(backend, call, [*map(convert, tensors)], problem, extras)
     )
+
+
+def find_bias_fault(backend: Backend, plain: Problem) -> str | None:
+    """Left padding that all rows share, a bias for each head, and a window. The first two leave rows with no key."""
+    padding = torch.arange(_BIASED_KEYS, device="cpu").view(1, 1, 1, -1) >= 9
+    bias = _extras(plain.needing(Feature.FLOAT_MASK), _TOKENS, _BIASED_KEYS).attn_mask
+    assert bias is not None
+    bias = torch.cat((bias, bias.flip(3)), 1)
+    bias[:, 1, 5] = -torch.inf
+    cases = (
+        ((Feature.BOOL_MASK, Feature.CAUSAL), padding),
+        ((Feature.FLOAT_MASK,), bias),
+        ((Feature.WINDOW, Feature.CAUSAL, Feature.BOTTOM_RIGHT), None),
+    )
+    for features, mask in cases:
+        problem = plain.needing(*features)
+        if backend.refusals(problem):
+            continue
+        if not backend.refusals(problem.needing(Feature.GRADIENTS)):
+            problem = problem.needing(Feature.GRADIENTS)
+        if fault := find_fault(backend, problem, (_TOKENS, _BIASED_KEYS), Extras(attn_mask=mask)):
+            return fault
+    return None
 
 
 def find_tile_mask_fault(backend: Backend, plain: Problem) -> str | None:

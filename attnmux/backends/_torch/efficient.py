@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from attnmux._private import efficient_backward, efficient_forward
 from attnmux.backends._interface import Call, Gradients, Saved
 from attnmux.backends._layout import as_gradient
+from attnmux.backends._torch.bias import additive, stored, with_band
 from attnmux.backends._torch.operands import addressable, as_output, round_up, stats_from_lse, trimmed
 from attnmux.problem import OPEN
 
@@ -43,18 +44,11 @@ def _additive_mask(call: Call, query: Tensor, keys: int, mask: Tensor | None, dt
     banded = call.left != OPEN or call.right != OPEN
     if mask is None and (not banded or (call.left == OPEN and _causal_kind(call, queries, keys))):
         return None
-    if mask is not None:
-        mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+    mask = None if mask is None else stored(mask)
     if banded:
-        diagonal = keys - queries if call.bottom_right else 0
-        band = query.new_ones((1, 1, queries, keys), dtype=torch.bool)
-        if call.right != OPEN:
-            band.tril_(diagonal + call.right)
-        if call.left != OPEN:
-            band.triu_(diagonal - call.left)
-        mask = band if mask is None else torch.where(band, mask, False if mask.dtype == torch.bool else -torch.inf)
+        mask = with_band(mask, call, query, keys, keys - queries if call.bottom_right else 0)
     assert mask is not None
-    return torch.where(mask, query.new_zeros((), dtype=dtype), -torch.inf) if mask.dtype == torch.bool else mask
+    return additive(mask, dtype)
 
 
 def _kernel_bias(bias: Tensor, shift: Tensor | None, query: Tensor, keys: int) -> Tensor:

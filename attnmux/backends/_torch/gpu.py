@@ -20,6 +20,7 @@ from attnmux.backends._torch.overflow import Results, with_headroom
 from attnmux.problem import MASKS, NO_EXTRAS, PLAIN, Extras, Problem
 
 OPS = "flash_forward", "flash_backward", "efficient_forward", "efficient_backward"
+LARGE_MASK = "needs attn_mask, with any causal or window limit written into it, below 2^31 elements"
 _MOST_ELEMENTS = 2**31  # in a kernel's operand, or in the dS that it stores on the way to a mask's gradient
 
 
@@ -125,6 +126,13 @@ def backward(
         return math_backward(call, saved, grad_out, grad_lse, mask_grad)
 
 
+def own_backward(call: Call, saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, mask_grad: bool) -> Gradients:
+    """For what cuDNN's backward lacks, where the efficient kernel's would write out a band or a whole dS."""
+    with torch.no_grad(), no_autocast():
+        grads = second_pass.whole_backward(call, saved, grad_out, grad_lse, mask_grad)
+    return backward(call, saved, grad_out, grad_lse, mask_grad) if grads is None else grads
+
+
 class _Kernels(Kernels):
     supports = PLAIN | MASKS
 
@@ -137,7 +145,7 @@ class _Kernels(Kernels):
         if (head_dim := max(problem.head_dim, problem.value_dim)) > 1024:
             reasons.append(f"needs head dims up to 1024 on a GPU, got {head_dim}")
         if problem.large_mask:
-            reasons.append("needs attn_mask, with any causal or window limit written into it, below 2^31 elements")
+            reasons.append(LARGE_MASK)
         return reasons + size_refusals(problem)
 
     def forward(

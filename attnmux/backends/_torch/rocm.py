@@ -15,7 +15,7 @@ from attnmux.backends._interface import Call, Gradients, Kernels, Saved
 from attnmux.backends._torch import efficient, gpu, second_pass
 from attnmux.backends._torch.operands import size_refusals
 from attnmux.backends._torch.overflow import Results
-from attnmux.problem import Extras, Feature, Problem, band_features
+from attnmux.problem import MASKS, Extras, Feature, Problem, band_features
 
 _STABLE = "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"
 _OPT_IN = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
@@ -47,6 +47,7 @@ class _Kernels(Kernels):
     def limits(self, problem: Problem) -> list[str]:
         architecture, is_ck = _device.architecture(problem.device), _order.torch_prefers_ck()
         is_masked, is_trained = not _MASKS.isdisjoint(problem.features), Feature.GRADIENTS in problem.features
+        unmasked = problem._replace(features=problem.features - MASKS)
         widest, dims = 256 if is_ck or architecture.startswith("gfx11") else 512, (problem.head_dim, problem.value_dim)
         faults = {
             "needs float16, bfloat16 or float32 on a GPU, got float64": problem.dtype == torch.float64,
@@ -59,7 +60,7 @@ class _Kernels(Kernels):
             "needs equal lengths for causal attention on ROCm": Feature.CAUSAL in problem.features and problem.unequal,
             # AOTriton scales each part of a head dim apart, which defeats `huge_scores`. Only a second pass is left.
             "gives no gradients under a mask on ROCm": is_trained and is_masked,
-            "needs ck or aotriton to guard its gradients on ROCm": is_trained and not second_pass.is_possible(problem),
+            "needs ck or aotriton to guard its gradients on ROCm": is_trained and not second_pass.is_possible(unmasked),
             "needs attn_mask, with any causal limit written into it, below 2^31 elements": problem.large_mask,
         }
         return [reason for reason, applies in faults.items() if applies] + size_refusals(problem)

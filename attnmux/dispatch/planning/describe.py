@@ -216,6 +216,7 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             unequal=bool(queries != keys),
             large=bool(max(queries, keys) > _longest_ordinary(geometry)),
             large_mask=_is_large_mask(extras, queries, keys, call.left != OPEN or call.right != OPEN),
+            wide_mask=extras.attn_mask is not None and extras.attn_mask.element_size() > query.element_size(),
             huge=bool(max(queries, keys) >= _shortest_huge(geometry, extras)),
             many_threads=bool(max(queries, keys) >= _shortest_with_many_threads(geometry, extras)),
             decoding=decoding,

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from attnmux.backends import _device
 from attnmux.backends._interface import Backend
 from attnmux.backends._math.attention import Math
-from attnmux.backends._torch import cudnn, efficient, flash, gpu, rocm
+from attnmux.backends._torch import cudnn, cudnn_ops, efficient, flash, gpu, rocm
 
 LOG2E = torch.tensor(math.log2(math.e))
 
@@ -61,13 +61,37 @@ def _swapped(*tensors):
     return [each.transpose(1, 2) for each in tensors]
 
 
+def _check_cudnn_operands(query, key, value, bias):
+    assert min(query.shape[2], key.shape[2]) > 1
+    for each in (query, key, value) if bias is None else (query, key, value, bias):
+        assert each.dtype == query.dtype and each.stride(3) == 1 and each.data_ptr() % 16 == 0
+        assert all(stride % 8 == 0 for stride in each.stride()[:3])
+    assert bias is None or bias.shape[3] == key.shape[2]
+
+
 def _cudnn_forward(query, key, value, bias, stats, dropout_p, causal, *, scale):
-    out, lse = _forward(query, key, value, bias, scale, (-1, 0 if causal else -1, 0))
-    return out, lse.unsqueeze(-1) if stats else None
+    """Nothing is promised for a row with no finite exponent, so it gets a result that is wrong and looks sound."""
+    _check_cudnn_operands(query, key, value, bias)
+    band = -1, 0 if causal else -1, 0
+    out, lse = _forward(query, key, value, bias, scale, band)
+    is_lost = (_scores(query, _repeated(key, query), bias, scale, band) * LOG2E == -math.inf).all(-1, keepdim=True)
+    return out.masked_fill(is_lost, 1), lse.unsqueeze(-1).masked_fill(is_lost, 1) if stats else None
 
 
-def _cudnn_backward(grad_out, query, key, value, out, lse, *rest, scale):
-    return _backward(grad_out, query, key, value, out, lse.squeeze(-1), None, scale, (-1, 0 if rest[-1] else -1, 0))[:3]
+def _cudnn_backward(grad_out, query, key, value, out, lse, seed, offset, bias, *rest, scale):
+    """Zeros fill the last tile of keys and of queries. They are scored too, under any bias that all rows share."""
+    _check_cudnn_operands(query, key, value, bias)
+    assert grad_out.stride() == out.stride() and lse.is_contiguous()
+    queries, keys = query.shape[2], key.shape[2]
+    more_queries, more_keys = -queries % 64, 0 if rest[-1] and queries == keys else -keys % 128
+    if bias is None or rest[-1]:
+        more_queries = 0
+    grad_out, query, out, lse = (pad(each, (0, 0, 0, more_queries)) for each in (grad_out, query, out, lse))
+    key, value = (pad(each, (0, 0, 0, more_keys)) for each in (key, value))
+    if bias is not None:
+        bias = pad(bias, (0, more_keys, 0, more_queries if bias.shape[2] > 1 else 0))
+    grads = _backward(grad_out, query, key, value, out, lse.squeeze(-1), bias, scale, (-1, 0 if rest[-1] else -1, 0))
+    return [grad[:, :, :length] for grad, length in zip(grads[:3], (queries, keys, keys), strict=True)]
 
 
 def _flash_forward(query, key, value, *rest, scale, window_size_left, window_size_right):
@@ -159,10 +183,10 @@ class _Own(Math):
     name = "cuda"
 
 
-def install(pretend, monkeypatch):
+def install(pretend, monkeypatch, architecture="sm_90"):
     """`cudnn` and `torch` then take CPU tensors down their GPU paths, and `math` stands for our own kernels."""
-    monkeypatch.setattr(cudnn, "sdpa_cudnn", _cudnn_forward)
-    monkeypatch.setattr(cudnn, "sdpa_cudnn_backward", _cudnn_backward)
+    monkeypatch.setattr(cudnn_ops, "sdpa_cudnn", _cudnn_forward)
+    monkeypatch.setattr(cudnn_ops, "sdpa_cudnn_backward", _cudnn_backward)
     monkeypatch.setattr(flash, "flash_forward", _flash_forward)
     monkeypatch.setattr(flash, "flash_backward", _flash_backward)
     monkeypatch.setattr(efficient, "efficient_forward", _efficient_forward)
@@ -170,4 +194,4 @@ def install(pretend, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(multi_processor_count=132))
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
-    pretend("sm_90", _Cudnn(), _Torch(), _Own())
+    pretend(architecture, _Cudnn(), _Torch(), _Own())

@@ -3,16 +3,14 @@
 import math
 
 import pytest
-import simulated_kernels
 import torch
 from checks import assert_meets_rule, assert_same_bits, check, check_forward, run
 from inputs import PEAKED, in_layout, make_grad_out, make_qkv, normal, small_integers
-from targets import Target, any_call, on_every_target, on_gpu_targets, on_masked_targets
+from targets import on_borrowed_targets, on_every_target, on_gpu_targets, on_masked_targets
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnmux
 from attnmux._accuracy import FLOORS
-from attnmux.backends import _registry
 from attnmux.backends._torch import efficient
 
 BANDS = {
@@ -37,7 +35,7 @@ def test_masks_of_every_shape_and_kind(target, dtype, band, queries, keys):
             check(target, *qkv, attn_mask=mask, enable_gqa=True, return_lse=len(shape) == 4, **BANDS[band])
 
 
-@on_masked_targets
+@on_borrowed_targets
 @pytest.mark.parametrize("layout", ["transposed", "odd_rows", "offset_1", "same_heads", "same_rows"])
 def test_masks_in_any_layout(target, layout):
     qkv, bias = make_qkv(target, (2, 2, 72, 64), keys=80), normal(2, 2, 72, 80, device=target.device, seed=7)
@@ -46,7 +44,7 @@ def test_masks_in_any_layout(target, layout):
     check_forward(target, *qkv, attn_mask=bias[..., :1] > 0)
 
 
-@on_masked_targets
+@on_borrowed_targets
 @in_each_dtype
 @pytest.mark.parametrize("hidden", [-300.0, -1e4, -1e9, "min"])
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -65,7 +63,7 @@ def test_fp32_at_larger_sizes(target, score_std, tokens, head_dim):
     check(target, *make_qkv(target, (1, 2, tokens, head_dim), dtype=torch.float32, score_std=score_std))
 
 
-@on_masked_targets
+@on_borrowed_targets
 def test_deterministic_masked_calls_repeat_bitwise(target):
     query, key, value = make_qkv(target, (1, 4, 1500, 64), kv_heads=2)
     bias = normal(1, 1, 1500, 1500, device=target.device, seed=7)
@@ -101,7 +99,7 @@ def test_torchs_own_call_of_the_same_shape_leaves_no_trace(target):
         check(target, query, key, value, grad_out=in_layout(make_grad_out(query, value), layout))
 
 
-@on_masked_targets
+@on_borrowed_targets
 @pytest.mark.parametrize("hidden", [-1e4, torch.finfo(torch.bfloat16).min])
 @pytest.mark.parametrize("math_runs", ["forward", "backward"])
 def test_statistics_under_a_huge_bias_suit_another_backend(target, hidden, math_runs):
@@ -113,25 +111,6 @@ def test_statistics_under_a_huge_bias_suit_another_backend(target, hidden, math_
     grads = attnmux.attention_backward(grad_out, query, key, value, out, state, bias, backend=second)
     results = dict(zip(("grad_query", "grad_key", "grad_value"), grads, strict=True))
     assert_meets_rule(results, query=query, key=key, value=value, attn_mask=bias, grad_out=grad_out)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["simulated", "cuda"])
-def borrowed(request, monkeypatch):
-    """Gives a borrowed backend's target, with our own kernels there for a second pass or turned off."""
-    if request.param == "cpu":
-        simulated_kernels.install(request.getfixturevalue("pretend"), monkeypatch)
-    elif torch.version.hip:
-        pytest.skip("test_torch_on_rocm.py has the calls that torch serves on an AMD GPU")
-    monkeypatch.setattr(_registry, "_disabled", {})
-
-    def target(backend, with_own_kernels):
-        if backend not in attnmux.backends.available(request.param):
-            pytest.skip(f"{backend} does not run on this GPU")
-        attnmux.backends.enable_flash_sdp(with_own_kernels)
-        return Target(request.param, backend, any_call)
-
-    yield target
-    _registry.forget_choices()
 
 
 with_and_without_own_kernels = pytest.mark.parametrize("own", [True, False], ids=["second_pass", "alone"])

@@ -79,11 +79,13 @@ def rows_with_several_keys(queries, keys, is_causal=False, causal_align="top_lef
 @st.composite
 def cases(draw, target):
     # Most draws are calls that the backend must serve; the rest go wherever the dispatcher sends them.
-    is_plain = target.must_serve in (plain_call, cudnn_call) and draw(st.sampled_from([True, True, True, False]))
+    is_served = target.must_serve in (plain_call, cudnn_call) and draw(st.sampled_from([True, True, True, False]))
+    is_plain = is_served and target.must_serve is plain_call
     queries = draw(LENGTHS)
     keys = draw(st.one_of(LENGTHS, st.just(queries)))
-    head_dim = draw(st.sampled_from(range(8, 129, 8)) if is_plain and target.must_serve is cudnn_call else HEAD_DIMS)
-    value_dim = head_dim if is_plain else draw(st.one_of(st.just(head_dim), HEAD_DIMS))
+    head_dims = st.sampled_from(range(8, 257, 8)) if is_served and not is_plain else HEAD_DIMS
+    head_dim = draw(head_dims)
+    value_dim = head_dim if is_plain else draw(st.one_of(st.just(head_dim), head_dims))
     kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 5, 7]))
     batch = draw(st.integers(1, 3))
     if target.device == "cpu" and queries * keys * group > 100_000:
@@ -94,7 +96,8 @@ def cases(draw, target):
     arguments["deterministic"] = draw(st.sampled_from([None, None, True]))
     if not is_plain:
         arguments["causal_align"] = draw(st.sampled_from(["top_left", "bottom_right"]))
-        arguments["scale"] = draw(st.sampled_from([None, None, 0.7 / math.sqrt(head_dim), -1 / math.sqrt(head_dim)]))
+        scales = [None, None, 0.7 / math.sqrt(head_dim), -1 / math.sqrt(head_dim)]
+        arguments["scale"] = draw(st.sampled_from(scales[:-1] if is_served else scales))
         if draw(st.booleans()):
             arguments["window"] = (draw(WINDOW_SIDES), draw(WINDOW_SIDES))
 
