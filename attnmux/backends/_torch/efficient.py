@@ -153,12 +153,14 @@ def backward(
     dtype = _kernel_dtype(call, query, mask)
     grad_out = grad_out.to(dtype)
     offset, log_total = stats.split(1, -1)
-    no_key = log_total == -torch.inf
-    log_total = log_total.masked_fill(no_key, 0)
-    if grad_lse is not None:
-        grad_out, out, value = _with_lse_gradient(grad_out, out, value, grad_lse.unsqueeze(-1).masked_fill(no_key, 0))
-
     bias, shift = _additive_mask(call, query, keys, mask, dtype), None
+    grad_lse = None if grad_lse is None else grad_lse.unsqueeze(-1)
+    if bias is not None:  # without which every row has a key
+        no_key = log_total == -torch.inf
+        log_total = log_total.masked_fill(no_key, 0)
+        grad_lse = None if grad_lse is None else grad_lse.masked_fill(no_key, 0)
+    if grad_lse is not None:
+        grad_out, out, value = _with_lse_gradient(grad_out, out, value, grad_lse)
     if bias is not None and mask is not None and mask.is_floating_point():
         peak = bias.amax(-1, keepdim=True)
         shift = _peak_where(peak, _FAR, _ABSORBING)

@@ -14,6 +14,8 @@ _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 def serves(call: Call, query: Tensor, value: Tensor, backward: bool) -> bool:
     """For a call with no mask."""
+    if query.element_size() != 2:
+        return False
     queries, head_dim = query.shape[2:]
     keys, value_dim = value.shape[2:]
     capability = torch.cuda.get_device_capability(query.device)
@@ -22,7 +24,6 @@ def serves(call: Call, query: Tensor, value: Tensor, backward: bool) -> bool:
     return (
         torch.backends.cuda.is_flash_attention_available()
         and capability >= (8, 0)
-        and query.element_size() == 2
         and head_dim == value_dim <= (192 if backward and capability not in ((8, 0), (9, 0)) else 256)
         and call.scale >= _SMALLEST_SCALE
         and fits_band

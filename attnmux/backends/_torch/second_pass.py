@@ -75,10 +75,14 @@ class _Packing:
         keys, ends = key.shape[2], 1 + (self._batch if self._by_token else 1)
 
         def offsets(length: int) -> Tensor:
-            return torch.arange(0, ends * length, length, dtype=torch.int32, device=query.device).mul_(has_work)
+            if ends == 2:
+                return has_work if length == 1 else has_work * length
+            return torch.arange(0, ends * length, length, dtype=torch.int32, device=query.device).mul_(has_work[1])
 
-        query_offsets = offsets(queries)
-        key_offsets = query_offsets if keys == queries else offsets(keys)
+        # In a small call each launch counts.
+        query_offsets = key_offsets = offsets(queries)
+        if keys != queries:
+            key_offsets = offsets(keys) if keys % queries else query_offsets * (keys // queries)
         self.extras = Extras(cu_seqlens_q=query_offsets, cu_seqlens_k=key_offsets)
 
     def pack(self, tensor: Tensor) -> Tensor:
@@ -94,7 +98,7 @@ class _Masking:
     """A masked call as it is, but that its mask hides every key unless there is work."""
 
     def __init__(self, call: Call, mask: Tensor, has_work: Tensor) -> None:
-        self.call, self.extras = call, Extras(attn_mask=bias.hidden_unless(has_work != 0, bias.stored(mask)))
+        self.call, self.extras = call, Extras(attn_mask=bias.hidden_unless(has_work[1] != 0, bias.stored(mask)))
 
     def pack(self, tensor: Tensor) -> Tensor:
         return tensor

@@ -161,6 +161,15 @@ def test_huge_equal_scores(borrowed, own, backend, dtype, score, is_causal):
     check(target, query, key, value, is_causal=is_causal, enable_gqa=True)
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "sequence_major"])
+@pytest.mark.parametrize("queries", [1, 4, 5])
+def test_the_second_pass_of_few_queries(borrowed, layout, queries):
+    target = borrowed("torch", True)
+    query, key, value = make_qkv(target, (3, 2, queries, 64), keys=96, dtype=torch.float32)
+    with_equal_scores(query[2:], key[2:], 1e6)
+    check(target, *(in_layout(each, layout) for each in (query, key, value)))
+
+
 @pytest.mark.parametrize(("backend", "own"), [("cudnn", True), ("torch", True), ("torch", False)])
 @pytest.mark.parametrize("score", [1e13, -1e24])
 def test_scores_whose_last_place_is_huge(borrowed, backend, own, score):

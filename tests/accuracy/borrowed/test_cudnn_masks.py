@@ -46,7 +46,7 @@ def seen(monkeypatch):
     def start():
         watch(cudnn_ops, "sdpa_cudnn", lambda arguments, result: arguments[3])
         watch(cudnn_ops, "sdpa_cudnn_backward", lambda arguments, result: arguments[8])
-        watch(unsound_rows, "mark", lambda arguments, result: bool(result[1]))
+        watch(unsound_rows, "mark", lambda arguments, result: bool(result[1].any()))
         return found
 
     return start
