@@ -17,6 +17,8 @@ __all__ = ["flash_attn_func", "flash_attn_varlen_func"]
 
 def _window(window_size: Any, causal: bool) -> Any:
     """Here None opens a side. Negative sides open both if their sum is negative, and otherwise shift the window."""
+    if type(window_size) is tuple and len(window_size) == 2 and window_size[0] is window_size[1] is None:
+        return -1, -1  # the usual call, spelt out for its host time
     sides = window_sides(window_size)
     if not isinstance(sides, list) or len(sides) != 2:
         return sides

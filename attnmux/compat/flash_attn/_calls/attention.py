@@ -105,8 +105,8 @@ def query_hint(max_seqlen_q: Any) -> int | None:
 
 
 def with_splits(scalars: tuple[Any, ...], num_splits: Any) -> tuple[Any, ...]:
-    splits = (num_splits if type(num_splits) is int else number(num_splits)) or None
-    return *scalars[:_SPLITS], splits, *scalars[_SPLITS + 1 :]
+    splits = num_splits if type(num_splits) is int else number(num_splits)
+    return (*scalars[:_SPLITS], splits, *scalars[_SPLITS + 1 :]) if splits else scalars
 
 
 def packed_over_cache(
