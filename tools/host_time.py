@@ -1,8 +1,9 @@
-"""The host time that the flash-attn and transformers layers add, on the CPU with the kernels left out.
+"""The host time that the flash-attn and transformers layers add, with attnmux's kernels left out.
 
-python -m tools.host_time
+python -m tools.host_time [--device cuda]
 """
 
+import argparse
 import timeit
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ import transformers
 import attnmux
 import attnmux.integrations.transformers
 from attnmux.compat import flash_attn
+from attnmux.compat.flash_attn import cute, hopper
 from attnmux.dispatch.inputs import values
 from attnmux.dispatch.planning import plan, writes
 
@@ -29,37 +31,50 @@ def best_microseconds(calls: Calls, number: int, rounds: int) -> dict[Any, float
     return {name: min(each[name] for each in times) / number * 1e6 for name in calls}
 
 
-def _flash_calls() -> dict[str, tuple[Callable[[], object], Callable[[], object]]]:
+def _flash_calls(dtype: torch.dtype) -> dict[str, tuple[Callable[[], object], Callable[[], object]]]:
     """Each of the layer's calls, and attnmux's own on tensors that are already laid out for it."""
-    qkv, (k_cache, v_cache) = torch.randn(2, 16, 3, 4, 64), torch.zeros(2, 2, 16, 4, 64)
+    qkv, (k_cache, v_cache) = torch.randn(2, 16, 3, 4, 64, dtype=dtype), torch.zeros(2, 2, 16, 4, 64, dtype=dtype)
     q, k, v = qkv.unbind(2)
     kv, learnt = qkv[:, :, 1:], qkv.clone().requires_grad_()
     query, key, value = by_head = [each.transpose(1, 2) for each in (q, k, v)]
     a, b, c = (each.detach().requires_grad_() for each in by_head)
+    x, y, z = (each.detach().requires_grad_() for each in (q, k, v))
     offsets, lengths = torch.tensor([0, 16, 32], dtype=torch.int32), torch.tensor([3, 4], dtype=torch.int32)
-    packed: Any = *qkv.flatten(0, 1).unbind(1), offsets, offsets, 16, 16
-    token, ends = torch.randn(2, 1, 4, 64), lengths + 1
+    tokens = qkv.flatten(0, 1)
+    packed: Any = *tokens.unbind(1), offsets, offsets, 16, 16
+    token, ends = torch.randn(2, 1, 4, 64, dtype=dtype), lengths + 1
     ours: Any = attnmux
     theirs: Any = flash_attn
 
     def dense() -> None:
         ours.scaled_dot_product_attention(query, key, value, is_causal=True)
 
+    def trained() -> None:
+        ours.scaled_dot_product_attention(a, b, c, is_causal=True)
+
+    def varlen() -> None:
+        ours.varlen_attention(*packed, is_causal=True)
+
     def append() -> None:
         ours.append_kv(token, token, k_cache, v_cache, None, lengths)
         ours.paged_attention(token, k_cache, v_cache, None, ends)
 
     return {
-        "flash_attn_varlen_func": (
-            lambda: theirs.flash_attn_varlen_func(*packed, causal=True),
-            lambda: ours.varlen_attention(*packed, is_causal=True),
+        "one transpose, of which a dense call needs four": (lambda: torch.transpose(q, 1, 2), lambda: None),
+        "flash_attn_varlen_func": (lambda: theirs.flash_attn_varlen_func(*packed, causal=True), varlen),
+        "flash_attn_varlen_qkvpacked_func": (
+            lambda: theirs.flash_attn_varlen_qkvpacked_func(tokens, offsets, 16, causal=True),
+            varlen,
         ),
         "flash_attn_func": (lambda: theirs.flash_attn_func(q, k, v, causal=True), dense),
+        "flash_attn_func, with a gradient": (lambda: theirs.flash_attn_func(x, y, z, causal=True), trained),
+        "flash_attn_func of FlashAttention-3": (lambda: hopper.flash_attn_func(q, k, v, causal=True), dense),
+        "flash_attn_func of FlashAttention-4": (lambda: cute.flash_attn_func(q, k, v, causal=True), dense),
         "flash_attn_kvpacked_func": (lambda: theirs.flash_attn_kvpacked_func(q, kv, causal=True), dense),
         "flash_attn_qkvpacked_func": (lambda: theirs.flash_attn_qkvpacked_func(qkv, causal=True), dense),
         "flash_attn_qkvpacked_func, with a gradient": (
             lambda: theirs.flash_attn_qkvpacked_func(learnt, causal=True),
-            lambda: ours.scaled_dot_product_attention(a, b, c, is_causal=True),
+            trained,
         ),
         "flash_attn_with_kvcache": (
             lambda: theirs.flash_attn_with_kvcache(token, k_cache, v_cache, cache_seqlens=ends, causal=True),
@@ -74,12 +89,14 @@ def _flash_calls() -> dict[str, tuple[Callable[[], object], Callable[[], object]
     }
 
 
-def time_flash() -> None:
-    pairs = _flash_calls()
+def time_flash(device: torch.device) -> None:
+    """On a GPU, the torch kernels that the layer itself launches still count."""
+    with device:
+        pairs = _flash_calls(torch.float32 if device.type == "cpu" else torch.bfloat16)
     calls: Calls = {(name, side): pair[side] for name, pair in pairs.items() for side in (0, 1)}
     for call in calls.values():
         call()
-    out, stats = torch.empty(2, 4, 16, 64), torch.empty(2, 4, 16, 2)
+    out, stats = torch.empty(2, 4, 16, 64, device=device), torch.empty(2, 4, 16, 2, device=device)
     inference = SimpleNamespace(forward=lambda *_: (out, None))
     writers = SimpleNamespace(append=lambda *_: None)
     training = SimpleNamespace(forward=lambda *_: (out.detach(), stats))
@@ -131,6 +148,8 @@ def time_transformers() -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu", help="of the flash-attn layer's tensors")
     torch.set_num_threads(1)
-    time_flash()
+    time_flash(parser.parse_args().device)
     time_transformers()
