@@ -28,10 +28,13 @@ def passing_positions(preprocess: Callable[..., Any]) -> Callable[..., Any]:
         if config._attn_implementation != "attnmux" or result[0] or position_ids is None:
             return result
         early_exit, padding, documents, q_length, kv_length, q_offset, kv_offset = result
+        cache = args[2] if len(args) > 2 else kwargs.get("cache", kwargs.get("past_key_values"))
+        # transformers has then found that the ids only rise, and a second look would wait for the device again.
+        is_unpacked = documents is padding is cache is None
         # transformers takes any gap for a new document, and a rank's share of one sequence has gaps.
         if documents is not None and (context_parallel.is_active() or known_to_rise(position_ids)):
             documents = None
-        if not host_may_read(position_ids) and counts_its_positions(config):
+        if is_unpacked or (not host_may_read(position_ids) and counts_its_positions(config)):
             position_ids = documents = None  # or every traced call would be a packed one
         return early_exit, padding, None, q_length, kv_length, Positions(q_offset, position_ids, documents), kv_offset
 

@@ -166,6 +166,20 @@ def test_a_step_waits_no_more_than_under_sdpa_and_serves_a_row_with_no_key(name,
     assert_as_eager(build(name), step)
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_dense_training_waits_no_more_than_under_eager(name, monkeypatch):
+    # On the CPU, attnmux's own call reads its result to check it.
+    monkeypatch.setattr("attnmux.scaled_dot_product_attention", lambda query, *args, **options: query)
+
+    def waits(implementation):
+        model = build(name, implementation=implementation)
+        with Waits() as mode:
+            model(**INPUTS["plain"], use_cache=False)
+        return mode.count
+
+    assert waits("attnmux") <= waits("eager")
+
+
 @pytest.mark.parametrize("kind", INPUTS)
 @pytest.mark.parametrize("name", ["llama", "modernbert"])
 def test_more_layers_wait_for_the_device_no_more_often(name, kind):
