@@ -121,7 +121,7 @@ def attention(
         if dropout and lazy is not None and structure.offsets is not None and not torch.is_grad_enabled():
             lazy.replayed = True
         if out is not None:
-            return out.transpose(1, 2).contiguous(), None
+            return out.contiguous(), None
 
     if structure is None:
         mask = attention_mask if lazy is None else lazy.tensor(remember=not is_compiling())

@@ -14,10 +14,11 @@ Options = dict[str, Any]  # the keywords that dense and packed calls share
 
 
 def packed(query: Tensor, key: Tensor, value: Tensor, offsets: tuple[Tensor, Tensor], options: Options) -> Tensor:
+    """Returns (B, L, H, Dv)."""
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     cu_seqlens_q, cu_seqlens_k = (each.to(query.device) for each in offsets)
     out = attnmux.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, q.shape[0], k.shape[0], **options)
-    return out.unflatten(0, (query.shape[0], query.shape[2])).transpose(1, 2)
+    return out.unflatten(0, (query.shape[0], query.shape[2]))
 
 
 def dense(
@@ -70,7 +71,7 @@ def _in_runs(
 def structured(
     query: Tensor, key: Tensor, value: Tensor, structure: Structure, row_sinks: Tensor | None, options: Options
 ) -> Tensor:
-    """`options` has the window. Builds no (L, S) mask that a kernel can do without."""
+    """Returns (B, L, H, Dv). `options` has the window. Builds no (L, S) mask that a kernel can do without."""
     _, end, keep, offsets, keyless, step_mask, runs = structure
     if step_mask is not None:
         keep = step_mask
@@ -93,6 +94,6 @@ def structured(
         if runs is None:
             runs = key_runs(structure, offsets, query.shape[0], query.shape[2], key.shape[2])
         out = _in_runs(query, k, v, runs, row_sinks, options)
-    if keyless is None:
-        return out
-    return fill_keyless(out, query, key, value, keyless.to(query.device), options["scale"], options["softcap"])
+    if keyless is not None:
+        out = fill_keyless(out, query, key, value, keyless.to(query.device), options["scale"], options["softcap"])
+    return out.transpose(1, 2)
