@@ -23,7 +23,7 @@ else()
   get_filename_component(toolkit "${CMAKE_CUDA_COMPILER}/../.." ABSOLUTE)
   if(EXISTS "${toolkit}/lib/libcudart_static.a")
     set(ENV{LIBRARY_PATH} "${toolkit}/lib")
-    link_directories("${toolkit}/lib")
+    add_link_options("-L${toolkit}/lib")  # link_directories would drop what the line above makes implicit
   endif()
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 endif()
