@@ -25,6 +25,7 @@ from torch import Tensor
 OUTPUT_FACTOR = 2
 GRADIENT_FACTOR = 3
 FLOORS = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-10, torch.float32: 2.0**-18, torch.float64: 2.0**-40}
+MOST_8BIT_L1 = 0.05  # the relative L1 error of 8-bit products on unit-normal data
 
 _SCORES_PER_STEP = 2**25
 _PER_KEY_RESULTS = ("grad_key", "grad_value")

@@ -195,7 +195,9 @@ class Problem(NamedTuple):
     huge: bool = False  # beyond what our own kernels count in 32 bits
     many_threads: bool = False  # a launch of the portable kernels may reach 2^32 threads
     decoding: bool = False  # so few queries that the decode kernel is preferred; if dense, on many keys
-    splitting: bool = False  # off a cache, so few queries that the prefill kernels are preferred to the forward one
+    splitting: bool = False  # off a cache, so few queries that their keys should be split
+    long: bool = False  # where 8 bits are permitted: so many keys for each of so many queries that they pay
+    fp8_operands: bool = False  # in which `dtype` is that of the output
 
     def needing(self, *features: Feature) -> "Problem":
         return self._replace(features=self.features.union(features))

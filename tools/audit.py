@@ -85,7 +85,7 @@ def audit_wgmma(objects: list[Path]) -> list[str]:
     return [
         f"{source_name(path)}: {_readable(symbol)} overwrites a running wgmma's operand at {addresses[0]:#x}"
         for path in objects
-        if path.exists() and units.is_unit(source_name(path))
+        if path.exists() and (units.is_unit(source_name(path)) or source_name(path) == "eight_bit")
         for symbol, lines in nvidia.read_listings(path).items()
         if (addresses := wgmma.overwritten_operands(lines))
     ]

@@ -115,6 +115,7 @@ def generate(
         "ATTNMUX_TORCH": str(toolchain.torch),
         "ATTNMUX_DEBUG": "ON" if settings.debug else "OFF",
         "ATTNMUX_DISABLED": ";".join(sorted(set(settings.disabled) & set(KERNEL_FEATURES))),
+        "ATTNMUX_EIGHT_BIT": "OFF" if "8bit" in settings.disabled else "ON",
     }
     files: dict[Path, str] = {}
     for target in settings.targets:

@@ -33,7 +33,7 @@ struct FeatureArguments {
     int64_t* mailbox;
     int is_int64, sequences, left, right, bottom_right;
   } packing;
-  AlibiSlopes slopes;
+  HeadValues slopes;
   Dropout dropout;
   const float* sinks;
   float softcap, inverse_softcap;
@@ -66,6 +66,10 @@ struct Arguments {
     int index;  // -1 when the sums are not cut
     int begin, end, first_head, end_head;
   } chunk;
+  struct {  // of a chunk's keys, among the programs of forward. Each has a carry of its own.
+    int count, keys;
+    int64_t carry_stride;
+  } splits;
   FeatureArguments features;
   MaskArguments grad_mask;
   // Triton appends these to every kernel. The build checks that ours need neither.

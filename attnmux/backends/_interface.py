@@ -1,7 +1,7 @@
 """What a backend is given, and what it must provide."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from attnmux.backends._layout import by_head, real_dense_strides
 from attnmux.problem import OPEN, Extras, Feature, Problem
+
+_WIDEST_SIDE = 2**30  # beyond any length that a native kernel takes
 
 
 @dataclass(slots=True)
@@ -29,6 +31,13 @@ class Call:
     v_factor: float = 1.0
     out_like_query: bool = False  # the same shape and strides, which allows a cheaper allocation
     skips_outside: bool = False  # rows outside every packed sequence may be left unwritten
+    band: int = field(default=0, init=False, compare=False, repr=False)  # for the native ops: see cuda/binding/window.h
+
+    def __post_init__(self) -> None:
+        if type(self.left) is not int or type(self.right) is not int:  # a traced call, which launches nothing
+            return
+        left, right = (0 if side == OPEN else min(side, _WIDEST_SIDE) + 1 for side in (self.left, self.right))
+        self.band = left | right << 31 | self.bottom_right << 62
 
     def is_laid_out(self, out: Tensor, query: Tensor) -> bool:
         """Whether a result has the strides of `new_output`."""
@@ -44,7 +53,9 @@ class Call:
 
 
 def new_stats(query: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Uninitialised row statistics for a 4-D query."""
+    """Uninitialised row statistics for a 4-D query, or for a packed one as it was given."""
+    if query.dim() == 3:
+        return query.new_empty(query.shape[1], query.shape[0], 2, dtype=dtype)
     batch, heads, queries, _ = query.shape
     return query.new_empty(batch, heads, queries, 2, dtype=dtype)  # torch parses a tuple of sizes more slowly
 
@@ -105,6 +116,7 @@ class Kernels:
 
     supports: frozenset[Feature] = frozenset()
     is_specialised = False  # made for just the problems that it is offered for, so tried before general kernels
+    splits_keys = False  # of a call with few queries, with no other `Kernels` for it
     # What they do, in words, if they have a self-test of their own, whose failure turns off only them. Their backend
     # must offer other kernels, or refuse, once `_selftest.is_withdrawn`.
     own_test: str | None = None

@@ -44,6 +44,7 @@ from attnmux.dispatch.ops.autograd import apply_attention
 from attnmux.dispatch.ops.snapshot import snapshot
 from attnmux.dispatch.planning.cache import dense_kind, kind_of
 from attnmux.dispatch.planning.declining import Declined, decline_kind, decline_traced, declined
+from attnmux.dispatch.planning.fp8_operands import fused_arguments, fused_plan
 from attnmux.dispatch.planning.plan import Plan, add_plan, parse_request, plan_for, plans
 from attnmux.dispatch.planning.record import recorders
 from attnmux.problem import NO_EXTRAS, Extras
@@ -68,7 +69,7 @@ def attend(
         if extras.seq_lens is not None or extras.cu_seqlens_q is not None:
             context_parallel.refuse("varlen_attention" if extras.seq_lens is None else "paged_attention")
         if fp8.is_operand(query):
-            return _widened(query, key, value, extras, Scalars(*scalars), out)
+            return _on_fp8(query, key, value, extras, Scalars(*scalars), out)
         return context_parallel.attend(query, key, value, extras, Scalars(*scalars), out)
     if (  # `must_use_op`, spelt out for its host time
         is_dynamo_compiling()
@@ -104,7 +105,7 @@ def attend(
             return answer
         given = Scalars(*scalars)
         if fp8.is_operand(query) and not given.declines_math:
-            return _widened(query, key, value, extras, given, out, max_seqlen_q, max_seqlen_k)
+            return _on_fp8(query, key, value, extras, given, out, max_seqlen_q, max_seqlen_k)
         if _needs_op_after_all(query, key, value, extras, given):
             return _through_op(query, key, value, extras, given, out, max_seqlen_q)
         request, _ = parse_request(query, key, value, extras, given, None, max_seqlen_q)
@@ -126,12 +127,16 @@ def attend(
     return _run(plan, query, key, value, extras, out)
 
 
-def _widened(
+def _on_fp8(
     query: Tensor, key: Tensor, value: Tensor, extras: Extras, scalars: Scalars, out: Tensor | None, *longest: Any
 ) -> Any:
     with without_autocast(query):
-        call = fp8.widen(query, key, value, extras, scalars, out)
-        return call.finish(attend(call.query, call.key, call.value, call.extras, (*call.scalars,), None, *longest), out)
+        call = fp8.check(query, key, value, extras, scalars, out)
+        if call.is_eager and not context_parallel.is_active() and (plan := fused_plan(call)):
+            plan.start(query, key, value, extras, *longest)
+            return _run(*fused_arguments(plan, call, out))
+        wide = fp8.widen(call)
+        return wide.finish(attend(wide.query, wide.key, wide.value, wide.extras, (*wide.scalars,), None, *longest), out)
 
 
 def _needs_op_after_all(query: Tensor, key: Tensor, value: Tensor, extras: Extras, scalars: Scalars) -> bool:
@@ -175,7 +180,7 @@ def _through_op(
         packed = _through_op(*jagged.unpack(query, key, value, extras, out), scalars, None, None)
         return packed if isinstance(packed, Declined) else jagged.repack(query, packed)
     if fp8.is_operand(query) and not scalars.declines_math:
-        return _widened(query, key, value, extras, scalars, out, max_seqlen_q)
+        return _on_fp8(query, key, value, extras, scalars, out, max_seqlen_q)
     query, key, value, extras, options, geometry = parse(query, key, value, extras, scalars, out)
     needs_grad = wants_gradient(query, key, value, extras)
     if scalars.declines_math and (answer := decline_traced(query, key, value, extras, options, geometry)):

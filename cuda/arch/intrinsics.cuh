@@ -37,6 +37,11 @@ __device__ __forceinline__ float exp2(float x) {
   return x;
 }
 
+__device__ __forceinline__ float rough_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 __device__ __forceinline__ float log2(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "binding/operand.h"
-#include "binding/slim.h"
+#include "binding/window.h"
 
 namespace attnmux::binding {
 

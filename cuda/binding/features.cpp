@@ -35,13 +35,6 @@ Packing read_packing(const Dimensions& dims, const Window& window, const Feature
           read_mailbox(*arguments.mailbox)};
 }
 
-AlibiSlopes read_slopes(const Dimensions& dims, const Tensor& slopes, int64_t batch) {
-  STD_TORCH_CHECK(slopes.dim() == 2 && slopes.is_contiguous(), "attnmux: alibi_slopes must be 2-D and contiguous");
-  expect("alibi_slopes", slopes, {slopes.size(0), slopes.size(1)}, ScalarType::Float, dims.device);
-  return {static_cast<const float*>(slopes.data_ptr()), int(broadcast_stride("alibi_slopes", slopes, 0, batch)),
-          int(broadcast_stride("alibi_slopes", slopes, 1, dims.heads))};
-}
-
 bool is_tile_mask(const Tensor& mask) { return mask.scalar_type() == ScalarType::Int; }
 
 MaskView read_tile_mask(const Dimensions& dims, const Tensor& mask, bool has_bits) {
@@ -78,6 +71,14 @@ void expect_features_built(const FeatureArguments& arguments) {
 
 }  // namespace
 
+HeadValues read_head_values(const char* name, const Dimensions& dims, const Tensor& values, int64_t batch,
+                            int64_t heads) {
+  STD_TORCH_CHECK(values.dim() == 2 && values.is_contiguous(), "attnmux: ", name, " must be 2-D and contiguous");
+  expect(name, values, {values.size(0), values.size(1)}, ScalarType::Float, dims.device);
+  return {static_cast<const float*>(values.data_ptr()), int(broadcast_stride(name, values, 0, batch)),
+          int(broadcast_stride(name, values, 1, heads))};
+}
+
 MaskView read_mask(const Dimensions& dims, const Tensor& mask) {
   const ScalarType dtype = mask.scalar_type();
   STD_TORCH_CHECK(mask.dim() == 4 && mask.is_cuda() && mask.get_device_index() == dims.device &&
@@ -107,7 +108,7 @@ Features read_features(const Dimensions& dims, const Window& window, const Featu
     features.mask = is_tile_mask(*mask) ? read_tile_mask(dims, *mask, has_bits) : read_mask(dims, *mask);
   }
   if (arguments.tile_bits) features.tile_bits = read_tile_bits(dims, *arguments.tile_bits);
-  if (arguments.slopes) features.slopes = read_slopes(dims, *arguments.slopes, batch);
+  if (arguments.slopes) features.slopes = read_head_values("alibi_slopes", dims, *arguments.slopes, batch, dims.heads);
   if (arguments.sinks) {
     features.sinks = read_vector<float>("sinks", *arguments.sinks, dims.heads, ScalarType::Float, dims.device);
   }

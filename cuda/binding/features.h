@@ -13,6 +13,9 @@ struct FeatureArguments {
 
 Features read_features(const Dimensions& dims, const Window& window, const FeatureArguments& arguments);
 
+HeadValues read_head_values(const char* name, const Dimensions& dims, const Tensor& values, int64_t batch,
+                            int64_t heads);
+
 // A mask or its gradient. Only an axis of one is broadcast in a gradient.
 MaskView read_mask(const Dimensions& dims, const Tensor& mask);
 

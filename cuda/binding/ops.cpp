@@ -22,11 +22,6 @@ void pack_heads_as_queries(ForwardParams& params) {
   params.band = Band::of(group, params.band.keys, Window::of(-1, -1, false));
 }
 
-Window read_window(int64_t left, int64_t right, bool bottom_right) {
-  expect_band_built(left, right);
-  return Window::of(left, right, bottom_right);
-}
-
 struct ForwardCall {
   const Tensor &query, &key, &value, &out;
   const OptionalTensor& stats;
@@ -56,28 +51,27 @@ int64_t launch(const ForwardCall& call, const FeatureArguments* features) {
   return scope.workspace_bytes();
 }
 
-int64_t forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale, int64_t left,
-                int64_t right, bool bottom_right, OptionalTensor workspace) {
-  return launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right), workspace}, nullptr);
+int64_t forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale, int64_t band,
+                OptionalTensor workspace) {
+  return launch({query, key, value, out, stats, scale, read_window(band), workspace}, nullptr);
 }
 
 int64_t forward_with_features(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
-                              int64_t left, int64_t right, bool bottom_right, OptionalTensor mask,
-                              OptionalTensor tile_bits, OptionalTensor slopes, OptionalTensor sinks,
-                              OptionalTensor rng_state, OptionalTensor query_offsets, OptionalTensor key_offsets,
-                              OptionalTensor mailbox, bool skips_outside, double dropout_p, double softcap,
-                              OptionalTensor workspace) {
+                              int64_t band, OptionalTensor mask, OptionalTensor tile_bits, OptionalTensor slopes,
+                              OptionalTensor sinks, OptionalTensor rng_state, OptionalTensor query_offsets,
+                              OptionalTensor key_offsets, OptionalTensor mailbox, bool skips_outside, double dropout_p,
+                              double softcap, OptionalTensor workspace) {
   const FeatureArguments features{mask,        tile_bits, slopes,        sinks,     rng_state, query_offsets,
                                   key_offsets, mailbox,   skips_outside, dropout_p, softcap};
-  return launch({query, key, value, out, stats, scale, read_window(left, right, bottom_right), workspace}, &features);
+  return launch({query, key, value, out, stats, scale, read_window(band), workspace}, &features);
 }
 
 int64_t forward_packed(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
-                       int64_t left, int64_t right, bool bottom_right, Tensor query_offsets, Tensor key_offsets,
-                       Tensor mailbox, OptionalTensor workspace) {
+                       int64_t band, Tensor query_offsets, Tensor key_offsets, Tensor mailbox,
+                       OptionalTensor workspace) {
   return forward_with_features(std::move(query), std::move(key), std::move(value), std::move(out), std::move(stats),
-                               scale, left, right, bottom_right, {}, {}, {}, {}, {}, std::move(query_offsets),
-                               std::move(key_offsets), std::move(mailbox), false, 0, 0, std::move(workspace));
+                               scale, band, {}, {}, {}, {}, {}, std::move(query_offsets), std::move(key_offsets),
+                               std::move(mailbox), false, 0, 0, std::move(workspace));
 }
 
 struct BackwardCall {
@@ -143,36 +137,33 @@ int64_t launch(const BackwardCall& call, const FeatureArguments* features, const
 
 int64_t backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats,
                  OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value, double scale,
-                 int64_t left, int64_t right, bool bottom_right, bool deterministic, OptionalTensor workspace) {
+                 int64_t band, bool deterministic, OptionalTensor workspace) {
   return launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
-                 read_window(left, right, bottom_right), deterministic, workspace},
+                 read_window(band), deterministic, workspace},
                 nullptr, std::nullopt, std::nullopt);
 }
 
 int64_t backward_with_features(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats,
                                OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value,
-                               double scale, int64_t left, int64_t right, bool bottom_right, bool deterministic,
-                               OptionalTensor mask, OptionalTensor tile_bits, OptionalTensor slopes,
-                               OptionalTensor sinks, OptionalTensor rng_state, OptionalTensor query_offsets,
-                               OptionalTensor key_offsets, OptionalTensor mailbox, bool skips_outside, double dropout_p,
-                               double softcap, OptionalTensor deltas, OptionalTensor grad_mask,
-                               OptionalTensor workspace) {
+                               double scale, int64_t band, bool deterministic, OptionalTensor mask,
+                               OptionalTensor tile_bits, OptionalTensor slopes, OptionalTensor sinks,
+                               OptionalTensor rng_state, OptionalTensor query_offsets, OptionalTensor key_offsets,
+                               OptionalTensor mailbox, bool skips_outside, double dropout_p, double softcap,
+                               OptionalTensor deltas, OptionalTensor grad_mask, OptionalTensor workspace) {
   const FeatureArguments features{mask,        tile_bits, slopes,        sinks,     rng_state, query_offsets,
                                   key_offsets, mailbox,   skips_outside, dropout_p, softcap};
   return launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
-                 read_window(left, right, bottom_right), deterministic, workspace},
+                 read_window(band), deterministic, workspace},
                 &features, deltas, grad_mask);
 }
 
 }  // namespace
 
-#define ATTNMUX_FORWARD_ARGUMENTS                                                                                 \
-  "Tensor query, Tensor key, Tensor value, Tensor(a!) out, Tensor(b!)? stats, float scale, int left, int right, " \
-  "bool bottom_right"
+#define ATTNMUX_FORWARD_ARGUMENTS \
+  "Tensor query, Tensor key, Tensor value, Tensor(a!) out, Tensor(b!)? stats, float scale, int band"
 #define ATTNMUX_BACKWARD_ARGUMENTS                                                                        \
   "Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats, Tensor? grad_lse, " \
-  "Tensor(a!) grad_query, Tensor(b!) grad_key, Tensor(c!) grad_value, float scale, int left, int right, " \
-  "bool bottom_right, bool deterministic"
+  "Tensor(a!) grad_query, Tensor(b!) grad_key, Tensor(c!) grad_value, float scale, int band, bool deterministic"
 #define ATTNMUX_FEATURE_ARGUMENTS                                                                                \
   ", Tensor? mask, Tensor? tile_bits, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, " \
   "Tensor? key_offsets, Tensor? mailbox, bool skips_outside, float dropout_p, float softcap"

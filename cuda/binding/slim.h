@@ -10,9 +10,4 @@ inline void expect_built(bool is_built, bool is_asked_for, const char* flag) {
   STD_TORCH_CHECK(is_built || !is_asked_for, "attnmux: this library was built with ", flag, " disabled");
 }
 
-// A negative side is open.
-inline void expect_band_built(int64_t left, int64_t right) {
-  expect_built(built::kLocal, left >= 0 || right > 0, "local");
-}
-
 }  // namespace attnmux::binding

@@ -15,7 +15,7 @@ enum class FeatureSet {
 };
 
 enum class MaskType {
-  Intervals = -2,  // the two forms of a TileMask, which only a mask's pre-pass reads: see masks/tile_mask.cuh
+  Intervals = -2,  // the two forms of a TileMask: see masks/tile_mask.cuh
   Tiles,
   None,
   Bool,
@@ -47,7 +47,8 @@ struct TileBits {
   int tiles;
 };
 
-struct AlibiSlopes {
+// A number for each head of each sequence.
+struct HeadValues {
   const float* data;
   int batch_stride, head_stride;
 };
@@ -71,7 +72,7 @@ struct Packing {
 
 struct Features {
   MaskView mask;
-  AlibiSlopes slopes;
+  HeadValues slopes;
   const float* sinks;  // one for each head; forward only, since the row statistics count them
   float softcap;
   Dropout dropout;

@@ -37,13 +37,30 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr int kSlack = 10;  // see OnlineSoftmax
   static constexpr int kHeldColumns = 0;
   static constexpr bool kIsPaged = false, kSplitsColumns = false, kValueIsKey = false;
+  static constexpr int kChannels = 0;  // see EightBitTiles
+};
+
+// No accumulator holds 512 columns. A tile then has 64 rows, and a follower sums half of O.
+template <int kQK, int kV, FeatureSet kBuilt>
+struct WideForwardTiles : ForwardTiles<kQK, kV, kBuilt> {
+  static constexpr bool kSplitsColumns = true, kMayPairHeads = false, kExponentiatesEarly = true;
+  static constexpr int kLoaderRegisters = 40, kConsumerRegisters = 256, kFollowerRegisters = 208;
+  static constexpr int kKeys = 32, kHeldColumns = 128;  // as in PrefillTiles
+};
+
+// Of eight_bit. The rings count two entries as one element, and hold V transposed, as kChannels rows.
+template <int kDim, bool kHasInt8Scores>
+struct EightBitTiles : ForwardTiles<larger(kDim / 2, 64), 64, FeatureSet::Masked, (kDim <= 128 ? 3 : 2)> {
+  static constexpr bool kIsInt8 = kHasInt8Scores;
+  static constexpr int kChannels = kDim, kQueryStages = 2, kKeyStages = kDim <= 128 ? 4 : 2;
+  static constexpr int kLoaderRegisters = kDim <= 128 ? 32 : 24, kConsumerRegisters = kDim <= 128 ? 160 : 240;
 };
 
 // Forward on a paged cache.
 template <int kQK, int kV, bool kHasFp8Cache, bool kIsLatent>
 struct PrefillTiles : Instance<kQK, kV, FeatureSet::Full> {
   static constexpr bool kIsPaged = true, kIsFp8 = kHasFp8Cache, kValueIsKey = kIsLatent;
-  // No accumulator holds 512 columns. A tile then has 64 rows, and a follower sums half of O.
+  static constexpr int kChannels = 0;
   static constexpr bool kSplitsColumns = kV > 256;
   static constexpr int kWarpgroups = 2, kBlocks = 1, kSlack = 10;
   static constexpr int kLoaderRegisters = kIsFp8 && kSplitsColumns ? 72 : 56;
@@ -67,6 +84,10 @@ struct FewKeysTiles : Instance<kQK, kV, kBuilt> {
   static constexpr int kKeys = kFewKeys;
   static constexpr int kBlocks = 2;  // on an SM
 };
+
+// Of backward/staged.
+template <int kQK, int kV, FeatureSet kBuilt>
+struct StagedTiles : Instance<kQK, kV, kBuilt> {};
 
 // Backward's consumer loops. Each has a file of its name.
 enum class Loop { Narrow, Wide, Paired };

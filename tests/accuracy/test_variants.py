@@ -30,6 +30,13 @@ def test_feature(target, feature, head_dim):
     check_variants(target, replace(FEATURES[feature], head_dim=head_dim))
 
 
+@on_fused_targets
+@pytest.mark.parametrize("feature", [name for name in FEATURES if FEATURES[name].mask])
+def test_a_mask_over_too_many_keys_to_read_in_place(target, feature):
+    variant = FEATURES[feature]
+    check_variants(target, replace(variant, keys=variant.keys + 1024, head_dim=128, mode="inference"))
+
+
 @on_math_targets
 @pytest.mark.parametrize("feature", FEATURES)
 def test_feature_on_math(target, feature):

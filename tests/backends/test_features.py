@@ -45,4 +45,9 @@ def test_math_has_every_feature():
 
 
 def test_the_slim_flags_are_those_of_the_build():
-    assert {feature.slim_flag for feature in Feature} - {None} == set(slim.FEATURES) - {"fp16", "uneven_k", "mla"}
+    assert {feature.slim_flag for feature in Feature} - {None} == set(slim.FEATURES) - {
+        "fp16",
+        "uneven_k",
+        "mla",
+        "8bit",
+    }

@@ -15,7 +15,7 @@ from tools.targets import GPUS
 
 CPU = torch.device("cpu")
 PROBLEM = Problem(CPU, torch.bfloat16, 64, 64)
-BAND = "float scale, int left, int right, bool bottom_right"
+BAND = "float scale, int band"
 
 
 class StandIn(Hopper):
@@ -142,10 +142,10 @@ def test_limits_come_from_the_build(launches):
 def test_inference_passes_no_statistics_and_marks_out_as_written(launches):
     query, out = torch.zeros(2, 1, 2, 5, 64, dtype=torch.bfloat16).unbind()
     attnmux.scaled_dot_product_attention(query, query, query, window=(2**40, 1), out=out, backend="stand_in")
-    ((*_, written, stats, scale, left, right, bottom_right),) = launches
+    ((*_, written, stats, scale, band),) = launches
     assert written is out
     assert out._version > 0
-    assert (stats, scale, left, right, bottom_right) == (None, 0.125, -1, 1, False)
+    assert (stats, scale, band) == (None, 0.125, 2 << 31)  # open on the left, and one key to the right
 
 
 def test_training_hands_backward_what_forward_wrote(launches):
@@ -162,4 +162,4 @@ def test_training_hands_backward_what_forward_wrote(launches):
     assert [tensor.data_ptr() for tensor in backward[1:6]] == [tensor.data_ptr() for tensor in forward[:5]]
     assert torch.equal(backward[6], torch.full((1, 4, 5), 3.0))
     assert [tensor.shape for tensor in backward[7:10]] == [tensor.shape for tensor in forward[:3]]
-    assert backward[10:] == (0.125, -1, 0, True, True)
+    assert backward[10:] == (0.125, 1 << 31 | 1 << 62, True)  # open on the left, causal, and from the bottom right

@@ -163,6 +163,7 @@ on_masked_targets = _parametrize([target for target in TARGETS if target.must_se
 on_borrowed_targets = _parametrize([target for target in TARGETS if target.must_serve in (masked_call, cudnn_call)])
 on_fused_targets = _parametrize([target for target in TARGETS if target.must_serve in (fused_call, wide_fused_call)])
 on_wide_targets = _parametrize([target for target in TARGETS if target.must_serve is wide_fused_call])
+on_hopper = _parametrize([Target("cuda", "hopper", any_call, is_default=True, architectures="sm_90")])
 _OWN = [target for target in TARGETS if target.must_serve in (any_call, fused_call, wide_fused_call)]
 on_own_targets = _parametrize(_OWN)
 on_tile_mask_targets = _parametrize([target for target in _OWN if target.backend != "aotriton"])

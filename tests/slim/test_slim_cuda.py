@@ -56,7 +56,9 @@ def test_a_plain_call_is_accepted(site, install):
     assert attnmux.explain(**call_needing(None), is_causal=True).backend == "hopper"
 
 
-@pytest.mark.parametrize("feature", [name for name in slim.FEATURES if name not in ("paged", "fp8", "mla", "jvp")])
+@pytest.mark.parametrize(
+    "feature", [name for name in slim.FEATURES if name not in ("paged", "fp8", "mla", "jvp", "8bit")]
+)
 def test_a_removed_feature_is_refused_by_its_flag_and_falls_back(site, install, feature):
     install("sm_90", site / "attnmux/lib")
     assert_refused_and_served_by_another("hopper", feature, "ATTNMUX_DISABLE=all")

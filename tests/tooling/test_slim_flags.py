@@ -85,7 +85,7 @@ def test_without_flags_the_whole_table_is_built(read):
 def test_the_kernels_know_every_flag():
     header = (native.ROOT / "cuda/common/built.h").read_text()
     assert tuple(re.findall(r"(\w+) = 1 << \d+", header)) == slim.KERNEL_FEATURES
-    assert tuple(NEEDS) == slim.FEATURES
+    assert (*NEEDS, "8bit") == slim.FEATURES  # which no call needs
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_an_unknown_name_fails_with_the_valid_ones(read, name, value, message):
     ("variables", "expected"),
     [
         ({"ATTNMUX_BACKENDS": "Hopper math"}, ["hopper"]),
-        ({"ATTNMUX_HEAD_DIMS": "512"}, ["aotriton"]),
+        ({"ATTNMUX_HEAD_DIMS": "512"}, ["hopper", "aotriton"]),
         ({"USE_FLASH_ATTENTION": "OFF", "USE_ROCM": "1"}, []),
         ({"ATTNMUX_BACKENDS": "ck", "PYTORCH_ROCM_ARCH": "gfx942"}, ["ck"]),
         ({"USE_ROCM": "1", "PYTORCH_ROCM_ARCH": "gfx942", "USE_CK_FLASH_ATTENTION": "1"}, ["ck", "aotriton"]),
@@ -212,9 +212,10 @@ def test_flags_remove_images(read):
         library = libraries(read(ATTNMUX_DISABLE=disable, ATTNMUX_HEAD_DIMS="128"))["aotriton"]
         return {each.name: [tile.kernel for tile in each.tiles] for each in images.kept_image_sets("sm_90", library)}
 
-    assert kept("all") == {"bfloat16_128": ["forward"], "float32_512": ["forward"]}
-    assert kept("backward")["float16_128"] == ["forward", "jvp"]
-    assert kept("backward varlen")["features_float16_128"] == ["forward", "classify_tiles", "list_by_queries"]
+    forward = ["forward", "merge_splits"]
+    assert kept("all") == {"bfloat16_128": forward, "float32_512": forward}
+    assert kept("backward")["float16_128"] == [*forward, "jvp"]
+    assert kept("backward varlen")["features_float16_128"] == [*forward, "classify_tiles", "list_by_queries"]
     assert "mask_gradient" not in kept("bias")["features_float16_128"]
 
 
@@ -243,6 +244,13 @@ def test_forward_mode_is_accepted_only_where_it_has_an_image(read, install, dims
         fitting = [each for each in kept if each.name.startswith("bfloat16") and each.head_dim >= dim]
         has_image = any(tile.kernel == "jvp" for each in fitting[:1] for tile in each.tiles)
         assert has_image != bool(backend.refusals(NEEDS["jvp"]._replace(head_dim=dim, value_dim=dim))), dim
+
+
+@pytest.mark.parametrize("flag", ["8bit", "jvp"])
+def test_8_bit_kernels_are_refused_by_their_own_flag(read, install, flag):
+    kernels = install(read(ATTNMUX_DISABLE=flag))["hopper"].eight_bit
+    reasons = kernels.limits(PLAIN._replace(head_dim=128, value_dim=128, long=True))
+    assert reasons == ["was left out of the build (ATTNMUX_DISABLE=8bit)"] * (flag == "8bit")
 
 
 @pytest.mark.parametrize("flag", slim.FEATURES)

@@ -17,7 +17,7 @@ KERNEL_FEATURES = (
     *("backward", "alibi", "uneven_k", "dropout", "local", "softcap", "bias", "paged", "fp8", "fp16"),
     *("mask", "sinks", "varlen"),
 )
-FEATURES = (*KERNEL_FEATURES, "mla", "jvp")  # those two only leave instances or images out
+FEATURES = (*KERNEL_FEATURES, "mla", "jvp", "8bit")  # those three only leave whole kernels out
 _FEATURES_OF_FEATURE_SET = {"masked": {"alibi", "bias", "mask", "sinks", "varlen"}, "full": {"dropout", "softcap"}}
 _NATIVE_BACKENDS = tuple(dict.fromkeys(library.name for library in LIBRARIES))
 _BACKENDS = (*_NATIVE_BACKENDS, "cudnn", "torch", "math")  # the last three need no building

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import get_args
 
 from aotriton import tiles
-from tools.instances.kinds import FEATURE_SETS, KINDS, Instance
+from tools.instances.kinds import FEATURE_SETS, KINDS, Instance, Kind
 from tools.targets import GPUS, Platform, supported_architectures
 
 EMULATED_CK_PATTERNS = ("*_bfloat16_64_*", "*_float16_128_*")  # the instances past plain that `make test-rocm` builds
@@ -24,6 +24,7 @@ class Library:
     dims: dict[str, tuple[tuple[int, int], ...]]  # a kind of kernel -> its (head dim, value dim) buckets
     feature_sets: tuple[str, ...] = ("plain",)
     plain_only: tuple[tuple[int, int], ...] = ()  # buckets whose other feature sets are left to the next wider one
+    fullest_only: tuple[tuple[int, int], ...] = ()  # buckets so wide that the features' branches cost them nothing
     feature_patterns: tuple[str, ...] = ("*",)  # of the file names of the instances past plain that are built
     has_images: bool = False  # its kernels are Triton images beside it, and it has no instances
     # What a slim build leaves out, with the settings that say so, for the refusals to name.
@@ -34,6 +35,11 @@ class Library:
     def filename(self) -> str:
         return f"libattnmux_{self.name}.so"
 
+    def _feature_sets(self, kind: Kind, dims: tuple[int, int]) -> tuple[str, ...]:
+        if not kind.has_feature_set or dims in self.plain_only:
+            return ("plain",)
+        return self.feature_sets[-1:] if dims in self.fullest_only else self.feature_sets
+
     def instances(self, kind_name: str) -> list[Instance]:
         """Smallest dims first, and then plainest first: the host code takes the first instance that fits."""
         kind = KINDS[kind_name]
@@ -41,8 +47,7 @@ class Library:
         every = [
             Instance(kind, dtype, *dims, feature_set)
             for dims in sorted(self.dims.get(kind_name, ()))
-            for feature_set in self.feature_sets
-            if feature_set == "plain" or (kind.has_feature_set and dims not in self.plain_only)
+            for feature_set in self._feature_sets(kind, dims)
             for dtype in dtypes
         ]
         return [
@@ -59,6 +64,7 @@ class Library:
 _PORTABLE_NAMES: dict[Platform, str] = {"cuda": "cuda", "hip": "ck"}
 _SQUARE = ((64, 64), (128, 128), (256, 256))
 _PAGED = (*_SQUARE, MLA_DIMS)
+_HOPPER = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (512, 512))
 
 LIBRARIES = (
     Library(
@@ -67,13 +73,10 @@ LIBRARIES = (
         platform="cuda",
         architectures={"sm_90": "sm_90a"},
         dtypes=("bfloat16", "float16"),
-        dims={
-            "forward": ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)),
-            "backward": ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)),
-            "prefill": _PAGED,
-        },
+        dims={"forward": _HOPPER, "backward": _HOPPER, "prefill": _PAGED},
         feature_sets=FEATURE_SETS,
         plain_only=((96, 96), (192, 192)),
+        fullest_only=((512, 512),),
     ),
     *(
         Library(

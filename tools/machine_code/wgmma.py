@@ -42,7 +42,7 @@ def _destination(line: Line) -> int | None:
 
 def _after(line: Line, running: _Running) -> _Running:
     *committed, last = running
-    if line.name == "HGMMA":
+    if line.name in ("HGMMA", "QGMMA", "IGMMA"):
         if operand := _REGISTER_OPERAND.match(line.operands):
             last |= {int(operand[1]) + offset for offset in range(4)}
         if "gsb0" in line.operands:

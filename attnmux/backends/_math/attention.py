@@ -198,6 +198,7 @@ class _EightBit(Kernels):
             "is slower than in 16 bits, and serves only as the one backend named": problem.allowed != "math",
             "needs bfloat16 or float16": problem.dtype not in HALF_DTYPES,
             "needs packed sequences on the CPU": Feature.PACKED in problem.features and problem.device.type != "cpu",
+            "widens fp8 operands": problem.fp8_operands,
             "has nothing to compute": problem.empty,
         }
         return [reason for reason, holds in reasons.items() if holds]

@@ -7,22 +7,38 @@ from torch import Tensor
 
 from attnmux.backends import _device
 from attnmux.backends._interface import Call, Kernels, Saved
+from attnmux.backends._native.eight_bit import EightBit
 from attnmux.backends._native.library import NativeBackend
 from attnmux.backends._native.serving.few_queries import SplitForward
 from attnmux.backends._native.serving.paged import PagedKernel, prefill_kernel
 from attnmux.problem import WIDEST_DECODING_HEAD, Feature, Problem
+
+_UNSTAGED = 256
 
 
 class Hopper(NativeBackend):
     name = "hopper"
     hardware = "an NVIDIA Hopper GPU (sm_90)"
     build_flag = "TORCH_CUDA_ARCH_LIST=9.0"
+    default_max_head_dim = 512
 
     def runs_on(self, arch: str) -> bool:
         return arch == "sm_90"
 
     def runtime_conflict(self) -> str | None:
         return _device.too_old_for(self._build_info.get("cuda"))  # the library holds its own CUDA runtime
+
+    def limits(self, problem: Problem) -> list[str]:
+        reasons = super().limits(problem)
+        if {Feature.PACKED, Feature.GRADIENTS} <= problem.features:  # see cuda/hopper/backward/staged
+            buckets = [each for each in self.built.get("head_dims", [[_UNSTAGED] * 2]) if max(each) <= _UNSTAGED]
+            if not any(problem.head_dim <= head and problem.value_dim <= value for head, value in buckets):
+                reasons.append(f"has gradients for packed sequences only in its kernels up to head dim {_UNSTAGED}")
+        return reasons
+
+    @functools.cached_property
+    def eight_bit(self) -> Kernels:  # type: ignore[override]
+        return EightBit(self.built)
 
     @functools.cached_property
     def _prefill(self) -> PagedKernel:

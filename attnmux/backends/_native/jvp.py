@@ -53,5 +53,5 @@ class Jvp(slim.BuiltKernels):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         out, stats = call.new_output(query), new_stats(query)
         results = out, stats, torch.empty_like(out), stats.new_empty(stats.shape[:3])
-        self._run(query, key, value, *tangents, *results, call.scale, call.left, call.right, call.bottom_right)
+        self._run(query, key, value, *tangents, *results, call.scale, call.band)
         return results

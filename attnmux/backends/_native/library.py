@@ -181,11 +181,10 @@ class NativeBackend(slim.BuiltKernels, Backend):
             out = call.new_output(query)
         row_stats = new_stats(query) if stats else None
         if (extras is NO_EXTRAS and call.softcap is None) or not operands.has_features(call, extras):
-            self._forward(query, key, value, out, row_stats, call.scale, call.left, call.right, call.bottom_right)
+            self._forward(query, key, value, out, row_stats, call.scale, call.band)
         else:
-            band = call.left, call.right, call.bottom_right
             features = operands.op_arguments(call, extras)
-            self._forward_with_features(query, key, value, out, row_stats, call.scale, *band, *features)
+            self._forward_with_features(query, key, value, out, row_stats, call.scale, call.band, *features)
         return out, row_stats
 
     def forward_packed(
@@ -193,15 +192,15 @@ class NativeBackend(slim.BuiltKernels, Backend):
     ) -> tuple[Tensor, Tensor | None]:
         if out is None:
             out = call.new_output(query)
-        row_stats = query.new_empty(query.shape[1], query.shape[0], 2, dtype=torch.float32) if stats else None
+        row_stats = new_stats(query) if stats else None
         if call.softcap is extras.alibi_slopes is extras.sinks is extras.rng_state is None:
             self._forward_packed(
-                query, key, value, out, row_stats, call.scale, call.left, call.right, call.bottom_right,
+                query, key, value, out, row_stats, call.scale, call.band,
                 extras.cu_seqlens_q, extras.cu_seqlens_k, mailbox(query.device),
             )  # fmt: skip
         else:
-            band, features = (call.left, call.right, call.bottom_right), operands.op_arguments(call, extras)
-            self._forward_with_features(query, key, value, out, row_stats, call.scale, *band, *features)
+            features = operands.op_arguments(call, extras)
+            self._forward_with_features(query, key, value, out, row_stats, call.scale, call.band, *features)
         return out, row_stats
 
     def backward_into(
@@ -223,9 +222,20 @@ class NativeBackend(slim.BuiltKernels, Backend):
         query, key, value, out, stats, extras = saved
         grads = (new_gradient(query), new_gradient(key), new_gradient(value)) if into is None else into[:3]
         deterministic = call.deterministic or torch.are_deterministic_algorithms_enabled()
-        band = call.left, call.right, call.bottom_right
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
-        plain = grad_out, query, key, value, out, stats.contiguous(), grad_lse, *grads, call.scale, *band, deterministic
+        plain = (
+            grad_out,
+            query,
+            key,
+            value,
+            out,
+            stats.contiguous(),
+            grad_lse,
+            *grads,
+            call.scale,
+            call.band,
+            deterministic,
+        )
         if not operands.has_features(call, extras):
             self._backward(*plain)
             return Gradients(*grads)

@@ -21,6 +21,7 @@ from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
 from attnmux.dispatch.masks.tile_mask import TileMask, dense_extras
 from attnmux.dispatch.planning import describe, select, timing, whole_masks
+from attnmux.dispatch.planning.fp8_operands import fused_plan
 from attnmux.dispatch.planning.plan import parse_request
 from attnmux.dispatch.planning.transformed import tangent_features
 from attnmux.problem import INDEX_DTYPES, Extras, Feature
@@ -31,7 +32,7 @@ class Explanation:
     backend: str | None  # None when every backend refuses
     refusals: dict[str, list[str]]  # all the reasons of each backend that refuses
     times: dict[str, float] = field(default_factory=dict)  # in seconds, the fastest first, where timing chooses
-    precision: str | None = None  # "8bit" if the call permits that, and would get it
+    precision: str | None = None  # "8bit" if the call permits that or has fp8 operands, and would get it
     why_not_8bit: list[str] = field(default_factory=list)  # if it permits that, and would not
 
     def _verdict(self, name: str) -> str:
@@ -64,7 +65,11 @@ def _explain(
 ) -> Explanation:
     if fp8.is_operand(query):
         with without_autocast(query):
-            return _explain(*fp8.widen(query, key, value, extras, scalars, out)[:5], None, max_seqlen_q)
+            checked = fp8.check(query, key, value, extras, scalars, out)
+            if plan := fused_plan(checked):
+                refusals = select.eligible_backends(plan.choice.problem)[1]
+                return Explanation(plan.choice.backend, refusals, precision="8bit")
+            return _explain(*fp8.widen(checked)[:5], None, max_seqlen_q)
     request, geometry = parse_request(query, key, value, extras, scalars, out, max_seqlen_q)
     query, key, value, extras, options, needs_grad, *_ = request
     transformed = is_transformed(query, key, value, *extras)

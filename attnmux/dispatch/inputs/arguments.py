@@ -46,7 +46,7 @@ class Scalars(NamedTuple):
     declines_math: bool = False  # a call that only `math` would serve returns `Declined`
     return_max_logit: Any = False
     precision: Any = None
-    scales: Scales | None = None  # which `fp8.widen` takes out
+    scales: Scales | None = None  # which `fp8.check` takes out
 
 
 def with_rare(scalars: tuple[Any, ...], return_max_logit: Any, precision: Any, *scales: Any) -> tuple[Any, ...]:

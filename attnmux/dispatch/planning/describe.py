@@ -31,6 +31,9 @@ HUGE_IN_CACHE = 2**29
 _LARGE_MASK = 2**31
 _SMALLEST_FP32 = torch.finfo(torch.float32).tiny
 _LARGEST_SOFTCAP = 2.0**100
+# That an average query must see, for 8-bit products to make up for the passes that prepare their operands.
+_QUANTISED_KEYS, _FP8_KEYS = 12288, 128
+_QUANTISED_ROWS = 2**18  # with fewer, the last wave of its larger tiles may waste what quantising gains
 
 
 class Request(NamedTuple):
@@ -44,6 +47,7 @@ class Request(NamedTuple):
     needs_grad: bool = False
     mask_grad: bool = False
     max_seqlen_q: int | None = None  # only a paged call's plan takes the hint
+    fp8_operands: bool = False  # the tensors only stand for those, in the output's dtype
 
 
 def size_hint(size: Any) -> int:
@@ -91,8 +95,7 @@ def _is_large_mask(extras: Extras, queries: int, keys: int, banded: bool) -> boo
 
 def _few_queries(request: Request, geometry: Geometry) -> few_queries.Bounds:
     query, extras = request.query, request.extras
-    may_split = query.element_size() == 2 and not request.needs_grad
-    multiprocessors = _device.multiprocessors(query.device) if may_split else 0
+    multiprocessors = 0 if request.needs_grad else _device.multiprocessors(query.device)
     return few_queries.bounds(geometry, _offset_count(extras) - 1, extras.attn_mask is not None, multiprocessors)
 
 
@@ -109,6 +112,17 @@ def _most_paged_decoding_queries(request: Request, geometry: Geometry) -> int:
     if longest is None:
         return len(offsets) - 1
     return HUGE_IN_CACHE if longest * group <= MOST_PACKED_DECODING_ROWS else 0
+
+
+def _shortest_for_8_bits(request: Request, geometry: Geometry) -> int:
+    """The least length of both kinds at which a call is `Problem.long`. Packed sequences are taken to be equal."""
+    options = request.options
+    keys = _FP8_KEYS if request.fp8_operands else _QUANTISED_KEYS
+    sides = [side for side in (options.left, options.right) if side != OPEN]
+    if options.precision is None or (len(sides) == 2 and sum(sides) < keys):
+        return _HUGE
+    shortest = keys * (2 if sides else 1) * max(_offset_count(request.extras) - 1, 1)
+    return shortest if request.fp8_operands else max(shortest, _QUANTISED_ROWS // grids.lines(geometry))
 
 
 def _band(queries: int, keys: int, extras: Extras, options: Options) -> tuple[int, int, bool]:
@@ -221,6 +235,8 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             many_threads=bool(max(queries, keys) >= _shortest_with_many_threads(geometry, extras)),
             decoding=decoding,
             splitting=splitting,
+            long=bool(min(queries, keys) >= _shortest_for_8_bits(request, geometry)),
+            fp8_operands=request.fp8_operands,
         )
         if (
             request.mask_grad
@@ -243,7 +259,7 @@ def length_limits(request: Request, geometry: Geometry, timed: frozenset[int] = 
     lengths |= {_shortest_with_many_threads(geometry, extras)}
     lengths |= {grids.shortest_for_mask_gradient(geometry)} if request.mask_grad else set()
     lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
-    lengths |= {*_few_queries(request, geometry)}
+    lengths |= {*_few_queries(request, geometry), _shortest_for_8_bits(request, geometry)}
     if (mask := any_mask(extras)) is None:
         return Limits(lengths)
     large_mask = -(-_LARGE_MASK // max(math.prod(mask.shape[:-2]), 1))  # for one row, or for all
@@ -252,7 +268,7 @@ def length_limits(request: Request, geometry: Geometry, timed: frozenset[int] = 
 
 def trial_for(request: Request, geometry: Geometry, call: Call, problem: Problem) -> timing.Trial | None:
     """What to time the backends on, if the call has work for them and promises no particular bits."""
-    if problem.empty or problem.device.type == "meta" or call.deterministic:
+    if problem.empty or problem.device.type == "meta" or call.deterministic or problem.fp8_operands:
         return None
     if call.num_splits:  # another batch might find another backend faster, and so change a sequence's bits
         return None

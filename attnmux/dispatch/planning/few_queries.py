@@ -18,7 +18,8 @@ _DECODED_ROWS = 16
 # take one by one. Packed sequences cost the decode kernel a launch more, and need more keys to pay for it.
 _DECODED_KEYS, _DECODED_PACKED_KEYS = 81, 256
 # Splitting costs as much as 896 keys (cuda/portable/prefill/plan.cu), and is chosen only where it spares half of them.
-_SPLIT_KEYS = 2048
+# Tiles that fill over a sixth of the GPU as they are have less to gain, and need more.
+_SPLIT_KEYS, _CROWDED_KEYS = 2048, 5120
 _TOO_MANY_ROWS, _TOO_MANY_KEYS = 2**24, 2**29
 
 
@@ -30,6 +31,8 @@ class Bounds(NamedTuple):
     split_keys: int = _TOO_MANY_KEYS
     split_queries: int = 0
     split_decoded_queries: int = 0  # on `split_keys`
+    crowded_keys: int = _TOO_MANY_KEYS
+    crowded_queries: int = 0
     too_many_keys: int = _TOO_MANY_KEYS
 
 
@@ -50,11 +53,12 @@ def bounds(geometry: Geometry, packed: int, has_mask: bool, multiprocessors: int
         return Bounds(*decoded)
     # Half the multiprocessors would be idle, or else a group's heads fill at most half as many tiles.
     tiles = multiprocessors // (2 * lines * sequences)
-    split = sequences * max(tiles * _TILE_ROWS, _TILE_ROWS // 2 if group >= 4 else 0)
+    grouped = _TILE_ROWS // 2 if group >= 4 else 0
+    split, crowded = (too_many(sequences * max(each * _TILE_ROWS, grouped)) for each in (tiles // 3, tiles))
     split_decoded = 0 if packed > 0 else _DECODED_ROWS * multiprocessors // lines
     if not has_mask:  # the prefill kernels, which take none, are faster on more than one tile of rows
         split_decoded = min(split_decoded, _TILE_ROWS // group)
-    return Bounds(*decoded, _SPLIT_KEYS * sequences, too_many(split), too_many(split_decoded))
+    return Bounds(*decoded, _SPLIT_KEYS * sequences, split, too_many(split_decoded), _CROWDED_KEYS * sequences, crowded)
 
 
 def facts(geometry: Geometry, call: Call, bounds: Bounds) -> tuple[bool, bool]:
@@ -70,4 +74,5 @@ def facts(geometry: Geometry, call: Call, bounds: Bounds) -> tuple[bool, bool]:
     ends_early = call.right != OPEN and not call.bottom_right and queries < bounds.split_keys
     if is_narrow or ends_early or not bounds.split_keys <= keys < bounds.too_many_keys:
         return decoding, False
-    return decoding or bool(queries < bounds.split_decoded_queries), bool(queries < bounds.split_queries)
+    too_many = bounds.crowded_queries if keys >= bounds.crowded_keys else bounds.split_queries
+    return decoding or bool(queries < bounds.split_decoded_queries), bool(queries < too_many)

@@ -32,6 +32,7 @@ class Plan:
     needs_grad: bool
     has_indices: bool  # it is packed or paged
     is_quiet: bool  # `start` has nothing to do, unless there is mail, something records, or ATTNMUX_CHECK is set
+    is_8bit: bool
 
     def start(
         self,
@@ -106,6 +107,7 @@ def make_plan(request: Request, geometry: Geometry) -> Plan:
         request.needs_grad,
         has_indices,
         is_quiet=choice.fallback is None and (query.is_cuda or not has_indices),
+        is_8bit=kernels is _registry.BACKENDS[choice.backend].eight_bit,
     )
 
 
@@ -121,11 +123,11 @@ def add_plan(kind: Hashable, request: Request) -> Plan:
 
 def plan_for(request: Request) -> Plan:
     """For real tensors and checked options."""
-    query, key, value, extras, options, needs_grad, mask_grad, max_seqlen_q = request
+    query, key, value, extras, options, needs_grad, mask_grad, max_seqlen_q, fp8_operands = request
     try:
         tensors, queries, keys = kind_of(query, key, value, extras, max_seqlen_q)
     except (AttributeError, RuntimeError, ValueError):
         check_tensors(query, key, value, extras, options.enable_gqa)  # which says what is wrong
         raise
-    kind = tensors, options, _order.allowed_names(options.backend), needs_grad, mask_grad
+    kind = tensors, options, _order.allowed_names(options.backend), needs_grad, mask_grad, fp8_operands
     return plans.find(kind, queries, keys) or add_plan(kind, request)

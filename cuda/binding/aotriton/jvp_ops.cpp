@@ -15,8 +15,7 @@ TensorView view_of_tangent(const OptionalTensor& tangent, TensorView primal, con
 
 int64_t jvp(Tensor query, Tensor key, Tensor value, OptionalTensor tangent_query, OptionalTensor tangent_key,
             OptionalTensor tangent_value, Tensor out, Tensor stats, Tensor tangent_out, Tensor tangent_lse,
-            double scale, int64_t left, int64_t right, bool bottom_right, OptionalTensor workspace) {
-  expect_band_built(left, right);
+            double scale, int64_t band, OptionalTensor workspace) {
   const Dimensions dims = Dimensions::of(query, value);
   dims.expect_forward(query, key, value, out);
   if (tangent_query) dims.expect_queries("tangent_query", *tangent_query, dims.head_dim);
@@ -33,7 +32,7 @@ int64_t jvp(Tensor query, Tensor key, Tensor value, OptionalTensor tangent_query
   const Operand o = Operand::output(out, scope), t_o = Operand::output(tangent_out, scope);
   forward.element = dims.element();
   forward.query = q.view(), forward.key = k.view(), forward.value = v.view(), forward.out = o.view();
-  forward.band = Band::of(dims.queries, dims.keys, Window::of(left, right, bottom_right));
+  forward.band = Band::of(dims.queries, dims.keys, read_window(band));
   forward.scale = scale;
   params.tangent_query = view_of_tangent(tangent_query, forward.query, scope);
   params.tangent_key = view_of_tangent(tangent_key, forward.key, scope);
@@ -50,8 +49,8 @@ int64_t jvp(Tensor query, Tensor key, Tensor value, OptionalTensor tangent_query
 ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
   library.def(
       "jvp(Tensor query, Tensor key, Tensor value, Tensor? tangent_query, Tensor? tangent_key, Tensor? tangent_value, "
-      "Tensor(a!) out, Tensor(b!) stats, Tensor(c!) tangent_out, Tensor(d!) tangent_lse, float scale, int left, "
-      "int right, bool bottom_right" ATTNMUX_WORKSPACE);
+      "Tensor(a!) out, Tensor(b!) stats, Tensor(c!) tangent_out, Tensor(d!) tangent_lse, float scale, int "
+      "band" ATTNMUX_WORKSPACE);
 }
 
 ATTNMUX_FRAGMENT_IMPL(ATTNMUX_OPS, CUDA, library) { library.impl("jvp", TORCH_BOX(&jvp)); }

@@ -3,16 +3,16 @@
 
 #include "binding/call_scope.h"
 #include "binding/serving/arrays.h"
-#include "binding/slim.h"
+#include "binding/window.h"
 
 #define ATTNMUX_PAGED_ARGUMENTS                                                                                  \
   "Tensor query, Tensor key_cache, Tensor value_cache, Tensor? block_table, Tensor seq_lens, Tensor? k_scale, "  \
   "Tensor? v_scale, float k_factor, float v_factor, Tensor? cu_seqlens_q, Tensor? alibi_slopes, Tensor? sinks, " \
-  "Tensor? seq_starts, float scale, int left, int right, bool bottom_right, float softcap"
+  "Tensor? seq_starts, float scale, int band, float softcap"
 // Every argument costs host time, so plain calls have ops of their own.
 #define ATTNMUX_PLAIN_PAGED_ARGUMENTS                                                                                \
   "Tensor query, Tensor key_cache, Tensor value_cache, Tensor? block_table, Tensor seq_lens, Tensor? cu_seqlens_q, " \
-  "float scale, int left, int right, bool bottom_right, Tensor(a!) out, Tensor(b!)? lse, Tensor mailbox"
+  "float scale, int band, Tensor(a!) out, Tensor(b!)? lse, Tensor mailbox"
 
 namespace attnmux::binding {
 
@@ -79,16 +79,15 @@ inline void add_sequences(const Arrays& arrays, Cache& cache, int sequences, con
 }
 
 inline void set_scores(PagedParams& params, const Arrays& arrays, const MaybeTensor& slopes, const MaybeTensor& sinks,
-                       double scale, int64_t left, int64_t right, bool bottom_right, double softcap) {
+                       double scale, int64_t band, double softcap) {
   STD_TORCH_CHECK(params.heads % params.cache.heads == 0, "attnmux: the KV heads must divide the query heads");
-  expect_band_built(left, right);
   expect_built(built::kAlibi, slopes.has_value(), "alibi");
   expect_built(built::kSinks, sinks.has_value(), "sinks");
   expect_built(built::kSoftcap, softcap != 0, "softcap");
   params.slopes = arrays.of("alibi_slopes", slopes, Holds::Floats, {params.batch.sequences, params.heads});
   params.sinks = arrays.of("sinks", sinks, Holds::Floats, {params.heads});
   params.scale = scale, params.softcap = softcap;
-  params.window = Window::of(left, right, bottom_right);
+  params.window = read_window(band);
 }
 
 // All but what `set_scores` adds.

@@ -48,14 +48,14 @@ Array<4> mask_of(const Arrays& arrays, const PagedParams& params, const Tensor& 
 
 int64_t paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
               MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens_q,
-              MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor seq_starts, double scale, int64_t left,
-              int64_t right, bool bottom_right, double softcap, std::vector<int64_t> sparse, Tensor out,
-              MaybeTensor lse, std::vector<Tensor> partitions, Tensor mailbox, MaybeTensor workspace) {
+              MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor seq_starts, double scale, int64_t band,
+              double softcap, std::vector<int64_t> sparse, Tensor out, MaybeTensor lse, std::vector<Tensor> partitions,
+              Tensor mailbox, MaybeTensor workspace) {
   const Arrays arrays(query);
   PagedParams params =
       paged_params(arrays, query, cache_of(arrays, key_cache, value_cache, k_scale, v_scale, k_factor, v_factor),
                    block_table, seq_lens, cu_seqlens_q, seq_starts, out, lse, mailbox);
-  set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
+  set_scores(params, arrays, alibi_slopes, sinks, scale, band, softcap);
   params.sparse = sparse_of(sparse);
   params.partitions = partitions_of(arrays, params, partitions);
   const CallScope scope(query, workspace);
@@ -64,21 +64,21 @@ int64_t paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor bl
 }
 
 int64_t paged_plain(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
-                    MaybeTensor cu_seqlens_q, double scale, int64_t left, int64_t right, bool bottom_right, Tensor out,
-                    MaybeTensor lse, Tensor mailbox, MaybeTensor workspace) {
+                    MaybeTensor cu_seqlens_q, double scale, int64_t band, Tensor out, MaybeTensor lse, Tensor mailbox,
+                    MaybeTensor workspace) {
   return paged(std::move(query), std::move(key_cache), std::move(value_cache), std::move(block_table),
-               std::move(seq_lens), {}, {}, 1, 1, std::move(cu_seqlens_q), {}, {}, {}, scale, left, right, bottom_right,
-               0, {}, std::move(out), std::move(lse), {}, std::move(mailbox), std::move(workspace));
+               std::move(seq_lens), {}, {}, 1, 1, std::move(cu_seqlens_q), {}, {}, {}, scale, band, 0, {},
+               std::move(out), std::move(lse), {}, std::move(mailbox), std::move(workspace));
 }
 
 int64_t decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stats, MaybeTensor alibi_slopes,
-               MaybeTensor sinks, double scale, int64_t left, int64_t right, bool bottom_right, double softcap,
-               MaybeTensor attn_mask, MaybeTensor workspace) {
+               MaybeTensor sinks, double scale, int64_t band, double softcap, MaybeTensor attn_mask,
+               MaybeTensor workspace) {
   const Arrays arrays(query);
   const CallScope scope(query, workspace);
   const DenseCall call(arrays, scope, query, key, value, out);
   portable::DecodeParams params{call.params(stats), {}};
-  set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
+  set_scores(params, arrays, alibi_slopes, sinks, scale, band, softcap);
   if (attn_mask) params.mask = mask_of(arrays, params, *attn_mask);
   portable::run_decode(params, scope.launch());
   call.write_back();
@@ -86,13 +86,13 @@ int64_t decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor s
 }
 
 int64_t decode_packed(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stats, MaybeTensor alibi_slopes,
-                      MaybeTensor sinks, double scale, int64_t left, int64_t right, bool bottom_right, double softcap,
-                      Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor mailbox, MaybeTensor workspace) {
+                      MaybeTensor sinks, double scale, int64_t band, double softcap, Tensor cu_seqlens_q,
+                      Tensor cu_seqlens_k, Tensor mailbox, MaybeTensor workspace) {
   const Arrays arrays(query);
   const CallScope scope(query, workspace);
   const DenseCall call(arrays, scope, query, key, value, out);
   portable::DecodeParams params{call.packed_params(stats, cu_seqlens_q, cu_seqlens_k, mailbox), {}};
-  set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
+  set_scores(params, arrays, alibi_slopes, sinks, scale, band, softcap);
   portable::run_decode(params, scope.launch());
   call.write_back();
   return scope.workspace_bytes();

@@ -8,7 +8,7 @@
 // The tensors are (batch, heads, length, width). Packed ones are a batch of one, or (length, heads, width).
 #define ATTNMUX_DENSE_ARGUMENTS                                                                                      \
   "Tensor query, Tensor key, Tensor value, Tensor(a!) out, Tensor(b!)? stats, Tensor? alibi_slopes, Tensor? sinks, " \
-  "float scale, int left, int right, bool bottom_right, float softcap"
+  "float scale, int band, float softcap"
 
 namespace attnmux::binding {
 

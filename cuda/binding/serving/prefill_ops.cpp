@@ -27,14 +27,14 @@ void set_tree(PagedParams& params, const Arrays& arrays, const Tensor& mask) {
 
 int64_t prefill(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
                 MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens_q,
-                MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor seq_starts, double scale, int64_t left,
-                int64_t right, bool bottom_right, double softcap, int64_t num_splits, MaybeTensor tree_mask, Tensor out,
-                MaybeTensor lse, Tensor mailbox, MaybeTensor workspace) {
+                MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor seq_starts, double scale, int64_t band,
+                double softcap, int64_t num_splits, MaybeTensor tree_mask, Tensor out, MaybeTensor lse, Tensor mailbox,
+                MaybeTensor workspace) {
   const Arrays arrays(query);
   PagedParams params =
       paged_params(arrays, query, cache_of(arrays, key_cache, value_cache, k_scale, v_scale, k_factor, v_factor),
                    block_table, seq_lens, cu_seqlens_q, seq_starts, out, lse, mailbox);
-  set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
+  set_scores(params, arrays, alibi_slopes, sinks, scale, band, softcap);
   params.splits = std::clamp<int64_t>(num_splits, 0, kCountLimit);
   if (tree_mask) set_tree(params, arrays, *tree_mask);
   const Scalar type = params.query.type, stored = params.cache.key.entries.type;
@@ -56,23 +56,22 @@ int64_t prefill(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor 
 }
 
 int64_t prefill_plain(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
-                      MaybeTensor cu_seqlens_q, double scale, int64_t left, int64_t right, bool bottom_right,
-                      Tensor out, MaybeTensor lse, Tensor mailbox, MaybeTensor workspace) {
+                      MaybeTensor cu_seqlens_q, double scale, int64_t band, Tensor out, MaybeTensor lse, Tensor mailbox,
+                      MaybeTensor workspace) {
   return prefill(std::move(query), std::move(key_cache), std::move(value_cache), std::move(block_table),
-                 std::move(seq_lens), {}, {}, 1, 1, std::move(cu_seqlens_q), {}, {}, {}, scale, left, right,
-                 bottom_right, 0, 0, {}, std::move(out), std::move(lse), std::move(mailbox), std::move(workspace));
+                 std::move(seq_lens), {}, {}, 1, 1, std::move(cu_seqlens_q), {}, {}, {}, scale, band, 0, 0, {},
+                 std::move(out), std::move(lse), std::move(mailbox), std::move(workspace));
 }
 
 int64_t prefill_tensors(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stats, MaybeTensor alibi_slopes,
-                        MaybeTensor sinks, double scale, int64_t left, int64_t right, bool bottom_right, double softcap,
-                        MaybeTensor cu_seqlens_q, MaybeTensor cu_seqlens_k, MaybeTensor mailbox,
-                        MaybeTensor workspace) {
+                        MaybeTensor sinks, double scale, int64_t band, double softcap, MaybeTensor cu_seqlens_q,
+                        MaybeTensor cu_seqlens_k, MaybeTensor mailbox, MaybeTensor workspace) {
   const Arrays arrays(query);
   const CallScope scope(query, workspace);
   const DenseCall call(arrays, scope, query, key, value, out);
   PagedParams params = cu_seqlens_q ? call.packed_params(stats, *cu_seqlens_q, cu_seqlens_k.value(), mailbox.value())
                                     : call.params(stats);
-  set_scores(params, arrays, alibi_slopes, sinks, scale, left, right, bottom_right, softcap);
+  set_scores(params, arrays, alibi_slopes, sinks, scale, band, softcap);
   portable::run_prefill(params, scope.launch());
   call.write_back();
   return scope.workspace_bytes();

@@ -9,18 +9,32 @@ enum class Cover : int {
   Empty,   // every score is hidden
   Whole,   // none is changed
   Bits,    // some are hidden, as the mask's bits say
-  Biased,  // the float mask itself must be read
+  Biased,  // the mask itself must be read
 };
 
 // Bit k of a word keeps the score of key 32 * word + k. Words and queries are padded to whole tiles, with one spare
 // word; padding, and words outside the band, hold anything. A stride is 0 along an axis that the mask broadcasts.
+//
+// A TileMask of tiles needs none written. Its own are read where they lie, by way of its table.
 struct MaskBits {
-  uint32_t* words;
+  uint32_t* words;  // null if the mask itself must be read
   int64_t batch_stride, head_stride;
   int word_stride, query_stride;  // the second is 0 or 1
+  int pooled_tiles;               // 0 unless the words are a TileMask's
 
   ATTNMUX_INLINE uint32_t* of_head(int batch, int head) const {
     return words + batch * batch_stride + head * head_stride;
+  }
+};
+
+// What the pass has found in a tile. Threads only ever store 1 in the flags, so they need no atomics.
+struct alignas(8) MaskCell {
+  uint8_t keeps, hides, biases;
+  uint8_t has_low;  // an entry that hides its score only if the whole strip allows
+  int place;
+
+  ATTNMUX_INLINE Cover cover() const {
+    return biases ? Cover::Biased : !keeps ? Cover::Empty : hides ? Cover::Bits : Cover::Whole;
   }
 };
 
@@ -37,11 +51,16 @@ struct MaskTable {
   MaskTile* lists;                // null when there is no mask, or they would outgrow the inputs
   Cover unlisted = Cover::Whole;  // with no lists, the cover of every tile in the band
   int* counts;                    // of each tile of queries, then for backward of each tile of keys
+  MaskCell* cells;                // (planes, query tiles, key tiles); null with no lists
   int query_tiles, key_tiles;
   int batches, heads;  // 1 where the mask is broadcast
 
   ATTNMUX_INLINE int64_t plane(int batch, int head) const {
     return int64_t(batches > 1 ? batch : 0) * heads + (heads > 1 ? head : 0);
+  }
+  // Of a tile inside the band.
+  ATTNMUX_INLINE Cover cover(int batch, int head, int query_tile, int key_tile) const {
+    return lists ? cells[(plane(batch, head) * query_tiles + query_tile) * key_tiles + key_tile].cover() : unlisted;
   }
   ATTNMUX_INLINE int* count_at_queries(int batch, int head, int tile) const {
     return counts + plane(batch, head) * (query_tiles + key_tiles) + tile;
@@ -62,6 +81,6 @@ constexpr int kMostTileQueries = 256;
 // These read the mask afresh, at its own size, and give an empty table if there is none. `tile_keys` is a multiple
 // of 16.
 MaskTable forward_mask_table(const ForwardParams& params, int tile_queries, int tile_keys, const Launch& launch);
-MaskTable backward_mask_table(const ForwardParams& params, int tile_queries, int tile_keys, const Launch& launch);
+MaskTable backward_mask_table(const BackwardParams& params, int tile_queries, int tile_keys, const Launch& launch);
 
 }  // namespace attnmux

@@ -36,10 +36,13 @@ class TiledHead {
     return mixture;
   }
 
-  __device__ __forceinline__ uint32_t word(unsigned query, unsigned index) const {
-    const int64_t tile = tile_at(query / kSide, index / kWords);
-    return bits_.words[(tile * kWords + index % kWords) * kSide + query % kSide];
+  // The words of the queries in one row of tiles lie side by side. The last row and column stand in for any beyond.
+  __device__ __forceinline__ const uint32_t* words(unsigned query, unsigned index, int queries) const {
+    const int64_t tile = tile_at(unsigned(smaller(query, queries - 1)) / kSide, smaller(index / kWords, columns_ - 1));
+    return bits_.words + (tile * kWords + index % kWords) * kSide + query % kSide;
   }
+
+  __device__ __forceinline__ uint32_t word(int query, int index) const { return *words(query, index, query + 1); }
 
  private:
   static constexpr int kSide = TileBits::kSide, kWords = kSide / 32, kEmpty = 0, kWhole = 1;
@@ -70,6 +73,11 @@ class IntervalHead {
       mixture.hides |= !(holds(row.first) | holds(row.second));
     }
     return mixture;
+  }
+
+  __device__ __forceinline__ bool keeps(int query, int key) const {
+    const Row row = rows_[query];
+    return ((row.first.begin <= key) & (key < row.first.end)) | ((row.second.begin <= key) & (key < row.second.end));
   }
 
   __device__ __forceinline__ uint32_t word(int query, int index) const {

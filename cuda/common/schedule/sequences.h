@@ -55,6 +55,9 @@ inline int most_packed_tiles(const Packing& packing, int tokens, int size) {
   return tokens / size + smaller(packing.sequences + kOutsideSequences, tokens);
 }
 
+// Where a packed sequence's tiles start, in an array that needs no plan: each has room for a last, partial tile.
+ATTNMUX_INLINE int first_tile_slot(int first_token, int sequence, int size) { return first_token / size + sequence; }
+
 // Sequences are sorted by their length along the other axis, to within a quarter. So this many tiles, counted from the
 // first, include those of every sequence that has more than `threshold` of the `other_tokens`. What only such
 // sequences need then takes memory by the token, however many short ones there are.

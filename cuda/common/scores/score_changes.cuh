@@ -4,6 +4,7 @@
 
 #include "common/masks/mask_table.h"
 #include "common/masks/mask_values.cuh"
+#include "common/masks/tile_mask.cuh"
 #include "common/scores/softcap.cuh"
 #include "common/scores/softmax.cuh"
 
@@ -13,7 +14,7 @@ namespace attnmux {
 struct ScoreChanges {
   MaskView mask;
   MaskTable table;
-  AlibiSlopes slopes;
+  HeadValues slopes;
   Softcap softcap;
 
   static ScoreChanges of(const ForwardParams& params, const MaskTable& table) {
@@ -94,54 +95,97 @@ __device__ __forceinline__ void add_bias(float (&scores)[Map::kValues], const St
   }
 }
 
-// `block.first_key` is a multiple of kKeyAlignment.
-template <typename Map, int kKeyAlignment>
-__device__ __forceinline__ void hide_by_bits(float (&scores)[Map::kValues], const uint32_t* head_words,
-                                             const MaskBits& bits, const ScoreBlock& block) {
-  constexpr int kLastOffset = Map::key_offset(Map::kValues - 1), kSpans = kLastOffset / 32 + 1;
-  constexpr bool kStraddles = kKeyAlignment % 32 != 0 && !(kKeyAlignment % 16 == 0 && kLastOffset < 16);
-  const unsigned key = block.first_key + Map::lane_key();
-  const uint32_t* words = head_words + int64_t(key / 32) * bits.word_stride;
-  const auto hide = [&](auto query_of_slot) {
-#pragma unroll
-    for (int span = 0; span < kSpans; ++span) {
-      const uint32_t* column = words + span * int64_t(bits.word_stride);
-#pragma unroll
-      for (int i = 0; i < Map::kValues; ++i) {
-        if (Map::key_offset(i) / 32 != span) continue;
-        const uint32_t* word = query_of_slot(column, Map::query_slot(i));
-        const uint32_t kept =
-            kStraddles ? uint32_t((uint64_t(word[bits.word_stride]) << 32 | *word) >> key % 32) : *word >> key % 32;
-        if ((kept >> Map::key_offset(i) % 32 & 1) == 0) scores[i] = -INFINITY;
-      }
-    }
-  };
-  if (bits.query_stride == 0) {
-    hide([](const uint32_t* column, int) { return column; });
-  } else {
-    hide([query = block.first_query + Map::lane_query()](const uint32_t* column, int slot) {
-      return column + query + Map::query_offset(slot);
-    });
-  }
-}
-
 // The head that a fragment of scores belongs to. `batch` is Sequence::index.
 struct ScoredHead {
   int batch, head;
   Band band;
 };
 
-// All that follows `scale_and_cap`, the band included. Without a mask, `cover` is Whole.
-template <typename Element, typename Map, int kKeyAlignment>
+// `block.first_key` is a multiple of kKeyAlignment, and its queries lie in one row of a TileMask's tiles.
+template <typename Map, int kKeyAlignment>
+__device__ __forceinline__ void hide_by_bits(float (&scores)[Map::kValues], const ScoreChanges& changes,
+                                             const ScoredHead& at, const ScoreBlock& block) {
+  constexpr int kLastOffset = Map::key_offset(Map::kValues - 1), kSpans = kLastOffset / 32 + 1;
+  constexpr bool kStraddles = kKeyAlignment % 32 != 0 && !(kKeyAlignment % 16 == 0 && kLastOffset < 16);
+  const MaskBits& bits = changes.table.bits;
+  const unsigned key = block.first_key + Map::lane_key();
+  const int query = block.first_query + Map::lane_query();
+  const uint32_t* first =
+      bits.of_head(at.batch, at.head) + int64_t(key / 32) * bits.word_stride + query * bits.query_stride;
+  // A TileMask's words may go on in another of its tiles, from the span `turn`.
+  constexpr int kTileWords = TileBits::kSide / 32;
+  constexpr bool kMayTurn =
+      kSpans + kStraddles > 1 && (TileBits::kSide % kKeyAlignment != 0 || kSpans * 32 > kKeyAlignment);
+  static_assert(kSpans + kStraddles <= kTileWords + 1);
+  const int turn = kTileWords - key / 32 % kTileWords;
+  int64_t jump = 0;
+  if (built::kMask && bits.pooled_tiles > 0) {
+    const TiledHead tiles(changes.mask, {bits.words, bits.pooled_tiles}, at.batch, at.head);
+    first = tiles.words(query, key / 32, at.band.queries);
+    if (kMayTurn) jump = tiles.words(query, key / 32 + turn, at.band.queries) - first - turn * TileBits::kSide;
+  }
+  const auto column = [&](int span) { return first + span * int64_t(bits.word_stride) + (span >= turn ? jump : 0); };
+  const auto hide = [&](auto row_of_slot) {
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+#pragma unroll
+      for (int i = 0; i < Map::kValues; ++i) {
+        if (Map::key_offset(i) / 32 != span) continue;
+        const int row = row_of_slot(Map::query_slot(i));
+        const uint32_t word = column(span)[row];
+        const uint32_t kept =
+            kStraddles ? uint32_t((uint64_t(column(span + 1)[row]) << 32 | word) >> key % 32) : word >> key % 32;
+        if ((kept >> Map::key_offset(i) % 32 & 1) == 0) scores[i] = -INFINITY;
+      }
+    }
+  };
+  if (bits.query_stride == 0) {
+    hide([](int) { return 0; });
+  } else {
+    hide([](int slot) { return Map::query_offset(slot); });
+  }
+}
+
+// For a mask that has no bits. Unrolled, the loop would take registers that the kernel's main one needs.
+template <typename Map, int kUnrolled, typename Keeps>
+__device__ __forceinline__ void hide_one_by_one(float (&scores)[Map::kValues], const Band& band,
+                                                const ScoreBlock& block, Keeps keeps) {
+  const int query = block.first_query + Map::lane_query(), key = block.first_key + Map::lane_key();
+#pragma unroll
+  for (int first = 0; first < Map::kValues; first += 32) {
+    const int count = smaller(Map::kValues - first, 32);
+    uint32_t kept = 0;
+#pragma unroll(kUnrolled)
+    for (int i = first + count - 1; i >= first; --i) {
+      kept = kept << 1 |
+             keeps(smaller(query + Map::query_offset(Map::query_slot(i)), band.queries - 1), key + Map::key_offset(i));
+    }
+#pragma unroll
+    for (int i = 0; i < count; ++i) scores[first + i] = kept >> i & 1 ? scores[first + i] : -INFINITY;
+  }
+}
+
+// All that follows `scale_and_cap`, the band included. Without a mask, `cover` is Whole. With kMayLackPass, a
+// bool mask too may be Biased.
+template <typename Element, typename Map, int kKeyAlignment, bool kMayLackPass = false>
 __device__ __forceinline__ void bias_and_mask(float (&scores)[Map::kValues], const ScoreChanges& changes,
                                               const ScoredHead& at, const ScoreBlock& block, Cover cover) {
-  if (const AlibiSlopes& slopes = changes.slopes; built::kAlibi && slopes.data != nullptr) {
+  if (const HeadValues& slopes = changes.slopes; built::kAlibi && slopes.data != nullptr) {
     const float slope = slopes.data[larger(at.batch, 0) * slopes.batch_stride + at.head * slopes.head_stride];
     add_alibi<Map>(scores, slope, at.band, block);
   }
   const MaskView& mask = changes.mask;
   if ((built::kMask || built::kBias) && cover == Cover::Bits) {
-    hide_by_bits<Map, kKeyAlignment>(scores, changes.table.bits.of_head(at.batch, at.head), changes.table.bits, block);
+    hide_by_bits<Map, kKeyAlignment>(scores, changes, at, block);
+  } else if (built::kMask && cover == Cover::Biased && mask.type == MaskType::Intervals) {
+    const IntervalHead rows(mask, {}, at.batch, at.head);
+    hide_one_by_one<Map, 1>(scores, at.band, block, [&](int query, int key) { return rows.keeps(query, key); });
+  } else if (kMayLackPass && built::kMask && cover == Cover::Biased && mask.type == MaskType::Bool) {
+    const uint8_t* flags = mask.of_head<const uint8_t>(at.batch, at.head);
+    hide_one_by_one<Map, 4>(
+        scores, at.band, block, [&, last = (at.band.keys - 1) * mask.key_stride](int query, int key) {
+          return flags[uint64_t(unsigned(query)) * unsigned(mask.query_stride) + smaller(key, last)] != 0;
+        });
   } else if (built::kBias && cover == Cover::Biased && mask.type == MaskType::Float32) {
     add_bias<float, Map>(scores, mask.of_head<const float>(at.batch, at.head), mask, at.band, block);
   } else if (built::kBias && cover == Cover::Biased) {

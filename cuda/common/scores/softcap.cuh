@@ -51,6 +51,12 @@ class Softcap {
     }
   }
 
+  template <int kValues, typename Tanh>
+  __device__ __forceinline__ void apply_with(float (&scores)[kValues], Tanh tanh) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) scores[i] = cap_ * tanh(scores[i] * ratio_);
+  }
+
   // The cap's derivative, from its result.
   __device__ __forceinline__ float slope(float capped) const {
     const float tanh = capped * inverse_;

@@ -41,14 +41,29 @@ __device__ __forceinline__ void prepare_scores(float (&scores)[Map::kValues], co
   mask_scores<Map>(scores, band, block);
 }
 
+// Combines this lane's values for each query, in two chains so that neither waits on the other's latency.
+template <typename Map, typename Combine>
+__device__ __forceinline__ void reduce_rows(const float (&values)[Map::kValues], float (&result)[Map::kQueries],
+                                            Combine combine) {
+  float chains[Map::kQueries][2];
+  int seen[Map::kQueries] = {};
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) {
+    const int q = Map::query_slot(i), n = seen[q]++;
+    chains[q][n % 2] = n < 2 ? values[i] : combine(chains[q][n % 2], values[i]);
+  }
+#pragma unroll
+  for (int q = 0; q < Map::kQueries; ++q) result[q] = combine(chains[q][0], chains[q][1]);
+}
+
 // The online softmax of FlashAttention, with a row_max that lags: it follows the true maximum only when that outgrows
 // it by 2^kSlack, which spares most blocks the rescaling of the output (FlashAttention-4's lazy rescale). More slack
 // costs accuracy: a weight that dominates its row is then rounded, where the maximum's is exactly 1.
 //
 // A warp votes on which code to run, but whether a query's row_max moves depends on that query alone, and every path
 // gives the same bits for one that stays. So no row's result depends on another's.
-// With kIgnoresHiddenBlocks it does not depend on the blocks that the row meets but cannot see either, and so on its
-// tile.
+// With kIgnoresHiddenBlocks it does not depend on the blocks in which all its weights are 0 either, and so on which
+// of those its tile meets.
 template <typename Element, typename Map, int kSlack, bool kHasSpareRegister, bool kIgnoresHiddenBlocks>
 class OnlineSoftmax {
   static constexpr int kQueries = Map::kQueries;
@@ -68,13 +83,14 @@ class OnlineSoftmax {
     }
   }
 
-  // `reset` and `exponentiate` in one, for a first block, which has no output to rescale.
-  __device__ __forceinline__ void start(float (&scores)[Map::kValues], const ScoreScale& scale) {
+  // `reset` and `exponentiate` in one, for a first block, which has no output to rescale. Tiles tend to be
+  // alike, so with `remembers` one is as unsettled as the last was at its end.
+  __device__ __forceinline__ void start(float (&scores)[Map::kValues], const ScoreScale& scale, bool remembers) {
     float block_max[kQueries], offset[kQueries];
-    reduce(scores, block_max, [](float a, float b) { return fmaxf(a, b); });
+    reduce_rows<Map>(scores, block_max, [](float a, float b) { return fmaxf(a, b); });
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) row_max_[q] = Map::max_over_keys(fmaxf(block_max[q], -FLT_MAX));
-    unsettled_ = find_offsets(scores, offset, scale);
+    unsettled_ = larger(find_offsets(scores, offset, scale), remembers ? unsettled_ : 0);
     exp_and_sum(scores, offset, row_sum_, scale);
   }
 
@@ -88,7 +104,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], const ScoreScale& scale,
                                                Action when_moved) {
     float block_max[kQueries], offset[kQueries];
-    reduce(scores, block_max, [](float a, float b) { return fmaxf(a, b); });
+    reduce_rows<Map>(scores, block_max, [](float a, float b) { return fmaxf(a, b); });
     bool is_unusual = false;
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
@@ -122,7 +138,7 @@ class OnlineSoftmax {
     for (int i = 0; i < Map::kValues; ++i) {
       weights[i] = arch::exp2(fmaf(scores[i], scale.folded_log2, -offset_of(Map::query_slot(i), scale)));
     }
-    reduce(weights, block_sum, [](float a, float b) { return a + b; });
+    reduce_rows<Map>(weights, block_sum, [](float a, float b) { return a + b; });
 #pragma unroll
     for (int i = 0; i < Map::kValues; i += 2) pairs[i / 2] = arch::pack<Element>(weights[i], weights[i + 1]);
     when_rounded();
@@ -133,6 +149,7 @@ class OnlineSoftmax {
     if (arch::any_lane(has_outgrown)) return false;
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) row_sum_[q] += block_sum[q];
+    has_moved_ = false;
     return true;
   }
 
@@ -200,24 +217,10 @@ class OnlineSoftmax {
 
   // The row_max that this lane asks for. The margin makes sure that the cheaper checks have noticed a new one.
   __device__ __forceinline__ float wanted_max(int q, float block_max, const ScoreScale& scale) const {
-    const bool must_rise = is_full(q) && (!kIgnoresHiddenBlocks || block_max > -INFINITY);
+    const float lead = (block_max - row_max_[q]) * scale.folded_log2;
+    const bool must_rise = is_full(q) && (!kIgnoresHiddenBlocks || lead > -150.f);
     const float raised = fmaf(must_rise ? kSumSlack * kLn2 : 0.f, scale.inverse_folded, row_max_[q]);
-    return (block_max - row_max_[q]) * scale.folded_log2 > kSlack + 0.125f ? block_max : raised;
-  }
-
-  // Combines this lane's values for each query, in two chains so that neither waits on the other's latency.
-  template <typename Combine>
-  static __device__ __forceinline__ void reduce(const float (&values)[Map::kValues], float (&result)[kQueries],
-                                                Combine combine) {
-    float chains[kQueries][2];
-    int seen[kQueries] = {};
-#pragma unroll
-    for (int i = 0; i < Map::kValues; ++i) {
-      const int q = Map::query_slot(i), n = seen[q]++;
-      chains[q][n % 2] = n < 2 ? values[i] : combine(chains[q][n % 2], values[i]);
-    }
-#pragma unroll
-    for (int q = 0; q < kQueries; ++q) result[q] = combine(chains[q][0], chains[q][1]);
+    return lead > kSlack + 0.125f ? block_max : raised;
   }
 
   __device__ __forceinline__ void raise_maxima(const float (&block_max)[kQueries], const ScoreScale& scale) {
@@ -252,13 +255,13 @@ class OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < Map::kValues; ++i)
       scores[i] = arch::exp2(fmaf(scores[i], scale.folded_log2, -offset[Map::query_slot(i)]));
-    reduce(scores, sum, [](float a, float b) { return a + b; });
+    reduce_rows<Map>(scores, sum, [](float a, float b) { return a + b; });
   }
 
   float row_max_[kQueries];  // in the units of prepared scores
   float row_sum_[kQueries];  // this lane's share only, until `finish`
   float factor_[kQueries];
-  bool has_moved_;     // in the latest call to `exponentiate`
+  bool has_moved_;     // at the latest block
   int unsettled_ = 0;  // the blocks to come that will probably move a row_max, or find a huge one
 };
 

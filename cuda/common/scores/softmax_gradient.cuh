@@ -53,6 +53,34 @@ struct LaneValues {
   }
 };
 
+// The terms of a lane's queries, for a loop that no pass has told which offsets are huge. It always subtracts them.
+template <typename Map>
+class LaneTerms {
+ public:
+  __device__ __forceinline__ LaneValues<Map> exponent_bias() const { return exponent_bias_; }
+  __device__ __forceinline__ LaneValues<Map> delta() const { return delta_; }
+  __device__ __forceinline__ void centre_scores(float (&)[Map::kValues]) const {}
+
+  __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], const LaneValues<Map>& bias,
+                                               const ScoreScale& scale) const {
+#pragma unroll
+    for (int i = 0; i < Map::kValues; ++i) {
+      const int q = Map::query_slot(i);
+      const float centred = __fmul_rn(scores[i], scale.folded) - offset_.of_slot[q];
+      scores[i] = arch::exp2(fmaf(centred, kLog2E, bias.of_slot[q]));
+    }
+  }
+
+ protected:
+  __device__ __forceinline__ void set(int slot, const QueryTerms& terms) {
+    offset_.of_slot[slot] = terms.offset, exponent_bias_.of_slot[slot] = terms.exponent_bias;
+    delta_.of_slot[slot] = terms.delta;
+  }
+
+ private:
+  LaneValues<Map> offset_, exponent_bias_, delta_;
+};
+
 // For an unfolded block. `offsets` has kQueries entries for every block. The product is rounded as forward rounded
 // the offset, so a query's largest score comes out as exactly 0. A query with no offset keeps the bits that it has in
 // any other block. `early` is a scale that is yet to be applied.

@@ -88,7 +88,7 @@ struct FewKeysRows {
 
 // The Step of StepSoftmax. Make it while the two MMAs run, since it works out delta and asks for the bias.
 template <typename Element, typename Tiles>
-class FewKeysStep {
+class FewKeysStep : public LaneTerms<FewKeysMap> {
   using Map = FewKeysMap;
   using Rows = FewKeysRows<Tiles::kHasFeatures>;
 
@@ -109,8 +109,7 @@ class FewKeysStep {
 #pragma unroll
     for (int q = 0; q < Map::kQueries; ++q) {
       const QueryTerms terms = QueryTerms::of(rows.stats[q], row_dot(out, grad_out, q), rows.grad_lse[q], true);
-      offset_.of_slot[q] = terms.offset, exponent_bias_.of_slot[q] = terms.exponent_bias,
-      delta_.of_slot[q] = terms.delta;
+      set(q, terms);
       const int64_t query = Rows::flat_query(args, place, q);
       if (args.deltas != nullptr && query >= 0 && Map::lane_key() == 0) args.deltas[query] = terms.delta;
     }
@@ -122,25 +121,11 @@ class FewKeysStep {
   __device__ __forceinline__ int head() const { return at_.head; }
   __device__ __forceinline__ ScoredHead scored() const { return at_; }
   __device__ __forceinline__ ScoreBlock position() const { return {first_query_, kShareQueries, 0, kFewKeys}; }
-  __device__ __forceinline__ LaneValues<Map> exponent_bias() const { return exponent_bias_; }
-  __device__ __forceinline__ LaneValues<Map> delta() const { return delta_; }
   __device__ __forceinline__ const Bias& shared_bias() const { return bias_; }
 
   __device__ __forceinline__ void prepare_plain_scores(float (&scores)[Map::kValues]) const {
     scale_if_early(scores, args_.scale);
     mask_scores<Map>(scores, args_.band, position());
-  }
-
-  // No pass has looked for huge offsets, so `exponentiate` always subtracts them.
-  __device__ __forceinline__ void centre_scores(float (&)[Map::kValues]) const {}
-
-  __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], const LaneValues<Map>& bias) const {
-#pragma unroll
-    for (int i = 0; i < Map::kValues; ++i) {
-      const int q = Map::query_slot(i);
-      const float centred = __fmul_rn(scores[i], args_.scale.folded) - offset_.of_slot[q];
-      scores[i] = arch::exp2(fmaf(centred, kLog2E, bias.of_slot[q]));
-    }
   }
 
   StepMetadata metadata;
@@ -157,7 +142,6 @@ class FewKeysStep {
   const ScoredHead at_;
   const int first_query_;
   Bias bias_{};
-  LaneValues<Map> offset_, exponent_bias_, delta_;
 };
 
 }  // namespace attnmux::hopper

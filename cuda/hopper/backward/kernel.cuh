@@ -1,7 +1,8 @@
 // Attention backward on Hopper: a pass that prepares each query block's statistics (common/sums/backward_prepare.cuh),
 // and the main kernel chained to it. There, one persistent block for each SM draws tiles of keys, alone or in a pair.
 // It keeps their dK and dV in registers while the query blocks of every head in the GQA group stream by, and adds each
-// step's share to dQ. Small heads over few keys have a simpler kernel instead (few_keys.cuh).
+// step's share to dQ. Small heads over few keys have a simpler kernel instead (few_keys.cuh), and heads above 256 two
+// (staged/kernel.cuh).
 //
 // Roles (warp specialisation, as in FlashAttention-3)
 //   warp 0, one thread      draws tile indices, publishes each tile, and streams Q, its statistics and dO
@@ -22,6 +23,7 @@
 #include "hopper/backward/loaders.cuh"
 #include "hopper/backward/narrow.cuh"
 #include "hopper/backward/paired.cuh"
+#include "hopper/backward/staged/kernel.cuh"
 #include "hopper/backward/wide.cuh"
 #include "hopper/host.h"
 #include "hopper/tiles.h"
@@ -146,7 +148,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.group = query.heads / key.heads;
   args.deterministic = params.deterministic;
   args.dropout = forward.features.dropout;
-  args.changes = ScoreChanges::of(forward, backward_mask_table(forward, Tiles::kQueries, Tiles::kKeys, launch));
+  args.changes = ScoreChanges::of(forward, backward_mask_table(params, Tiles::kQueries, Tiles::kKeys, launch));
   args.bias = {};
   if constexpr (kSharesBias<Tiles>) {
     args.bias = copy_shared_bias<Element, BackwardBiasLayout<Tiles>>(forward, args.changes.table,
@@ -194,7 +196,11 @@ void launch_backward(const BackwardParams& params, const Launch& launch) {
     if (suits_few_keys_kernel<Element>(params.forward, launch))
       return launch_few_keys_backward<Element, FewKeysTiles<kHeadDim, kValueDim, kFeatureSet>>(params, launch);
   }
-  launch_backward_tiled<Element, BackwardTiles<kHeadDim, kValueDim, kFeatureSet>>(by_sequence(params), launch);
+  if constexpr (kHeadDim > 256) {
+    launch_staged_backward<Element, StagedTiles<kHeadDim, kValueDim, kFeatureSet>>(params, launch);
+  } else {
+    launch_backward_tiled<Element, BackwardTiles<kHeadDim, kValueDim, kFeatureSet>>(by_sequence(params), launch);
+  }
 }
 
 }  // namespace attnmux::hopper

@@ -13,7 +13,7 @@ __device__ __forceinline__ float score_gradient(float grad_weight, float factor,
   return fabsf(factor) * fmaf(signbit(factor) ? 0.f : grad_weight, keep_scale, -delta);
 }
 
-// `Step` says which scores these are, and has their queries' statistics: RingStep, or FewKeysStep.
+// `Step` says which scores these are, and has their queries' statistics: RingStep, FewKeysStep or StagedStep.
 template <typename Element, typename Tiles, typename Map, typename Step>
 class StepSoftmax {
   using Kept = KeptScores<Map, Step::kKeyAlignment>;
@@ -35,7 +35,7 @@ class StepSoftmax {
   }
 
   __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], const LaneValues<Map>& bias) const {
-    step_.exponentiate(scores, bias);
+    step_.exponentiate(scores, bias, args_.scale);
   }
 
   // The whole of it, for a loop that has nothing to do between S and dP. Call it while both MMAs run.
@@ -183,8 +183,9 @@ class RingStep {
     subtract_offsets<Map, Tiles::kQueries>(scores, header_, args_.workspace.offsets, args_.scale, header_.first_query);
   }
 
-  __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], const LaneValues<Map>& bias) const {
-    recompute_weights<Map>(scores, bias, args_.scale);
+  __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], const LaneValues<Map>& bias,
+                                               const ScoreScale& scale) const {
+    recompute_weights<Map>(scores, bias, scale);
   }
 
   StepMetadata metadata;

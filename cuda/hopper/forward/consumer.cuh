@@ -37,7 +37,7 @@ struct ForwardFragments {
   using Scores = float[ScoreMap::kValues];
   using Weights = uint32_t[ScoreMap::kValues / 2];
   using Output = float[OutMap::kValues];
-  using Softmax = OnlineSoftmax<Element, ScoreMap, Tiles::kSlack, true, Tiles::kIsPaged>;
+  using Softmax = OnlineSoftmax<Element, ScoreMap, Tiles::kSlack, true, Tiles::kHasFeatures>;
   using Flushed = FlushedOutput<OutMap>;
   static constexpr int kLongestSumBlocks = std::bit_floor(unsigned(kLongestSum<Element> / Tiles::kKeys));
 
@@ -69,6 +69,17 @@ __device__ __forceinline__ void write_rounded(float (&sums)[OutMap::kValues],
     remove_overshoot<Element, OutMap>(sums, normaliser);
 }
 
+// The same a part at a time, where no registers are left for all of O's pairs. `write` is also given a part's column.
+template <typename Element, typename Tiles, int kValues, typename Write>
+__device__ __forceinline__ void write_rounded_parts(float (&sums)[kValues], const float (&normaliser)[2], Write write) {
+  using PartMap = arch::QueriesAsRows<Tiles::kSplitsColumns ? 64 : 2 * kValues, arch::kWarpgroupWarps>;
+#pragma unroll
+  for (int first = 0; first < kValues; first += PartMap::kValues) {
+    auto& part = reinterpret_cast<float (&)[PartMap::kValues]>(sums[first]);
+    write_rounded<Element, PartMap>(part, normaliser, [&](const auto& pairs) { write(pairs, 2 * first); });
+  }
+}
+
 // One consumer warpgroup. Its members all live in registers.
 template <typename Element, typename Tiles, typename Rows>
 class ForwardConsumer {
@@ -84,10 +95,11 @@ class ForwardConsumer {
         shared_(shared),
         warp_(warp),
         index_(warp / arch::kWarpgroupWarps),
+        turn_(index_),
         rows_(args, shared, warp) {}
 
   __device__ __forceinline__ void run() {
-    if (!Tiles::kSplitsColumns && index_ == Tiles::kWarpgroups - 1) ping_pong_pass();
+    if (!Tiles::kSplitsColumns && index_ == Tiles::kWarpgroups - 1) turn_.pass();
     Work work = shared_.work.take_as_warp(work_at_);
     open_tile(work);
     while (true) {
@@ -95,9 +107,8 @@ class ForwardConsumer {
       const int top = rows_.top_block(work);
       rows_.enter(work);
       accept_scores(work, top);
-      softmax_.start(scores_, rows_.scale(work));
-      arch::to_operand<Element>(scores_, weights_);
-      rows_.drop_weights(work, weights_);
+      softmax_.start(scores_, rows_.scale(work), Tiles::kValueDim <= 128);  // wider heads lack the register
+      round_weights(work, weights_);
       rows_.release_output();
 
 #pragma unroll 1
@@ -108,24 +119,19 @@ class ForwardConsumer {
         rows_.meet_keys(work, key_at_.stage(), false);
         start_scores();
         start_output(summed > 1);
-        ping_pong_pass();
+        turn_.pass();
 
         // P = exp(S - row_max), at first on the bet that row_max holds
         arch::wait_for_mmas<1>(scores_);
         accept_scores(work, top - summed);
-        if (!finish_output_and_try_exponentiate(work)) {
-          softmax_.exponentiate(scores_, rows_.scale(work));
-          softmax_.template rescale<typename Fragments::OutMap>(out_);
-          arch::to_operand<Element>(scores_, weights_);
-          rows_.drop_weights(work, weights_);
-        }
+        exponentiate_and_finish_output(work);
         flush_if_long(work, top, summed);
       }
 
       // The last O += P V, if possible with the next tile's first S = Q K^T behind it, and O /= row_sum
       const bool has_output = top > work.key_blocks.begin;
       hand_over();
-      if constexpr (Tiles::kSplitsColumns) ping_pong_pass();
+      if constexpr (Tiles::kSplitsColumns) turn_.pass();
       const Work next = shared_.work.take_as_warp(work_at_);
       const bool has_next = next.key_blocks.size() > 0;
       if (kHasSpareQuery<Tiles> && has_next && rows_.top_block(next) == next.key_blocks.end - 1) {
@@ -147,21 +153,21 @@ class ForwardConsumer {
   }
 
   __device__ __forceinline__ void follow() {
-    ping_pong_pass();
+    turn_.pass();
     softmax_.reset();
     for (Work work; (work = shared_.work.take_as_warp(work_at_)).key_blocks.size() > 0;) {
       const int top = rows_.top_block(work);
 #pragma unroll 1
       for (int summed = 0;; ++summed) {
         // O += P V
-        ping_pong_wait();
+        turn_.wait();
         shared_.handover.take(weights_, softmax_, rows_.scale(work));
         if (summed > 0) {
           softmax_.template rescale<typename Fragments::OutMap>(out_);
           flush_if_long(work, top, summed);
         }
         start_output(summed > 0);
-        ping_pong_pass();
+        turn_.pass();
         arch::wait_for_mmas<0>(out_);
         if (summed == top - work.key_blocks.begin) break;
         shared_.value_pipe.release(value_at_);
@@ -186,18 +192,9 @@ class ForwardConsumer {
 
   __device__ __forceinline__ void hand_over() {
     if constexpr (Tiles::kSplitsColumns) {
-      ping_pong_wait();
+      turn_.wait();
       shared_.handover.put(weights_, softmax_);
     }
-  }
-
-  __device__ __forceinline__ void ping_pong_wait() {
-    if constexpr (Tiles::kWarpgroups > 1) arch::named_barrier_sync(1 + index_, 2 * arch::kWarpgroupSize);
-  }
-
-  __device__ __forceinline__ void ping_pong_pass() {
-    const int next = index_ + 1 == Tiles::kWarpgroups ? 0 : index_ + 1;
-    if constexpr (Tiles::kWarpgroups > 1) arch::named_barrier_arrive(1 + next, 2 * arch::kWarpgroupSize);
   }
 
   __device__ __forceinline__ void start_scores() {
@@ -205,7 +202,7 @@ class ForwardConsumer {
     const auto keys_from = [&](int panel) {
       return shared_.key[key_at_.stage()].template operand<SumOver::Columns>(0, panel);
     };
-    if constexpr (!Tiles::kSplitsColumns) ping_pong_wait();
+    if constexpr (!Tiles::kSplitsColumns) turn_.wait();
     if constexpr (kHeld > 0) arch::start_mma<Element, kHeld>(scores_, held_query_, keys_from(0), false);
     arch::start_mma<Element, Tiles::kHeadDim - kHeld>(
         scores_, shared_.query[query_at_.stage()].template operand<SumOver::Columns>(index_ * 64, kPanel),
@@ -217,7 +214,7 @@ class ForwardConsumer {
     rows_.meet_keys(work, key_at_.stage(), true);
     if constexpr (Tiles::kHeldColumns > 0) shared_.query[query_at_.stage()].read_rows(warp_ * 16, held_query_);
     start_scores();
-    if constexpr (!Tiles::kSplitsColumns) ping_pong_pass();
+    if constexpr (!Tiles::kSplitsColumns) turn_.pass();
   }
 
   __device__ __forceinline__ void start_output(bool accumulate) {
@@ -233,17 +230,34 @@ class ForwardConsumer {
     return softmax_.try_exponentiate(scores_, weights, rows_.scale(work), [&] { rows_.drop_weights(work, weights); });
   }
 
-  // The running MMA reads the weights, so new ones can be made under it only in registers of their own.
-  __device__ __forceinline__ bool finish_output_and_try_exponentiate(const Work& work) {
-    Weights next;
-    const bool is_done = Tiles::kExponentiatesEarly && try_exponentiate(work, next);
+  __device__ __forceinline__ void round_weights(const Work& work, Weights& weights) {
+    arch::to_operand<Element>(scores_, weights);
+    rows_.drop_weights(work, weights);
+  }
+
+  __device__ __forceinline__ void finish_output() {
     arch::wait_for_mmas<0>(out_);
     shared_.value_pipe.release(value_at_);
+  }
+
+  // The running MMA reads the weights, so new ones can be rounded under it only into registers of their own. ptxas
+  // moves a wait to the top of its basic block, so the branches must meet between it and the work that it follows.
+  __device__ __forceinline__ void exponentiate_and_finish_output(const Work& work) {
     if constexpr (Tiles::kExponentiatesEarly) {
+      Weights next;
+      if (!try_exponentiate(work, next)) {
+        softmax_.exponentiate(scores_, rows_.scale(work));
+        round_weights(work, next);
+      }
+      finish_output();
       arch::replace_operand(weights_, next);
-      return is_done;
+      softmax_.template rescale<typename Fragments::OutMap>(out_);
     } else {
-      return try_exponentiate(work, weights_);
+      finish_output();
+      if (try_exponentiate(work, weights_)) return;
+      softmax_.exponentiate(scores_, rows_.scale(work));
+      softmax_.template rescale<typename Fragments::OutMap>(out_);
+      round_weights(work, weights_);
     }
   }
 
@@ -260,8 +274,8 @@ class ForwardConsumer {
   __device__ __forceinline__ void open_tile(const Work& work) {
 #pragma unroll 1
     for (int block = work.key_blocks.end - 1; block > rows_.top_block(work); --block) {
-      ping_pong_wait();
-      ping_pong_pass();
+      turn_.wait();
+      turn_.pass();
       rows_.release_output();
       shared_.key_pipe.wait_until_full(key_at_);
       shared_.key_pipe.release(key_at_);
@@ -283,6 +297,7 @@ class ForwardConsumer {
   float* const& long_sums_;
   Storage& shared_;
   const int warp_, index_;  // among the consumer warps, and the consumer warpgroups
+  const PingPong<Tiles::kWarpgroups> turn_;
   Rows rows_;
   typename Storage::WorkAt work_at_;
   Cursor<Tiles::kQueryStages> query_at_;

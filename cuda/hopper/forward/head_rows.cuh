@@ -12,7 +12,6 @@ template <typename Element, typename Tiles>
 class HeadRows {
   using Fragments = ForwardFragments<Element, Tiles>;
   using ScoreMap = typename Fragments::ScoreMap;
-  using OutMap = typename Fragments::OutMap;
   static constexpr FeatureSet kFeatureSet = Tiles::kFeatureSet;
   static constexpr bool kLoadsBiasEarly =
       kFeatureSet == FeatureSet::Masked && Tiles::kValueDim <= 64;  // registers allow
@@ -24,7 +23,11 @@ class HeadRows {
   static constexpr bool kWritesThroughQuery = kHasSpareQuery<Tiles>;
 
   __device__ __forceinline__ HeadRows(const Arguments& args, Storage& shared, int warp)
-      : args_(args), shared_(shared), warp_(warp), index_(warp / arch::kWarpgroupWarps) {}
+      : args_(args),
+        shared_(shared),
+        warp_(Tiles::kSplitsColumns ? warp % arch::kWarpgroupWarps : warp),
+        index_(warp_ / arch::kWarpgroupWarps),
+        first_column_(Tiles::kSplitsColumns ? warp / arch::kWarpgroupWarps * Fragments::kColumns : 0) {}
 
   __device__ __forceinline__ const ScoreScale& scale(const ForwardWork&) const { return args_.scale; }
 
@@ -67,8 +70,9 @@ class HeadRows {
         bias_.add_to(scores, scales_with_bias ? args_.scale.early : 1.f);
       }
       if (!metadata_.needs_bias_or_mask()) return;
-      bias_and_mask<Element, ScoreMap, Tiles::kKeys>(scores, args_.changes, scored_head(sequence(work), work.head),
-                                                     score_block(work, metadata_.index()), metadata_.cover());
+      bias_and_mask<Element, ScoreMap, Tiles::kKeys, true>(scores, args_.changes,
+                                                           scored_head(sequence(work), work.head),
+                                                           score_block(work, metadata_.index()), metadata_.cover());
     } else {
       prepare_scores<ScoreMap>(scores, args_.scale, args_.tiles.band, score_block(work, block));
     }
@@ -93,15 +97,15 @@ class HeadRows {
         Tiles::kHasFeatures && built::kSinks && args_.sinks != nullptr && arch::uniform(own.index) >= 0;
     float normaliser[ScoreMap::kQueries];
     softmax.finish(normaliser, args_.scale, kFeatureSet == FeatureSet::Full ? args_.dropout.keep_scale : 1.f,
-                   args_.stats ? args_.stats + head_start : nullptr, first_query(work), own.band.queries,
-                   has_sink ? args_.sinks + head : nullptr);
+                   args_.stats && first_column_ == 0 ? args_.stats + head_start : nullptr, first_query(work),
+                   own.band.queries, has_sink ? args_.sinks + head : nullptr);
     const int batch = own.query_batch,
               row = args_.tiles.query_row(own) + work.first_query + warp_ * 16 - head_offset() * 64;
-    write_rounded<Element, OutMap>(sums, normaliser, [&](const auto& pairs) {
+    write_rounded_parts<Element, Tiles>(sums, normaliser, [&](const auto& pairs, int column) {
       if constexpr (kWritesThroughQuery) {
         shared_.query[output_at_.stage()].write_rows(warp_ * 16, pairs);
       } else {
-        arch::store_rows(pairs, arch::Corner::of(out, batch, head, row));
+        arch::store_rows(pairs, arch::Corner::of(out, batch, head, row, first_column_ + column));
       }
     });
     if constexpr (kWritesThroughQuery) {
@@ -143,7 +147,8 @@ class HeadRows {
 
   const Arguments& args_;
   Storage& shared_;
-  const int warp_, index_;  // among the consumer warps, and the consumer warpgroups
+  const int warp_, index_;  // among the warps that share out the tile's rows, and their warpgroups
+  const int first_column_;
   Cursor<Tiles::kQueryStages> output_at_;
   bool holds_output_ = false;
   StepMetadata metadata_;

@@ -16,40 +16,39 @@ inline bool should_pair_heads(const TensorView& query, int kv_heads, int workers
   return query.heads / kv_heads % 2 == 0 && ceil_div(query.length, 64) % 2 == 1 && single_tiles > workers;
 }
 
-template <typename Element, typename Tiles>
-void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
+// A block with only a few steps reads its mask where it lies sooner than a pass could classify it. Floats cost the pass
+// more than bools do, and the block less.
+template <typename Tiles>
+bool pays_for_pass(const ForwardParams& params, int waves) {
+  const MaskView& mask = params.features.mask;
+  const int most_steps_in_place = mask.is_float() ? 12 : 4;
+  const bool is_tile_mask = mask.type < MaskType::None;
+  return is_tile_mask || int64_t(waves) * ceil_div(params.band.keys, Tiles::kKeys) > most_steps_in_place;
+}
+
+// Fills in what the loader needs for Q and K, and where the results go.
+template <typename Tiles>
+LaunchShape plan_forward(ForwardArguments& args, const ForwardParams& params, const Launch& launch) {
   using Storage = ForwardStorage<Tiles>;
   const int workers = device_facts(launch.device).multiprocessors * Tiles::kBlocks;
   const TensorView &query = params.query, &key = params.key;
   const Features& features = params.features;
-  const bool is_packed = features.is_packed();
-  ForwardArguments args;
+  const bool is_packed = features.is_packed(), has_mask = features.mask.data != nullptr;
   args.group = query.heads / key.heads;
   args.pairs_heads = Tiles::kMayPairHeads && should_pair_heads(query, key.heads, workers);
   args.query_map = tensor_map(query, tile_queries<Tiles>(args), is_packed, 1 + args.pairs_heads);
   args.key_map = tensor_map(key, Tiles::kKeys, is_packed);
-  args.value_map = tensor_map(params.value, Tiles::kKeys, is_packed);
-  if (kHasSpareQuery<Tiles>) args.out_map = tensor_map(params.out, 16, is_packed);
   args.out = params.out;
   args.stats = params.stats;
-  args.scale = score_scale(params);
-  int exponent;
-  args.has_exact_scale = std::frexp(params.scale, &exponent) == 0.5f;
-  args.dropout = features.dropout;
   args.sinks = features.sinks;
 
-  const bool has_mask = features.mask.data != nullptr;
   const int slots = is_packed ? most_packed_tiles(features.packing, query.length, Storage::kQueries) : 0;
   const int ranks = ceil_div(query.length, tile_queries<Tiles>(args)), heads = query.heads >> args.pairs_heads;
   const int most_tiles = heads * (is_packed ? slots : query.batch * ranks), blocks = smaller(most_tiles, workers);
   const bool plans_in_blocks =
-      slots <= TmaLoader<Element, Tiles>::kMostOwnSlots && features.packing.sequences <= kMostOwnSequences;
+      slots <= TmaLoader<void, Tiles>::kMostOwnSlots && features.packing.sequences <= kMostOwnSequences;
   // The counter may need clearing, which must not come between a pass and the kernel chained to it.
   args.tile_counter = most_tiles > blocks ? zeroed_counters(1, launch) : nullptr;
-  args.changes = ScoreChanges::of(params, forward_mask_table(params, Storage::kQueries, Tiles::kKeys, launch));
-  args.bias = {};
-  if constexpr (Tiles::kHasFeatures)
-    args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>>(params, args.changes.table, false, launch);
   args.tiles = {params.band, {}, heads};
   if (is_packed) {
     args.plans = packed_forward_plans(params, {Storage::kQueries, heads, workers});
@@ -60,10 +59,33 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
     const auto tail = params.band.is_lopsided() && !has_mask ? sorted : TileOrder::Tail::modest(workers);
     args.tiles.order = TileOrder::plan(params.band, query.batch * args.tiles.heads, ranks, tail, 1, has_mask);
   }
-  args.long_sums = ForwardFragments<Element, Tiles>::allocate_long_sums(key.length, blocks, launch);
   const size_t shared_bytes = sizeof(Storage) + (plans_in_blocks ? slots * sizeof(PackedTiles::Slot) : 0);
-  launch_kernel<forward_kernel<Element, Tiles, TmaLoader, HeadRows>>(
-      {blocks, kForwardThreads<Tiles>, shared_bytes, has_mask || !plans_in_blocks}, launch, args);
+  return {blocks, kForwardThreads<Tiles>, shared_bytes, true};  // a chained launch also takes the host less time
+}
+
+template <typename Element, typename Tiles>
+void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
+  const Features& features = params.features;
+  ForwardArguments args;
+  const LaunchShape shape = plan_forward<Tiles>(args, params, launch);
+  args.value_map = tensor_map(params.value, Tiles::kKeys, features.is_packed());
+  if (kHasSpareQuery<Tiles>) args.out_map = tensor_map(params.out, 16, features.is_packed());
+  args.scale = score_scale(params);
+  int exponent;
+  args.has_exact_scale = std::frexp(params.scale, &exponent) == 0.5f;
+  args.dropout = features.dropout;
+
+  const bool has_mask = features.mask.data != nullptr;
+  args.changes = ScoreChanges::of(params, {.unlisted = has_mask ? Cover::Biased : Cover::Whole});
+  args.bias = {};
+  if constexpr (Tiles::kHasFeatures) {
+    if (has_mask && pays_for_pass<Tiles>(params, ceil_div(args.tiles.most_tiles(), shape.blocks))) {
+      args.changes.table = forward_mask_table(params, kTileQueries<Tiles>, Tiles::kKeys, launch);
+      args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>>(params, args.changes.table, false, launch);
+    }
+  }
+  args.long_sums = ForwardFragments<Element, Tiles>::allocate_long_sums(params.key.length, shape.blocks, launch);
+  launch_kernel<forward_kernel<Element, Tiles, TmaLoader, HeadRows>>(shape, launch, args);
 }
 
 // A step of three warpgroups takes only an eighth longer than one of two, so two pay only if they add no wave.
@@ -75,11 +97,19 @@ inline bool prefers_two_warpgroups(const TensorView& query, int kv_heads, int wo
          9 * ceil_div<int64_t>(heads * ceil_div<int64_t>(shares, 3), workers);
 }
 
+// Short sequences pad smaller tiles less. But one larger step is faster if it is whole, or has a float mask to read.
+inline bool prefers_one_warpgroup(const ForwardParams& params) {
+  const int keys = params.key.length;
+  const bool is_short = larger(params.query.length, keys) <= 3 * kFewKeys && !params.features.is_packed();
+  return has_few_keys(params) || (is_short && (keys > 128 || (keys < 128 && !params.features.mask.is_float())));
+}
+
 template <typename Element, int kHeadDim, int kValueDim, FeatureSet kFeatureSet>
 void launch_forward(const ForwardParams& params, const Launch& launch) {
-  using Tiles = ForwardTiles<kHeadDim, kValueDim, kFeatureSet>;
+  using Tiles = std::conditional_t<(kValueDim > 256), WideForwardTiles<kHeadDim, kValueDim, kFeatureSet>,
+                                   ForwardTiles<kHeadDim, kValueDim, kFeatureSet>>;
   if constexpr (kHeadDim <= 128) {
-    if (has_few_keys(params))
+    if (prefers_one_warpgroup(params))
       return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 1>>(params, launch);
   }
   if constexpr (Tiles::kWarpgroups == 3) {

@@ -3,6 +3,7 @@
 //   warp 1, one thread   loads V blocks; being apart from K, it never holds back a key that is needed sooner
 #pragma once
 
+#include "arch/wgmma_bytes.cuh"
 #include "common/masks/tile_list.cuh"
 #include "hopper/forward/own_plan.cuh"
 #include "hopper/forward/rings.cuh"
@@ -36,7 +37,7 @@ ATTNMUX_INLINE int pairs_heads(const ForwardArguments& args) {
 // Of each of a tile's heads.
 template <typename Tiles>
 ATTNMUX_INLINE int tile_queries(const ForwardArguments& args) {
-  return 64 * Tiles::kWarpgroups >> pairs_heads<Tiles>(args);
+  return kTileQueries<Tiles> >> pairs_heads<Tiles>(args);
 }
 
 struct ForwardWork {
@@ -47,7 +48,7 @@ struct ForwardWork {
 
 template <typename Tiles>
 using ForwardBiasLayout =
-    BiasLayout<arch::QueriesAsRows<Tiles::kKeys, arch::kWarpgroupWarps>, 64 * Tiles::kWarpgroups, Tiles::kKeys, false>;
+    BiasLayout<arch::QueriesAsRows<Tiles::kKeys, arch::kWarpgroupWarps>, kTileQueries<Tiles>, Tiles::kKeys, false>;
 
 template <typename Tiles>
 struct ForwardStorage : ForwardRings<Tiles, WorkQueue<ForwardWork>> {
@@ -56,6 +57,7 @@ struct ForwardStorage : ForwardRings<Tiles, WorkQueue<ForwardWork>> {
   const PackedTiles::Slot* slots;
   unsigned tile_count;
   int sequence_at;  // the loader has no register for it
+  std::conditional_t<(Tiles::kChannels > 0), arch::IntegerBias, char> integer_bias;
 
   // A block that plans its own packed tiles keeps their slots after this struct.
   __device__ __forceinline__ PackedTiles::Slot* own_slots() { return reinterpret_cast<PackedTiles::Slot*>(this + 1); }
@@ -66,6 +68,7 @@ class TmaLoader {
   using Storage = ForwardStorage<Tiles>;
   using List = KeyTiles<Tiles::kKeys, Tiles::kHasFeatures>;
   static constexpr int kThreads = (Tiles::kWarpgroups + 1) * arch::kWarpgroupSize;
+  static constexpr int kValueRows = Tiles::kChannels > 0 ? Tiles::kChannels : Tiles::kKeys;
   static constexpr bool kMayBePacked = Tiles::kHasFeatures && Tiles::kWarpgroups > 1;
 
  public:
@@ -83,7 +86,7 @@ class TmaLoader {
       arch::fence_for_async_reads();
     }
     __syncthreads();
-    if constexpr (Tiles::kHasFeatures) arch::wait_for_previous_kernel();
+    arch::wait_for_previous_kernel();
   }
 
   // For the whole block, once its roles have parted. They count on a first tile, and bad offsets may leave none.
@@ -186,11 +189,13 @@ class TmaLoader {
     for (ForwardWork work; (work = shared.work.take_as_thread(work_at)).key_blocks.size() > 0;) {
       const auto& sequence = shared.sequences.get(work.sequence, args.tiles);
       const Steps steps{list_of(args, sequence, work.head, work.first_query)};
-      const int batch = sequence.key_batch, kv_head = unsigned(work.head) / args.group;
-      const int first_row = args.tiles.key_row(sequence);
+      const int kv_head = unsigned(work.head) / args.group;
+      int batch = sequence.key_batch, first_row = args.tiles.key_row(sequence);
+      if (Tiles::kChannels > 0 && args.tiles.is_packed<true>())
+        first_row = first_tile_slot(batch - sequence.band.keys, sequence.index, Tiles::kKeys) * kValueRows, batch = 0;
 #pragma unroll 1
       for (int block = work.key_blocks.end - 1; block >= work.key_blocks.begin; --block) {
-        const int row = first_row + steps.at(block).index * Tiles::kKeys;
+        const int row = first_row + steps.at(block).index * kValueRows;
         arch::Barrier& full = shared.value_pipe.claim(value_at, Storage::ValueTile::kBytes);
         shared.value[value_at.stage()].load(args.value_map, batch, kv_head, row, full);
         value_at.advance();

@@ -90,27 +90,21 @@ class PagedRows {
     return Tiles::kIsFp8 && args_.params.query.type == portable::Scalar::BFloat16;
   }
 
-  // A part at a time, since no registers are left for all of a wide O's rounded pairs.
   template <typename Out>
   __device__ __forceinline__ void write_whole(typename Fragments::Output& sums,
                                               const float (&normaliser)[ScoreMap::kQueries],
                                               char* const (&places)[ScoreMap::kQueries], Range columns) const {
-    using PartMap = arch::QueriesAsRows<Tiles::kSplitsColumns ? 64 : Fragments::kColumns, arch::kWarpgroupWarps>;
+    write_rounded_parts<Out, Tiles>(sums, normaliser, [&]<int kPairs>(const uint32_t (&pairs)[kPairs], int column) {
 #pragma unroll
-    for (int first = 0; first < OutMap::kValues; first += PartMap::kValues) {
-      auto& part = reinterpret_cast<float (&)[PartMap::kValues]>(sums[first]);
-      write_rounded<Out, PartMap>(part, normaliser, [&](const auto& pairs) {
+      for (int slot = 0; slot < ScoreMap::kQueries; ++slot) {
+        const arch::Corner row{reinterpret_cast<uint16_t*>(places[slot]) + columns.begin, 0, places[slot] ? 8 : 0,
+                               columns.size()};
 #pragma unroll
-        for (int slot = 0; slot < ScoreMap::kQueries; ++slot) {
-          const arch::Corner row{reinterpret_cast<uint16_t*>(places[slot]) + columns.begin, 0, places[slot] ? 8 : 0,
-                                 columns.size()};
-#pragma unroll
-          for (int i = 0; i < PartMap::kValues / 8; ++i)
-            row.store_8x16(0, 2 * first + i * 16, pairs[4 * i + slot], pairs[4 * i + 2 + slot]);
-        }
-        __syncwarp();
-      });
-    }
+        for (int i = 0; i < kPairs / 4; ++i)
+          row.store_8x16(0, column + i * 16, pairs[4 * i + slot], pairs[4 * i + 2 + slot]);
+      }
+      __syncwarp();
+    });
   }
 
   __device__ __forceinline__ const PrefillTile& tile(const PagedWork& work) const { return shared_.work[work]; }

@@ -127,7 +127,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.scale = score_scale(forward);
   args.group = query.heads / key.heads;
   args.deterministic = params.deterministic;
-  args.changes = ScoreChanges::of(forward, backward_mask_table(forward, Tiles::kQueries, Tiles::kKeys, launch));
+  args.changes = ScoreChanges::of(forward, backward_mask_table(params, Tiles::kQueries, Tiles::kKeys, launch));
   args.dropout = features.dropout;
 
   PackedTiles query_blocks{};

@@ -260,7 +260,7 @@ __device__ __forceinline__ void sum_score_gradients(typename Tiles::Scores& tota
     typename Tiles::Scores weights, gradient;
     stream.multiply(weights, [&] { return Factors::at(args.grad_out, args.value, walk, args.group); });
     scale_and_cap<FeatureSet::Full>(weights.values, args.scale, args.changes);
-    if (const AlibiSlopes& slopes = args.changes.slopes; slopes.data != nullptr) {
+    if (const HeadValues& slopes = args.changes.slopes; slopes.data != nullptr) {
       const float slope = slopes.data[place.batch * slopes.batch_stride + place.head * slopes.head_stride];
       add_alibi<Map>(weights.values, slope, band, block);
     }

@@ -27,7 +27,7 @@ struct ForwardFragments {
   using Output = Sums<Tiles::kWarpQueries, Tiles::kValueDim>;
   using ScoreMap = OwnQueries<Scores>;
   using OutMap = OwnQueries<Output>;
-  using Softmax = OnlineSoftmax<Element, ScoreMap, kSlack, false, Tiles::kIsPaged>;
+  using Softmax = OnlineSoftmax<Element, ScoreMap, kSlack, false, Tiles::kIsPaged || Tiles::kHasFeatures>;
 };
 
 struct ForwardWork {

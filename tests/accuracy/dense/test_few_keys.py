@@ -1,4 +1,4 @@
-"""Calls whose keys fit one small tile, which `hopper` serves with kernels of their own."""
+"""Calls whose keys fit one small tile, or a few, which `hopper` serves with kernels of their own."""
 
 from dataclasses import replace
 
@@ -14,7 +14,9 @@ UNPACKED = [name for name, variant in FEATURES.items() if variant.packing is Non
 
 
 @on_fused_targets
-@pytest.mark.parametrize(("head_dim", "queries", "keys"), [(64, 200, 80), (32, 49, 49), (128, 131, 77)])
+@pytest.mark.parametrize(
+    ("head_dim", "queries", "keys"), [(64, 200, 80), (32, 49, 49), (128, 131, 77), (64, 197, 197), (128, 240, 114)]
+)
 def test_each_feature(target, head_dim, queries, keys):
     sizes = {"head_dim": head_dim, "queries": queries, "keys": keys}
     check_variants(target, *[replace(FEATURES[name], **sizes) for name in UNPACKED])
@@ -28,8 +30,9 @@ def test_random_combinations(target, seed):
 
 @on_fused_targets
 @pytest.mark.parametrize("head_dim", [64, 96])
-def test_each_block_takes_many_heads_and_many_steps(target, head_dim):
-    many = Variant(batch=70, heads=16, kv_heads=8, queries=150, keys=67, head_dim=head_dim)
+@pytest.mark.parametrize("keys", [67, 170])
+def test_each_block_takes_many_heads_and_many_steps(target, head_dim, keys):
+    many = Variant(batch=70, heads=16, kv_heads=8, queries=150, keys=keys, head_dim=head_dim)
     check_variants(
         target,
         replace(many, score_std=PEAKED, return_lse=True, dtype=torch.float16),
@@ -62,4 +65,5 @@ def test_tiny_calls(target):
         replace(tiny, mask=Mask("all", "bias", "qk", grad=True)),
         replace(tiny, mask=Mask("random"), dropout_p=0.2, head_dim=128),
         replace(tiny, mask=Mask("random"), keys=80),
+        replace(tiny, mask=Mask("all", "bias", "qk"), keys=161),
     )

@@ -78,6 +78,36 @@ def test_hidden_tiles_are_not_read(target):
     check_hidden_tiles_are_not_read(target, 40_000)
 
 
+def check_intervals_with_no_room_for_bits(target, head_dim=64):
+    """A bit for each score would take 18 MB. Only a corner is seen, which a short call serves with bits."""
+    length, queries, keys = 12_000, 150, 300
+    qkv = make_qkv(target, (1, 1, length, head_dim))
+    ends = torch.randint(keys + 1, (length, 4), generator=torch.Generator().manual_seed(0)).sort().values
+    ends[queries:] = 0
+    starts, ends = ends[:, ::2].to(target.device), ends[:, 1::2].to(target.device)
+    results = _train(target, qkv, attnmux.TileMask.from_intervals(starts, ends, length), {})
+    seen = {name: keys if name in ("grad_key", "grad_value") else queries for name in results}
+    assert not any(results[name][:, :, rows:].any() for name, rows in seen.items() if name != "lse")
+    grad_out = make_grad_out(qkv[0], qkv[2])
+    assert_meets_rule(
+        {name: results[name][:, :, :rows].detach() for name, rows in seen.items()},
+        attn_mask=attnmux.TileMask.from_intervals(starts[:queries], ends[:queries], keys).to_dense(),
+        grad_out=grad_out[:, :, :queries],
+        grad_lse=make_grad_lse(grad_out)[:, :, :queries],
+        query=qkv[0][:, :, :queries],
+        key=qkv[1][:, :, :keys],
+        value=qkv[2][:, :, :keys],
+    )
+
+
+@on_tile_mask_targets
+@pytest.mark.parametrize("head_dim", [64, pytest.param(128, marks=pytest.mark.memcheck), 256])
+def test_intervals_with_no_room_for_bits(target, head_dim):
+    if target.backend == "math":
+        pytest.skip("math keeps no bits")
+    check_intervals_with_no_room_for_bits(target, head_dim)
+
+
 @pytest.mark.gpu
 @pytest.mark.memcheck
 @in_every_form

@@ -11,11 +11,11 @@ from targets import TARGETS, in_half_dtypes, on_math_targets
 from torch.nn import functional
 
 import attnmux
-from attnmux._accuracy import Formula, reference
+from attnmux._accuracy import MOST_8BIT_L1, Formula, reference
 
 CPU = TARGETS[0]
 IN_8_BITS = {"precision": "8bit", "backend": "math"}
-MOST_L1, LEAST_COSINE = 0.05, 0.998
+LEAST_COSINE = 0.998
 attend = attnmux.scaled_dot_product_attention
 
 
@@ -42,7 +42,7 @@ def test_unit_normal_data(target, dtype, head_dim, is_causal):
     outputs, _ = against_float64(*qkv, is_causal=is_causal)
     assert outputs[0].dtype == dtype
     print(f"relative L1 error {relative_l1(*outputs):.4f}")
-    assert 0.02 < relative_l1(*outputs) <= MOST_L1  # with less, it was not quantised
+    assert 0.02 < relative_l1(*outputs) <= MOST_8BIT_L1  # with less, it was not quantised
 
 
 def test_peaked_scores():
@@ -55,7 +55,7 @@ def test_outlier_channels_in_the_keys_and_the_values():
     value[..., 5] *= 2.0**20
     (out, exact), lses = against_float64(query, key, value)
     size = value.float().std(2, keepdim=True)  # or the large channel would hide the others
-    assert relative_l1(out / size, exact / size) <= MOST_L1
+    assert relative_l1(out / size, exact / size) <= MOST_8BIT_L1
     assert lses[1].abs().max() > 20 and (lses[0] - lses[1]).abs().max() < 0.01
 
 
@@ -63,7 +63,7 @@ def test_softcap_and_sinks_meet_the_true_scores_and_not_those_less_the_mean():
     query, key, value = make_qkv(CPU, (2, 2, 300, 64))
     changes = {"softcap": 6.0, "sinks": torch.tensor([3.0, 7.0]), "alibi_slopes": torch.tensor([0.1, 0.01])}
     outputs, lses = against_float64(query, key + 3, value, **changes, window=(150, 20))
-    assert relative_l1(*outputs) <= MOST_L1 and (lses[0] - lses[1]).abs().max() < 0.02
+    assert relative_l1(*outputs) <= MOST_8BIT_L1 and (lses[0] - lses[1]).abs().max() < 0.02
 
 
 @pytest.mark.parametrize("place", [0, 77_777, 2**17 - 1])
@@ -80,7 +80,7 @@ def test_128k_faint_keys_after_a_sink_keep_their_share():
     key, value = key / 8, value + 1
     key[0, 0, 0], value[0, 0, 0] = query[0, 0, 0] * (14 * 8 / query.float().square().sum()), 0
     (out, exact), _ = against_float64(query, key, value)
-    assert exact.mean() > 0.09 and relative_l1(out, exact) <= MOST_L1
+    assert exact.mean() > 0.09 and relative_l1(out, exact) <= MOST_8BIT_L1
 
 
 @in_half_dtypes

@@ -53,6 +53,9 @@ def request(batch, heads, kv_heads, queries, keys, *, dim=128, mask=False, packe
         ((1, 8, 8, 129, 2**15), {}, SPLIT),
         ((1, 8, 8, 1024, 2**15), BOTTOM_RIGHT, SPLIT),  # 64 tiles
         ((1, 8, 8, 1025, 2**15), BOTTOM_RIGHT, FORWARD),
+        ((1, 8, 8, 256, 2048), {}, SPLIT),  # 16 tiles
+        ((1, 8, 8, 257, 5119), {}, FORWARD),
+        ((1, 8, 8, 257, 5120), {}, SPLIT),
         ((1, 8, 8, 264, 2**15), {"mask": True}, MASKED),  # 16 rows for each multiprocessor
         ((1, 8, 8, 265, 2**15), {"mask": True}, FORWARD),
         ((8, 32, 8, 64, 2**15), {}, SPLIT),  # a quarter of the tiles

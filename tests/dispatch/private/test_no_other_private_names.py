@@ -15,7 +15,7 @@ OF_OTHER_LIBRARIES = {
     "_attn_implementation", "_can_set_attn_implementation", "_kv_page_views", "_preprocess_mask_arguments",
     "_supports_flash_attn", "_supports_sdpa", "_validate_args", "_k_scale", "_v_scale", "_from_config",
 }  # fmt: skip
-OURS = {"_attnmux_in_place", "_attnmux_packs_itself", "_converted", "_last_rows", "_unavailable"}
+OURS = {"_attnmux_hopper", "_attnmux_in_place", "_attnmux_packs_itself", "_converted", "_last_rows", "_unavailable"}
 
 
 def is_private(name):

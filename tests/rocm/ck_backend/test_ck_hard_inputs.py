@@ -7,6 +7,11 @@ from inputs import make_qkv
 from targets import in_half_dtypes
 from test_ck import CK
 
+from tests.accuracy.dense.test_deep_masks import (
+    check_a_score_that_makes_up_for_its_entry,
+    check_nan_behind_a_deep_entry_comes_out,
+    check_rows_that_see_only_deep_entries_keep_their_meaning,
+)
 from tests.accuracy.dense.test_extreme_values import check_largest_values, check_lowest_fp16_mask
 from tests.accuracy.dense.test_mask_pass import (
     check_a_bias_that_is_not_one_throughout,
@@ -31,6 +36,18 @@ def test_the_average_of_the_largest_values_is_that_value(gpu, dtype):
 
 def test_the_lowest_fp16_mask_hides_no_score_that_makes_up_for_it(gpu):
     check_lowest_fp16_mask(CK)
+
+
+@pytest.mark.parametrize(
+    "check_call",
+    [
+        check_a_score_that_makes_up_for_its_entry,
+        check_nan_behind_a_deep_entry_comes_out,
+        check_rows_that_see_only_deep_entries_keep_their_meaning,
+    ],
+)
+def test_a_mask_that_hides_with_a_finite_value(gpu, check_call):
+    check_call(CK, make_qkv(CK, (1, 1, 140, 128), keys=520, dtype=torch.float16))
 
 
 def test_short_sequences_write_their_query_gradients_with_no_sums(gpu):

@@ -10,6 +10,7 @@ import torch
 
 import attnmux
 from attnmux.backends import _registry
+from attnmux.backends._interface import Call
 from attnmux.backends._native import serving
 from attnmux.compat import vllm
 from attnmux.dispatch.planning import describe, grids
@@ -150,4 +151,4 @@ def test_the_real_limit_and_the_librarys_own_check(threads, ck_backend):
     assert explain(2**24).refusals["ck"] == ["may need 2^32 threads in one launch, which HIP does not allow"]
     query = zeros(8).expand(1, 2**24, 1, 8)
     with pytest.raises(ValueError, match=r"needs 2\^32 threads or more in one launch"):
-        threads(lambda: ck_backend._forward(query, query, query, zeros(1, 2**24, 1, 8), None, 1.0, -1, -1, False))
+        threads(lambda: ck_backend._forward(query, query, query, zeros(1, 2**24, 1, 8), None, 1.0, Call(1.0, 8).band))

@@ -6,7 +6,12 @@ from inputs import make_qkv
 from test_ck import CK
 
 import attnmux
-from tests.accuracy.dense.test_tile_masks import check_drawn_mask, check_hidden_tiles_are_not_read, in_every_form
+from tests.accuracy.dense.test_tile_masks import (
+    check_drawn_mask,
+    check_hidden_tiles_are_not_read,
+    check_intervals_with_no_room_for_bits,
+    in_every_form,
+)
 
 pytestmark = pytest.mark.parametrize("architecture", ["gfx942", "gfx1100"])
 
@@ -19,6 +24,10 @@ def test_a_drawn_mask(gpu, form, seed):
 
 def test_hidden_tiles_are_not_read(gpu):
     check_hidden_tiles_are_not_read(CK, 40_000)  # more tiles than a block has threads
+
+
+def test_intervals_with_no_room_for_bits(gpu):
+    check_intervals_with_no_room_for_bits(CK)
 
 
 def test_a_table_that_points_outside_its_bits_is_not_followed(gpu):

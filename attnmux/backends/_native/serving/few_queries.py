@@ -1,6 +1,5 @@
 """The kernels for a KV cache, on dense and packed tensors. They split the keys and pack a group's heads in one tile."""
 
-import torch
 from torch import Tensor
 
 from attnmux.backends._index_errors import mailbox
@@ -22,14 +21,10 @@ class _OnTensors(ServingKernels):
     ) -> tuple[Tensor, Tensor | None]:
         if out is None:
             out = call.new_output(query)
-        row_stats = None
-        if stats and query.dim() == 4:
-            row_stats = new_stats(query)
-        elif stats:
-            row_stats = query.new_empty(query.shape[1], query.shape[0], 2, dtype=torch.float32)
+        row_stats = new_stats(query) if stats else None
         self._op.run(
             query, key, value, out, row_stats, readable(extras.alibi_slopes), readable(extras.sinks),
-            call.scale, call.left, call.right, call.bottom_right, call.softcap or 0.0, *self._last_arguments(extras),
+            call.scale, call.band, call.softcap or 0.0, *self._last_arguments(extras),
         )  # fmt: skip
         return out, row_stats
 

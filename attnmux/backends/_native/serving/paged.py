@@ -94,7 +94,7 @@ class _PlainOp(ServingKernels):
         lse = new_paged_lse(query) if stats else None
         self._op.run(
             query, key, value, extras.block_table, extras.seq_lens, extras.cu_seqlens_q,
-            call.scale, call.left, call.right, call.bottom_right, out, lse, mailbox(query.device),
+            call.scale, call.band, out, lse, mailbox(query.device),
         )  # fmt: skip
         return out, lse
 
@@ -113,7 +113,7 @@ def _leading_arguments(call: Call, query: Tensor, key: Tensor, value: Tensor, ex
         query, key, value, extras.block_table, extras.seq_lens,
         readable(extras.k_scale), readable(extras.v_scale), call.k_factor, call.v_factor,
         extras.cu_seqlens_q, readable(extras.alibi_slopes), readable(extras.sinks), extras.seq_starts,
-        call.scale, call.left, call.right, call.bottom_right, call.softcap or 0.0,
+        call.scale, call.band, call.softcap or 0.0,
     )  # fmt: skip
 
 
