@@ -154,7 +154,14 @@ def _warm(plan: Plan) -> int:
         with _on(plan.device):
             for cell in plan.cells:
                 # In these suites no peer compiles.
-                if cell.suite not in (*cells.MEMORY_SUITES, "serving", "costs", "host", *cells.BESIDE_TORCH):
+                if cell.suite not in (
+                    *cells.MEMORY_SUITES,
+                    "serving",
+                    "costs",
+                    "host",
+                    cells.EIGHT_BIT,
+                    *cells.BESIDE_TORCH,
+                ):
                     work = Workload.create(cell, plan.device)
                     for direction in cell.passes:
                         failures += [
@@ -170,8 +177,11 @@ def _warm(plan: Plan) -> int:
 def _entrants(plan: Plan, suite: str) -> list[Contender]:
     if suite == "costs":
         return [*plan.ours, contenders.plain(plan.ours[0])]
-    if suite == "serving":  # no other peer takes a paged cache
-        return [*plan.ours, *(peer for peer in plan.peers if peer.name == "fa3")]
+    fa3 = [peer for peer in plan.peers if peer.name == "fa3"]  # no other peer takes a paged cache, or fp8
+    if suite == "serving":
+        return [*plan.ours, *fa3]
+    if suite == cells.EIGHT_BIT:
+        return [*plan.ours, contenders.plain(plan.ours[0]), *fa3]
     if suite == "masks":  # the others would copy a bool mask to floats
         return [*plan.ours, *(peer for peer in plan.peers if peer.name == "flex")]
     if suite in cells.BESIDE_TORCH:  # where a fall to `math` is a loss like any other

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any, Literal
 
 import torch
@@ -12,6 +13,7 @@ from attnmux.cli._common import UsageError
 FORWARD, BACKWARD = "forward", "backward"
 AUTOGRAD = "autograd"  # a forward call that records its graph
 SWEEP = "sweep"  # whose cells are drawn at random
+EIGHT_BIT = "8bit"  # the suite whose rows are judged by their relative L1 error
 # The masks that people write for FlexAttention, by their short names.
 PATTERNS = {
     "docs": "documents",
@@ -76,6 +78,7 @@ class Cell:
     sinks: bool = False
     deterministic: bool = False
     tangents: bool = False  # of query, key and value, through torch.func.jvp
+    eight_bit: Literal["fp8 operands", "precision 8bit"] | None = None
     lengths: tuple[int, int] | None = None  # of the packed sequences that fill the one batch entry of a causal cell
     page: int = 0  # the page size, in a cell that decodes over a paged cache
     ragged: bool = False  # its sequences have from 16 keys to all
@@ -108,7 +111,7 @@ class Cell:
 
     def plain(self) -> "Cell":
         """The same shapes and scores, without the features that only add work."""
-        cell = replace(self, cache_dtype=None, vllm=False, tangents=False)
+        cell = replace(self, cache_dtype=None, vllm=False, tangents=False, eight_bit=None)
         return replace(cell, softcap=None, dropout=0.0, alibi=False, sinks=False, deterministic=False)
 
     def grown(self, tokens: int) -> "Cell":
@@ -138,6 +141,7 @@ class Cell:
             self.sinks and "sinks",
             self.deterministic and "deterministic",
             self.tangents and "with tangents",
+            self.eight_bit,
             self.lengths and f"packed lengths {self.lengths[0]} to {self.lengths[1]}",
             self.page and f"pages of {self.page}",
             self.ragged and "ragged",
@@ -176,6 +180,13 @@ def _latent(name: str, heads: int, requests: tuple[int, Length, Length], page: i
 def _peaked(head_dim: int, spread: int) -> Cell:
     cell = _dense(head_dim, "causal" if head_dim == 128 else "full", 4096)
     return replace(cell, name=f"d{head_dim}-spread{spread}", suite="peaked", spread=spread, passes=(FORWARD,))
+
+
+def _eight_bit(prefix: str, head_dim: int, kind: str, length: int) -> Cell:
+    cell = replace(_dense(head_dim, kind, length), suite=EIGHT_BIT, batch=max(16384 // length, 1), passes=(FORWARD,))
+    return replace(
+        cell, name=f"{prefix}-{cell.name}", eight_bit="fp8 operands" if prefix == "fp8" else "precision 8bit"
+    )
 
 
 def _few_queries(name: str, batch: int, heads: int, queries: int, keys: int, head_dim: int, **changes: Any) -> Cell:
@@ -264,6 +275,8 @@ CELLS = (
     _latent("mla-128-heads", 128, (128, 2, (2048, 8192)), page=64),
     _latent("mla-sparse-2048", 128, (128, 1, 2048), page=1, table_width=2048),
     *(_peaked(head_dim, spread) for head_dim in (128, 64) for spread in (4, 16)),
+    *(_eight_bit("fp8", *each) for each in product((64, 128, 256), ("full", "causal"), (4096, 16384))),
+    *(_eight_bit("8bit", *each) for each in product((128, 256), ("full", "causal"), (4096, 8192, 16384, 32768))),
     _few_queries("masked-decode", 16, 32, 1, 4096, 128, kv_heads=8, mask="left padding"),
     _few_queries("masked-decode-1", 1, 32, 1, 32768, 128, mask="left padding"),
     _few_queries("17-on-32k", 1, 8, 17, 32768, 128),
@@ -307,7 +320,18 @@ CELLS = (
     Cell("memory-32k", "memory", 1, 1, 32768, 64, causal=True),
 )
 GPU_SUITES = ("dense", "models", "decode")
-GPU_ONLY_SUITES = (*GPU_SUITES, "shapes", "inference", "serving", "peaked", "cliffs", "masks", "costs", "scaling")
+GPU_ONLY_SUITES = (
+    *GPU_SUITES,
+    "shapes",
+    "inference",
+    "serving",
+    "peaked",
+    "cliffs",
+    "masks",
+    "costs",
+    "scaling",
+    EIGHT_BIT,
+)
 BESIDE_TORCH = ("cliffs", SWEEP)  # what a user gets from each call, whichever kernel serves it
 MEMORY_SUITES = ("memory", "scaling")
 CPU_SUITES = ("cpu", "host")

@@ -56,7 +56,7 @@ def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
         if work.cell.prepared:
             keywords["attn_mask"] = attnmux.prepare_mask(keywords["attn_mask"])
         packed = work.packed_arguments() if work.cell.lengths else None
-        tensors: tuple[Any, ...] = packed[:3] if packed else (work.query, work.key, work.value)
+        tensors: tuple[Any, ...] = packed[:3] if packed else (*work.operands(),)
         if backend:
             keywords["backend"] = backend
         elif not (math_on_gpu or work.query.is_cpu):
@@ -149,6 +149,8 @@ def _fa3(work: Workload) -> Call:
         raise Refused("flash_attn_interface cannot be imported")
     if work.attn_mask is not None or cell.dropout or work.query.dtype == torch.float32:
         raise Refused("it has no mask, bias, dropout or float32")
+    if cell.eight_bit == "precision 8bit":
+        raise Refused("it does not quantise")
     if isinstance(work, Step):
         if cell.sinks or (cell.head_dim > 256 and work.traffic.layout != "latent"):
             raise Refused("it has no sinks, and no head dim above 256 but MLA's")
@@ -158,7 +160,7 @@ def _fa3(work: Workload) -> Call:
     if cell.lengths:
         return _output_of(partial(module.flash_attn_varlen_func, *work.packed_arguments(), causal=True))
     window = (-1, -1) if cell.window is None else (cell.window, 0)
-    inputs = [tensor.transpose(1, 2) for tensor in (work.query, work.key, work.value)]
+    inputs = [tensor.transpose(1, 2) for tensor in work.operands()]
     # Only its call for caches splits the keys among blocks.
     is_decoding = cell.queries < cell.keys and cell.passes == (FORWARD,)
     function = module.flash_attn_with_kvcache if is_decoding else module.flash_attn_func

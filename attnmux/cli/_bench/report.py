@@ -7,16 +7,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from attnmux.cli._bench.cells import EIGHT_BIT
 from attnmux.cli._bench.contenders import OURS
 from attnmux.cli._bench.memory import Peak
-from attnmux.cli._bench.rows import Result, Row
+from attnmux.cli._bench.rows import RELATIVE_L1, Result, Row
 from attnmux.cli._bench.sweep import FAMILIES
 from attnmux.cli._common import format_table
 
 BEST = "best peer"
 _LOSING = 0.9
 LEGEND = (
-    "Each entry is microseconds / rate, and in the serving suite also / GB/s of the cache.\n"
+    "Each entry is microseconds / rate, and also / GB/s of the cache in serving, or / relative L1 error in 8bit.\n"
     "A ratio is the peer's time over ours: above 1, attnmux is faster.\n"
     "! breaks the accuracy rule. (Brackets): not served by our own kernels, so it has no ratio."
 )
@@ -140,7 +141,7 @@ class Table:
     def __init__(self, contenders: Mapping[str, bool], suite: str) -> None:
         """`contenders` says of each name whether it is ours."""
         self.contenders, self.suite = contenders, suite
-        self.name_width, self.entry_width = (22, 21) if suite == "serving" else (18, 16)
+        self.name_width, self.entry_width = (22, 21) if suite in ("serving", EIGHT_BIT) else (18, 16)
 
     def header(self) -> str:
         ratios = [f"{n.removeprefix(OURS).lstrip(':')} ratio".strip() for n, ours in self.contenders.items() if ours]
@@ -174,6 +175,7 @@ def _entry(result: Result | None) -> str:
         return result.status
     figures = result.microseconds, result.rate, result.gigabytes_per_second
     text = " / ".join(f"{n:.{0 if n >= 100 else 1}f}" for n in figures if n is not None)
+    text += "".join(f" / {verdict.error:.1%}" for verdict in result.accuracy if verdict.name == RELATIVE_L1)
     if result.status == "inaccurate":
         return f"!{text}"
     return text if result.counted else f"({text})"

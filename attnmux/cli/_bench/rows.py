@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import attnmux
-from attnmux._accuracy import Formula, Sample, Verdict, judge
+from attnmux._accuracy import MOST_8BIT_L1, Formula, Sample, Verdict, judge, reference
 from attnmux.cli._bench.cells import BACKWARD, BESIDE_TORCH, FORWARD, Cell
 from attnmux.cli._bench.clocks import (
     NEW_LENGTHS,
@@ -28,6 +28,7 @@ from attnmux.cli._bench.step import Step
 from attnmux.cli._bench.workload import Workload, cached_lengths, sequence_lengths
 
 _NOT_OUR_KERNELS = {"cudnn", "torch", "math"}
+RELATIVE_L1, _L1_ROWS = "out, relative L1", 512
 
 
 class DeviceLost(Exception):
@@ -163,6 +164,8 @@ def _growing(
 def _judge(work: Workload, returned: Tensor | tuple[Tensor, ...]) -> list[Verdict]:
     if isinstance(work, Step) and isinstance(returned, Tensor):
         return work.verdicts(returned)
+    if work.cell.eight_bit and isinstance(returned, Tensor):
+        return [_relative_l1(work, returned)]
     keywords = work.keywords()
     keywords.pop("enable_gqa", None)
     keywords.pop("deterministic", None)
@@ -182,6 +185,14 @@ def _judge(work: Workload, returned: Tensor | tuple[Tensor, ...]) -> list[Verdic
         parts = {name: result[:, :, tokens] for name, result in results.items()}
         verdicts += judge(formula, parts, Sample.spread(query, key, batches=2))
     return verdicts
+
+
+def _relative_l1(work: Workload, out: Tensor) -> Verdict:
+    """Over the last rows of the last head, whose sums are the longest."""
+    query, key, value, out = (each[-1:, -1:] for each in (work.query, work.key, work.value, out))
+    formula = Formula(query[:, :, -_L1_ROWS:], key, value, is_causal=work.cell.causal, causal_align="bottom_right")
+    exact = reference(formula)["out"]
+    return Verdict(RELATIVE_L1, float((out[:, :, -_L1_ROWS:] - exact).abs().sum() / exact.abs().sum()), MOST_8BIT_L1)
 
 
 def _spans_to_judge(cell: Cell) -> list[slice]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from attnmux.cli._bench.cells import BACKWARD, Cell
+from attnmux.problem import FP8_OPERAND
 
 # (batch, head, query, key) indices -> whether that score is kept. This is FlexAttention's mask_mod too.
 Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -43,9 +44,11 @@ class Workload:
         def activations(length: int, heads: int, width: int) -> Tensor:
             return normal(cell.batch, length, heads, width).transpose(1, 2)
 
+        # The values are those that fp8 operands, or the cache, hold exactly.
+        operands = FP8_OPERAND if cell.eight_bit == "fp8 operands" else dtype
+
         def cached(width: int) -> Tensor:
-            tensor = activations(cell.keys, cell.kv_heads, width)
-            return tensor.to(cell.cache_dtype or dtype).to(dtype)  # values that the cache holds exactly
+            return activations(cell.keys, cell.kv_heads, width).to(cell.cache_dtype or operands).to(dtype)
 
         attn_mask = None
         if cell.bias:
@@ -58,7 +61,7 @@ class Workload:
                 attn_mask = torch.zeros_like(attn_mask, dtype=dtype).masked_fill_(~attn_mask, hidden)
         return cls(
             cell,
-            query=activations(cell.queries, cell.heads, cell.head_dim).mul_(cell.spread),
+            query=activations(cell.queries, cell.heads, cell.head_dim).mul_(cell.spread).to(operands).to(dtype),
             key=cached(cell.head_dim),
             value=cached(cell.value_dim),
             grad_out=activations(cell.queries, cell.heads, cell.value_dim),
@@ -83,6 +86,11 @@ class Workload:
     def plain(self) -> Workload:
         return replace(self, cell=self.cell.plain())
 
+    def operands(self) -> list[Tensor]:
+        """The query, key and value as a kernel is given them."""
+        tensors = [self.query, self.key, self.value]
+        return [each.to(FP8_OPERAND) for each in tensors] if self.cell.eight_bit == "fp8 operands" else tensors
+
     def keywords(self) -> dict[str, Any]:
         """The arguments of the attnmux call after query, key and value, without those left at their defaults."""
         cell = self.cell
@@ -96,6 +104,7 @@ class Workload:
             "alibi_slopes": self.alibi_slopes if cell.alibi else None,
             "sinks": self.sinks if cell.sinks else None,
             "deterministic": cell.deterministic or None,
+            "precision": "8bit" if cell.eight_bit == "precision 8bit" else None,
         }
         return {name: value for name, value in keywords.items() if value is not None}
 
