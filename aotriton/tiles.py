@@ -113,7 +113,10 @@ _FLOAT32 = {
     64: _held(64, (64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
     512: _wide((64, 32, 4, 1), 128, 32),
 }
-_HOPPER_FLOAT32 = _FLOAT32 | {64: _held(64, (64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1))}
+_HOPPER_FLOAT32 = {
+    64: _held(64, (64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1)),
+    512: [replace(tile, depth=32) for tile in _held(128, (64, 64, 4, 1), *[(128, 64, 8, 2)] * 3)],
+}
 # From 64 rows on, MMAs go to tensor memory, which cannot hold the six parts of each.
 _BLACKWELL_FLOAT32 = {
     64: _held(64, (32, 32, 4, 1), (32, 32, 4, 1), (32, 16, 4, 1)),
@@ -180,11 +183,20 @@ def _with_features(plain: list[Tile]) -> list[Tile]:
     def shrink(tile: Tile) -> Tile:
         step = min(tile.step, MASK_CELL if tile.kernel == "forward" and tile.columns <= 128 else 32)
         stages = min(tile.edge_stages or tile.stages, 2)
+        if tile.splits_fp32 and tile.depth:  # each step splits the tile's own rows again, so a long one pays
+            step, stages = tile.step, 1
         return replace(tile, rows=min(tile.rows, MASK_CELL), step=step, warps=4, stages=stages, waves=0)
 
     tiles = [shrink(tile) for tile in plain if tile.kernel != "jvp"]
-    mask_gradient = replace(tiles[1], kernel="mask_gradient", stages=1)
+    mask_gradient = replace(tiles[1], kernel="mask_gradient", step=min(tiles[1].step, 32), stages=1)
     return [replace(tile, inner_loop=False, has_features=True) for tile in (*tiles, mask_gradient, *_PRE_PASSES)]
+
+
+def _with_merge(tiles: list[Tile]) -> list[Tile]:
+    """Its programs share out the columns as forward's do."""
+    own, *others = tiles
+    merge = Tile("merge_splits", 1, 16, 4, 1, columns=own.columns, depth=own.depth, has_features=own.has_features)
+    return [own, merge, *others]
 
 
 def image_sets(architecture: str) -> list[ImageSet]:
@@ -200,7 +212,7 @@ def image_sets(architecture: str) -> list[ImageSet]:
     float16 = widened if gpu.flushes_denormals else half
     tables = {"bfloat16": half, "float16": float16, "float32": single}
     return [
-        ImageSet(architecture, dtype, head_dim, tuple(_with_features(tiles) if has_features else tiles))
+        ImageSet(architecture, dtype, head_dim, tuple(_with_merge(_with_features(tiles) if has_features else tiles)))
         for has_features in (False, True)
         for dtype in DTYPES
         for head_dim, tiles in tables[dtype].items()

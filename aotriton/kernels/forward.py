@@ -4,7 +4,12 @@ The loop is FlashAttention-2's (Dao), with the online softmax of Milakov and Gim
 
 A weighted sum of values can overflow although their average cannot. A tile in which one does is run again, with smaller
 weights in that row alone. So the other rows keep their bits, and tiny values their precision.
+
+Where the tiles are too few to fill the GPU, several programs share a tile's keys, as in Flash-Decoding (Dao et al.).
+Each leaves its sums in a carry, and `merge_splits` adds them.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -31,6 +36,15 @@ from aotriton.kernels.places import find_place, flat_query, is_idle, key_rows, q
 from aotriton.kernels.scores import Block, change_scores, drop
 
 HEADROOM = tl.constexpr(18)  # in bits: more than the terms of one launch, which aotriton/launcher/launch.cpp limits
+
+
+class Split(NamedTuple):
+    """The share of a chunk that one program takes."""
+
+    carry: Any
+    index: Any
+    begin: Any
+    end: Any
 
 
 @triton.jit
@@ -122,18 +136,48 @@ def finite_average(total, factor, dtype: tl.constexpr):
 
 
 @triton.jit
-def forward(query, key, value, out, call, features, grid, chunk, tile: tl.constexpr):
+def _late_scales(call, tile: tl.constexpr):
+    """Plain scores stay unscaled but for the scale's sign, which only the edge loop applies."""
+    late_scale = 1.0 if tile.has_features else tl.abs(call.scale)
+    return late_scale, tl.minimum(tl.maximum(late_scale * LOG2_E, FLOAT_MIN), FLOAT_MAX)
+
+
+@triton.jit
+def _finish(total, unit, row_max, row_sum, late_scale, out, place, sequence, call, features, tile: tl.constexpr):
+    if tile.has_features:
+        sink = tl.load(features.sinks + place.head, is_given(features.sinks) & (sequence.index >= 0), -INFINITY)
+        unit, row_max, row_sum = _add_sink(unit, row_max, row_sum, sink)
+        row_max, row_sum = row_max * sequence.taint, row_sum * sequence.taint
+
+    # O /= row_sum
+    is_empty = row_sum == 0
+    average = finite_average(total, tl.where(is_empty, 0, unit / row_sum), out.data.dtype.element_ty)
+    store(
+        query_rows(out, sequence, place.head),
+        place,
+        average * features.dropout.keep_scale if tile.has_features else average,
+    )
+    if is_given(call.stats) & (place.first_column == 0):
+        row = place.first_row + tl.arange(0, tile.rows)
+        stats = call.stats + 2 * (flat_query(call, sequence, place.head, call.queries) + row)
+        tl.store(stats, tl.where(is_empty, 0, row_max * late_scale), row < sequence.queries)
+        tl.store(stats + 1, tl.log(row_sum), row < sequence.queries)
+
+
+@triton.jit
+def forward(query, key, value, out, call, features, grid, chunk, splits, tile: tl.constexpr):
     place, sequence = find_place(grid, call, features, tile)
+    begin = chunk.begin + tl.program_id(1) * splits.keys
+    carry = chunk.carry + tl.program_id(1) * splits.carry_stride
+    chunk = Split(carry, chunk.index, begin, tl.minimum(begin + splits.keys, chunk.end))
     if tile.has_features and is_idle(place, sequence, chunk, tile):
         return
     queries, kv_head = query_rows(query, sequence, place.head), place.head // call.group
     matrices = queries, key_rows(key, sequence, kv_head), key_rows(value, sequence, kv_head)
     q = load(queries, place.first_row, 0, tile.rows, tile.columns)
 
-    # Plain scores stay unscaled but for the scale's sign, which only the edge loop applies.
     steps = plan_steps(place.first_row, sequence, chunk, call.scale > 0, tile)
-    late_scale = 1.0 if tile.has_features else tl.abs(call.scale)
-    to_base_2 = tl.minimum(tl.maximum(late_scale * LOG2_E, FLOAT_MIN), FLOAT_MAX)
+    late_scale, to_base_2 = _late_scales(call, tile)
     sums = no_sums(tile)
     for edge in tl.static_range(0 if tile.inner_loop else 1, 2):
         sums = _attend(sums, q, matrices, place, sequence, steps, call, features, to_base_2, -0.0, tile, edge)
@@ -150,21 +194,31 @@ def forward(query, key, value, out, call, features, grid, chunk, tile: tl.conste
             row_sum *= unit
     if chunk.index >= 0:
         total, unit, row_max, row_sum = _carry(total, unit, row_max, row_sum, chunk, place, sequence, to_base_2, tile)
-    if tile.has_features:
-        sink = tl.load(features.sinks + place.head, is_given(features.sinks) & (sequence.index >= 0), -INFINITY)
-        unit, row_max, row_sum = _add_sink(unit, row_max, row_sum, sink)
-        row_max, row_sum = row_max * sequence.taint, row_sum * sequence.taint
+    if splits.count == 1:
+        _finish(total, unit, row_max, row_sum, late_scale, out, place, sequence, call, features, tile)
 
-    # O /= row_sum
-    is_empty = row_sum == 0
-    average = finite_average(total, tl.where(is_empty, 0, unit / row_sum), q.dtype)
-    store(
-        query_rows(out, sequence, place.head),
-        place,
-        average * features.dropout.keep_scale if tile.has_features else average,
-    )
-    if is_given(call.stats) & (place.first_column == 0):
-        row = place.first_row + tl.arange(0, tile.rows)
-        stats = call.stats + 2 * (flat_query(call, sequence, place.head, call.queries) + row)
-        tl.store(stats, tl.where(is_empty, 0, row_max * late_scale), row < sequence.queries)
-        tl.store(stats + 1, tl.log(row_sum), row < sequence.queries)
+
+@triton.jit
+def merge_splits(out, call, features, grid, chunk, splits, tile: tl.constexpr):
+    """A program has one row, and takes `tile.step` splits at a time. `chunk` is the first of the call."""
+    place, sequence = find_place(grid, call, features, tile)
+    if place.first_row >= sequence.queries:
+        return
+    late_scale, to_base_2 = _late_scales(call, tile)
+    count = tl.minimum(splits.count, tl.cdiv(tl.maximum(sequence.keys, 1) - chunk.begin, splits.keys))  # not idle
+    sums, numbers = carried_at(chunk, place, 0, tile), carried_at(chunk, place, 1, tile)
+    total, row_max, row_sum = no_sums(tile)
+    unit = carried_unit(row_sum)
+    for first in range(0, count, tile.step):
+        split = first + tl.arange(0, tile.step)
+        offset, exists = split * splits.carry_stride, split < count
+        own_max, own_sum = tl.load(numbers + offset, exists, -FLOAT_MAX), tl.load(numbers + offset + 1, exists, 0)
+        own = tl.load((sums + offset)[:, None] + tl.arange(0, tile.columns)[None, :], exists[:, None], 0)
+        new_max = tl.maximum(row_max, tl.max(own_max))
+        decay, own_decay = tl.exp2((row_max - new_max) * to_base_2), tl.exp2((own_max - new_max) * to_base_2)
+        row_sum = row_sum * decay + tl.sum(own_sum * own_decay)
+        new_unit = carried_unit(row_sum)
+        weights = own_decay * (carried_unit(own_sum) / new_unit)
+        total = total * (decay * (unit / new_unit))[:, None] + tl.sum(own * weights[:, None], 0)[None, :]
+        row_max, unit = new_max, new_unit
+    _finish(total, unit, row_max, row_sum, late_scale, out, place, sequence, call, features, tile)

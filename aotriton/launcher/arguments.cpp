@@ -38,6 +38,7 @@ const std::map<std::string, size_t> kOffsets{
     ATTNMUX_FIELD(grid.heads_together),
     ATTNMUX_FIELD(chunk.carry), ATTNMUX_FIELD(chunk.index), ATTNMUX_FIELD(chunk.begin),
     ATTNMUX_FIELD(chunk.end), ATTNMUX_FIELD(chunk.first_head), ATTNMUX_FIELD(chunk.end_head),
+    ATTNMUX_FIELD(splits.count), ATTNMUX_FIELD(splits.keys), ATTNMUX_FIELD(splits.carry_stride),
     ATTNMUX_MASK(features.mask), ATTNMUX_MASK(grad_mask),
     ATTNMUX_FIELD(features.table.covers), ATTNMUX_FIELD(features.table.lists), ATTNMUX_FIELD(features.table.has_zero),
     ATTNMUX_FIELD(features.table.lowest), ATTNMUX_FIELD(features.table.heads),

@@ -45,6 +45,12 @@ std::string architecture(int device) {
   return "sm_" + std::to_string(major) + std::to_string(minor);
 }
 
+int multiprocessors(int device) {
+  int count;
+  ATTNMUX_CALL(cuDeviceGetAttribute, &count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle_of(device));
+  return count;
+}
+
 void bind_thread(int device) {
   // A new thread has no context until the runtime binds one, which torch puts off for as long as it can.
   CUcontext context;
@@ -67,8 +73,9 @@ void* load_function(const void* image, const char* symbol, int shared_bytes) {
   return function;
 }
 
-void launch(void* function, unsigned blocks, int threads, int shared_bytes, void* stream, void** arguments) {
-  ATTNMUX_CALL(cuLaunchKernel, static_cast<CUfunction>(function), blocks, 1, 1, threads, 1, 1, shared_bytes,
+void launch(void* function, unsigned blocks, unsigned layers, int threads, int shared_bytes, void* stream,
+            void** arguments) {
+  ATTNMUX_CALL(cuLaunchKernel, static_cast<CUfunction>(function), blocks, layers, 1, threads, 1, 1, shared_bytes,
                static_cast<CUstream>(stream), arguments, nullptr);
 }
 

@@ -41,6 +41,12 @@ std::string architecture(int device) {
   return std::string(properties.gcnArchName, std::strcspn(properties.gcnArchName, ":"));
 }
 
+int multiprocessors(int device) {
+  int count;
+  ATTNMUX_CALL(hipDeviceGetAttribute, &count, hipDeviceAttributeMultiprocessorCount, device);
+  return count;
+}
+
 void bind_thread(int) {}
 
 void* load_function(const void* image, const char* symbol, int) {
@@ -55,9 +61,10 @@ void* load_function(const void* image, const char* symbol, int) {
   return function;
 }
 
-void launch(void* function, unsigned blocks, int threads, int shared_bytes, void* stream, void** arguments) {
-  ATTNMUX_CALL(hipModuleLaunchKernel, static_cast<hipFunction_t>(function), blocks, 1, 1, threads, 1, 1, shared_bytes,
-               static_cast<hipStream_t>(stream), arguments, nullptr);
+void launch(void* function, unsigned blocks, unsigned layers, int threads, int shared_bytes, void* stream,
+            void** arguments) {
+  ATTNMUX_CALL(hipModuleLaunchKernel, static_cast<hipFunction_t>(function), blocks, layers, 1, threads, 1, 1,
+               shared_bytes, static_cast<hipStream_t>(stream), arguments, nullptr);
 }
 
 void clear(void* memory, size_t bytes, void* stream) {

@@ -59,7 +59,7 @@ void* Image::function_on(int device) const {
   }
 }
 
-void Image::launch(Arguments& arguments, int64_t programs, const Launch& launch) const {
+void Image::launch(Arguments& arguments, int64_t programs, const Launch& launch, int layers) const {
   if (launch.is_rehearsal()) return;
   void* pointers[kMostArguments];
   char* const first = reinterpret_cast<char*>(&arguments);
@@ -67,7 +67,7 @@ void Image::launch(Arguments& arguments, int64_t programs, const Launch& launch)
   void* const function = function_on(launch.device);
   const int64_t most = kMostThreads / threads;
   for (int64_t& done = arguments.grid.first_program = 0; done < programs; done += most) {
-    driver::launch(function, std::min(most, programs - done), threads, shared_bytes_, launch.stream, pointers);
+    driver::launch(function, std::min(most, programs - done), layers, threads, shared_bytes_, launch.stream, pointers);
   }
 }
 

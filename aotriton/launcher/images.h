@@ -24,7 +24,7 @@ class Image {
 
   // Loads the image on its first launch on each device. Sets `grid.first_program`, since one grid may not hold them
   // all.
-  void launch(Arguments& arguments, int64_t programs, const Launch& launch) const;
+  void launch(Arguments& arguments, int64_t programs, const Launch& launch, int layers = 1) const;
 
   const std::string kernel;
   const int rows, step, columns, threads;

@@ -1,4 +1,4 @@
-// Turns a call into launches of Triton images: the grid, the workspaces, and the cutting of very long sums.
+// Turns a call into launches of Triton images: the grid, the workspaces, and the cutting and splitting of sums.
 #include <algorithm>
 #include <initializer_list>
 #include <stdexcept>
@@ -20,6 +20,12 @@ constexpr int64_t kCachedBytes = 16 << 20;  // of the inputs that the heads runn
 int longest_sum(ElementType element) {
   return element == ElementType::BFloat16 ? 1 << 17 : element == ElementType::Float16 ? 1 << 14 : 1 << 13;
 }
+
+constexpr int kResidentThreads = 256;  // that a multiprocessor holds, at these kernels' registers
+
+// Splits begin on whole steps and whole cells of a mask. The fewest keys of one take longer than the merge's launch.
+constexpr int kSplitAlignment = 128, kMostSplits = 128;
+int fewest_split_keys(ElementType element) { return element == ElementType::Float32 ? 128 : 512; }
 
 bool has_features(const ForwardParams& params) { return params.features.feature_set() != FeatureSet::Plain; }
 
@@ -49,7 +55,7 @@ int heads_together(int64_t heads, int64_t bytes_per_head) {
 class Pass {
  public:
   Pass(const Image& image, const ForwardParams& params) : image_(image) {
-    const bool is_forward = image.kernel == "forward" || image.kernel == "jvp";
+    const bool is_forward = image.kernel == "forward" || image.kernel == "merge_splits" || image.kernel == "jvp";
     const bool owns_queries = is_forward || image.kernel == "query_gradient";
     const Band& band = params.band;
     const int head_dim = params.query.width, value_dim = params.value.width;
@@ -74,33 +80,59 @@ class Pass {
     positions_at_once_ = terms > longest ? longest : length_;
     members_at_once_ = std::clamp<int64_t>(longest / std::max<int64_t>(terms, 1), 1, members_);
     const int sums = image.kernel == "key_value_gradients" || image.kernel == "jvp" ? 2 : 1;
-    if (is_cut()) carry_bytes_ = heads * grid_.parts * owned * (sums * image.columns + 4) * sizeof(float);
+    splits_ = {1, positions_at_once_, heads * grid_.parts * owned * (sums * image.columns + 4)};
   }
 
-  size_t carry_bytes() const { return carry_bytes_; }
+  // Shares the keys of forward among enough programs to fill the GPU. Returns whether that takes more than one.
+  bool split(const ForwardParams& params, int device) {
+    const Band& band = params.band;
+    const Range seen = params.features.is_packed() ? Range{0, length_} : band.keys_seen_by(0, band.queries);
+    const int first = seen.begin / kSplitAlignment * kSplitAlignment, end = seen.end;
+    const int most = std::min((end - first) / fewest_split_keys(params.element), kMostSplits);
+    if (most < 2) return false;
+    const int resident = driver::multiprocessors(device) * std::max(kResidentThreads / image_.threads, 1);
+    const int wanted = std::min<int64_t>(resident / programs_, most);
+    if (wanted < 2) return false;
+    const int share = ceil_div(ceil_div(end - first, wanted), kSplitAlignment) * kSplitAlignment;
+    splits_.keys = std::min(share, longest_sum(params.element));
+    splits_.count = std::min(ceil_div(end - first, splits_.keys), wanted);
+    first_ = first, length_ = end, positions_at_once_ = splits_.count * splits_.keys;
+    return true;
+  }
+
+  size_t carry_bytes() const { return is_carried() ? splits_.count * splits_.carry_stride * sizeof(float) : 0; }
+
+  // One launch, on what the splits of `forward` have left.
+  void merge(const Pass& forward, Arguments arguments, const Launch& launch) const {
+    arguments.grid = grid_;
+    arguments.splits = forward.splits_;
+    arguments.chunk.begin = forward.first_;
+    image_.launch(arguments, programs_, launch);
+  }
 
   void run(Arguments arguments, const Launch& launch) const {
     arguments.grid = grid_;
+    arguments.splits = splits_;
     auto& chunk = arguments.chunk;
-    chunk.index = is_cut() ? 0 : -1;
+    chunk.index = is_carried() ? 0 : -1;
     for (chunk.first_head = 0; chunk.first_head < members_; chunk.first_head = chunk.end_head) {
       chunk.end_head = std::min(chunk.first_head + members_at_once_, members_);
-      for (chunk.begin = 0; chunk.begin < length_; chunk.begin = chunk.end, ++chunk.index) {
+      for (chunk.begin = first_; chunk.begin < length_; chunk.begin = chunk.end, ++chunk.index) {
         chunk.end = std::min(chunk.begin + positions_at_once_, length_);
-        image_.launch(arguments, programs_, launch);
+        image_.launch(arguments, programs_, launch, splits_.count);
       }
     }
   }
 
  private:
-  bool is_cut() const { return positions_at_once_ < length_ || members_at_once_ < members_; }
+  bool is_carried() const { return positions_at_once_ < length_ || members_at_once_ < members_ || splits_.count > 1; }
 
   const Image& image_;
   decltype(Arguments::grid) grid_{};
   int64_t programs_;
-  int length_, members_;  // a program sums over that many positions of that many heads
+  int first_ = 0, length_, members_;  // a program sums from the first position up to the length, in that many heads
   int positions_at_once_, members_at_once_;
-  size_t carry_bytes_ = 0;
+  decltype(Arguments::splits) splits_;
 };
 
 // Passes run in turn, so they share it.
@@ -135,10 +167,12 @@ void run_forward(const ForwardParams& params, const Launch& launch) {
   driver::bind_thread(launch.device);
   const ImageSet& image_set = find_image_set(params, has_features(params), launch.device);
   Arguments arguments = arguments_of(params);
-  const Pass forward(image_set.at("forward"), params);
+  Pass forward(image_set.at("forward"), params);
+  const bool is_split = forward.split(params, launch.device);
   allocate_carry({forward.carry_bytes()}, arguments, launch);
   prepare_features(image_set, params, arguments, launch);
   forward.run(arguments, launch);
+  if (is_split) Pass(image_set.at("merge_splits"), params).merge(forward, arguments, launch);
 }
 
 void run_jvp(const JvpParams& params, const Launch& launch) {

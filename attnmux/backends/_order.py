@@ -67,7 +67,7 @@ def torch_prefers_ck() -> bool:
 
 def _torch_beats_aotriton(problem: Problem) -> bool:
     """As measured on an H100, for plain forward calls. With gradients, `aotriton`'s backward more than makes up."""
-    if problem.features or _device.architecture(problem.device) != "sm_90":
+    if problem.features or problem.splitting or _device.architecture(problem.device) != "sm_90":
         return False
     widest = max(problem.head_dim, problem.value_dim)
     return widest > 256 or (problem.dtype == torch.float32 and (widest > 64 or problem.decoding))

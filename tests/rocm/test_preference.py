@@ -129,3 +129,19 @@ def test_the_first_call_on_a_cache_tests_both_of_its_kernels(gpu):
         with attnmux.record() as calls:
             attnmux.paged_attention(query, *Paged("cpu", [20], kv_heads=1).arguments)
         assert calls == {"ck": 1} and sum("prefill_plan_kernel" in name for name in take_launches(gpu)) == expected
+
+
+@pytest.mark.filterwarnings("error:.*self-test")
+@pytest.mark.parametrize("architecture", ["gfx942"])
+@pytest.mark.parametrize("arguments", [{}, {"softcap": 9.0}], ids=["plain", "features"])
+def test_aotriton_tests_its_merge_before_it_first_splits_keys(
+    pretend, architecture, aotriton_backend, monkeypatch, arguments
+):
+    pretend(architecture, aotriton_backend)
+    monkeypatch.setattr(_device, "multiprocessors", lambda device: 132)
+    with emulator.Device(architecture) as gpu:
+        qkv = make_qkv(Target("cpu", "aotriton", fused_call), (1, 1, 20, 64), keys=2048)
+        for keys, merges in ((100, 0), (2048, 2), (2048, 1)):
+            key, value = (each[:, :, :keys] for each in qkv[1:])
+            attnmux.scaled_dot_product_attention(qkv[0], key, value, backend="aotriton", **arguments)
+            assert take_launches(gpu).count("merge_splits") == merges

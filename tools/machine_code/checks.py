@@ -68,7 +68,8 @@ def check_images(manifest: Path, only: Sequence[str]) -> list[str]:
         spills = image_set["has_features"] or image_set["head_dim"] > LARGEST_SPILL_FREE_HEAD_DIM
         for image in image_set["images"]:
             source = Path(image["file"]).stem
-            if image_set["dtype"] != "float32" and image["columns"] and units.matches(source, only):
+            multiplies = image["columns"] and image["kernel"] != "merge_splits"
+            if image_set["dtype"] != "float32" and multiplies and units.matches(source, only):
                 code = CodeObject(zlib.decompress(manifest.with_name(image["file"]).read_bytes()))
                 kernel = amd.read_kernel(code, image["symbol"], image["shared_bytes"])
                 faults += [f"{source}: {fault}" for fault in _check_kernel(source, "aotriton", kernel, True, spills)]

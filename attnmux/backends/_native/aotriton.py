@@ -9,6 +9,7 @@ import functools
 import hashlib
 import json
 import zlib
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,7 @@ class Aotriton(NativeBackend):
     build_flag = "PYTORCH_ROCM_ARCH or TORCH_CUDA_ARCH_LIST set to this GPU's architecture"
     default_dtypes = ("bfloat16", "float16", "float32")
     default_max_head_dim = 512
+    splits_keys = True
 
     def __init__(self, directory: Path = LIBRARY_DIR) -> None:
         super().__init__(directory)
@@ -92,6 +94,9 @@ class Aotriton(NativeBackend):
 
     def kernels(self, problem: Problem) -> Kernels:
         return self._jvp if Feature.JVP in problem.features else super().kernels(problem)
+
+    def variant(self, problem: Problem) -> Hashable:
+        return problem.splitting or None
 
     def refusals(self, problem: Problem) -> list[str]:
         if reasons := super().refusals(problem):

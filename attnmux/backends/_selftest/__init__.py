@@ -137,8 +137,11 @@ def run_once(backend: Backend, problem: Problem) -> None:
         built = getattr(backend, "built", {})
         dense = Problem(problem.device, torch.bfloat16, *built.get("head_dims", [(64, 64)])[0])
     small = _of_kind(backend, dense, kind)
+    small = dense if backend.refusals(small) else small
     with _device.outside_capture(problem.device):
-        fault = find_fault(backend, dense if backend.refusals(small) else small) or _find_decode_fault(backend, dense)
+        fault = find_fault(backend, small) or _find_decode_fault(backend, dense)
+        if problem.splitting and backend.splits_keys:
+            fault = fault or find_fault(backend, small, (DECODING_LENGTHS[0], _SPLIT_KEYS))
         if kind not in DENSE_KINDS and problem.cache_dtype is not None:
             fault = fault or _find_paged_faults(backend, plain, problem.cache_dtype)
     for variant in (None, backend.kernels(problem).variant(problem)):

@@ -1,10 +1,14 @@
 """Sums over so many keys or queries that the kernels cut them up, and scores that defeat a running maximum."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from checks import check, run
+from checks import check, check_forward, run
 from inputs import PEAKED, make_qkv, normal
-from targets import in_half_dtypes, on_fused_targets
+from masks import Mask
+from targets import in_half_dtypes, on_fused_targets, on_wide_targets
+from variants import Packing, Variant, check_variants
 
 in_each_head_dim = pytest.mark.parametrize("head_dim", [64, 128, 256])
 
@@ -71,3 +75,42 @@ def test_huge_scores_pick_one_value_and_send_it_the_whole_gradient(target, head_
     results = run(target, grad_out, query=query, key=key, value=value)
     assert torch.equal(results["out"], value)
     assert torch.equal(results["grad_value"], grad_out)
+
+
+def few_tiles(dtype, head_dim, keys):
+    """Plain calls whose keys `aotriton` splits. The window leaves out the first, and some splits of some rows."""
+    call = Variant(1, 1, None, 70, keys, head_dim, dtype=dtype, score_std=4, return_lse=True, mode="inference")
+    return call, replace(call, queries=3, window=(keys - 200, 0), causal_align="bottom_right", scale=-0.2)
+
+
+def few_tiles_with_features(dtype, head_dim, keys):
+    call = replace(few_tiles(dtype, head_dim, keys)[0], queries=20, sinks="frozen")
+    return (
+        replace(call, mask=Mask("left padding", axes="qk"), dropout_p=0.2, softcap=9.0, alibi="h"),
+        replace(call, packing=Packing((5, 9, 3), (keys, 20, 0), before=2, after=3)),
+    )
+
+
+@on_wide_targets
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("head_dim", "keys"), [(64, 1300), pytest.param(72, 2500, marks=pytest.mark.memcheck), (512, 20_001)]
+)
+def test_few_tiles_on_many_keys(target, dtype, head_dim, keys):
+    plain = few_tiles(dtype, head_dim, keys)
+    training = replace(plain[0], heads=2, mode="training")
+    check_variants(target, *plain, training, *few_tiles_with_features(dtype, head_dim, keys))
+
+
+@on_wide_targets
+def test_splits_with_more_keys_than_one_sum_may_hold(target):
+    check_forward(target, *make_qkv(target, (1, 40, 5, 8), keys=70_001, dtype=torch.float32, score_std=4))
+
+
+@on_wide_targets
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_splits_of_the_largest_values_do_not_overflow(target, dtype, keys=5000):
+    query, key, value = make_qkv(target, (1, 1, 20, 64), keys=keys, dtype=dtype)
+    largest = torch.finfo(dtype).max
+    out = target.attend(query, key, torch.full_like(value, largest))
+    torch.testing.assert_close(out.double(), torch.full_like(out, largest, dtype=torch.float64), rtol=1e-6, atol=0)

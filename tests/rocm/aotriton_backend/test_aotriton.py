@@ -11,12 +11,14 @@ import torch
 from checks import check, check_forward, check_out, run
 from inputs import PEAKED, in_layout, make_grad_out, make_qkv, normal, small_integers
 from targets import Target, wide_fused_call
+from variants import check_variants
 
 import attnmux
 from aotriton import tiles
 from attnmux.backends import _device, _registry
 from attnmux.backends._native.aotriton import Aotriton
 from tests import emulator
+from tests.accuracy.dense import test_long_calls as long_calls
 from tools.triton_build import images
 
 AOTRITON = Target("cpu", "aotriton", wide_fused_call, is_default=True)
@@ -64,7 +66,7 @@ def test_training_with_ragged_lengths_and_grouped_heads(gpu, image_set):
     qkv = make_qkv(AOTRITON, (1, 2, queries, image_set.head_dim), **sizes)
     check(AOTRITON, *qkv, is_causal=True, causal_align="bottom_right", enable_gqa=True, return_lse=True)
     assert launched(gpu)[:2] == ["forward", "query_gradient"]
-    assert len(gpu.launches) == sum(tile.kernel != "jvp" for tile in image_set.tiles)
+    assert len(gpu.launches) == sum(tile.kernel not in ("jvp", "merge_splits") for tile in image_set.tiles)
 
 
 def test_a_window_with_an_edge_on_each_side_and_rows_with_no_key(gpu):
@@ -129,7 +131,34 @@ def test_more_keys_than_one_sum_may_hold(gpu):
     query, key, value = make_qkv(AOTRITON, (1, 1, 5, 8), keys=2**13 + 70, dtype=torch.float32)
     query[..., 0], key[..., 0] = torch.linspace(-1, 1, 5), torch.linspace(-30, 30, key.shape[2])
     check(AOTRITON, query, key, value, return_lse=True)
-    assert launched(gpu) == 2 * ["forward"] + 2 * ["query_gradient"] + ["key_value_gradients"]
+    assert launched(gpu) == ["forward", "merge_splits"] + 2 * ["query_gradient"] + ["key_value_gradients"]
+
+
+@on_one_target
+@pytest.mark.parametrize(("compute_units", "keys"), [(1, 2**13 + 70), (2, 2**14 + 70)], ids=["whole", "split"])
+def test_forward_carries_its_sums_between_launches(aotriton_backend, install, architecture, compute_units, keys):
+    install(aotriton_backend)
+    with emulator.Device(f"{architecture}:xnack-", compute_units=compute_units) as gpu:
+        query, key, value = make_qkv(AOTRITON, (1, 1, 5, 8), keys=keys, dtype=torch.float32)
+        query[..., 0], key[..., 0] = torch.linspace(-1, 1, 5), torch.linspace(-30, 30, keys)
+        check_forward(AOTRITON, query, key, value, return_lse=True)
+    assert launched(gpu) == ["forward", "forward", "merge_splits"][: compute_units + 1]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "head_dim", "keys"),
+    [("gfx942", torch.float32, 136, 400), ("gfx1100", torch.float32, 16, 500), ("gfx950", torch.bfloat16, 64, 1300)],
+    ids=str,
+)
+def test_few_tiles_split_their_keys(gpu, dtype, head_dim, keys):
+    check_variants(AOTRITON, *long_calls.few_tiles(dtype, head_dim, keys))
+    assert launched(gpu)[-4:] == 2 * ["forward", "merge_splits"]
+
+
+@on_one_target
+def test_splits_of_the_largest_values_do_not_overflow(gpu):
+    long_calls.test_splits_of_the_largest_values_do_not_overflow(AOTRITON, torch.float32, keys=300)
+    assert launched(gpu)[-1] == "merge_splits"
 
 
 @on_one_target
@@ -142,7 +171,7 @@ def test_more_queries_than_one_sum_may_hold(gpu, heads, queries):
 
 def edit_manifest(folder, **changes):
     manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["image_sets"][0]["images"][1].update(changes)
+    next(image for image in manifest["image_sets"][0]["images"] if image["file"] == IMAGE).update(changes)
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 

@@ -19,6 +19,7 @@ import attnmux
 from aotriton import tiles
 from tests import emulator
 from tests.accuracy.bad_indices.test_bad_packed_offsets import check_packed_offsets
+from tests.accuracy.dense import test_long_calls as long_calls
 from tests.accuracy.dense import test_max_logit as max_logit
 from tools.triton_build import images
 
@@ -141,6 +142,14 @@ def test_more_terms_than_one_sum_may_hold(gpu):
         replace(call, queries=long, keys=5, mask=Mask("tiles"), dropout_p=0.1),
         replace(call, packing=Packing((5, 9, long), (long, 20, 3))),
     )
+
+
+@on_each_wave_size
+def test_few_tiles_split_their_keys(pretend, architecture, aotriton_backend):
+    pretend(architecture, aotriton_backend)
+    with emulator.Device(f"{architecture}:xnack-", compute_units=16) as gpu:
+        check_variants(AOTRITON, *long_calls.few_tiles_with_features(torch.bfloat16, 64, 1100))
+    assert sum(launch.name == "merge_splits" for launch in gpu.launches) == 2
 
 
 @on_one_target
