@@ -79,6 +79,11 @@ def _has_no_storage(tensor: Tensor) -> bool:
     return False
 
 
+def _alias(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> Tensor:
+    """A tensor's memory with another layout, of which autograd knows nothing. Torch's own checks no bound."""
+    return tensor.data.as_strided(shape, strides, tensor.storage_offset() + offset).data
+
+
 def _may_be_fake(value: Any) -> bool:
     return isinstance(value, Tensor) and (type(value) not in (Tensor, torch.nn.Parameter) or _has_no_storage(value))
 
@@ -134,7 +139,7 @@ NAMES: dict[str, Name] = {
     "backward_task": Name(
         "torch._C:_current_graph_task_id", "applies sdpa_kernel blocks to all threads that C++ started", lambda: 0
     ),
-    "view_base": Name("torch:Tensor._base", "copies the gradient of a stacked qkv", lambda tensor: None, _getter),
+    "alias": Name("torch._C:_dynamo.guards._reinterpret_tensor", _HOST_TIME, _alias),
     "SavingMode": Name("torch.utils.checkpoint:_CachingTorchDispatchMode", _POLICIES, None),
     "ReplayingMode": Name("torch.utils.checkpoint:_CachedTorchDispatchMode", _POLICIES, None),
     "sdpa_flash": Name(f"{_ATEN}_scaled_dot_product_flash_attention.default", _POLICIES, None),
@@ -203,6 +208,7 @@ NAMES: dict[str, Name] = {
     # transformers.
     "no_subclass_hooks": Name("torch._C:DisableTorchFunctionSubclass", "cannot make the masks of transformers"),
     "count_writes": Name("torch:Tensor._version", _BUILT_MASK, lambda tensor: 1, _getter),
+    "view_base": Name("torch:Tensor._base", _BUILT_MASK, None, _getter),
     "is_view": Name("torch:Tensor._is_view", _BUILT_MASK, None),
     "traced_checkpoint": Name("torch._higher_order_ops.wrap:tag_activation_checkpoint", _BUILT_MASK, None),
     "comptime": Name("torch._dynamo.comptime:comptime", "takes all compiled position_ids for packed ones", None),

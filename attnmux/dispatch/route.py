@@ -29,6 +29,7 @@ from attnmux.backends._registry import check_watches, open_scopes, scoped_names,
 from attnmux.dispatch.inputs import context_parallel, fp8, jagged
 from attnmux.dispatch.inputs.arguments import Scalars, parse
 from attnmux.dispatch.inputs.autocast import cast_call, without_autocast
+from attnmux.dispatch.inputs.form import Form, Inputs, keeps_form
 from attnmux.dispatch.inputs.interception import (
     PLAIN,
     is_recording,
@@ -39,13 +40,13 @@ from attnmux.dispatch.inputs.interception import (
 from attnmux.dispatch.inputs.overlap import check_writable
 from attnmux.dispatch.inputs.shapes import check_out
 from attnmux.dispatch.inputs.values import CHECK_VARIABLE, RAW_ENVIRONMENT
-from attnmux.dispatch.ops import attention, paged, sharded
-from attnmux.dispatch.ops.autograd import apply_attention
+from attnmux.dispatch.ops import attention, paged, save_lists, sharded
+from attnmux.dispatch.ops.autograd import OpPlan, apply_attention
 from attnmux.dispatch.ops.snapshot import snapshot
 from attnmux.dispatch.planning.cache import dense_kind, kind_of
 from attnmux.dispatch.planning.declining import Declined, decline_kind, decline_traced, declined
 from attnmux.dispatch.planning.fp8_operands import fused_arguments, fused_plan
-from attnmux.dispatch.planning.plan import Plan, add_plan, parse_request, plan_for, plans
+from attnmux.dispatch.planning.plan import add_plan, parse_request, plan_for, plans
 from attnmux.dispatch.planning.record import recorders
 from attnmux.problem import NO_EXTRAS, Extras
 
@@ -63,9 +64,16 @@ def attend(
     out: Tensor | None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    form: Form | None = None,
 ) -> Any:
-    """`scalars` is a plain tuple in the order of `Scalars`. Only the two lengths have been checked."""
+    """`scalars` is a plain tuple in the order of `Scalars`. Only the two lengths have been checked.
+
+    With a `form`, the three tensors and the output are laid out as that says. Such a call has only the arguments that
+    flash-attn has: no mask, cache, `out` or `return_max_logit`.
+    """
     if functional.scaled_dot_product_attention is not TORCH_SDPA and context_parallel.is_active():
+        if form is not None:
+            return on_views(form, (query, key, value), extras, scalars, max_seqlen_q, max_seqlen_k)
         if extras.seq_lens is not None or extras.cu_seqlens_q is not None:
             context_parallel.refuse("varlen_attention" if extras.seq_lens is None else "paged_attention")
         if fp8.is_operand(query):
@@ -74,14 +82,16 @@ def attend(
     if (  # `must_use_op`, spelt out for its host time
         is_dynamo_compiling()
         or type(query) not in PLAIN
-        or type(key) not in PLAIN
-        or type(value) not in PLAIN
+        or (type(key) not in PLAIN and not (key is None and form))
+        or (type(value) not in PLAIN and not (value is None and form))
         or count_modes()
         or transforms_active()
         or forward_ad_state[DUAL_LEVEL] >= 0
         or is_jit_tracing()
         or not (out is None or type(out) in PLAIN)
     ):
+        if form is not None:
+            return on_views(form, (query, key, value), extras, scalars, max_seqlen_q, max_seqlen_k)
         return _through_op(query, key, value, extras, Scalars(*scalars), out, max_seqlen_q)
 
     if any_autocast():
@@ -90,12 +100,21 @@ def attend(
         check_watches()
 
     kind: Hashable
+    tensors: Hashable
+    inputs = query, key, value
+    is_trained = (
+        query.requires_grad or (key is not None and key.requires_grad) or (value is not None and value.requires_grad)
+    ) and is_recording()
     try:
-        if extras is NO_EXTRAS:
+        if form is not None:
+            tensors, queries, keys, query, key, value = form.read(query, key, value)
+            if extras is not NO_EXTRAS:
+                with_extras, queries, keys = kind_of(query, key, value, extras, None)
+                tensors = tensors, with_extras
+        elif extras is NO_EXTRAS:
             tensors, queries, keys = dense_kind(query, key, value)
         else:
             tensors, queries, keys = kind_of(query, key, value, extras, max_seqlen_q)
-        is_trained = (query.requires_grad or key.requires_grad or value.requires_grad) and is_recording()
         kind = tensors, dumps(scalars, _WITHOUT_REFERENCES), is_trained, scoped_names() if open_scopes else None
         plan = plans.find(kind, queries, keys)
     except (AttributeError, RuntimeError, TypeError, ValueError):  # a scalar is a tensor, or an argument is wrong
@@ -103,6 +122,11 @@ def attend(
     if plan is None:
         if kind is not None and (answer := declined.find(kind, queries, keys)):
             return answer
+        if form is not None:
+            if not keeps_form(inputs, extras):
+                return on_views(form, inputs, extras, scalars, max_seqlen_q, max_seqlen_k)
+            form.check(*inputs)
+            query, key, value = form.views(*inputs)
         given = Scalars(*scalars)
         if fp8.is_operand(query) and not given.declines_math:
             return _on_fp8(query, key, value, extras, given, out, max_seqlen_q, max_seqlen_k)
@@ -121,10 +145,26 @@ def attend(
         plan.start(query, key, value, extras, max_seqlen_q, max_seqlen_k)
     if out is None and not (call.dropout_p or call.return_lse):
         if not needs_grad:
-            return plan.kernels.forward(call, query, key, value, extras, None, False)[0]
+            result = plan.kernels.forward(call, query, key, value, extras, None, False)[0]
+            return result if form is None else form.output(result)
         if extras is NO_EXTRAS:
-            return apply_attention(plan, False, query, key, value)
-    return _run(plan, query, key, value, extras, out)
+            return apply_attention((plan, False, form, query, key, value, extras), inputs[0], inputs[1], inputs[2])
+    return _run(plan, query, key, value, extras, out, form, inputs)
+
+
+def on_views(form: Form, inputs: Inputs, extras: Extras, scalars: tuple[Any, ...], *longest: Any) -> Any:
+    """`attend` with a form, where aliases will not do."""
+    form.check(*inputs)
+    if any_autocast():
+        inputs = cast_call(*inputs, extras, None)[:3]
+    query, key, value = form.views(*inputs)
+    if keeps_form(inputs, extras) and records_graph(query, key, value, extras):
+        # Only a mode is watching. A checkpoint may recompute under one what ran under none, and both must save alike.
+        options = parse(query, key, value, extras, Scalars(*scalars))[4]
+        save_lists.extend_policies()
+        return _run(OpPlan(options), query, key, value, extras, None, form, inputs)
+    result = attend(query, key, value, extras, scalars, None, *longest)
+    return (form.turn(result[0]), result[1]) if type(result) is tuple else form.turn(result)
 
 
 def _on_fp8(
@@ -147,22 +187,27 @@ def _needs_op_after_all(query: Tensor, key: Tensor, value: Tensor, extras: Extra
     return must_use_op(*extras) or (extras.seq_lens is not None and records_graph(query, key, value, extras))
 
 
-def _run(plan: Plan, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None) -> Any:
-    call, needs_grad = plan.call, plan.needs_grad
+def _run(
+    plan: Any, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None,
+    form: Form | None = None, inputs: tuple[Any, ...] = (),
+) -> Any:  # fmt: skip
+    """`plan` is a `Plan` or an `OpPlan`. With gradients it needs `inputs`, the three tensors as they came."""
+    needs_grad, return_lse = plan.needs_grad, plan.options.return_lse
     if out is not None:  # autograd must learn of the write, in case it saved this tensor for some other backward
         torch.autograd.graph.increment_version(out)
     if needs_grad and extras is not NO_EXTRAS:
         extras = snapshot(query, extras)
-    if call.dropout_p:
+    if plan.options.dropout_p:
         extras = extras._replace(rng_state=draw_state(query.device))
     stats: Any
     if not needs_grad:
-        result, stats = plan.kernels.forward(call, query, key, value, extras, out, call.return_lse)
-    elif call.return_lse:
-        result, stats = apply_attention(plan, True, query, key, value, *extras)
+        result, stats = plan.kernels.forward(plan.call, query, key, value, extras, out, return_lse)
+        result = result if form is None else form.output(result)
+    elif return_lse:
+        result, stats = apply_attention((plan, True, form, query, key, value, extras), *inputs, *extras)
     else:
-        return apply_attention(plan, False, query, key, value, *extras)
-    if not call.return_lse:
+        return apply_attention((plan, False, form, query, key, value, extras), *inputs, *extras)
+    if not return_lse:
         return result
     return result, stats.sum(-1) if extras.seq_lens is None else stats
 

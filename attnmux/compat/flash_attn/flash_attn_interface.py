@@ -7,16 +7,9 @@ import torch
 from torch import Tensor
 
 from attnmux.compat.flash_attn._calls import passes
-from attnmux.compat.flash_attn._calls.attention import (
-    dense,
-    dense_unstacked,
-    packed,
-    packed_over_cache,
-    query_beside,
-    with_splits,
-)
+from attnmux.compat.flash_attn._calls.attention import dense, packed, packed_over_cache, with_splits
+from attnmux.compat.flash_attn._calls.forms import KV, PACKED_KV, PACKED_QKV, QKV
 from attnmux.compat.flash_attn._calls.kvcache import with_cache
-from attnmux.compat.flash_attn._calls.stacked import unstack
 from attnmux.compat.flash_attn._calls.translate import flash_lse, scalars
 
 __all__ = [
@@ -69,9 +62,8 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on qkv (B, S, 3, H, D)."""
-    q, k, v = unstack("qkv", qkv, 5, 3)
     options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
-    result = dense_unstacked(q, k, v, options, alibi_slopes, 3)
+    result = dense(qkv, None, None, options, alibi_slopes, None, QKV)
     return _with_lse(*result) if type(result) is tuple else result
 
 
@@ -88,9 +80,8 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on kv (B, Sk, 2, Hk, D)."""
-    k, v = unstack("kv", kv, 5, 2)
     options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
-    result = dense_unstacked(query_beside(q, k), k, v, options, alibi_slopes, 2)
+    result = dense(q, kv, None, options, alibi_slopes, None, KV)
     return _with_lse(*result) if type(result) is tuple else result
 
 
@@ -141,9 +132,10 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` on qkv (T, 3, H, D)."""
-    q, k, v = unstack("qkv", qkv, 4, 3)
     options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
-    result = packed(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, options, alibi_slopes, None, 3)
+    result = packed(
+        qkv, None, None, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, options, alibi_slopes, None, PACKED_QKV
+    )
     return _with_lse(*result) if type(result) is tuple else result
 
 
@@ -164,9 +156,10 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` on kv (Tk, 2, Hk, D)."""
-    k, v = unstack("kv", kv, 4, 2)
     options = scalars(dropout_p, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
-    result = packed(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options, alibi_slopes, None, 2)
+    result = packed(
+        q, kv, None, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options, alibi_slopes, None, PACKED_KV
+    )
     return _with_lse(*result) if type(result) is tuple else result
 
 

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from attnmux.compat.flash_attn._calls import passes
-from attnmux.compat.flash_attn._calls.attention import dense, dense_unstacked, with_splits
+from attnmux.compat.flash_attn._calls.attention import dense, with_splits
+from attnmux.compat.flash_attn._calls.forms import APART, QKV
 from attnmux.compat.flash_attn._calls.kvcache import with_cache
 from attnmux.compat.flash_attn._calls.later import attend_any
-from attnmux.compat.flash_attn._calls.stacked import unstack
 from attnmux.compat.flash_attn._calls.translate import check_rank, refuse, scalars, split_heads
 from attnmux.dispatch.api.merge import merge_attn_states
 from attnmux.dispatch.inputs.arguments import with_rare
+from attnmux.dispatch.route import on_views
+from attnmux.problem import NO_EXTRAS
 
 __version__ = "3.0.0"
 __all__ = [
@@ -52,7 +54,10 @@ def flash_attn_func(
     """Attention on q (B, Sq, H, D) and k, v (B, Sk, Hk, D). With `return_attn_probs`, also the LSE, (B, H, Sq)."""
     _refuse(qv, attention_chunk)
     options = scalars(0.0, softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
-    return dense(q, k, v, _descaled(options, q_descale, k_descale, v_descale))
+    if q_descale is k_descale is v_descale is None:
+        return dense(q, k, v, options)
+    # fp8 tensors cannot keep their form, which the route would take a while to find.
+    return on_views(APART, (q, k, v), NO_EXTRAS, _descaled(options, q_descale, k_descale, v_descale))
 
 
 def flash_attn_qkvpacked_func(
@@ -68,8 +73,7 @@ def flash_attn_qkvpacked_func(
     if isinstance(qkv, Tensor) and qkv.dim() == 4:
         q, k, v = split_heads(qkv, num_heads_q)
         return dense(q, k, v, options)
-    q, k, v = unstack("qkv", qkv, 5, 3)
-    return dense_unstacked(q, k, v, options, None, 3)
+    return dense(qkv, None, None, options, None, None, QKV)
 
 
 def flash_attn_varlen_func(

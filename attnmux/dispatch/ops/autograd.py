@@ -12,6 +12,7 @@ from attnmux._private import below_autograd, count_modes, is_fake, transforms_ac
 from attnmux.backends._index_errors import raise_pending
 from attnmux.backends._interface import Saved
 from attnmux.dispatch.inputs import context_parallel
+from attnmux.dispatch.inputs.form import Form
 from attnmux.dispatch.inputs.interception import has_tangent, is_transformed, wants_gradient
 from attnmux.dispatch.inputs.shapes import check_rng_state
 from attnmux.dispatch.ops import attention, save_lists
@@ -24,8 +25,9 @@ from attnmux.problem import NO_EXTRAS, Extras, Feature, Options
 
 
 def _recomputed_gradients(
-    saved: Saved, options: Options, grad_out: Tensor, grad_stats: Tensor | None, needed: tuple[bool, ...]
-) -> list[Tensor | None]:
+    saved: Saved, options: Options, form: Form | None, grad_out: Tensor, grad_stats: Tensor | None,
+    needed: tuple[bool, ...],
+) -> list[Tensor | None]:  # fmt: skip
     """Gradients by autograd through a second, transformable forward pass."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
@@ -33,7 +35,9 @@ def _recomputed_gradients(
         tensors: tuple[Any, ...] = (*saved[:3], *saved.extras)
         inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
         attend = functools.partial(transformable_forward, options=options, counted=False)
-        out, stats = isolated(attend, inputs[0], inputs[1], inputs[2], Extras(*inputs[3:]))
+        query, key, value = inputs[:3] if form is None else form.views(*inputs[:3])
+        out, stats = isolated(attend, query, key, value, Extras(*inputs[3:]))
+        out = out if form is None else form.turn(out)
     pairs = [(y, grad) for y, grad in ((out, grad_out), (stats, grad_stats)) if grad is not None and y.requires_grad]
     wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need]
     if pairs:
@@ -46,25 +50,32 @@ def _recomputed_gradients(
 
 
 class Attention(torch.autograd.Function):
-    """Returns the output, and the row statistics too if `with_stats`. The extras are passed all or not at all.
+    """Returns the output, and the row statistics too if `with_stats`.
 
-    `plan` is a `Plan` or an `_OpPlan`. Of the statistics, the offset counts as a constant, so the log-sum
-    carries the whole gradient of the LSE. A caller may set the node's `new_gradients` to lay those out itself.
+    `call` is for the kernels, and autograd does not look into it. Its plan is a `Plan` or an `OpPlan`. `inputs` is for
+    autograd: the three tensors as they came, in the call's form if it has one, and then all the extras or none.
+
+    Of the statistics, the offset counts as a constant, so the log-sum carries the whole gradient of the LSE.
     """
 
     @staticmethod
-    def forward(ctx: Any, plan: Any, with_stats: bool, query: Tensor, key: Tensor, value: Tensor, *extras: Any) -> Any:
-        given = Extras(*extras) if extras else NO_EXTRAS
-        if type(plan) is _OpPlan:
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Any) -> Any:
+        plan, with_stats, form, query, key, value, extras = call
+        if type(plan) is OpPlan:
             with below_autograd():
                 if save_lists.compiler_replays_draws():
-                    out, stats = attention.call_forward(query, key, value, given, plan.options, True)
+                    out, stats = attention.call_forward(query, key, value, extras, plan.options, True)
                 else:
-                    *_, out, stats, extras = attention.call_forward_for_backward(query, key, value, given, plan.options)
+                    *_, out, stats, kept = attention.call_forward_for_backward(query, key, value, extras, plan.options)
+                    inputs = *inputs[:3], *kept
+            if form is not None:  # autograd forbids writes to a view that a node returns
+                out = form.turn(out).detach()
         else:
-            out, stats = plan.kernels.forward(plan.call, query, key, value, given, None, True)
-        ctx.save_for_backward(query, key, value, out, stats, *extras)
-        ctx.plan = plan
+            out, stats = plan.kernels.forward(plan.call, query, key, value, extras, None, True)
+            if form is not None:
+                out = form.output(out)
+        ctx.save_for_backward(out, stats, *inputs)
+        ctx.plan, ctx.form = plan, form
         if with_stats:
             ctx.set_materialize_grads(False)
             return out, stats
@@ -72,28 +83,34 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_stats: Tensor | None = None) -> Any:  # type: ignore[override]
-        query, key, value, out, stats, *extras = ctx.saved_tensors
-        saved = Saved(query, key, value, out, stats, Extras(*extras) if extras else NO_EXTRAS)
-        plan = ctx.plan
+        out, stats, query, key, value, *extras = ctx.saved_tensors
+        saved = Saved._make((query, key, value, out, stats, Extras(*extras) if extras else NO_EXTRAS))
+        plan, form = ctx.plan, ctx.form
         if grad_out is None:
             grad_out = torch.zeros_like(out)
         compiling = torch.compiler.is_dynamo_compiling()
         if not compiling and (torch.is_grad_enabled() or is_transformed(grad_out, grad_stats)):
-            needed = ctx.needs_input_grad[2:]
-            return None, None, *_recomputed_gradients(saved, plan.options, grad_out, grad_stats, needed)
+            needed = ctx.needs_input_grad[1:]
+            return None, *_recomputed_gradients(saved, plan.options, form, grad_out, grad_stats, needed)
 
+        if form is not None:
+            saved = Saved._make((*form.views(query, key, value), form.turn(out), stats, saved.extras))
+            grad_out = form.turn(grad_out)
         grad_lse = None if grad_stats is None else grad_stats[..., 1]
         wanted = Extras(*ctx.needs_input_grad[-len(extras) :]) if extras else NO_EXTRAS
         mask_grad, sinks_grad = bool(wanted.attn_mask), bool(wanted.sinks)
-        if compiling or type(plan) is _OpPlan or type(grad_out) is not Tensor or count_modes():
+        if compiling or type(plan) is OpPlan or type(grad_out) is not Tensor or count_modes():
             grads = attention.call_backward(saved, plan.options, grad_out, grad_lse, mask_grad, sinks_grad)
-        elif hasattr(ctx, "new_gradients") and not (mask_grad or sinks_grad):
-            grads = ctx.new_gradients(query, key, value)
-            plan.kernels.backward_into(grads, plan.call, saved, grad_out, grad_lse)
+        elif value is None and not (mask_grad or sinks_grad):  # the kernels fill a stack's gradient in place
+            of_inputs, into = form.new_gradients(saved.query, query if key is None else key)
+            plan.kernels.backward_into(into, plan.call, saved, grad_out, grad_lse)
+            return None, *of_inputs, *NO_EXTRAS[: len(extras)]
         else:
             grads = plan.kernels.backward(plan.call, saved, grad_out, grad_lse, mask_grad, sinks_grad)
         of_extras = Extras(attn_mask=grads.attn_mask, sinks=grads.sinks) if extras else ()
-        return None, None, grads.query, grads.key, grads.value, *of_extras
+        if form is not None:
+            return None, *form.gather(grads), *of_extras
+        return None, grads.query, grads.key, grads.value, *of_extras
 
 
 # `Function.apply` is a Python wrapper for torch.func transforms, which never reach this node.
@@ -101,10 +118,11 @@ apply_attention: Callable[..., Any] = super(torch.autograd.Function, Attention).
 
 
 @dataclass(slots=True)
-class _OpPlan:
+class OpPlan:
     """Stands in for a plan, and leaves the planning to the registered ops."""
 
     options: Options
+    needs_grad = True
 
 
 def _through_math(
@@ -138,7 +156,9 @@ def _with_derivatives(
         save_lists.extend_policies()
         if not wants_gradient(query, key, value, extras):
             return None
-        out, stats = apply_attention(_OpPlan(options), True, query, key, value, *snapshot(query, extras))
+        copies = snapshot(query, extras)
+        call = OpPlan(options), True, None, query, key, value, copies
+        out, stats = apply_attention(call, query, key, value, *copies)
     return out, attention.with_state(stats, extras, return_state)
 
 

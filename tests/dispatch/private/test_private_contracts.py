@@ -226,6 +226,18 @@ def test_what_a_tensor_knows_of_itself():
         assert echo.dim() == 1
 
 
+@with_stand_in("alias")
+def test_an_alias(alias, device):
+    whole = torch.arange(8.0, device=device).requires_grad_()
+    part = alias(whole[1:], (2, 2), (1, 3), 2)
+    assert part.tolist() == [[3, 6], [4, 7]] and not part.requires_grad and not private.is_view(part)
+    part.neg_()
+    assert whole[3] == -3 and private.count_writes(whole) == 0
+    assert alias(torch.ones(1, device=device, dtype=torch.cfloat).conj().imag, (1,), (1,)).is_neg()
+    with pytest.raises(RuntimeError):
+        alias(torch.ones(2).to_sparse(), (2,), (1,))
+
+
 @covers("nested_view")
 def test_jagged_tensors():
     values, offsets = torch.randn(5, 2, 4), torch.tensor([0, 2, 5])

@@ -1,70 +1,38 @@
 """Dense and packed calls. They go straight to the route, and name a wrong shape only once it is found, for host time.
 
-`scalars` comes from `translate.scalars`. Most of the time goes on views, which torch's functions make a little sooner
-than the methods.
+`scalars` comes from `translate.scalars`.
 """
 
 from typing import Any
 
 import torch
-from torch import Tensor, permute, transpose
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor
 
-from attnmux._checks import check_length, check_shape, check_tensor, differ
-from attnmux.compat.flash_attn._calls.stacked import stack_gradients
+from attnmux._checks import check_length, check_shape, check_tensor
+from attnmux.compat.flash_attn._calls.forms import APART
 from attnmux.compat.flash_attn._calls.translate import check_rank, key_lengths, number
 from attnmux.dispatch.inputs.arguments import Scalars
+from attnmux.dispatch.inputs.form import Form
 from attnmux.dispatch.inputs.kvcache import check_hint
 from attnmux.dispatch.route import attend
 from attnmux.problem import INDEX_DTYPES, NO_EXTRAS, Extras, all_extras
 
-_HEADS_FIRST = 0, 2, 1, 3
 _SPLITS = Scalars._fields.index("num_splits")
 _AFTER_OFFSETS = NO_EXTRAS[Extras._fields.index("cu_seqlens_k") + 1 :]
 
 
-def _check_dense(q: Tensor, k: Tensor, v: Tensor) -> None:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_rank(name, tensor, "batch", "tokens", "heads", "head dim")
-    if differ(k.shape[0], q.shape[0]) or differ(v.shape[0], q.shape[0]):
-        raise ValueError(f"q, k and v must have one batch size, got {q.shape[0]}, {k.shape[0]} and {v.shape[0]}")
-
-
 def dense(
-    q: Tensor, k: Tensor, v: Tensor, scalars: tuple[Any, ...], slopes: Tensor | None = None, sinks: Tensor | None = None
+    q: Tensor,
+    k: Any,
+    v: Any,
+    scalars: tuple[Any, ...],
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    form: Form = APART,
 ) -> Any:
-    """On (B, S, H, D). Returns the output, or that and the LSE."""
-    try:  # `permute` checks the rank at no cost
-        if is_dynamo_compiling() or type(batch := q.shape[0]) is not int or not batch == k.shape[0] == v.shape[0]:
-            _check_dense(q, k, v)
-        q, k, v = permute(q, _HEADS_FIRST), permute(k, _HEADS_FIRST), permute(v, _HEADS_FIRST)
-    except (AttributeError, IndexError, RuntimeError, TypeError):
-        _check_dense(q, k, v)
-        raise
-    result = attend(q, k, v, NO_EXTRAS if slopes is sinks is None else Extras(None, slopes, sinks), scalars, None)
-    return (transpose(result[0], 1, 2), result[1]) if type(result) is tuple else transpose(result, 1, 2)
-
-
-def query_beside(q: Tensor, k: Tensor) -> Tensor:
-    """q as (B, H, S, D), to go with the keys of an unstacked `kv`."""
-    try:
-        batch, by_head = q.shape[0], permute(q, _HEADS_FIRST)
-    except (AttributeError, IndexError, RuntimeError, TypeError):
-        check_rank("q", q, "batch", "tokens", "heads", "head dim")
-        raise
-    if (is_dynamo_compiling() or batch is not k.shape[0]) and differ(batch, k.shape[0]):
-        raise ValueError(f"q and kv must have one batch size, got {batch} and {k.shape[0]}")
-    return by_head
-
-
-def dense_unstacked(
-    q: Tensor, k: Tensor, v: Tensor, scalars: tuple[Any, ...], slopes: Tensor | None, count: int
-) -> Any:
-    """`dense` on (B, H, S, D), of which the last `count` came from `unstack`."""
-    result = attend(q, k, v, NO_EXTRAS if slopes is None else Extras(None, slopes), scalars, None)
-    if v.requires_grad:
-        stack_gradients(result, count)
-    return (transpose(result[0], 1, 2), result[1]) if type(result) is tuple else transpose(result, 1, 2)
+    """On (B, S, H, D), or a stack of those. Returns the output, or that and the LSE."""
+    extras = NO_EXTRAS if slopes is sinks is None else Extras(None, slopes, sinks)
+    return attend(q, k, v, extras, scalars, None, None, None, form)
 
 
 def _longest(name: str, given: Any) -> int | None:
@@ -74,8 +42,8 @@ def _longest(name: str, given: Any) -> int | None:
 
 def packed(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Any,
+    v: Any,
     cu_seqlens_q: Any,
     cu_seqlens_k: Any,
     max_seqlen_q: Any,
@@ -83,20 +51,18 @@ def packed(
     scalars: tuple[Any, ...],
     slopes: Tensor | None = None,
     sinks: Tensor | None = None,
-    stacked: int = 0,
+    form: Form | None = None,
 ) -> Any:
-    """On (T, H, D), of which the last `stacked` came from `unstack`. Returns the output, or that and the LSE."""
-    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and q.dim() == k.dim() == 3) or cu_seqlens_q is None:
+    """On (T, H, D), or a stack of those. Returns the output, or that and the LSE."""
+    if form is None and not (isinstance(q, Tensor) and isinstance(k, Tensor) and q.dim() == k.dim() == 3):
         check_rank("q", q, "tokens", "heads", "head dim")
         check_rank("k", k, "tokens", "KV heads", "head dim")
+    if cu_seqlens_q is None:
         check_tensor("cu_seqlens_q", cu_seqlens_q, None, INDEX_DTYPES)
     if not (type(max_seqlen_q) is type(max_seqlen_k) is int):
         max_seqlen_q, max_seqlen_k = _longest("max_seqlen_q", max_seqlen_q), _longest("max_seqlen_k", max_seqlen_k)
     extras = all_extras((None, slopes, sinks, None, cu_seqlens_q, cu_seqlens_k) + _AFTER_OFFSETS)  # noqa: RUF005
-    result = attend(q, k, v, extras, scalars, None, max_seqlen_q, max_seqlen_k)
-    if stacked and v.requires_grad:
-        stack_gradients(result, stacked)
-    return result
+    return attend(q, k, v, extras, scalars, None, max_seqlen_q, max_seqlen_k, form)
 
 
 def query_hint(max_seqlen_q: Any) -> int | None:
