@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from attnmux.compat.flash_attn._calls.attention import dense
 from attnmux.compat.flash_attn._calls.later import attend_any
 from attnmux.compat.flash_attn._calls.translate import refuse, scalars, window_sides
 
@@ -30,6 +31,13 @@ def _window(window_size: Any, causal: bool) -> Any:
     return -1 if left is None else left, -1 if right is None else right
 
 
+def _requires_grad(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> bool:
+    try:
+        return q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
+    except AttributeError:  # one is no tensor, which the call will say
+        return False
+
+
 def flash_attn_func(
     q: Tensor, k: Tensor, v: Tensor, qv: None = None, gather_kv_indices: None = None,
     softmax_scale: float | None = None, causal: bool = False, window_size: Sequence[int | None] = (None, None),
@@ -39,13 +47,19 @@ def flash_attn_func(
     block_sparse_tensors_bwd: None = None, return_lse: bool = False,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Attention on q (B, Sq, H, D) and k, v (B, Sk, Hk, D). `learnable_sink` is (H,), and the LSE (B, H, Sq)."""
-    if block_sparse_tensors_bwd is not None:
-        refuse(block_sparse_tensors_bwd=block_sparse_tensors_bwd)
-    return flash_attn_varlen_func(
-        q, k, v, qv, None, None, None, None, None, None, None, gather_kv_indices, None, softmax_scale, causal,
-        window_size, learnable_sink, softcap, num_splits, pack_gqa, deterministic, score_mod, score_mod_bwd, mask_mod,
-        block_sparse_tensors, aux_tensors, aux_scalars, return_lse,
-    )  # fmt: skip
+    if not (
+        qv is gather_kv_indices is score_mod is score_mod_bwd is mask_mod is block_sparse_tensors
+        is block_sparse_tensors_bwd is None
+    ):  # fmt: skip
+        refuse(
+            block_sparse_tensors_bwd=block_sparse_tensors_bwd, qv=qv, gather_kv_indices=gather_kv_indices,
+            score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod,
+            block_sparse_tensors=block_sparse_tensors,
+        )  # fmt: skip
+    return_lse = return_lse or _requires_grad(q, k, v, learnable_sink)
+    options = scalars(0.0, softmax_scale, causal, _window(window_size, causal), softcap, deterministic, return_lse)
+    result = dense(q, k, v, options, None, learnable_sink)
+    return result if type(result) is tuple else (result, None)
 
 
 def flash_attn_varlen_func(
@@ -68,8 +82,7 @@ def flash_attn_varlen_func(
         refuse(qv=qv, seqused_q=seqused_q, gather_kv_indices=gather_kv_indices, **mods)
     if block_sparse_tensors is not None:
         refuse(block_sparse_tensors=block_sparse_tensors)
-    for tensor in (q, k, v, learnable_sink):
-        return_lse = return_lse or getattr(tensor, "requires_grad", False)
+    return_lse = return_lse or _requires_grad(q, k, v, learnable_sink)
     options = scalars(0.0, softmax_scale, causal, _window(window_size, causal), softcap, deterministic, return_lse)
     result = attend_any(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, options, num_splits, learnable_sink,

@@ -52,13 +52,14 @@ def scalars(
     if (  # the usual call, spelt out for its host time
         type(window) is tuple
         and len(window) == 2
-        and type(window[0]) is type(window[1]) is int
-        and window[0] >= -1 <= window[1]
+        and type(left := window[0]) is type(right := window[1]) is int
+        and left >= -1 <= right
         and type(dropout_p) is type(softcap) is float
         and type(causal) is type(deterministic) is type(lse) is bool
         and (scale is None or type(scale) is float)
     ):
-        cap = None if softcap <= 0 else softcap
+        cap = None if softcap <= 0.0 else softcap
+        window = None if left == right == -1 else window  # which makes a shorter key
         return window, dropout_p, causal, scale, True, "bottom_right", cap, lse, deterministic, None
     window, softcap = window_sides(window), number(softcap)
     if isinstance(window, list):
