@@ -43,6 +43,7 @@ def _flash_calls(dtype: torch.dtype) -> dict[str, tuple[Callable[[], object], Ca
     tokens = qkv.flatten(0, 1)
     packed: Any = *tokens.unbind(1), offsets, offsets, 16, 16
     token, ends = torch.randn(2, 1, 4, 64, dtype=dtype), lengths + 1
+    one = torch.ones((), dtype=torch.int32, device="cpu")
     ours: Any = attnmux
     theirs: Any = flash_attn
 
@@ -56,11 +57,11 @@ def _flash_calls(dtype: torch.dtype) -> dict[str, tuple[Callable[[], object], Ca
         ours.varlen_attention(*packed, is_causal=True)
 
     def append() -> None:
+        """Any caller must advance the lengths between the two calls. Adding a number would take twice as long."""
         ours.append_kv(token, token, k_cache, v_cache, None, lengths)
-        ours.paged_attention(token, k_cache, v_cache, None, ends)
+        ours.paged_attention(token, k_cache, v_cache, None, lengths.add(one))
 
     return {
-        "one transpose, of which a dense call needs four": (lambda: torch.transpose(q, 1, 2), lambda: None),
         "flash_attn_varlen_func": (lambda: theirs.flash_attn_varlen_func(*packed, causal=True), varlen),
         "flash_attn_varlen_qkvpacked_func": (
             lambda: theirs.flash_attn_varlen_qkvpacked_func(tokens, offsets, 16, causal=True),

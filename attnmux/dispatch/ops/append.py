@@ -1,6 +1,6 @@
 """`attnmux::append_kv` and `attnmux::write_kv`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -27,9 +27,10 @@ def _claim_caches(cache: Cache, key: Tensor, value: Tensor) -> None:
 
 
 def run(
-    key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, cos: Any, sin: Any, interleaved: bool
-) -> None:
-    choice = writes.choose_for_append(key, value, cache, cu_seqlens, cos, sin)
+    key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, cos: Any, sin: Any, interleaved: bool,
+    token: Hashable = None,
+) -> None:  # fmt: skip
+    choice = writes.choose_for_append(key, value, cache, cu_seqlens, cos, sin, token)
     raise_pending(choice.problem.device)
     rotary = None if cos is None else Rotary(cos, sin, interleaved)
     if values.checks_values(key):

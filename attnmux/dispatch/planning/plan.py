@@ -33,6 +33,7 @@ class Plan:
     has_indices: bool  # it is packed or paged
     is_quiet: bool  # `start` has nothing to do, unless there is mail, something records, or ATTNMUX_CHECK is set
     is_8bit: bool
+    token: object = field(default_factory=object, compare=False)  # stands for its kind of tensors in another key
 
     def start(
         self,

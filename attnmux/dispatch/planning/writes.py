@@ -1,6 +1,6 @@
 """The kernels for what writes a KV cache, or prepares tokens for one."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
@@ -29,15 +29,20 @@ def writers_of(choice: select.Choice) -> CacheWriters:
 
 
 def choose_for_append(
-    key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, cos: Tensor | None, sin: Tensor | None
-) -> select.Choice:
-    """Checks the tensors, unless some of their kind have passed before."""
+    key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, cos: Tensor | None, sin: Tensor | None,
+    token: Hashable = None,
+) -> select.Choice:  # fmt: skip
+    """Checks the tensors, unless some of their kind have passed before.
+
+    The `token` of a plan that was just found for this cache and its lengths spares reading those again.
+    """
     try:
         (key_kind, tokens), (value_kind, values) = split_length(key, -3), split_length(value, -3)
         table = None if cache.block_table is None else split_length(cache.block_table, -1)[0]
-        others = signature(cache.key, cache.value, cache.seq_lens, cache.k_scale, cache.v_scale, cu_seqlens, cos, sin)
+        stored = token or signature(cache.key, cache.value, cache.seq_lens, cache.k_scale, cache.v_scale)
+        others = cu_seqlens is cos is sin is None or signature(cu_seqlens, cos, sin)
         kind, capacity = (
-            (key_kind, value_kind, values == tokens, table, others, _order.allowed_names(None)),
+            (key_kind, value_kind, values == tokens, table, stored, others, _order.allowed_names(None)),
             cache.capacity,
         )
     except (AttributeError, IndexError, RuntimeError):

@@ -58,8 +58,9 @@ def test_bad_left_padding_on_either_kernel(unchecked, num_splits, start):
     assert_raised_once(unchecked, rf"cache_leftpad\[1\] is {start}")
 
 
-def test_a_negative_length_is_not_hidden_by_the_new_keys(unchecked):
-    cache, key = half(unchecked, 2, 20, 1, 64), half(unchecked, 2, 3, 1, 64, seed=1)
+@pytest.mark.parametrize("new", [1, 3])
+def test_a_negative_length_is_not_hidden_by_the_new_keys(unchecked, new):
+    cache, key = half(unchecked, 2, 20, 1, 64), half(unchecked, 2, new, 1, 64, seed=1)
     with unchecked.scope():
         expected, actual = (
             flash_attn.flash_attn_with_kvcache(key, cache, cache, key, key, None, None, lengths, num_splits=1)

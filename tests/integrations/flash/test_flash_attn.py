@@ -181,6 +181,25 @@ def test_kvcache_checks_options_that_only_equal_those_of_an_earlier_call():
     assert not caches[:, :, 1:].any()
 
 
+@pytest.mark.parametrize("changed", ["k", "v", "k_cache", "v_cache"])
+def test_kvcache_checks_new_keys_against_each_cache(changed):
+    arguments = {"q": torch.ones(2, 1, H, D), "k": torch.ones(2, 1, HK, D), "v": torch.ones(2, 1, HK, D)}
+    arguments |= {"k_cache": torch.zeros(2, 10, HK, D), "v_cache": torch.zeros(2, 10, HK, D)}
+    fa.flash_attn_with_kvcache(**arguments, cache_seqlens=0)
+    with pytest.raises(ValueError, match="must have shape"):
+        fa.flash_attn_with_kvcache(**arguments | {changed: arguments[changed][..., :8]}, cache_seqlens=1)
+    assert not arguments["k_cache"][:, 1:].any() and not arguments["v_cache"][:, 1:].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_kvcache_counts_one_new_key(dtype, device):
+    q, k, v, *caches = randn(device, (2, 1, H, D), *[(2, 1, HK, D)] * 2, *[(2, 10, HK, D)] * 2)
+    lengths = int32(device, [0, 6]).to(dtype)
+    out = fa.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths)
+    assert lengths.tolist() == [0, 6] and torch.equal(caches[0][[0, 1], [0, 6]], k[:, 0])
+    assert torch.equal(out, fa.flash_attn_with_kvcache(q, *caches, cache_seqlens=lengths + 1))
+
+
 def test_kvcache_writes_nothing_if_no_backend_takes_the_attention():
     caches, new = torch.zeros(2, 2, 10, HK, D), torch.ones(2, 1, HK, D)
     with attnmux.backends.sdpa_kernel("hopper"), pytest.raises(attnmux.NoBackendError):

@@ -27,7 +27,7 @@ from attnmux.dispatch.planning.plan import Plan, plan_for
 from attnmux.dispatch.route import attend
 from attnmux.problem import INDEX_DTYPES, NO_EXTRAS, OPEN, Extras, Options, all_extras
 
-_ZERO = torch.zeros((), dtype=torch.int32, device="cpu")  # a number would take a microsecond to become a tensor
+_ONE = {dtype: torch.ones((), dtype=dtype, device="cpu") for dtype in INDEX_DTYPES}
 _AFTER_STARTS = NO_EXTRAS[Extras._fields.index("seq_starts") + 1 :]
 _options: dict[bytes, Options] = new_cache()
 
@@ -199,10 +199,12 @@ def with_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, lengths, starts, block_table, slopes, sinks, cu_seqlens_q,
         cu_seqlens_k_new,
     )  # fmt: skip
-    is_counted = lengths.ge(0 if needs_op else _ZERO)  # a negative length must stay one
+    # A negative length must stay one. `heaviside` is `ge(0)` with no bool to convert, but not every device has it.
+    has_step = not needs_op and (lengths.is_cuda or lengths.is_cpu)
+    is_counted = lengths.heaviside(_ONE[lengths.dtype]) if has_step else lengths.ge(0)
     if cu_seqlens_k_new is None:
         new_tokens = k.shape[1]
-        ends = lengths.add(is_counted, alpha=new_tokens)
+        ends = lengths.add(is_counted) if has_step and new_tokens == 1 else lengths.add(is_counted, alpha=new_tokens)
     else:
         check_shape("cu_seqlens_k_new", cu_seqlens_k_new, "(batch + 1,)", batch + 1)
         new_tokens, ends = k.shape[0], lengths + is_counted * cu_seqlens_k_new.diff()
@@ -234,7 +236,7 @@ def with_cache(
         )  # fmt: skip
     else:
         cache = Cache(k_cache, v_cache, block_table, lengths)
-        append.run(k, v, cache, cu_seqlens_k_new, rotary_cos, rotary_sin, interleaved)
+        append.run(k, v, cache, cu_seqlens_k_new, rotary_cos, rotary_sin, interleaved, plan.token)
         rotary = None if rotary_cos is None else Rotary(rotary_cos, rotary_sin, interleaved)  # type: ignore[arg-type]
         out, lse = _finish(plan, q, k_cache, v_cache, extras, lengths, new_tokens, rotary)
     return (out, lse) if options.return_lse else out
