@@ -27,21 +27,21 @@ struct DecodeStorage {
 
   union Stage {
     KeysAndValues<Tiles> buffers[Tiles::kWarps];
-    std::conditional_t<Tiles::kHoldsQueries, Query, Unused> passing_query;
+    std::conditional_t<Tiles::kPassesQueries, Query, Unused> passing_query;
   };
 
   union {
     Stage ring[Tiles::kStages];
     float sums[Tiles::kRows][Tiles::kHeadDim + 4];
   };
-  std::conditional_t<Tiles::kHoldsQueries, Unused, Query> lasting_query;
+  std::conditional_t<Tiles::kPassesQueries, Unused, Query> lasting_query;
   Softmax softmax[Tiles::kRows];
   float row_scales[Tiles::kRows];
   bool is_last;    // of its task's blocks to finish
   bool is_spoilt;  // by a bad index value
 
   __device__ __forceinline__ Query& query() {
-    if constexpr (Tiles::kHoldsQueries) {
+    if constexpr (Tiles::kPassesQueries) {
       return ring[Tiles::kStages - 1].passing_query;
     } else {
       return lasting_query;
@@ -99,7 +99,7 @@ __device__ __forceinline__ void attend_piece(const typename Tiles::Arguments& ar
   };
   const int ahead = args.reads_far_ahead ? Tiles::kStepsAhead : smaller(Tiles::kStepsAhead, 1);
 #pragma unroll 1
-  for (int stage = 0; stage < ahead; ++stage) start(steps.begin + stage, stage);
+  for (int stage = 0; stage < ahead + Tiles::kFillsRing; ++stage) start(steps.begin + stage, stage);
   if (threadIdx.x == 0) shared.is_spoilt = false;
 
   store_queries(args, piece.task, kv_head, 16 * row_warps, first_queries, shared);
@@ -121,10 +121,13 @@ __device__ __forceinline__ void attend_piece(const typename Tiles::Arguments& ar
     auto& buffers = shared.ring[stage].buffers;
     if constexpr (Tiles::kStepsAhead == 0) loader.start(buffers[warp], first_slot(step, warp));
     if constexpr (arch::kStreamsThroughRegisters) __syncthreads();
-    ahead > 1 ? arch::wait_for_stream<larger(Tiles::kStepsAhead - 1, 0)>() : arch::wait_for_stream<0>();
+    const bool is_ring_full = Tiles::kFillsRing && step == steps.begin;
+    ahead > 1 || is_ring_full ? arch::wait_for_stream<larger(Tiles::kStepsAhead - 1, int(Tiles::kFillsRing))>()
+                              : arch::wait_for_stream<0>();
     loader.finish(buffers[warp], first_slot(step, warp));
     __syncthreads();
-    if (ahead > 0) start(step + ahead, stage + ahead - (stage + ahead >= Tiles::kStages ? Tiles::kStages : 0));
+    if (ahead > 0 && !is_ring_full)
+      start(step + ahead, stage + ahead - (stage + ahead >= Tiles::kStages ? Tiles::kStages : 0));
     stage = stage + 1 == Tiles::kStages ? 0 : stage + 1;
     if (row_warps > 1 && first_row >= piece.task.rows) continue;
     const auto take = [&](auto at_once) {
@@ -148,8 +151,10 @@ __device__ __forceinline__ void attend_piece(const typename Tiles::Arguments& ar
   attention.write(shared.softmax + warp * 16, shared.sums + warp * 16);
   // A bad page spoils its whole sequence, so one piece of each of its tiles looks at them all.
   const bool has_seen_fault = piece.slots.end < 0 || loader.has_met_bad_page();
-  const bool may_miss_fault =
-      Tiles::kMayBePacked && piece.number == 0 && piece.task.first_row + piece.task.rows >= Tiles::kTileRows;
+  // The general instances have no register for the exact answer.
+  const bool may_have_other_tiles =
+      Tiles::kIsPlain ? piece.has_other_tiles : piece.task.first_row + piece.task.rows >= Tiles::kTileRows;
+  const bool may_miss_fault = Tiles::kMayBePacked && piece.number == 0 && may_have_other_tiles;
   if (has_seen_fault || may_miss_fault) {
     const int skip = has_seen_fault ? 0 : threadIdx.x, step = has_seen_fault ? 1 : Tiles::kThreads;
     if (find_bad_index(args.params, piece.task.sequence, skip, step)) shared.is_spoilt = true;

@@ -20,10 +20,11 @@ constexpr int kStepCost = 8;  // shares are rounded to a fraction of a step, or 
 
 struct Piece {
   CutTask task;
-  int number;          // among the task's pieces
-  bool is_brief;       // the call's whole stream, judged by this block's part
-  Range slots;         // of its keys; the end is negative if the sequence's length is bad
-  int first_diagonal;  // the slot on the diagonal of the sequence's first query
+  int number;            // among the task's pieces
+  bool is_brief;         // the call's whole stream, judged by this block's part
+  bool has_other_tiles;  // its sequence
+  Range slots;           // of its keys; the end is negative if the sequence's length is bad
+  int first_diagonal;    // the slot on the diagonal of the sequence's first query
   int length;
 };
 
@@ -227,6 +228,7 @@ class DecodeSchedule {
     const auto same = arch::uniform;
     piece.slots = {same(larger(slots.begin, seen.begin)), same(smaller(slots.end, seen.end))};
     piece.is_brief = same(larger(share_ / kStepCost, piece.slots.size() / kStepKeys)) <= args_.brief_steps;
+    piece.has_other_tiles = same(sequence.tiles) > 1;
     piece.first_diagonal = same(sequence.first_diagonal);
     piece.length = same(sequence.slots.end);
   }

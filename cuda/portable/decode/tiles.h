@@ -28,6 +28,8 @@ struct DecodeTiles {
                         kMayBeDense = !kIsPlain || !kTakesOffsets || kSharesPlainInstance || kHasShortTasks;
   static constexpr bool kHasManyRows = kPlainRows == kManyRows, kIsMasked = false;
   static constexpr bool kIsFp8 = std::is_same_v<Stored, Float8>, kHoldsQueries = kShape.holds_queries;
+  // Whether a task starts with copies to every stage, which leaves Q none to pass through.
+  static constexpr bool kFillsRing = kHasShortTasks, kPassesQueries = kHoldsQueries && !kFillsRing;
   static constexpr bool kSkipsKeyless = kMayBePacked && (kIsPlain || !kIsFp8);  // general fp8 would spill
   using Element = std::conditional_t<kIsFp8, Float16, Stored>;
   using Arguments = DecodeArguments;
