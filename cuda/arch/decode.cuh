@@ -57,10 +57,12 @@ constexpr bool kWidensE4M3 = true;
 constexpr bool kWidensE4M3 = false;
 #endif
 
-// Two e4m3 values, as a pair of fp16 ones.
-__device__ __forceinline__ uint32_t widen_e4m3(uint16_t two) {
+// The low or the high two of four e4m3 values, as a pair of fp16 ones. The halves are picked here, or ptxas shifts.
+__device__ __forceinline__ uint32_t widen_e4m3(uint32_t four, bool takes_high) {
+  uint16_t low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(four));
   uint32_t pair = 0;
-  if constexpr (kWidensE4M3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two));
+  if constexpr (kWidensE4M3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(takes_high ? high : low));
   return pair;
 }
 

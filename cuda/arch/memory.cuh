@@ -72,11 +72,20 @@ __device__ __forceinline__ void add_to_global(float* target, const float* values
 __device__ __forceinline__ void drain_stores() {}
 
 // A warp waits until another has counted up to `count`. Its additions then follow those that the other made before.
+// Where many wait for long, a nap between looks leaves L2 to those that work.
+template <int kNapNanoseconds = 0>
 __device__ __forceinline__ void wait_for_count(const unsigned* counter, unsigned count) {
-  unsigned seen;
-  do {
+  while (true) {
+    unsigned seen;
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-  } while (any_lane(seen != count));
+    if (!any_lane(seen != count)) return;
+    if constexpr (kNapNanoseconds > 0) __nanosleep(kNapNanoseconds);
+  }
+}
+
+// For one thread: counts up, after its own stores and those that a barrier has shown it.
+__device__ __forceinline__ void release_count(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 __device__ __forceinline__ void count_up(unsigned* counter) {

@@ -25,12 +25,22 @@ __device__ __forceinline__ void prefetch_map(const TensorMap& map) {
 #define ATTNMUX_BOX_OPERANDS \
   "l"(&map.encoded), "r"(at.column), "r"(at.row), "r"(at.head), "r"(map.first_batch + at.batch), "r"(map.turns)
 
-// What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes.
+// What lies outside the tensor arrives as zeros, and counts towards the barrier's bytes. See StreamPolicy for kIsBrief.
+template <bool kIsBrief = false>
 __device__ __forceinline__ void load_box(uint32_t target, const TensorMap& map, BoxStart at, Barrier& barrier) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%6], " ATTNMUX_BOX
-               ", [%7];" ::ATTNMUX_BOX_OPERANDS,
-               "r"(target), "r"(barrier.address())
-               : "memory");
+  if constexpr (kIsBrief) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "  cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%6], " ATTNMUX_BOX ", [%7], policy; }" ::ATTNMUX_BOX_OPERANDS,
+        "r"(target), "r"(barrier.address())
+        : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%6], " ATTNMUX_BOX
+                 ", [%7];" ::ATTNMUX_BOX_OPERANDS,
+                 "r"(target), "r"(barrier.address())
+                 : "memory");
+  }
 }
 
 // The same, to the same place and barrier in both blocks of a pair.

@@ -39,15 +39,15 @@ class alignas(1024) SharedTile {
     }
   }
 
-  // The same for the rows from `tile_row` on that the map's box has, which is a multiple of 8. The map's first
-  // `panels` go to those from kFirstPanel on.
-  template <int kFirstPanel>
-  __device__ __forceinline__ void load_rows(int tile_row, int panels, const arch::TensorMap& map, int batch, int head,
-                                            int row, arch::Barrier& full) {
+  // The same for the rows from `tile_row` on that the map's box has, which is a multiple of 8. The map's panels that
+  // have a bit in `panels` go to those from kFirstPanel on.
+  template <int kFirstPanel, bool kIsBrief>
+  __device__ __forceinline__ void load_rows(int tile_row, uint32_t panels, const arch::TensorMap& map, int batch,
+                                            int head, int row, arch::Barrier& full) {
 #pragma unroll
     for (int panel = 0; panel < kPanels - kFirstPanel; ++panel) {
-      if (panel == 0 || panel < panels)
-        arch::load_box(address(tile_row, kFirstPanel + panel), map, {batch, head, row, panel * kPanelColumns}, full);
+      const arch::BoxStart at{batch, head, row, panel * kPanelColumns};
+      if (panels >> panel & 1) arch::load_box<kIsBrief>(address(tile_row, kFirstPanel + panel), map, at, full);
     }
   }
 
@@ -80,7 +80,7 @@ class alignas(1024) SharedTile {
   // A warp's 16 rows, from the first column on, as an MMA's left operand.
   template <int kPairs>
   __device__ __forceinline__ void read_rows(int row, uint32_t (&pairs)[kPairs]) const {
-    const int lane = arch::lane_index();
+    const int lane = arch::not_hoisted(threadIdx.x) % arch::kWarpSize;
     const uint32_t lane_address = address(row, 0) + lane % 16 * kPanelRowBytes + ((lane / 16) ^ (lane % 8)) * 16;
 #pragma unroll
     for (int i = 0; i < kPairs / 4; ++i) {

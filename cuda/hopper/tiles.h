@@ -40,11 +40,11 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr int kChannels = 0;  // see EightBitTiles
 };
 
-// No accumulator holds 512 columns. A tile then has 64 rows, and a follower sums half of O.
+// No accumulator holds 512 columns. A tile then has 64 rows, and each warpgroup sums half of O.
 template <int kQK, int kV, FeatureSet kBuilt>
 struct WideForwardTiles : ForwardTiles<kQK, kV, kBuilt> {
-  static constexpr bool kSplitsColumns = true, kMayPairHeads = false, kExponentiatesEarly = true;
-  static constexpr int kLoaderRegisters = 40, kConsumerRegisters = 256, kFollowerRegisters = 208;
+  static constexpr bool kSplitsColumns = true, kMayPairHeads = false;
+  static constexpr int kLoaderRegisters = 40, kConsumerRegisters = 232;
   static constexpr int kKeys = 32, kHeldColumns = 128;  // as in PrefillTiles
 };
 
@@ -64,18 +64,18 @@ struct PrefillTiles : Instance<kQK, kV, FeatureSet::Full> {
   static constexpr bool kSplitsColumns = kV > 256;
   static constexpr int kWarpgroups = 2, kBlocks = 1, kSlack = 10;
   static constexpr int kLoaderRegisters = kIsFp8 && kSplitsColumns ? 72 : 56;
-  static constexpr int kFollowerRegisters = kIsFp8 ? 208 : 200;
-  static constexpr int kConsumerRegisters =
-      kSplitsColumns ? 504 - kLoaderRegisters - kFollowerRegisters : (512 - kLoaderRegisters) / kWarpgroups / 8 * 8;
+  static constexpr int kConsumerRegisters = (512 - kLoaderRegisters) / kWarpgroups / 8 * 8;
   // Of Q, that stay in registers. With few keys in a step, reading Q takes longer than its MMAs do.
-  static constexpr int kHeldColumns = kSplitsColumns && !kIsFp8 ? 128 : 0;
+  static constexpr int kHeldColumns = kIsFp8 || !kSplitsColumns ? 0 : kIsLatent ? 128 : 64;
   static constexpr int kKeys = kQK <= 128 ? 128 : kQK <= 256 && !kIsFp8 ? 64 : 32;
   static constexpr int kQueryStages = kQK <= 64 ? 3 : kQK <= 128 && !kIsFp8 ? 2 : 1;
   static constexpr int kKeyStages = kQK <= 64 || kIsLatent ? 4 : !kIsFp8 || kSplitsColumns ? 2 : kQK <= 128 ? 3 : 4;
   static constexpr int kCopyWarps = kIsLatent ? 4 : 2;  // for each ring
   // Whether a stage is widened while the next one travels, which takes a stage to spare.
   static constexpr bool kWidensLate = kIsFp8 && kKeyStages > 2;
-  static constexpr bool kExponentiatesEarly = kSplitsColumns;
+  // Whether a brief stream has one block of K in flight. Smaller stages need all of theirs.
+  static constexpr bool kHoldsBackBrief = !kIsFp8 && kKeyStages == 2;
+  static constexpr bool kExponentiatesEarly = false;
 };
 
 // Of backward/few_keys.cuh.

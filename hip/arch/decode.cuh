@@ -46,7 +46,7 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
 }
 
 constexpr bool kWidensE4M3 = false;
-__device__ uint32_t widen_e4m3(uint16_t two);
+__device__ uint32_t widen_e4m3(uint32_t four, bool takes_high);
 
 template <int kRows, int kColumnCount>
 class alignas(16) StreamedMatrix {

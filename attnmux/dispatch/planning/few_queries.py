@@ -17,7 +17,7 @@ _DECODED_ROWS = 16
 # The forward kernel is as fast on the keys of its short step, unless it has a mask to classify or a group of heads to
 # take one by one. Packed sequences cost the decode kernel a launch more, and need more keys to pay for it.
 _DECODED_KEYS, _DECODED_PACKED_KEYS = 81, 256
-# Splitting costs as much as 896 keys (cuda/portable/prefill/plan.cu), and is chosen only where it spares half of them.
+# Splitting costs as much as 896 keys (cuda/portable/prefill/plan.h), and is chosen only where it spares half of them.
 # Tiles that fill over a sixth of the GPU as they are have less to gain, and need more.
 _SPLIT_KEYS, _CROWDED_KEYS = 2048, 5120
 _TOO_MANY_ROWS, _TOO_MANY_KEYS = 2**24, 2**29

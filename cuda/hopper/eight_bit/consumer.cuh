@@ -1,4 +1,4 @@
-// The consumer warpgroups of the 8-bit forward. The loader and the rings are those of forward/consumer.cuh.
+// The consumer warpgroups of the 8-bit forward. The loader and the rings are those of forward/roles.cuh.
 //
 // An 8-bit MMA sums in too few bits for a long context, so each block's P V starts from zero, and is added to O by
 // FMAs, as in SageAttention2. The softmax takes longer than the MMAs, so nothing is gained by taking turns at those. A

@@ -1,4 +1,4 @@
-// A block's weights on their way from the warpgroup that made them to the one that follows it. Both hold the same rows
+// A block's weights on their way from the warpgroup that made them to the other. Both hold the same rows
 // in the same lanes, so each thread has a place of its own.
 #pragma once
 

@@ -3,7 +3,7 @@
 
 #include "arch/fragment_store.cuh"
 #include "common/scores/dropout.cuh"
-#include "hopper/forward/consumer.cuh"
+#include "hopper/forward/fragments.cuh"
 #include "hopper/forward/tma_loader.cuh"
 
 namespace attnmux::hopper {
@@ -46,6 +46,8 @@ class HeadRows {
     if constexpr (Tiles::kHasFeatures && !kLoadsBiasEarly) batch_ = arch::uniform(sequence(work).index);
     if (has_dropout()) dropout_stream_ = {args_.dropout, batch_, work.head};
   }
+
+  __device__ __forceinline__ void meet_queries(const ForwardWork&) {}
 
   // Once K has landed. At a tile's first keys, the tile before may be unwritten.
   __device__ __forceinline__ void meet_keys(const ForwardWork& work, int stage, bool is_first) {

@@ -1,9 +1,10 @@
-// Launches forward on tensors. consumer.cuh has the kernel.
+// Launches forward on tensors. roles.cuh has the kernel.
 #pragma once
 
 #include <cmath>
 
 #include "hopper/forward/head_rows.cuh"
+#include "hopper/forward/roles.cuh"
 #include "hopper/host.h"
 #include "hopper/tiles.h"
 

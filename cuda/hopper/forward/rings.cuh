@@ -63,7 +63,7 @@ struct ForwardRings {
 
   // `producers` arrive for each slot, and `loaders` read the work that another one draws.
   __device__ __forceinline__ void init(int producers, int loaders) {
-    query_pipe.init(producers, kQueries / 16);
+    query_pipe.init(producers, kConsumerWarps);
     key_pipe.init(producers, kQueries / 16);
     value_pipe.init(producers, kConsumerWarps);
     work.init(kConsumerWarps + loaders);

@@ -15,9 +15,11 @@ class Fp16Queries {
   static constexpr int kLeastExponent = 127 - 6, kMostExponent = 127 + 14;
 
  public:
-  // The rows from `rows` on only pad the tile, and become zeros.
-  template <int kRows, int kColumns>
-  __device__ __forceinline__ void convert(SharedTile<kRows, kColumns>& tile, int first_row, int rows) {
+  // The rows from `rows` on only pad the tile, and become zeros. kSharers warpgroups have the same rows, and meet in
+  // `sync`.
+  template <int kSharers, int kRows, int kColumns, typename Sync>
+  __device__ __forceinline__ void convert(SharedTile<kRows, kColumns>& tile, int first_row, int rows, int sharer,
+                                          Sync sync) {
     const int own_chunk = arch::not_hoisted(threadIdx.x) % 4;
 #pragma unroll 1
     for (int slot = 0; slot < Map::kQueries; ++slot) {
@@ -37,8 +39,9 @@ class Fp16Queries {
         const float2 values = arch::unpack<BFloat16>(pair);
         return arch::pack<Float16>(values.x * factor, values.y * factor);
       };
+      if constexpr (kSharers > 1) sync();
 #pragma unroll 2
-      for (int chunk = 0; chunk < kColumns / 8; chunk += 4) {
+      for (int chunk = 4 * sharer; chunk < kColumns / 8; chunk += 4 * kSharers) {
         const auto [x, y, z, w] = read(chunk);
         tile.chunk_at(row, own_chunk + chunk) = {in_fp16(x), in_fp16(y), in_fp16(z), in_fp16(w)};
       }
@@ -46,6 +49,7 @@ class Fp16Queries {
     }
     arch::fence_for_async_reads();
     __syncwarp();
+    sync();
   }
 
   __device__ __forceinline__ void scale_back(float (&scores)[Map::kValues]) const {

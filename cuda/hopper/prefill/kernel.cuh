@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "hopper/forward/roles.cuh"
 #include "hopper/host.h"
 #include "hopper/prefill/paged_rows.cuh"
 #include "hopper/tiles.h"
@@ -13,7 +14,7 @@ namespace attnmux::hopper {
 inline arch::TensorMap page_map(const portable::Cache& cache, const portable::CacheSide& side, int box_rows) {
   const int64_t* bytes = side.entries.strides;
   return tensor_map({reinterpret_cast<uint16_t*>(side.entries.data), bytes[0] / 2, bytes[2] / 2, bytes[1] / 2,
-                     cache.pages, cache.heads, cache.page_size, side.width * bytes_of(side.entries.type) / 2},
+                     cache.pages, cache.heads, cache.page_size, row_bytes(side) / 2},
                     box_rows, false);
 }
 
@@ -21,19 +22,22 @@ template <typename Element, typename Tiles>
 void launch_prefill_tiled(const portable::PagedParams& params, const Launch& launch) {
   using Storage = PagedStorage<Tiles>;
   const int workers = device_facts(launch.device).multiprocessors;
-  PrefillArguments args{portable::plan_prefill(params, {Storage::kQueries, Tiles::kKeys, workers}, launch)};
+  PrefillArguments args{portable::describe_prefill(params, {Storage::kQueries, Tiles::kKeys, workers}, launch)};
   const portable::Cache& cache = params.cache;
   constexpr int kWarpRows = Tiles::kKeys / Tiles::kCopyWarps;
-  args.run_rows = cache.capacity == cache.page_size ? kWarpRows : std::gcd(cache.page_size, kWarpRows);
-  if (args.has_aligned_rows() && args.run_rows >= larger(kWarpRows / 4, 8)) {
+  if (args.has_aligned_rows())
+    args.run_rows = cache.capacity == cache.page_size ? Tiles::kKeys : std::gcd(cache.page_size, Tiles::kKeys);
+  if (args.run_rows >= kLeastBoxRows<Tiles>) {
     args.box_rows = args.run_rows;
+    args.first_panels = ~0u / ((1u << ceil_div(args.box_rows, kWarpRows)) - 1);  // every one, second or fourth
     args.key_map = page_map(cache, cache.key, args.box_rows);
     args.value_map = page_map(cache, cache.value, args.box_rows);
   }
   args.long_sums = ForwardFragments<Element, Tiles>::allocate_long_sums(params.cache.capacity, args.blocks, launch);
+  args.progress =
+      reinterpret_cast<PrefillProgress*>(zeroed_counters(sizeof(PrefillProgress) / sizeof(unsigned), launch));
   launch_kernel<forward_kernel<Element, Tiles, PagedLoader, PagedRows>>(
       {args.blocks, kForwardThreads<Tiles>, sizeof(Storage), true}, launch, args);
-  portable::finish_prefill(args, launch);
 }
 
 template <typename Element, int kHeadDim, int kValueDim, bool kIsFp8>

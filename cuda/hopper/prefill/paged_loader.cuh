@@ -4,7 +4,7 @@
 #pragma once
 
 #include "hopper/forward/rings.cuh"
-#include "hopper/prefill/paged_stream.cuh"
+#include "hopper/prefill/stages.cuh"
 #include "hopper/prefill/tile_queue.cuh"
 #include "portable/prefill/tile_rows.cuh"
 
@@ -13,6 +13,8 @@ namespace attnmux::hopper {
 template <typename Tiles>
 struct PagedStorage : ForwardRings<Tiles, PlannedTiles> {
   arch::Barrier landed[2][Tiles::kKeyStages];  // of V and K: an fp8 block is there, and yet to be widened
+  int rank;                                    // among the blocks, by when they started
+  bool is_last;                                // of the blocks to leave, in a call with a bad index value
 };
 
 template <typename Element, typename Tiles>
@@ -32,19 +34,20 @@ class PagedLoader {
       arch::prefetch_map(args.key_map);
       arch::prefetch_map(args.value_map);
     }
+    arch::wait_for_previous_kernel();
+    PrefillStages<Tiles>::plan(args, shared.query, shared.rank);
     // The panels past a head's width are never copied, nor the rows that pad a tile. Huge ones would slow the softmax.
     constexpr int kTileBytes = sizeof(shared.query) + sizeof(shared.key) + sizeof(shared.value);
     for (int i = threadIdx.x; i < kTileBytes / sizeof(uint4); i += blockDim.x)
       reinterpret_cast<uint4*>(&shared)[i] = {};
     arch::fence_for_async_reads();
     __syncthreads();
-    arch::wait_for_previous_kernel();
-    arch::let_next_kernel_start();
   }
 
   template <bool kIsLoader>
   static __device__ __forceinline__ bool has_first_tile(const PrefillArguments& args, Storage& shared) {
     if (kIsLoader && arch::warp_index() == 0) {
+      PrefillStages<Tiles>::await_plan(args);
       Drawer drawer(args);
       drawer.start(args);
       drawer.publish(args, shared, {});
@@ -52,11 +55,18 @@ class PagedLoader {
     return shared.work.has_first();
   }
 
+  // For the loader warps, and for the consumer warps, once no tile is left.
+  static __device__ __forceinline__ void leave() { PrefillStages<Tiles>::leave(); }
+
+  static __device__ __forceinline__ void finish(const PrefillArguments& args, Storage& shared) {
+    PrefillStages<Tiles>::finish(args, shared.is_last);
+  }
+
   static __device__ __forceinline__ void run(const PrefillArguments& args, Storage& shared, int warp) {
     if (warp < Tiles::kCopyWarps) {
-      stream<true>(args, shared, warp == 0);
+      stream<true>(args, shared, warp);
     } else if constexpr (!Tiles::kValueIsKey) {
-      stream<false>(args, shared, false);
+      stream<false>(args, shared, warp);
     }
     arch::end_stream_step();
     arch::wait_for_stream<0>();
@@ -100,8 +110,19 @@ class PagedLoader {
     __syncwarp();
   }
 
+  // While their stage is still in use.
+  static __device__ __forceinline__ void prefetch_queries(const PrefillArguments& args, const PrefillTile& tile) {
+#pragma unroll 1
+    for (int row = arch::not_hoisted(threadIdx.x) % kCopyThreads; row < tile.rows; row += kCopyThreads) {
+      const char* source = portable::row_of(args.params.query, args, tile, row);
+#pragma unroll 1
+      for (int column = 0; column < args.params.cache.key.width; column += 64) arch::prefetch_line(source + 2 * column);
+    }
+    __syncwarp();
+  }
+
   template <bool kIsKey>
-  static __device__ __forceinline__ void stream(const PrefillArguments& args, Storage& shared, bool draws) {
+  static __device__ __forceinline__ void stream(const PrefillArguments& args, Storage& shared, int warp) {
     using Stream = PagedStream<Element, Tiles, kIsKey ? Tiles::kHeadDim : Tiles::kValueDim>;
     const portable::CacheSide& side = kIsKey ? args.params.cache.key : args.params.cache.value;
     auto& pipe = kIsKey ? shared.key_pipe : shared.value_pipe;
@@ -116,7 +137,7 @@ class PagedLoader {
       return Tiles::kIsFp8 ? shared.landed[kIsKey][at.stage()] : pipe.full(at);
     };
     // For what this lane has written itself, or has yet to widen.
-    const auto hand_over = [&](const At& at) {
+    const auto hand_over = [&](At at) {
       if (Tiles::kIsFp8 && args.has_aligned_rows()) {
         landing(at).wait(at.parity());
         if constexpr (Tiles::kIsFp8) Stream::widen(slot_at(at), side.entries.type);
@@ -127,21 +148,24 @@ class PagedLoader {
 
     PlannedTiles::At work_at;
     Cursor<Tiles::kQueryStages> query_at;
-    At at;
+    At at, before;
     Drawer drawer(args);
     for (PagedWork work; (work = shared.work.take_as_warp(work_at)).key_blocks.size() > 0;) {
       const Range blocks = work.key_blocks;
-      Stream source(args, side, shared.work[work], blocks.end - 1);
-      if constexpr (!kIsKey || Tiles::kValueIsKey) {
+      Stream source(args, side, shared.work[work], blocks.end - 1, warp);
+      const auto load_queries = [&] {
         shared.query_pipe.wait_until_empty(query_at);
         copy_queries(args, shared.query[query_at.stage()], shared.work[work]);
         shared.query_pipe.full(query_at).arrive_when_copied();
         query_at.advance();
-      }
-      At before;
+      };
+      if constexpr (kIsKey == Tiles::kValueIsKey && !kHasSpareQuery<Tiles>) prefetch_queries(args, shared.work[work]);
+      if constexpr (!kIsKey) load_queries();
 #pragma unroll 1
       for (int block = blocks.end - 1; block >= blocks.begin; --block, before = at, at.advance()) {
         (Tiles::kValueIsKey ? shared.value_pipe : pipe).wait_until_empty(at);
+        // More in flight than the memory needs only lengthens its queues, in which each new piece then waits.
+        if (kIsKey && Tiles::kHoldsBackBrief && source.is_brief() && at.has_moved()) pipe.wait_until_full(before);
         if (source.has_boxes(block)) {
           source.start_boxes(slot_at(at), block, kIsKey ? args.key_map : args.value_map, landing(at));
         } else {
@@ -149,6 +173,8 @@ class PagedLoader {
           if (args.has_aligned_rows()) landing(at).arrive_when_copied();
           if (!Tiles::kIsFp8 && !args.has_aligned_rows()) hand_over(at);
         }
+        // A single Q stage comes free only after two slots for the next tile's keys do.
+        if (Tiles::kValueIsKey && block == larger(blocks.end - 2, blocks.begin)) load_queries();
         const int left = block - blocks.begin;
         if constexpr (Tiles::kIsFp8) {
 #pragma unroll 1
@@ -158,7 +184,7 @@ class PagedLoader {
 
         // Among short tiles, the draw runs a whole tile further ahead.
         const int publishing = smaller(kLeadSteps, blocks.size()) - 1;
-        if (!kIsKey || !draws || left > kLeadSteps || left < publishing) continue;
+        if (!kIsKey || warp != 0 || left > kLeadSteps || left < publishing) continue;
         drawer.start(args);
         if (left > publishing) continue;
         drawer.publish(args, shared, work_at);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/fragment_store.cuh"
-#include "hopper/forward/consumer.cuh"
+#include "hopper/forward/fragments.cuh"
 #include "hopper/prefill/fp16_queries.cuh"
 #include "hopper/prefill/paged_loader.cuh"
 
@@ -35,12 +35,16 @@ class PagedRows {
   // Long sums are cut at fixed slots, so that a row's bits do not depend on its tile.
   static __device__ __forceinline__ int blocks_before(int top, unsigned chunk) { return chunk - 1 - top % chunk; }
 
-  // Once K has landed, and with a tile's first keys its Q.
-  __device__ __forceinline__ void meet_keys(const PagedWork& work, int, bool is_first) {
-    if (!is_first || !has_bf16_rows()) return;
-    queries_.convert(shared_.query[query_at_.stage()], first_row(), tile(work).rows);
+  // Once Q has landed.
+  __device__ __forceinline__ void meet_queries(const PagedWork& work) {
+    if (!has_bf16_rows()) return;
+    constexpr int kSharers = Tiles::kSplitsColumns ? Tiles::kWarpgroups : 1;
+    const auto sync = [&] {
+      arch::named_barrier_sync(kConvertedBarrier + index_ / kSharers, kSharers * arch::kWarpgroupSize);
+    };
+    queries_.template convert<kSharers>(shared_.query[query_at_.stage()], first_row(), tile(work).rows,
+                                        index_ % kSharers, sync);
     query_at_.advance();
-    arch::named_barrier_sync(kConvertedBarrier + index_, arch::kWarpgroupSize);
   }
 
   __device__ __forceinline__ void change_scores(typename Fragments::Scores& scores, const PagedWork& work, int block) {
@@ -70,7 +74,7 @@ class PagedRows {
           *reinterpret_cast<float2*>(place) = {sums[i] * normaliser[slot], sums[i + 1] * normaliser[slot]};
       }
       __syncwarp();
-      return;
+      return PrefillStages<Tiles>::arrive(args_, tile(work));
     }
     if (has_bf16_rows()) return write_whole<BFloat16>(sums, normaliser, places, {first_column, first_column + columns});
     write_whole<Element>(sums, normaliser, places, {first_column, first_column + columns});
@@ -78,6 +82,7 @@ class PagedRows {
 
   // Nothing is dropped, and O leaves from registers.
   __device__ __forceinline__ void enter(const PagedWork&) {}
+  __device__ __forceinline__ void meet_keys(const PagedWork&, int, bool) {}
   __device__ __forceinline__ bool has_dropout() const { return false; }
   __device__ __forceinline__ void drop_weights(const PagedWork&, typename Fragments::Weights&) {}
   __device__ __forceinline__ void release_output() {}

@@ -10,30 +10,45 @@
 
 namespace attnmux::hopper {
 
+// Zero between calls.
+struct PrefillProgress {
+  unsigned started_blocks, is_planned, left_blocks;
+};
+
 struct PrefillArguments : portable::PrefillArguments {
   arch::TensorMap key_map, value_map;
-  int run_rows;  // so many keys, from a multiple of that, lie in one page: a power of two
+  int run_rows;  // so many keys, from a multiple of that, lie in one page: a power of two, or 0 if rows are not aligned
   int box_rows;  // of the maps, or 0 if there are none
+  uint32_t first_panels;  // a bit for each that the first of a box's warps loads
+  PrefillProgress* progress;
 };
+
+// A warp looks up four pages for each block, and the swizzle repeats after eight rows.
+template <typename Tiles>
+constexpr int kLeastBoxRows = larger(Tiles::kKeys / Tiles::kCopyWarps / 4, 8);
 
 // One warp's share of a ring of K or V. Eight neighbouring lanes take 128 bytes from each of a run of rows.
 template <typename Element, typename Tiles, int kColumns>
 class PagedStream {
   using Tile = SharedTile<Tiles::kKeys, kColumns>;
-  static constexpr int kRun = Tiles::kKeys / Tiles::kCopyWarps / 4, kLookups = ceil_div(kRun, 8);
+  static constexpr int kWarpRows = Tiles::kKeys / Tiles::kCopyWarps, kRun = kWarpRows / 4, kLookups = ceil_div(kRun, 8);
   static constexpr int kChunkColumns = Tiles::kIsFp8 ? 16 : 8, kRounds = ceil_div(kColumns, 8 * kChunkColumns);
   static constexpr int kPanels = kColumns / kPanelColumns, kFirstPanel = kPanels - kRounds;  // where a row lands
 
  public:
   __device__ __forceinline__ PagedStream(const PrefillArguments& args, const portable::CacheSide& side,
-                                         const portable::PrefillTile& tile, int block)
+                                         const portable::PrefillTile& tile, int block, unsigned warp)
       : args_(args),
         side_(side),
+        warp_(warp % Tiles::kCopyWarps),
         sequence_(arch::uniform(tile.sequence)),
         kv_head_(arch::uniform(tile.kv_head)),
+        is_brief_(arch::uniform(tile.is_brief)),
         keys_{arch::uniform(tile.keys.begin), arch::uniform(tile.keys.end)} {
     look_up(block);
   }
+
+  __device__ __forceinline__ bool is_brief() const { return is_brief_; }
 
   __device__ __forceinline__ bool has_boxes(int block) const {
     return args_.box_rows > 0 && block * Tiles::kKeys >= keys_.begin && (block + 1) * Tiles::kKeys <= keys_.end;
@@ -42,20 +57,33 @@ class PagedStream {
   // Blocks go downwards, each through this or `start`. This one makes all the warp's arrivals.
   __device__ __forceinline__ void start_boxes(Tile& target, int block, const arch::TensorMap& map,
                                               arch::Barrier& full) {
-    const int own_page = coming_[0].page(args_, sequence_), warp_row = arch::uniform(first_row());
+    // Running MMAs make each shuffle slow, so they all go together.
+    constexpr int kBoxes = kWarpRows / kLeastBoxRows<Tiles>;
+    const int own_page = coming_[0].page(args_, sequence_);
+    int pages[kBoxes];
+#pragma unroll
+    for (int i = 0; i < kBoxes; ++i) pages[i] = arch::shuffle(own_page, i * arch::kWarpSize / kBoxes);
     look_up(block - 1);
     // TMA is slow to fill a whole box with zeros, so the panels past the width keep those that they began with.
     const int panels = Tiles::kIsFp8 || kPanels <= 2 ? kRounds : ceil_div<unsigned>(side_.width, kPanelColumns);
+    // Warps whose rows lie in one box share out its panels.
+    const unsigned warp_row = warp_ * kWarpRows, first = warp_row & -args_.box_rows;
+    const uint32_t own_panels = args_.first_panels << (warp_row - first) / kWarpRows & (1u << panels) - 1;
+    const auto load = [&](auto is_brief) {
+      int slot = int(block * Tiles::kKeys + first) % args_.page_size;
+#pragma unroll
+      for (int i = 0; i < kBoxes; ++i) {
+        const int row = i * kLeastBoxRows<Tiles>;
+        if (row & args_.box_rows - 1) continue;
+        target.template load_rows<kFirstPanel, is_brief.value>(first + row, own_panels, map, pages[i], kv_head_, slot,
+                                                               full);
+        slot = slot + args_.box_rows == args_.page_size ? 0 : slot + args_.box_rows;
+      }
+    };
     if (arch::is_elected()) {
       full.arrive(arch::kWarpSize - 1);
-      full.arrive_expecting(panels * 4 * kRun * kPanelRowBytes);
-    }
-#pragma unroll 1
-    for (int row = 0; row < 4 * kRun; row += args_.box_rows) {
-      const int page = arch::shuffle(own_page, row / kRun * 8),
-                slot = (block * Tiles::kKeys + warp_row + row) % args_.page_size;
-      if (arch::is_elected())
-        target.template load_rows<kFirstPanel>(warp_row + row, panels, map, page, kv_head_, slot, full);
+      full.arrive_expecting(panels * kWarpRows * kPanelRowBytes);
+      is_brief_ ? load(std::true_type()) : load(std::false_type());
     }
     __syncwarp();
   }
@@ -75,7 +103,7 @@ class PagedStream {
       return reinterpret_cast<const char*>(portable::from_lane(own, lane() / 8 * 8 + row % 8));
     };
     if (!args_.has_aligned_rows()) return gather_rows(target, first_key, from_lane);
-    if (!is_run_in_one_page()) return copy_rows<2>(target, first_key, from_lane);
+    if (!is_run_in_one_page()) return copy_rows<8>(target, first_key, from_lane);
     copy_rows<8>(target, first_key, [&, next = found[0] - side_.entries.strides[1]](int) mutable {
       return next += side_.entries.strides[1];
     });
@@ -84,28 +112,38 @@ class PagedStream {
   // Once the warp's copies have landed. A lane turns 8 bytes into a chunk. Half a warp takes two rows that lie four
   // apart, and so in different banks.
   static __device__ __forceinline__ void widen(Tile& tile, portable::Scalar type) {
-    // A batch of loads comes first, since running MMAs make each one slow.
-    constexpr int kRowsAtOnce = larger(8 / kPanels, 1) * 4, kAtOnce = kRowsAtOnce / 4 * kPanels;
-    const unsigned own = lane() % 8,
-                   lane_row = first_row() / (4 * kRun) * (4 * kRun) + lane() / 8 % 2 * 4 + lane() / 16;
+    // A turn is four rows. Loads run some turns ahead, since running MMAs make each one slow.
+    constexpr int kAhead = smaller(larger(8 / kPanels, 1), kRun), kPanelBytes = Tiles::kKeys * kPanelRowBytes;
+    const unsigned own = lane() % 8, row = first_row() / kWarpRows * kWarpRows + lane() / 8 % 2 * 4 + lane() / 16;
+    const unsigned source = row * kPanelRowBytes + (own / 2 ^ row % 8) * 16 + own % 2 * 8;
+    const unsigned target = row * kPanelRowBytes + (own ^ row % 8) * 16;
+    // The swizzle is spelt out, so that all but a few addresses differ by constants.
+    const auto at = [&](unsigned offset, unsigned first, int turn, int panel) {
+      const unsigned is_odd = (kAhead % 2 * first + turn) % 2,
+                     eights = kAhead % 2 ? (first + turn) / 2 : first / 2 + turn / 2;
+      return reinterpret_cast<char*>(&tile) + (offset ^ is_odd * 2 * (kPanelRowBytes + 16)) +
+             eights * 8 * kPanelRowBytes + panel * kPanelBytes;
+    };
+    uint2 raw[kAhead][kPanels];
+    const auto load = [&](unsigned first, int turn) {
+#pragma unroll
+      for (int i = 0; i < kPanels; ++i)
+        raw[turn][i] = *reinterpret_cast<uint2*>(at(source ^ i % 2 * 64, first, turn, kFirstPanel + i / 2));
+    };
+#pragma unroll
+    for (int turn = 0; turn < kAhead; ++turn) load(0, turn);
     portable::visit_fp8(type, [&](auto known) {
 #pragma unroll 1
-      for (unsigned first = 0; first < 4 * kRun; first += kRowsAtOnce) {
-        const auto row_of = [&](int i) {
-          const unsigned four = (kRowsAtOnce < 8 ? first / 4 % 2 : 0) + i / kPanels;
-          return first / 8 * 8 + four / 2 * 8 + (lane_row ^ four % 2 * 2);
-        };
-        uint2 raw[kAtOnce];
+      for (unsigned first = 0; first < kRun; first += kAhead) {
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const uint4& chunk = tile.chunk_at(row_of(i), kFirstPanel * 8 + i % kPanels * 4 + own / 2);
-          raw[i] = reinterpret_cast<const uint2*>(&chunk)[own % 2];
+        for (int turn = 0; turn < kAhead; ++turn) {
+          __syncwarp();
+#pragma unroll
+          for (int i = 0; i < kPanels; ++i)
+            *reinterpret_cast<uint4*>(at(target, first, turn, i)) =
+                portable::widen_eight<Element, known.value>(raw[turn][i].x, raw[turn][i].y);
+          if (first + kAhead < kRun) load(first + kAhead, turn);
         }
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i)
-          tile.chunk_at(row_of(i), i % kPanels * 8 + own) =
-              portable::widen_eight<Element, known.value>(raw[i].x, raw[i].y);
       }
     });
   }
@@ -117,15 +155,15 @@ class PagedStream {
   }
 
   // Otherwise the eight lanes each look up some of the run's rows, and trade them.
-  __device__ __forceinline__ bool is_run_in_one_page() const {
-    return args_.run_rows >= kRun && args_.has_aligned_rows();
-  }
+  __device__ __forceinline__ bool is_run_in_one_page() const { return args_.run_rows >= kRun; }
   __device__ __forceinline__ int looked_up_row(int i) const { return is_run_in_one_page() ? 0 : i * 8 + lane() % 8; }
 
   __device__ __forceinline__ void look_up(int block) {
 #pragma unroll
-    for (int i = 0; i < kLookups; ++i)
+    for (int i = 0; i < kLookups; ++i) {
+      if (i > 0 && is_run_in_one_page()) break;
       coming_[i] = {args_, sequence_, keys_, int(block * Tiles::kKeys + first_row()) + looked_up_row(i)};
+    }
   }
 
   template <int kUnroll, typename Source>
@@ -163,9 +201,9 @@ class PagedStream {
 
   const PrefillArguments& args_;
   const portable::CacheSide& side_;
-  const int sequence_, kv_head_;
+  const int warp_, sequence_, kv_head_, is_brief_;
   const Range keys_;
-  portable::PageLookup coming_[kLookups];
+  portable::PageLookup coming_[kLookups] = {};
 };
 
 }  // namespace attnmux::hopper

@@ -12,8 +12,7 @@ namespace attnmux::portable {
 
 // Many small blocks fit a multiprocessor, so the merge is one wave however many tasks were cut.
 constexpr int kMergeThreads = 128, kMergeBlocks = 8;
-constexpr int kBriefBytes = 256 << 20;  // a few times the size of L2
-constexpr int kShortCapacity = 256;     // cutting so few keys gains less than the merge costs
+constexpr int kShortCapacity = 256;  // cutting so few keys gains less than the merge costs
 // Chunks of pieces for each thread of the last block. Beyond this, the merge kernel is faster.
 constexpr int kMostMergedByThread = 24;
 

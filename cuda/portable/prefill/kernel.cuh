@@ -5,6 +5,10 @@
 
 namespace attnmux::portable {
 
+// In stages.cu.
+void launch_plan(const PrefillArguments& args, const Launch& launch);
+void launch_finish(const PrefillArguments& args, const Launch& launch);
+
 // No accumulator holds 512 columns, so such values go 128 at a time.
 template <Family kFamily, int kQK, int kV>
 struct PrefillTiles : WithFeatures<LongSums<ForwardTiles<kFamily, kQK, kV <= 256 ? kV : 128>>> {
@@ -19,14 +23,15 @@ void launch_prefill(const PagedParams& params, const Launch& launch) {
     using Tiles =
         PrefillTiles<first_alike(arch::forward_shape, kHeadDim, decltype(family)::value), kHeadDim, kValueDim>;
     PrefillArguments args =
-        plan_prefill(params, {Tiles::kQueries, Tiles::kKeys, device.multiprocessors * Tiles::kBlocks}, launch);
+        describe_prefill(params, {Tiles::kQueries, Tiles::kKeys, device.multiprocessors * Tiles::kBlocks}, launch);
     if (params.cache.capacity > kLongestSum<Element> / Tiles::kKeys * Tiles::kKeys)
       args.long_sums = static_cast<float*>(launch.allocate(args.blocks * kFlushedBytes<Tiles>));
+    launch_plan(args, launch);
     launch_kernel<forward_kernel<Element, Tiles, PagedLoader, PagedRows>>(
         {args.blocks, Tiles::kThreads, arch::kDynamicSharedBytes<ForwardStorage<Tiles>>,
          arch::chains_kernels(device.family)},
         launch, args);
-    finish_prefill(args, launch);
+    launch_finish(args, launch);
   });
 }
 

@@ -1,5 +1,6 @@
-// Attention of any number of queries over a paged cache, in three launches: a plan, a forward kernel with paged parts
-// (portable/prefill or hopper/prefill), and a finish. docs/internals/serving-kernels.md derives the schedule.
+// Attention of any number of queries over a paged cache, in three stages: a plan, the forward loop with paged parts,
+// and a finish. hopper/prefill runs them in one kernel, and portable/prefill in three.
+// docs/internals/serving-kernels.md derives the schedule.
 //
 // A row is one query of one head. The rows that share a KV head fill tiles together, query after query. A tile's keys
 // may be split into pieces, which the finish then merges.
@@ -16,14 +17,21 @@ struct alignas(16) PrefillTile {
   int sequence, kv_head;
   int first_token, queries;  // of the sequence
   int first_row, rows;
-  int first_diagonal;  // the slot on the diagonal of the sequence's first query
-  int piece, pieces;   // a tile with no pieces has no keys, and is left to the finish
+  int first_diagonal;   // the slot on the diagonal of the sequence's first query
+  short piece, pieces;  // a tile with no pieces has no keys, and is left to the finish
+  int is_brief;         // its keys are read once, in a short call: see arch::StreamPolicy
   float value_scale;
   Range keys;         // the slots that its rows see
   Range blocks;       // this piece's blocks of keys, counted from slot 0; never empty
   Range whole;        // the blocks of which every row sees every key
   int64_t first_sum;  // the row of `piece_sums` where the tile's first piece starts
   ScoreScale scale;
+  int arrivals;  // the place of its count, which its pieces share
+};
+
+// Of the warps that have written their part of a tile's pieces. Many wait on these, so each has a sector to itself.
+struct alignas(32) Arrivals {
+  unsigned count;
 };
 
 // The plan's tiles. Each is cut into vectors that lie apart, so that a warp writes those of its tiles as whole lines.
@@ -62,7 +70,9 @@ struct PrefillQueues {
   int ends[kQueues];
   int light_blocks;  // that start on the light queue
   unsigned drawn[2];
-  int has_unfinished;  // heavy or light tiles: split ones, or those with a bad page
+  int unfinished, longest_share;  // the pieces that have a share in the finish
+  unsigned drawn_shares;
+  int has_spoilt;  // sequences
   Offsets offsets;
 };
 
@@ -92,8 +102,25 @@ class TileDraw {
   int queue_, count_ = 0;
 };
 
+constexpr int kMostOwnSplits = 64;
+// In keys that a full tile could have met instead: starting and ending a piece, merging one, and having any merge.
+constexpr float kPieceCost = 256, kMergeCost = 384, kFinishCost = 256;
+
+// What only the planner reads.
+struct Planning {
+  Divisor rows, keys;  // as in PrefillGrid
+  int workers;
+  struct Load* loads;  // for each sequence
+  struct PrefillSlot* slots;
+  int brief_steps;            // of all tiles of one KV head
+  int most_slots, most_sums;  // the second counts rows of one KV head
+  Divisor early_keys;         // of each sequence, that are fetched while the plan is made
+};
+
 struct PrefillArguments : PagedArguments {
-  TileStore tiles;
+  Planning planning;
+  TileStore tiles, unfinished;  // the second repeats those that are left to the finish
+  Arrivals* arrivals;
   PrefillQueues* queues;
   int* is_spoilt;  // by a bad index value, for each sequence
   // A piece leaves its normalised output, halved so that no rounding overflows, and its statistics.
@@ -104,16 +131,18 @@ struct PrefillArguments : PagedArguments {
   int blocks;        // of the forward kernel
   float* long_sums;  // for each of them; null unless the sums may be long
 
-  __device__ __forceinline__ void spoil(int sequence) const { is_spoilt[sequence] = queues->has_unfinished = true; }
+  __device__ __forceinline__ void spoil(int sequence) const { is_spoilt[sequence] = queues->has_spoilt = true; }
 };
+
+ATTNMUX_INLINE int early_rows(const PrefillArguments& args) {
+  return args.planning.early_keys * args.kv_heads * args.params.batch.sequences;
+}
 
 struct PrefillGrid {
   int rows, keys;  // of a tile, and of one of its steps
   int workers;     // blocks that run at once
 };
 
-// These two launch the kernels before and after the forward one.
-PrefillArguments plan_prefill(const PagedParams& params, const PrefillGrid& grid, const Launch& launch);
-void finish_prefill(const PrefillArguments& args, const Launch& launch);
+PrefillArguments describe_prefill(const PagedParams& params, const PrefillGrid& grid, const Launch& launch);
 
 }  // namespace attnmux::portable

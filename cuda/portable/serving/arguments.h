@@ -13,6 +13,9 @@ struct alignas(8) Softmax {
   float row_max, row_sum;
 };
 
+// A call that reads no more is brief: see arch::StreamPolicy. It is a few times the size of L2.
+constexpr int kBriefBytes = 256 << 20;
+
 // How a cache's rows lie in memory.
 enum class Layout {
   Rows,       // contiguous and aligned
@@ -33,6 +36,8 @@ inline Layout layout_of(const CacheSide& side, int page_size, bool is_of_keys) {
   const bool is_columns = entries.strides[1] == bytes && page_size % run == 0 && (outer | entries.strides[3]) % 16 == 0;
   return !is_of_keys && is_columns && !is_grouped ? Layout::Columns : Layout::Scattered;
 }
+
+ATTNMUX_INLINE int row_bytes(const CacheSide& side) { return side.width * bytes_of(side.entries.type); }
 
 // A latent (MLA) cache's values are the first columns of its keys.
 ATTNMUX_INLINE bool is_latent(const Cache& cache) {

@@ -26,7 +26,7 @@ template <Scalar kType>
 __device__ __forceinline__ uint32_t widen_fp8(uint32_t four, bool takes_odd) {
   constexpr uint32_t kBoth = 0x10001, kSigns = 0x8000 * kBoth, kMagnitudes = 0x7f00 * kBoth;
   if constexpr (kType == Scalar::E4M3 && arch::kWidensE4M3)
-    return arch::widen_e4m3(__byte_perm(four, 0, 0x3120) >> (takes_odd ? 16 : 0));
+    return arch::widen_e4m3(__byte_perm(four, 0, 0x3120), takes_odd);
   const uint32_t high = (takes_odd ? four : four << 8) & (kSigns | kMagnitudes);
   if constexpr (kType == Scalar::E5M2) return high;
   const uint32_t signs = high & kSigns, magnitudes = high & kMagnitudes;
@@ -48,7 +48,7 @@ template <typename Element, Scalar kType>
 __device__ __forceinline__ uint4 widen_eight(uint32_t low, uint32_t high) {
   const auto widen_four = [](uint32_t four) -> uint2 {
     if constexpr (std::is_same_v<Element, Float16> && kType == Scalar::E4M3 && arch::kWidensE4M3)
-      return {arch::widen_e4m3(four), arch::widen_e4m3(four >> 16)};
+      return {arch::widen_e4m3(four, false), arch::widen_e4m3(four, true)};
     const uint32_t even = widen_fp8<kType>(four, false), odd = widen_fp8<kType>(four, true);
     if constexpr (std::is_same_v<Element, Float16>)
       return {(even & 0xffff) | odd << 16, even >> 16 | (odd & 0xffff0000)};

@@ -42,10 +42,11 @@ __device__ __forceinline__ Offsets judge_offsets(const Batch& batch) {
   return arch::any_lane(is_bad) ? Offsets::Bad : arch::any_lane(is_partial) ? Offsets::Partial : Offsets::Complete;
 }
 
-// For a whole grid.
-__device__ __forceinline__ void report_bad_offsets(const Batch& batch, BadIndex kind, int64_t* mailbox, int threads) {
+// For a whole grid, or as many of each block's threads.
+__device__ __forceinline__ void report_bad_offsets(const Batch& batch, BadIndex kind, int64_t* mailbox, int threads,
+                                                   int thread = threadIdx.x) {
 #pragma unroll 1
-  for (int64_t entry = int64_t(blockIdx.x) * threads + threadIdx.x; entry <= batch.sequences;
+  for (int64_t entry = int64_t(blockIdx.x) * threads + thread; entry <= batch.sequences;
        entry += int64_t(gridDim.x) * threads) {
     if (is_out_of_line(batch, entry))
       report(mailbox, kind, entry, 0, wide_index_at(batch.offsets, entry), batch.tokens);

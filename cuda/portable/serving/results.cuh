@@ -90,12 +90,13 @@ struct RowEnd {
 
 // For a whole grid. Packed tokens that belong to no sequence get NaN, or 0 and -inf if they lie before a sound first
 // offset or after a sound last one. While all offsets are sound, only those two matter.
-__device__ __forceinline__ void fill_unowned_tokens(const PagedArguments& args, Offsets offsets, int threads) {
+__device__ __forceinline__ void fill_unowned_tokens(const PagedArguments& args, Offsets offsets, int threads,
+                                                    int thread = threadIdx.x) {
   const PagedParams& params = args.params;
   const Batch& batch = params.batch;
   if (offsets == Offsets::Complete) return;
   const bool has_bad_offsets = offsets == Offsets::Bad;
-  if (has_bad_offsets) report_bad_offsets(batch, BadIndex::QueryOffset, params.mailbox, threads);
+  if (has_bad_offsets) report_bad_offsets(batch, BadIndex::QueryOffset, params.mailbox, threads, thread);
   const int chunks = ceil_div(params.cache.value.width, 8), step = has_bad_offsets ? 1 : batch.sequences;
   int farthest = 0;
   bool starts_well = true;
@@ -108,7 +109,7 @@ __device__ __forceinline__ void fill_unowned_tokens(const PagedArguments& args, 
 #pragma unroll 1
     for (int token = farthest + blockIdx.x; (is_outside || !is_good) && token < offset; token += gridDim.x) {
 #pragma unroll 1
-      for (int work = threadIdx.x; work < params.heads * chunks; work += threads)
+      for (int work = thread; work < params.heads * chunks; work += threads)
         RowEnd::at(params, 0, token, work / chunks).write(args, work % chunks * 8, nothing);
     }
     starts_well = offset >= farthest, farthest = larger(farthest, offset);

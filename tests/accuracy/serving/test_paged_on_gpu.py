@@ -135,6 +135,33 @@ def test_more_tiles_than_the_gpu_has_blocks(server, cache, group):
     assert same_bits(batch.attend(), results)  # although the blocks draw their tiles in another order
 
 
+@pytest.mark.parametrize("page", [8, 32, 48, 128])
+@pytest.mark.parametrize(("head_dim", "latent"), [(80, False), (192, False), (320, False), (320, True), (576, True)])
+def test_whole_blocks_on_pages_that_warps_share_or_divide(server, head_dim, latent, page):
+    widths = {"head_dim": head_dim, "value_dim": min(head_dim, 512), "latent": latent}
+    Batch(server, [(1, 900), (70, 400)], kv_heads=1, page=page, **widths).check()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("latent", [True, False], ids=["latent", "separate"])
+def test_wide_tiles_of_odd_and_even_steps_follow_each_other(server, latent, dtype):
+    requests = [(1, 1 + index * 37 % 200) for index in range(420)]
+    wide = {"head_dim": 576, "value_dim": 512, "kv_heads": 1, "latent": latent, "dtype": dtype}
+    Batch(server, requests, group=2, std=8, **wide).check(num_splits=1)
+
+
+def test_split_calls_that_share_the_gpu_do_not_wait_for_each_other(server):
+    batch = Batch(server, [(70, 9000), (3, 20000), (130, 2500)], group=4, head_dim=128)
+    expected, streams = batch.check(), [torch.cuda.Stream(priority=-index) for index in range(3)]
+    torch.cuda.synchronize()
+    results = []
+    for stream in streams * 20:
+        with torch.cuda.stream(stream):
+            results.append(batch.attend())
+    torch.cuda.synchronize()
+    assert all(same_bits(each, expected) for each in results)
+
+
 @pytest.mark.parametrize("keywords", [{}, {"num_splits": 2}, {"window": (200, 0)}, {"tree_mask": True}], ids=str)
 def test_a_captured_prefill_is_planned_anew_at_each_replay(server, keywords):
     batch = Batch(server, [(100, 4000), (100, 700), (100, 300)], group=4, head_dim=128)

@@ -180,6 +180,12 @@ def test_keys_that_are_split_and_merged(server, requests, keywords):
 
 
 @pytest.mark.memcheck
+@pytest.mark.parametrize(("num_splits", "value_dim"), [(3, 8), (4, 72), (5, 40), (9, 21)])
+def test_few_and_many_pieces_of_any_width_are_merged(server, num_splits, value_dim):
+    Batch(server, [(1, 1200), (19, 1160)], kv_heads=1, value_dim=value_dim).check(num_splits=num_splits)
+
+
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", [BF16, E4M3], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("page", [4, 256])
 def test_unused_slots_and_entries_never_matter_to_prefill(server, page, dtype):
