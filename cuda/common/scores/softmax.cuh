@@ -72,7 +72,7 @@ class OnlineSoftmax {
   // With a shift, row_max also rises when a lane's sum passes 2^kSumSlack. A row's sum, over four lanes and one
   // more block of 128 keys, then stays below 1.
   static_assert(kSlack < 16 && (kShift == 0 || (4 << kSumSlack) + (128 << kSlack) < 0.8f * kUnshift));
-  static constexpr int kUnsettledBlocks = 32;  // after a move, so many do not bet that row_max holds
+  static constexpr int kUnsettledBlocks = 32;  // after a move or a lost bet, so many do not bet that row_max holds
 
  public:
   __device__ __forceinline__ void reset() {
@@ -126,7 +126,7 @@ class OnlineSoftmax {
   }
 
   // A short cut for any block but the first: it bets that row_max holds, looks for no maximum, and checks the
-  // sums afterwards. If it returns false, nothing has changed and the block must go through `exponentiate`.
+  // sums afterwards. If it returns false, no row has changed and the block must go through `exponentiate`.
   // `when_rounded` may change the pairs.
   template <typename Action>
   __device__ __forceinline__ bool try_exponentiate(const float (&scores)[Map::kValues],
@@ -146,7 +146,10 @@ class OnlineSoftmax {
     bool has_outgrown = false;
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) has_outgrown |= (block_sum[q] > (1 << kSlack) / kUnshift) | is_full(q);
-    if (arch::any_lane(has_outgrown)) return false;
+    if (arch::any_lane(has_outgrown)) {
+      unsettled_ = kUnsettledBlocks;  // a sum can outgrow a row_max that no score moves, and then in every block
+      return false;
+    }
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) row_sum_[q] += block_sum[q];
     has_moved_ = false;

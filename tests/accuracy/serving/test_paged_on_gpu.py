@@ -191,6 +191,15 @@ def test_a_chunk_on_more_fp16_keys_than_one_sum_takes(server, head_dim, num_spli
     batch.check(num_splits=num_splits)
 
 
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_sums_that_outgrow_a_maximum_which_no_score_moves(server, head_dim):
+    batch = Batch(server, [(70, 9088)], kv_heads=1, head_dim=head_dim, page=128, std=0.1)
+    batch.query[..., 0], batch.keys[0][..., 0] = head_dim**0.5, 0
+    batch.keys[0][-128:, :, 0] = -5  # the first keys that a tile meets
+    batch.key_cache[batch.block_table[0, :71].long()] = batch.keys[0].unflatten(0, (71, 128))
+    batch.check(num_splits=1)
+
+
 def test_a_prefill_page_past_four_gigabytes(server):
     cache = torch.empty(65537, 16, 32, 64, dtype=torch.bfloat16, device="cuda")
     query, key = normal(2, 16, 32, 64, dtype=torch.bfloat16, device="cuda")
