@@ -103,8 +103,8 @@ class PagedStream {
       return reinterpret_cast<const char*>(portable::from_lane(own, lane() / 8 * 8 + row % 8));
     };
     if (!args_.has_aligned_rows()) return gather_rows(target, first_key, from_lane);
-    if (!is_run_in_one_page()) return copy_rows<8>(target, first_key, from_lane);
-    copy_rows<8>(target, first_key, [&, next = found[0] - side_.entries.strides[1]](int) mutable {
+    if (!is_run_in_one_page()) return copy_rows(target, first_key, from_lane);
+    copy_rows(target, first_key, [&, next = found[0] - side_.entries.strides[1]](int) mutable {
       return next += side_.entries.strides[1];
     });
   }
@@ -166,10 +166,10 @@ class PagedStream {
     }
   }
 
-  template <int kUnroll, typename Source>
+  template <typename Source>
   __device__ __forceinline__ void copy_rows(Tile& target, int first_key, Source source_of) const {
     const int own_chunk = lane() % 8, first = first_row();
-#pragma unroll kUnroll
+#pragma unroll 8
     for (int row = 0; row < kRun; ++row) {
       const char* source = source_of(row) + own_chunk * 16;
       arch::hide_origin(source);  // or each round gets an address of its own
