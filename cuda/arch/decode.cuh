@@ -18,6 +18,9 @@ constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
   return {4, warp_keys, 32, 3, 2, true, 2, true};
 }
 
+// Whether the general decode instance for fp8 has the registers to hold Q.
+constexpr bool kHasRoomForGeneralFp8 = false;
+
 // Whether a launch may be chained to the one before it.
 constexpr bool chains_kernels(Family family) { return family == Family::Shared227K; }
 

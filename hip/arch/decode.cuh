@@ -17,6 +17,8 @@ constexpr portable::DecodeShape decode_shape(Family family, int head_dim) {
   return {2, head_dim <= 64 ? 32 : 16, 32, 1, 1, true, head_dim <= 128 ? 3 : 1};
 }
 
+constexpr bool kHasRoomForGeneralFp8 = true;
+
 constexpr bool chains_kernels(Family) { return false; }
 
 // Some versions of LLVM drop the wait for a release's write-back of L2, so it is spelt out.

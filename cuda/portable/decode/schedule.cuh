@@ -102,7 +102,7 @@ class DecodeSchedule {
     if (args_.splits == 0)
       sequence.tile_cost =
           (slots_seen(sequence, (sequence.tiles - 1) / 2).blocks(kStepKeys).size() + kTaskCost) * kStepCost;
-    if (Tiles::kSkipsKeyless && args_.splits == 0 && params.batch.sequences > 1 && sequence.slots.size() == 0)
+    if (Tiles::kMayBePacked && args_.splits == 0 && params.batch.sequences > 1 && sequence.slots.size() == 0)
       sequence.tile_cost = 0;
     return sequence;
   }
@@ -164,7 +164,7 @@ class DecodeSchedule {
         const Sequence sequence = read(i);
         total += sequence.cost(), is_keyless |= sequence.tile_cost == 0 && sequence.rows > 0;
       }
-      if constexpr (Tiles::kSkipsKeyless) has_left_keyless_ |= arch::any_lane(is_keyless);
+      if constexpr (Tiles::kMayBePacked) has_left_keyless_ |= arch::any_lane(is_keyless);
 #pragma unroll 1
       for (int bit = 1; bit < arch::kWarpSize; bit *= 2) {
         const int64_t other = move_wide(total, [bit](int word) { return arch::shuffle_xor(word, bit); });

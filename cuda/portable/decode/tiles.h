@@ -27,10 +27,10 @@ struct DecodeTiles {
   static constexpr bool kMayBePacked = kTakesOffsets,
                         kMayBeDense = !kIsPlain || !kTakesOffsets || kSharesPlainInstance || kHasShortTasks;
   static constexpr bool kHasManyRows = kPlainRows == kManyRows, kIsMasked = false;
-  static constexpr bool kIsFp8 = std::is_same_v<Stored, Float8>, kHoldsQueries = kShape.holds_queries;
+  static constexpr bool kIsFp8 = std::is_same_v<Stored, Float8>;
+  static constexpr bool kHoldsQueries = kShape.holds_queries && (kIsPlain || !kIsFp8 || arch::kHasRoomForGeneralFp8);
   // Whether a task starts with copies to every stage, which leaves Q none to pass through.
   static constexpr bool kFillsRing = kHasShortTasks, kPassesQueries = kHoldsQueries && !kFillsRing;
-  static constexpr bool kSkipsKeyless = kMayBePacked && (kIsPlain || !kIsFp8);  // general fp8 would spill
   using Element = std::conditional_t<kIsFp8, Float16, Stored>;
   using Arguments = DecodeArguments;
   using Entry = std::conditional_t<kIsFp8, uint8_t, uint16_t>;
