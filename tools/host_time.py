@@ -42,6 +42,8 @@ def _flash_calls(dtype: torch.dtype) -> dict[str, tuple[Callable[[], object], Ca
     offsets, lengths = torch.tensor([0, 16, 32], dtype=torch.int32), torch.tensor([3, 4], dtype=torch.int32)
     tokens = qkv.flatten(0, 1)
     packed: Any = *tokens.unbind(1), offsets, offsets, 16, 16
+    learnt_kv, learnt_tokens = kv.clone().requires_grad_(), tokens.clone().requires_grad_()
+    learnt_packed: Any = *(each.detach().requires_grad_() for each in packed[:3]), *packed[3:]
     token, ends = torch.randn(2, 1, 4, 64, dtype=dtype), lengths + 1
     one = torch.ones((), dtype=torch.int32, device="cpu")
     ours: Any = attnmux
@@ -56,6 +58,9 @@ def _flash_calls(dtype: torch.dtype) -> dict[str, tuple[Callable[[], object], Ca
     def varlen() -> None:
         ours.varlen_attention(*packed, is_causal=True)
 
+    def trained_varlen() -> None:
+        ours.varlen_attention(*learnt_packed, is_causal=True)
+
     def append() -> None:
         """Any caller must advance the lengths between the two calls. Adding a number would take twice as long."""
         ours.append_kv(token, token, k_cache, v_cache, None, lengths)
@@ -67,11 +72,19 @@ def _flash_calls(dtype: torch.dtype) -> dict[str, tuple[Callable[[], object], Ca
             lambda: theirs.flash_attn_varlen_qkvpacked_func(tokens, offsets, 16, causal=True),
             varlen,
         ),
+        "flash_attn_varlen_qkvpacked_func, with a gradient": (
+            lambda: theirs.flash_attn_varlen_qkvpacked_func(learnt_tokens, offsets, 16, causal=True),
+            trained_varlen,
+        ),
         "flash_attn_func": (lambda: theirs.flash_attn_func(q, k, v, causal=True), dense),
         "flash_attn_func, with a gradient": (lambda: theirs.flash_attn_func(x, y, z, causal=True), trained),
         "flash_attn_func of FlashAttention-3": (lambda: hopper.flash_attn_func(q, k, v, causal=True), dense),
         "flash_attn_func of FlashAttention-4": (lambda: cute.flash_attn_func(q, k, v, causal=True), dense),
         "flash_attn_kvpacked_func": (lambda: theirs.flash_attn_kvpacked_func(q, kv, causal=True), dense),
+        "flash_attn_kvpacked_func, with a gradient": (
+            lambda: theirs.flash_attn_kvpacked_func(x, learnt_kv, causal=True),
+            trained,
+        ),
         "flash_attn_qkvpacked_func": (lambda: theirs.flash_attn_qkvpacked_func(qkv, causal=True), dense),
         "flash_attn_qkvpacked_func, with a gradient": (
             lambda: theirs.flash_attn_qkvpacked_func(learnt, causal=True),

@@ -5,7 +5,6 @@ views and leave autograd with one node.
 """
 
 from collections.abc import Hashable
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ from attnmux.problem import Extras
 
 Inputs = tuple[Any, Any, Any]  # query, key and value, with None for any that is stacked in an earlier one
 Reading = tuple[Hashable, int, int, Tensor, Tensor, Tensor]
-_swapped = itemgetter(0, 2, 1, 3)
 
 
 class Form:
@@ -46,7 +44,11 @@ class Form:
 
     def output(self, out: Tensor) -> Tensor:
         """`turn`, for what a kernel has just made."""
-        return alias(out, _swapped(out.shape), _swapped(out.stride())) if self.is_dense else out
+        if not self.is_dense:
+            return out
+        batch, heads, tokens, width = out.shape
+        by_batch, by_heads, by_tokens, by_width = out.stride()
+        return alias(out, (batch, tokens, heads, width), (by_batch, by_tokens, by_heads, by_width))
 
     def _parts(self, stack: Tensor) -> tuple[Tensor, ...]:
         """One view before the cut spares one of each part after it."""
