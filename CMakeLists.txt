@@ -118,11 +118,11 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
     join_sources(common ${name}/common.cu ${common})
     # These of the portable kernels serve Hopper too.
     file(GLOB for_all CONFIGURE_DEPENDS "${ATTNMUX_KERNEL_TREE}/portable/prefill/*.cu"
-      "${ATTNMUX_KERNEL_TREE}/portable/backward/mask_gradient.cu")
+      "${ATTNMUX_KERNEL_TREE}/portable/backward/*_gradient.cu")
     list(FILTER for_all EXCLUDE REGEX "/prefill/stages[.]cu$")
     list(APPEND sources "${common}" ${for_all})
     if("backward" IN_LIST ATTNMUX_DISABLED OR "bias" IN_LIST ATTNMUX_DISABLED)
-      list(FILTER sources EXCLUDE REGEX "/backward/mask_gradient[.]cu$")
+      list(FILTER sources EXCLUDE REGEX "/backward/[a-z]+_gradient[.]cu$")
     endif()
     if("paged" IN_LIST ATTNMUX_DISABLED)
       list(FILTER sources EXCLUDE REGEX "/portable/(decode|prefill|serving)/")

@@ -39,6 +39,7 @@ class Feature(enum.Enum):
     BOOL_MASK = "bool masks", "mask"
     TILE_MASK = "a TileMask", "mask"
     FLOAT_MASK = "float masks", "bias"
+    DISTANCE_BIAS = "a bias by distance", "bias"
     MASK_GRADIENT = "the gradient of a mask", None
     DROPOUT = "dropout", "dropout"
     SOFTCAP = "softcap", "softcap"
@@ -85,6 +86,8 @@ class Options(NamedTuple):
     v_factor: float = 1.0
     return_max_logit: bool = False
     precision: str | None = None  # a permission, so no `Feature`: no backend refuses a call for it
+    # `attn_mask` is (..., 1, queries + keys - 1): what to add to each diagonal of the scores, from the bottom left on.
+    by_distance: bool = False
 
 
 class BlockSparse(NamedTuple):
@@ -196,6 +199,7 @@ class Problem(NamedTuple):
     many_threads: bool = False  # a launch of the portable kernels may reach 2^32 threads
     decoding: bool = False  # so few queries that the decode kernel is preferred; if dense, on many keys
     splitting: bool = False  # off a cache, so few queries that their keys should be split
+    short_and_wide: bool = False  # the head dim is above 256, and the keys are too few to pay for the prefill kernels
     long: bool = False  # where 8 bits are permitted: so many keys for each of so many queries that they pay
     fp8_operands: bool = False  # in which `dtype` is that of the output
 

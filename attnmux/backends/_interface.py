@@ -29,6 +29,8 @@ class Call:
     num_splits: int = 0
     k_factor: float = 1.0
     v_factor: float = 1.0
+    finds_max_logit: bool = False  # see `Saved`
+    by_distance: bool = False  # see `Options`
     out_like_query: bool = False  # the same shape and strides, which allows a cheaper allocation
     skips_outside: bool = False  # rows outside every packed sequence may be left unwritten
     band: int = field(default=0, init=False, compare=False, repr=False)  # for the native ops: see cuda/binding/window.h
@@ -47,9 +49,12 @@ class Call:
     def new_output(self, query: Tensor) -> Tensor:
         if self.out_like_query:
             return torch.empty_like(query)
-        *rows, _ = query.shape
+        sizes, strides = query.shape, query.stride()
+        if len(strides) == 3 and strides[0] >= strides[1]:  # an engine's slice of fused QKV: a cheaper allocation
+            return query.new_empty(sizes[0], sizes[1], self.value_dim)
+        *rows, _ = sizes
         shape = (*rows, self.value_dim)
-        return query.new_empty_strided(shape, real_dense_strides(shape, query.stride()))
+        return query.new_empty_strided(shape, real_dense_strides(shape, strides))
 
 
 def new_stats(query: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -70,7 +75,7 @@ class Saved(NamedTuple):
 
     `stats[..., 0]` is an offset near the row's largest score, and `stats[..., 1]` is log(sum(exp(score - offset))).
     A row with no key holds (0, -inf). The two stay apart because their sum loses the second under a huge bias.
-    In kernels that support `Feature.MAX_LOGIT`, the offset is exactly the largest score, or the sink if that is larger.
+    With `Call.finds_max_logit`, the offset is exactly the largest score, or the sink if that is larger.
     """
 
     query: Tensor

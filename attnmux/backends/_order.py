@@ -81,6 +81,8 @@ def for_problem(problem: Problem) -> list[str]:
     if _torch_beats_aotriton(problem):
         names.remove("torch")
         names.insert(names.index("aotriton"), "torch")
+    if Feature.MAX_LOGIT in problem.features and problem.splitting:  # no other kernel with it splits the keys
+        names.sort(key=lambda name: name != "aotriton")
     if _preference != Library.AOTriton:  # which has no decode kernel, and yet was asked for
         names.sort(key=lambda name: not _registry.BACKENDS[name].kernels(problem).is_specialised)
     return names

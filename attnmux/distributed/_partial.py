@@ -28,7 +28,7 @@ def for_training(query: Tensor, key: Tensor, value: Tensor, options: Options) ->
     if not _device.is_gpu(query.device):
         return options
     request = Request(query, key, value, NO_EXTRAS, options, True)
-    geometry = check_tensors(query, key, value, NO_EXTRAS, options.enable_gqa)
+    geometry = check_tensors(query, key, value, NO_EXTRAS, options)
     problem = make_problem(request, geometry, make_call(request, geometry))
     own = [name for name in eligible_backends(problem)[0] if name not in (*_BORROWED, "math")]
     return options._replace(backend=",".join([*own, *_BORROWED, "math"])) if own and not problem.allowed else options

@@ -57,11 +57,20 @@ TileBits read_tile_bits(const Dimensions& dims, const Tensor& bits) {
   return {static_cast<const uint32_t*>(bits.data_ptr()), int(bits.size(0))};
 }
 
+DistanceBias read_distances(const Dimensions& dims, const Tensor& bias) {
+  const int64_t before = DistanceBias::kMargin + dims.queries - 1, entries = before + dims.keys + DistanceBias::kMargin;
+  STD_TORCH_CHECK(bias.dim() == 3 && bias.is_contiguous() && bias.size(1) * entries <= INT_MAX,
+                  "attnmux: distances must be 3-D and contiguous, with under 2^31 entries for the heads of a sequence");
+  expect("distances", bias, {bias.size(0), bias.size(1), entries}, ScalarType::Float, dims.device);
+  return {{static_cast<const float*>(bias.data_ptr()) + before, int(broadcast_stride("distances", bias, 0, dims.batch)),
+           int(broadcast_stride("distances", bias, 1, dims.heads))}};
+}
+
 void expect_features_built(const FeatureArguments& arguments) {
   const bool is_bool_mask =
       arguments.mask && (arguments.mask->scalar_type() == ScalarType::Bool || is_tile_mask(*arguments.mask));
   expect_built(built::kMask, is_bool_mask, "mask");
-  expect_built(built::kBias, arguments.mask && !is_bool_mask, "bias");
+  expect_built(built::kBias, (arguments.mask && !is_bool_mask) || arguments.distances, "bias");
   expect_built(built::kAlibi, arguments.slopes.has_value(), "alibi");
   expect_built(built::kSinks, arguments.sinks.has_value(), "sinks");
   expect_built(built::kVarlen, arguments.query_offsets.has_value(), "varlen");
@@ -98,7 +107,7 @@ Features read_features(const Dimensions& dims, const Window& window, const Featu
   Features features{};
   int64_t batch = dims.batch;
   if (arguments.query_offsets) {
-    STD_TORCH_CHECK(arguments.key_offsets && arguments.mailbox && !arguments.mask,
+    STD_TORCH_CHECK(arguments.key_offsets && arguments.mailbox && !arguments.mask && !arguments.distances,
                     "attnmux: packed sequences need two offsets, a mailbox and no mask");
     features.packing = read_packing(dims, window, arguments);
     batch = features.packing.sequences;
@@ -108,6 +117,11 @@ Features read_features(const Dimensions& dims, const Window& window, const Featu
     features.mask = is_tile_mask(*mask) ? read_tile_mask(dims, *mask, has_bits) : read_mask(dims, *mask);
   }
   if (arguments.tile_bits) features.tile_bits = read_tile_bits(dims, *arguments.tile_bits);
+  if (arguments.distances) {
+    STD_TORCH_CHECK(!features.mask.is_float(), "attnmux: distances take the place of a float mask");
+    features.distances = read_distances(dims, *arguments.distances);
+  }
+  features.finds_max_logit = arguments.finds_max_logit;
   if (arguments.slopes) features.slopes = read_head_values("alibi_slopes", dims, *arguments.slopes, batch, dims.heads);
   if (arguments.sinks) {
     features.sinks = read_vector<float>("sinks", *arguments.sinks, dims.heads, ScalarType::Float, dims.device);

@@ -6,8 +6,9 @@
 namespace attnmux::binding {
 
 struct FeatureArguments {
-  const OptionalTensor &mask, &tile_bits, &slopes, &sinks, &rng_state, &query_offsets, &key_offsets, &mailbox;
-  bool skips_outside;
+  const OptionalTensor &mask, &tile_bits, &distances, &slopes, &sinks, &rng_state, &query_offsets, &key_offsets,
+      &mailbox;
+  bool skips_outside, finds_max_logit;
   double dropout_p, softcap;
 };
 

@@ -57,12 +57,14 @@ int64_t forward(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTens
 }
 
 int64_t forward_with_features(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTensor stats, double scale,
-                              int64_t band, OptionalTensor mask, OptionalTensor tile_bits, OptionalTensor slopes,
-                              OptionalTensor sinks, OptionalTensor rng_state, OptionalTensor query_offsets,
-                              OptionalTensor key_offsets, OptionalTensor mailbox, bool skips_outside, double dropout_p,
-                              double softcap, OptionalTensor workspace) {
-  const FeatureArguments features{mask,        tile_bits, slopes,        sinks,     rng_state, query_offsets,
-                                  key_offsets, mailbox,   skips_outside, dropout_p, softcap};
+                              int64_t band, OptionalTensor mask, OptionalTensor tile_bits, OptionalTensor distances,
+                              OptionalTensor slopes, OptionalTensor sinks, OptionalTensor rng_state,
+                              OptionalTensor query_offsets, OptionalTensor key_offsets, OptionalTensor mailbox,
+                              bool skips_outside, bool finds_max_logit, double dropout_p, double softcap,
+                              OptionalTensor workspace) {
+  const FeatureArguments features{mask,          tile_bits,   distances, slopes,        sinks,           rng_state,
+                                  query_offsets, key_offsets, mailbox,   skips_outside, finds_max_logit, dropout_p,
+                                  softcap};
   return launch({query, key, value, out, stats, scale, read_window(band), workspace}, &features);
 }
 
@@ -70,8 +72,8 @@ int64_t forward_packed(Tensor query, Tensor key, Tensor value, Tensor out, Optio
                        int64_t band, Tensor query_offsets, Tensor key_offsets, Tensor mailbox,
                        OptionalTensor workspace) {
   return forward_with_features(std::move(query), std::move(key), std::move(value), std::move(out), std::move(stats),
-                               scale, band, {}, {}, {}, {}, {}, std::move(query_offsets), std::move(key_offsets),
-                               std::move(mailbox), false, 0, 0, std::move(workspace));
+                               scale, band, {}, {}, {}, {}, {}, {}, std::move(query_offsets), std::move(key_offsets),
+                               std::move(mailbox), false, false, 0, 0, std::move(workspace));
 }
 
 struct BackwardCall {
@@ -112,7 +114,14 @@ int64_t launch(const BackwardCall& call, const FeatureArguments* features, const
   if (call.grad_lse) params.grad_lse = dims.per_query("grad_lse", *call.grad_lse);
   if (deltas) params.deltas = dims.per_query("deltas", *deltas);
   if (features != nullptr) forward.features = read_features(dims, call.window, *features);
-  if (grad_mask) {
+  if (grad_mask && forward.features.distances.data != nullptr) {
+    STD_TORCH_CHECK(deltas && grad_mask->is_contiguous(), "attnmux: grad_mask needs deltas, and must be contiguous");
+    const int64_t diagonals =
+        ceil_div<int64_t>(dims.queries, kDistanceTile) + ceil_div<int64_t>(dims.keys, kDistanceTile) - 1;
+    expect("grad_mask", *grad_mask, {dims.batch, dims.heads, diagonals, 2 * kDistanceTile}, ScalarType::Float,
+           dims.device);
+    params.grad_distances = static_cast<float*>(grad_mask->data_ptr());
+  } else if (grad_mask) {
     STD_TORCH_CHECK(deltas && forward.features.mask.is_float(), "attnmux: grad_mask needs deltas and a float mask");
     read_mask_gradient(dims, *grad_mask, params);
   }
@@ -146,12 +155,14 @@ int64_t backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor
 int64_t backward_with_features(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats,
                                OptionalTensor grad_lse, Tensor grad_query, Tensor grad_key, Tensor grad_value,
                                double scale, int64_t band, bool deterministic, OptionalTensor mask,
-                               OptionalTensor tile_bits, OptionalTensor slopes, OptionalTensor sinks,
-                               OptionalTensor rng_state, OptionalTensor query_offsets, OptionalTensor key_offsets,
-                               OptionalTensor mailbox, bool skips_outside, double dropout_p, double softcap,
-                               OptionalTensor deltas, OptionalTensor grad_mask, OptionalTensor workspace) {
-  const FeatureArguments features{mask,        tile_bits, slopes,        sinks,     rng_state, query_offsets,
-                                  key_offsets, mailbox,   skips_outside, dropout_p, softcap};
+                               OptionalTensor tile_bits, OptionalTensor distances, OptionalTensor slopes,
+                               OptionalTensor sinks, OptionalTensor rng_state, OptionalTensor query_offsets,
+                               OptionalTensor key_offsets, OptionalTensor mailbox, bool skips_outside,
+                               bool finds_max_logit, double dropout_p, double softcap, OptionalTensor deltas,
+                               OptionalTensor grad_mask, OptionalTensor workspace) {
+  const FeatureArguments features{mask,          tile_bits,   distances, slopes,        sinks,           rng_state,
+                                  query_offsets, key_offsets, mailbox,   skips_outside, finds_max_logit, dropout_p,
+                                  softcap};
   return launch({grad_out, query, key, value, out, stats, grad_lse, grad_query, grad_key, grad_value, scale,
                  read_window(band), deterministic, workspace},
                 &features, deltas, grad_mask);
@@ -164,9 +175,10 @@ int64_t backward_with_features(Tensor grad_out, Tensor query, Tensor key, Tensor
 #define ATTNMUX_BACKWARD_ARGUMENTS                                                                        \
   "Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor stats, Tensor? grad_lse, " \
   "Tensor(a!) grad_query, Tensor(b!) grad_key, Tensor(c!) grad_value, float scale, int band, bool deterministic"
-#define ATTNMUX_FEATURE_ARGUMENTS                                                                                \
-  ", Tensor? mask, Tensor? tile_bits, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, " \
-  "Tensor? key_offsets, Tensor? mailbox, bool skips_outside, float dropout_p, float softcap"
+#define ATTNMUX_FEATURE_ARGUMENTS                                                                            \
+  ", Tensor? mask, Tensor? tile_bits, Tensor? distances, Tensor? slopes, Tensor? sinks, Tensor? rng_state, " \
+  "Tensor? query_offsets, Tensor? key_offsets, Tensor? mailbox, bool skips_outside, bool finds_max_logit, "  \
+  "float dropout_p, float softcap"
 
 ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
   library.def("forward(" ATTNMUX_FORWARD_ARGUMENTS ATTNMUX_WORKSPACE);

@@ -11,8 +11,16 @@ namespace attnmux {
 enum class FeatureSet {
   Plain,
   Masked,  // masks, ALiBi, sinks and packed sequences
-  Full,    // softcap and dropout too
+  Full,    // softcap, dropout and a bias by distance too
 };
+
+// The buckets whose plain instances can find each row's largest score. Every full one can.
+namespace hopper {
+constexpr bool has_plain_max_logit(int head_dim, int value_dim) { return head_dim % 64 == 0 && value_dim <= 128; }
+}  // namespace hopper
+namespace portable {
+constexpr bool has_plain_max_logit(int, int) { return false; }
+}  // namespace portable
 
 enum class MaskType {
   Intervals = -2,  // the two forms of a TileMask: see masks/tile_mask.cuh
@@ -31,6 +39,7 @@ struct MaskView {
   int query_stride;
   int key_stride;  // 0 or 1
 
+  ATTNMUX_INLINE bool is_tile_mask() const { return type < MaskType::None; }
   ATTNMUX_INLINE bool is_float() const { return type >= MaskType::Element; }
 
   template <typename Value>
@@ -51,6 +60,12 @@ struct TileBits {
 struct HeadValues {
   const float* data;
   int batch_stride, head_stride;
+};
+
+// A bias for each head, by how far the key lies right of the query. `data` points at the entry for 0. So many zeros lie
+// before the first entry and after the last that the scores which only pad a tile may read them.
+struct DistanceBias : HeadValues {
+  static constexpr int kMargin = 256;
 };
 
 // attnmux/backends/_math/dropout.py defines the mask.
@@ -78,12 +93,16 @@ struct Features {
   Dropout dropout;
   Packing packing;
   TileBits tile_bits;
+  DistanceBias distances;  // never beside a float mask, or packed sequences
+  bool finds_max_logit;    // and makes it the offset of each row's statistics
 
   ATTNMUX_INLINE bool is_packed() const { return built::kVarlen && packing.query_offsets != nullptr; }
-  ATTNMUX_INLINE bool changes_scores() const { return mask.is_float() || slopes.data != nullptr || softcap != 0.f; }
+  ATTNMUX_INLINE bool changes_scores() const {
+    return mask.is_float() || slopes.data != nullptr || distances.data != nullptr || softcap != 0.f;
+  }
 
   FeatureSet feature_set() const {
-    if (softcap != 0.f || dropout.state != nullptr) return FeatureSet::Full;
+    if (softcap != 0.f || dropout.state != nullptr || distances.data != nullptr) return FeatureSet::Full;
     const bool is_masked = mask.data != nullptr || slopes.data != nullptr || sinks != nullptr || is_packed();
     return is_masked ? FeatureSet::Masked : FeatureSet::Plain;
   }

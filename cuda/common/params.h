@@ -42,6 +42,10 @@ struct ForwardParams {
   Features features;
 };
 
+// The gradient of a DistanceBias is summed along diagonals of square tiles with this side, from the bottom left one on.
+// Entry i of a diagonal is for the scores that lie i + 1 - kDistanceTile keys right of a tile's own diagonal.
+constexpr int kDistanceTile = 64;
+
 struct BackwardParams {
   ForwardParams forward;
   TensorView grad_out, grad_query, grad_key, grad_value;
@@ -51,6 +55,8 @@ struct BackwardParams {
   MaskView grad_mask;  // to be filled, if there is one; it is summed along the axes of stride 0. Comes with `deltas`.
   // If not 0, `grad_mask` is fp32, and its first axis has so many sums, each over an even share of the batch.
   int grad_mask_parts;
+  // To be filled, if not null: (batch, heads, diagonals of tiles, 2 * kDistanceTile). Comes with `deltas`.
+  float* grad_distances;
   bool deterministic;
 };
 

@@ -94,7 +94,7 @@ class StepMetadata {
     const bool adds_shared_bias = cover == Cover::Biased && bias.values != nullptr;
     if (adds_shared_bias) cover = Cover::Whole;
     word_ = index << 4 | adds_shared_bias << 3 | int(cover) << 1 |
-            (cover != Cover::Whole || changes.slopes.data != nullptr || block.needs_mask(band));
+            (cover != Cover::Whole || changes.biases_every_tile || block.needs_mask(band));
   }
 
   __device__ __forceinline__ void make_uniform() { word_ = arch::uniform(word_); }

@@ -37,13 +37,20 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr int kSlack = 10;  // see OnlineSoftmax
   static constexpr int kHeldColumns = 0;
   static constexpr bool kIsPaged = false, kSplitsColumns = false, kValueIsKey = false;
+  static constexpr bool kFindsMaxLogit = false, kMayFindMaxLogit = kBuilt == FeatureSet::Full;
   static constexpr int kChannels = 0;  // see EightBitTiles
+};
+
+// With no branch round it, the search for each row's largest score runs under the exponentials.
+template <typename Tiles>
+struct WithMaxLogit : Tiles {
+  static constexpr bool kFindsMaxLogit = true, kMayFindMaxLogit = true;
 };
 
 // No accumulator holds 512 columns. A tile then has 64 rows, and each warpgroup sums half of O.
 template <int kQK, int kV, FeatureSet kBuilt>
 struct WideForwardTiles : ForwardTiles<kQK, kV, kBuilt> {
-  static constexpr bool kSplitsColumns = true, kMayPairHeads = false;
+  static constexpr bool kSplitsColumns = true, kMayPairHeads = false, kMayFindMaxLogit = false;
   static constexpr int kLoaderRegisters = 40, kConsumerRegisters = 232;
   static constexpr int kKeys = 32, kHeldColumns = 128;  // as in PrefillTiles
 };
@@ -62,8 +69,8 @@ struct PrefillTiles : Instance<kQK, kV, FeatureSet::Full> {
   static constexpr bool kIsPaged = true, kIsFp8 = kHasFp8Cache, kValueIsKey = kIsLatent;
   static constexpr int kChannels = 0;
   static constexpr bool kSplitsColumns = kV > 256;
-  static constexpr int kWarpgroups = 2, kBlocks = 1, kSlack = 10;
-  static constexpr int kLoaderRegisters = kIsFp8 && kSplitsColumns ? 72 : 56;
+  static constexpr int kWarpgroups = kQK <= 64 && !kIsFp8 ? 3 : 2, kBlocks = 1, kSlack = 10;
+  static constexpr int kLoaderRegisters = kWarpgroups == 3 ? 32 : kIsFp8 && kSplitsColumns ? 72 : 56;
   static constexpr int kConsumerRegisters = (512 - kLoaderRegisters) / kWarpgroups / 8 * 8;
   // Of Q, that stay in registers. With few keys in a step, reading Q takes longer than its MMAs do.
   static constexpr int kHeldColumns = kIsFp8 || !kSplitsColumns ? 0 : kIsLatent ? 128 : 64;

@@ -107,8 +107,9 @@ def launches(tmp_path, on_hopper, monkeypatch):
             f"Tensor(b!) grad_key, Tensor(c!) grad_value, {BAND}, bool deterministic"
         )
         features = (
-            "Tensor? mask, Tensor? tile_bits, Tensor? slopes, Tensor? sinks, Tensor? rng_state, Tensor? query_offsets, "
-            "Tensor? key_offsets, Tensor? mailbox, bool skips_outside, float dropout_p, float softcap"
+            "Tensor? mask, Tensor? tile_bits, Tensor? distances, Tensor? slopes, Tensor? sinks, Tensor? rng_state, "
+            "Tensor? query_offsets, Tensor? key_offsets, Tensor? mailbox, bool skips_outside, bool finds_max_logit, "
+            "float dropout_p, float softcap"
         )
         schemas = {
             "forward": forward,

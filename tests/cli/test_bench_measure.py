@@ -163,7 +163,8 @@ def test_a_cost_is_measured_against_the_same_call_without_the_feature(name):
     given = []
 
     def bind(work):
-        given.append(set(work.keywords()) - {"enable_gqa", "is_causal", "attn_mask"} or work.cell.tangents)
+        keywords = set(work.keywords()) - {"enable_gqa", "is_causal", "attn_mask"}
+        given.append(keywords or work.cell.tangents or work.cell.max_logit)
         return ours().bind(work)
 
     mine = replace(ours(), bind=bind)

@@ -77,7 +77,7 @@ def stub_libraries(pretend, monkeypatch):
 
         def __getattr__(self, op):
             run = lambda *arguments: launches.append((self.backend, op, arguments)) or 0  # noqa: E731
-            return SimpleNamespace(default=SimpleNamespace(_op=run))
+            return SimpleNamespace(default=SimpleNamespace(_op=run, name=lambda: f"_attnmux_stubs::{op}"))
 
     for backend in backends:
         backend._build_info = {"backends": {backend.name: {"library": __file__, "architectures": ["sm_90"]}}}

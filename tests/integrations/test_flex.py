@@ -13,6 +13,7 @@ from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_mask
 
 import attnmux
+from attnmux.integrations.flex import _room
 from attnmux.integrations.flex._call import FlexCall
 from attnmux.integrations.flex._translate import translate
 
@@ -110,6 +111,40 @@ def test_a_score_mod_is_served_with_its_gradients(device, name, mask_mod):
     grad_out = normal(*out.shape, device=device)
     results, wanted = ([each, *torch.autograd.grad(each, qkv + captured, grad_out)] for each in (out, expected))
     torch.testing.assert_close(results, wanted, rtol=1e-6, atol=1e-6)  # an index over a number is fp32
+
+
+@pytest.mark.parametrize("name", ["learnt alibi", "signed alibi", "distance table", "filling", "hiding a NaN"])
+@pytest.mark.parametrize("mask_mod", [None, window])
+def test_with_no_room_a_function_of_the_distance_takes_a_bias_for_each_diagonal(monkeypatch, name, mask_mod):
+    monkeypatch.setattr(_room, "_LEAST", 0)
+    score_mod, _, captured = score_mods()[name]
+    qkv, mask = [tensor.requires_grad_() for tensor in inputs()], mask_mod and blocks_of(mask_mod)
+    distances = translate(FlexCall(*qkv, score_mod, mask, enable_gqa=True), reads_lists=True)["distances"]
+    assert distances.shape[2:] == (1, QUERIES + KEYS - 1)
+    out = attnmux.flex_attention(*qkv, score_mod, mask, enable_gqa=True)
+    expected = formula(*qkv, score_mod, mask_mod and create_mask(mask_mod, *SIZES, "cpu"))
+    grad_out = normal(*out.shape)
+    results, wanted = ([each, *torch.autograd.grad(each, qkv + captured, grad_out)] for each in (out, expected))
+    torch.testing.assert_close(results, wanted, rtol=1e-6, atol=1e-6)
+
+
+def test_a_bias_by_distance_has_second_derivatives_and_can_be_mapped(monkeypatch):
+    monkeypatch.setattr(_room, "_LEAST", 0)
+    query, key, value = inputs()
+    tables = normal(2, QUERIES + KEYS)
+
+    def loss(attend, table):
+        return attend(query, key, value, lambda s, b, h, q, k: s + table[q - k + KEYS]).square().sum()
+
+    def results(attend):
+        table = tables[0].clone().requires_grad_()
+        (first,) = torch.autograd.grad(loss(attend, table), table, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), table), torch.vmap(torch.func.grad(partial(loss, attend)))(
+            tables
+        )
+
+    expected = results(lambda *arguments: formula(*arguments, None))
+    torch.testing.assert_close(results(partial(attnmux.flex_attention, enable_gqa=True)), expected)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,18 @@ def test_it_is_served_with_its_gradients(score_mod, mask_mod, block_size, backen
     torch.testing.assert_close(with_gradients(out, learnt), with_gradients(expected, learnt))
 
 
+@pytest.mark.parametrize("mask_mod", [None, window])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_large_bias_by_distance_is_served_with_its_gradient(monkeypatch, mask_mod, dynamic):
+    monkeypatch.setattr(_room, "_LEAST", 0)
+    qkv, mask = trained(), mask_mod and blocks_of(mask_mod)
+    with attnmux.record() as calls:
+        out = whole(attend, dynamic=dynamic)(*qkv, by_distance, mask)
+    assert calls == {"math": 1}
+    expected = formula(*qkv, by_distance, mask_mod and create_mask(mask_mod, *SIZES, "cpu"))
+    torch.testing.assert_close(with_gradients(out, [*qkv, TABLE]), with_gradients(expected, [*qkv, TABLE]))
+
+
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_writes_to_the_lists_and_to_captured_tensors_are_seen(backend):
     def mask_mod(b, h, q, k):
@@ -116,7 +128,12 @@ def test_a_policy_that_saves_torchs_flex_saves_ours(saves):
     [
         (rectified, window, None, "score_mod has a relu"),
         (None, window, {"BACKEND": "TRITON"}, "compiled, kernel_options asks for TRITON"),
-        (by_distance, None, None, "compiled, score_mod would need a float mask that is larger than the query"),
+        (
+            lambda s, b, h, q, k: s + TABLE[q + k, h],
+            None,
+            None,
+            "compiled, score_mod would need a float mask that is larger than the query",
+        ),
         (None, lambda b, h, q, k: (q + k + h) % 3 == 0, None, "compiled, mask_mod would be evaluated for too many"),
     ],
 )

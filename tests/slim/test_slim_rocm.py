@@ -63,8 +63,8 @@ def test_what_is_left_is_right(gpu, feature):
 
 def test_the_self_test_keeps_to_what_is_left(gpu):
     assert _selftest.find_faults(_registry.BACKENDS["ck"], torch.device("cpu")) == []
-    # Plain, with features, packed, and the two forms of a TileMask.
-    assert sum("forward_kernel" in launch.name for launch in gpu.launches) == 5
+    # Plain, with features, packed, the two forms of a TileMask, and the largest scores.
+    assert sum("forward_kernel" in launch.name for launch in gpu.launches) == 6
 
 
 @pytest.mark.parametrize("feature", REMOVED)

@@ -9,7 +9,7 @@ from attnmux.backends._layout import as_gradient, new_gradient
 from attnmux.backends._math import jvp, kvcache
 from attnmux.backends._math.packed import PackedTiles, sequence_spans
 from attnmux.backends._math.quantised import QuantisedTiles
-from attnmux.backends._math.tiles import Rows, Tiles, WeightedSum, broadcast_part
+from attnmux.backends._math.tiles import Rows, Tiles, WeightedSum
 from attnmux.problem import BAND, HALF_DTYPES, MASKS, PLAIN, SCORE_CHANGES, Extras, Feature, Problem, stats_dtype
 
 # Rounding a row's statistics to one LSE scales all its gradients. Below these sizes, by less than the accuracy floor.
@@ -108,8 +108,7 @@ def _backward_rows(
             exact_delta += _zero_at(hidden, probs * grad_probs).sum(-1, keepdim=True)
         grad_scores = _zero_at(hidden, grad_probs.sub_(delta).mul_(probs))
         if grads.attn_mask is not None:
-            part = broadcast_part(grads.attn_mask, (*rows.query_index, keys))
-            part.add_(grad_scores.sum_to_size(part.shape))
+            tiles.add_mask_gradient(grads.attn_mask, grad_scores, rows, keys)
         if call.softcap is not None:
             grad_scores *= 1 - _zero_at(hidden, capped / call.softcap).square_()
         grad_query += tiles.times_shared(grad_scores, key)
@@ -217,7 +216,7 @@ class Math(Backend):
     name = "math"
     eight_bit = _EightBit()
     supports = PLAIN | MASKS | SCORE_CHANGES | {Feature.TILE_MASK, Feature.PACKED, Feature.DROPOUT}
-    supports |= {Feature.MAX_LOGIT, Feature.JVP, Feature.TRANSFORMS}
+    supports |= {Feature.DISTANCE_BIAS, Feature.MAX_LOGIT, Feature.JVP, Feature.TRANSFORMS}
 
     def kernels(self, problem: Problem) -> Kernels:
         if Feature.CACHE_WRITES in problem.features:

@@ -88,7 +88,7 @@ class WeightedSum:
 
 
 class Tiles:
-    """The tiles of one call. Nothing here changes an argument in place, so every torch.func transform applies."""
+    """The tiles of one call. Forward changes no argument in place, so every torch.func transform applies."""
 
     def __init__(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, sequence: int | None = None
@@ -185,19 +185,36 @@ class Tiles:
         diagonal = torch.arange(rows.queries.start, rows.queries.stop, device=self.device) + self._diagonal
         return torch.arange(keys.start, keys.stop, device=self.device) - diagonal[:, None]
 
+    def _mask_part(self, mask: Tensor, rows: Rows, keys: slice) -> Tensor:
+        """The view of the mask, or of its gradient, that a tile meets."""
+        if self.call.by_distance:
+            last = self._queries - 1
+            keys = slice(keys.start + last - (rows.queries.stop - 1), keys.stop + last - rows.queries.start)
+        return broadcast_part(mask, (*rows.query_index, keys))
+
+    def add_mask_gradient(self, total: Tensor, grad_scores: Tensor, rows: Rows, keys: slice) -> None:
+        part = self._mask_part(total, rows, keys)
+        if self.call.by_distance:  # in rows that are one shorter, each diagonal becomes a column
+            count, diagonals = grad_scores.shape[2], part.shape[3]
+            padded = torch.nn.functional.pad(grad_scores.flip(2), (0, count)).flatten(2)
+            grad_scores = padded[..., : count * diagonals].unflatten(2, (count, diagonals))
+        part.add_(grad_scores.sum_to_size(part.shape))
+
     def masked(self, scores: Tensor, rows: Rows, keys: slice) -> Tensor:
         """Applies ALiBi, the mask and the band. If none of them touches this tile, the result is `scores` itself."""
         mask, slopes = self.extras.attn_mask, self.extras.alibi_slopes
         if slopes is not None:
             slopes = broadcast_part(slopes, (self._call_batches(rows), rows.heads)).to(self.dtype)
             scores = scores - slopes[:, :, None, None] * self._distance(rows, keys).abs()
-        if (table := self._tile_mask(rows)) is not None:
-            scores = torch.where(_tile_mask.keeps(table, self.extras.tile_bits, rows.queries, keys), scores, -torch.inf)
         if mask is not None:
-            mask = broadcast_part(mask, (*rows.query_index, keys))
+            mask = self._mask_part(mask, rows, keys)
+            if self.call.by_distance:
+                mask = mask[:, :, 0].unfold(2, keys.stop - keys.start, 1).flip(2)
             if mask.dtype != torch.bool:  # adding -inf would not hide a score that has overflowed
                 scores, mask = scores + mask, mask != -torch.inf
             scores = torch.where(mask, scores, -torch.inf)
+        if (table := self._tile_mask(rows)) is not None:
+            scores = torch.where(_tile_mask.keeps(table, self.extras.tile_bits, rows.queries, keys), scores, -torch.inf)
         left, right = self.call.left, self.call.right
         if right != OPEN and keys.stop - 1 > rows.queries.start + self._diagonal + right:
             scores = torch.where(self._distance(rows, keys) <= right, scores, -torch.inf)

@@ -69,6 +69,7 @@ class Aotriton(NativeBackend):
     default_dtypes = ("bfloat16", "float16", "float32")
     default_max_head_dim = 512
     splits_keys = True
+    own_tests = ()
 
     def __init__(self, directory: Path = LIBRARY_DIR) -> None:
         super().__init__(directory)
@@ -76,7 +77,8 @@ class Aotriton(NativeBackend):
 
     @property
     def claims(self) -> frozenset[Feature]:
-        return super().claims - {Feature.TILE_MASK} | {Feature.MAX_LOGIT}  # its `row_max` never lags
+        """Every instance has the largest score, because its `row_max` never lags."""
+        return super().claims - {Feature.TILE_MASK, Feature.DISTANCE_BIAS} | {Feature.MAX_LOGIT}
 
     def runs_on(self, arch: str) -> bool:
         return self.has_source_for(arch, "gfx", "sm_")

@@ -30,11 +30,16 @@ class Hopper(NativeBackend):
 
     def limits(self, problem: Problem) -> list[str]:
         reasons = super().limits(problem)
-        if {Feature.PACKED, Feature.GRADIENTS} <= problem.features:  # see cuda/hopper/backward/staged
-            buckets = [each for each in self.built.get("head_dims", [[_UNSTAGED] * 2]) if max(each) <= _UNSTAGED]
-            if not any(problem.head_dim <= head and problem.value_dim <= value for head, value in buckets):
+        if self._is_wide(problem):
+            if {Feature.PACKED, Feature.GRADIENTS} <= problem.features:  # see cuda/hopper/backward/staged
                 reasons.append(f"has gradients for packed sequences only in its kernels up to head dim {_UNSTAGED}")
+            if Feature.MAX_LOGIT in problem.features:
+                reasons.append(f"has return_max_logit only in its kernels up to head dim {_UNSTAGED}")
         return reasons
+
+    def _is_wide(self, problem: Problem) -> bool:
+        buckets = [each for each in self.built.get("head_dims", [[_UNSTAGED] * 2]) if max(each) <= _UNSTAGED]
+        return not any(problem.head_dim <= head and problem.value_dim <= value for head, value in buckets)
 
     @functools.cached_property
     def eight_bit(self) -> Kernels:  # type: ignore[override]
@@ -51,8 +56,9 @@ class Hopper(NativeBackend):
     def kernels(self, problem: Problem) -> Kernels:
         if Feature.PAGED in problem.features:
             return self._prefill.kernels(problem)
-        is_wide = max(problem.head_dim, problem.value_dim) > WIDEST_DECODING_HEAD  # for the forward kernel too
-        is_split = (problem.splitting or is_wide) and self._split_forward.takes(problem)
+        is_wide = max(problem.head_dim, problem.value_dim) > WIDEST_DECODING_HEAD
+        prefers_prefill = problem.splitting or (is_wide and not problem.short_and_wide)
+        is_split = prefers_prefill and self._split_forward.takes(problem)
         return self._split_forward if is_split else super().kernels(problem)
 
     def mask_gradient_parts(self, call: Call, saved: Saved, mask: Tensor) -> int:

@@ -14,7 +14,7 @@ from attnmux.backends import _device, _selftest
 from attnmux.backends._index_errors import mailbox
 from attnmux.backends._interface import Backend, Call, Gradients, Kernels, Saved, WithOwnTest, new_stats
 from attnmux.backends._layout import as_gradient, new_gradient
-from attnmux.backends._native import mask_gradient, operands, slim
+from attnmux.backends._native import distances, mask_gradient, operands, slim
 from attnmux.backends._native.workspace import WorkspaceOp
 from attnmux.problem import MASKS, NO_EXTRAS, PLAIN, Extras, Feature, Problem
 
@@ -22,7 +22,8 @@ LIBRARY_DIR = Path(__file__).resolve().parents[2] / "lib"
 
 # What the instances of each feature set add to plain attention. See cuda/common/features.h.
 _MASKED = MASKS | {Feature.TILE_MASK, Feature.ALIBI, Feature.SINKS, Feature.PACKED}
-_FEATURE_SETS = {"plain": frozenset(), "masked": _MASKED, "full": _MASKED | {Feature.DROPOUT, Feature.SOFTCAP}}
+_FULL = _MASKED | {Feature.DROPOUT, Feature.SOFTCAP, Feature.DISTANCE_BIAS, Feature.MAX_LOGIT}
+_FEATURE_SETS = {"plain": frozenset(), "masked": _MASKED, "full": _FULL}
 
 
 def read_build_info(directory: Path) -> dict[str, Any]:
@@ -47,12 +48,14 @@ def read_build_info(directory: Path) -> dict[str, Any]:
     return info
 
 
-class _TileMasked(WithOwnTest):
-    own_test = Feature.TILE_MASK.words
+class _WithFeature(WithOwnTest):
+    def __init__(self, backend: Backend, feature: Feature) -> None:
+        super().__init__(backend)
+        self.own_test = feature.words
 
     def why_not(self, problem: Problem) -> list[str]:
         has_failed = _selftest.is_withdrawn(self.backend.name, self, problem.device)
-        return super().why_not(problem) + [f"failed its self-test of a TileMask on {problem.device}"] * has_failed
+        return super().why_not(problem) + [f"failed its self-test of {self.own_test} on {problem.device}"] * has_failed
 
 
 class NativeBackend(slim.BuiltKernels, Backend):
@@ -64,6 +67,8 @@ class NativeBackend(slim.BuiltKernels, Backend):
     # What a build would serve, for the refusals of one that is absent.
     default_dtypes: tuple[str, ...] = ("bfloat16", "float16")
     default_max_head_dim = 256
+    # Features with a self-test of their own. A call that has several takes the first.
+    own_tests: tuple[Feature, ...] = Feature.DISTANCE_BIAS, Feature.TILE_MASK, Feature.MAX_LOGIT
 
     _forward: Callable[..., None]
     _forward_packed: Callable[..., None]
@@ -160,12 +165,13 @@ class NativeBackend(slim.BuiltKernels, Backend):
         return mask_gradient.InParts(self)
 
     @functools.cached_property
-    def _tile_masked(self) -> Kernels:
-        return _TileMasked(self)
+    def _with_feature(self) -> dict[Feature, Kernels]:
+        return {feature: _WithFeature(self, feature) for feature in self.own_tests}
 
     def kernels(self, problem: Problem) -> Kernels:
-        if Feature.TILE_MASK in problem.features:
-            return self._tile_masked
+        for feature, kernels in self._with_feature.items():
+            if feature in problem.features:
+                return kernels
         if Feature.MASK_GRADIENT not in problem.features:
             return self
         return self if _selftest.is_withdrawn(self.name, self._in_parts, problem.device) else self._in_parts
@@ -180,7 +186,8 @@ class NativeBackend(slim.BuiltKernels, Backend):
         if out is None:
             out = call.new_output(query)
         row_stats = new_stats(query) if stats else None
-        if (extras is NO_EXTRAS and call.softcap is None) or not operands.has_features(call, extras):
+        is_plain = extras is NO_EXTRAS and call.softcap is None and not call.finds_max_logit
+        if is_plain or not operands.has_features(call, extras):
             self._forward(query, key, value, out, row_stats, call.scale, call.band)
         else:
             features = operands.op_arguments(call, extras)
@@ -193,7 +200,7 @@ class NativeBackend(slim.BuiltKernels, Backend):
         if out is None:
             out = call.new_output(query)
         row_stats = new_stats(query) if stats else None
-        if call.softcap is extras.alibi_slopes is extras.sinks is extras.rng_state is None:
+        if call.softcap is extras.alibi_slopes is extras.sinks is extras.rng_state is None and not call.finds_max_logit:
             self._forward_packed(
                 query, key, value, out, row_stats, call.scale, call.band,
                 extras.cu_seqlens_q, extras.cu_seqlens_k, mailbox(query.device),
@@ -242,12 +249,18 @@ class NativeBackend(slim.BuiltKernels, Backend):
 
         mask, sinks = extras.attn_mask if mask_grad else None, extras.sinks if sinks_grad else None
         deltas = stats.new_empty(stats.shape[:3]) if mask_grad or sinks_grad else None
-        grad_mask = None if mask is None else operands.new_mask_gradient(mask, mask_parts)
+        grad_mask = None
+        if mask is not None:
+            grad_mask = (
+                distances.new_sums(query, key) if call.by_distance else operands.new_mask_gradient(mask, mask_parts)
+            )
         # The statistics already count the sinks.
         self._backward_with_features(
             *plain, *operands.op_arguments(call, extras._replace(sinks=None)), deltas, grad_mask
         )
         if mask is not None and grad_mask is not None:
+            if call.by_distance:
+                grad_mask = distances.gradient(grad_mask, mask, query.shape[2])
             grad_mask = as_gradient(grad_mask.sum(0, keepdim=True) if mask_parts else grad_mask, mask)
         if sinks is None or deltas is None:
             return Gradients(*grads, grad_mask)

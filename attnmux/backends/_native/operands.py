@@ -8,6 +8,7 @@ from torch import Tensor
 from attnmux.backends._index_errors import mailbox
 from attnmux.backends._interface import Call
 from attnmux.backends._layout import new_gradient
+from attnmux.backends._native import distances
 from attnmux.problem import Extras
 
 _LARGEST_ROW_STRIDE = 2**31 - 1
@@ -15,7 +16,8 @@ _LARGEST_ROW_STRIDE = 2**31 - 1
 
 def has_features(call: Call, extras: Extras) -> bool:
     mask, tiles, slopes, sinks = extras.attn_mask, extras.tile_mask, extras.alibi_slopes, extras.sinks
-    return not (call.softcap is mask is tiles is slopes is sinks is extras.rng_state is extras.cu_seqlens_q is None)
+    is_plain = call.softcap is mask is tiles is slopes is sinks is extras.rng_state is extras.cu_seqlens_q is None
+    return call.finds_max_logit or not is_plain
 
 
 def _readable(mask: Tensor | None) -> Tensor | None:
@@ -38,9 +40,11 @@ def op_arguments(call: Call, extras: Extras) -> tuple[Any, ...]:
     """The arguments that the ops with features have beyond the plain ones."""
     slopes, sinks, state, query_offsets = extras.alibi_slopes, extras.sinks, extras.rng_state, extras.cu_seqlens_q
     tiles, bits = extras.tile_mask, extras.tile_bits
+    mask, by_distance = (None, extras.attn_mask) if call.by_distance else (extras.attn_mask, None)
     return (
-        _readable(extras.attn_mask) if tiles is None else tiles.contiguous(),
+        _readable(mask) if tiles is None else tiles.contiguous(),
         None if bits is None else bits.contiguous(),
+        None if by_distance is None else distances.with_margins(by_distance),
         None if slopes is None else slopes.float().contiguous(),
         None if sinks is None else sinks.float().contiguous(),
         None if state is None else state.contiguous(),
@@ -48,6 +52,7 @@ def op_arguments(call: Call, extras: Extras) -> tuple[Any, ...]:
         extras.cu_seqlens_k,
         None if query_offsets is None else mailbox(query_offsets.device),
         call.skips_outside,
+        call.finds_max_logit,
         call.dropout_p,
         call.softcap or 0.0,
     )

@@ -20,6 +20,7 @@ from attnmux.backends._selftest.kinds import (
 from attnmux.backends._selftest.probes import (
     DECODING_LENGTHS,
     find_bias_fault,
+    find_distance_fault,
     find_fault,
     find_jvp_fault,
     find_mask_gradient_fault,
@@ -101,6 +102,10 @@ def _find_own_fault(backend: Backend, problem: Problem) -> str | None:
     """Tries the problem's kernels on each arrangement that they serve: on few rows, and on more with score changes."""
     if backend.kernels(problem).own_test == BIASED_CALLS:
         return find_bias_fault(backend, Problem(*problem[:4]))
+    if backend.kernels(problem).own_test == Feature.DISTANCE_BIAS.words:
+        return find_distance_fault(backend, Problem(*problem[:4]))
+    if backend.kernels(problem).own_test == Feature.MAX_LOGIT.words:
+        return find_fault(backend, Problem(*problem[:4]).needing(Feature.MAX_LOGIT))
     if Feature.MASK_GRADIENT in problem.features:
         faults = (
             find_mask_gradient_fault(backend, problem, each) for each in dict.fromkeys((problem.dtype, torch.float32))
@@ -165,7 +170,7 @@ def find_faults(backend: Backend, device: torch.device) -> list[str]:
         dense = dict.fromkeys(_of_kind(backend, plain, kind) for kind in DENSE_KINDS)
         few = (*_arrangements(plain._replace(decoding=True)), plain._replace(splitting=True))
         biased = plain.needing(Feature.FLOAT_MASK, Feature.GRADIENTS, Feature.MASK_GRADIENT)
-        others = biased, plain.needing(Feature.TILE_MASK)
+        others = biased, *map(plain.needing, (Feature.TILE_MASK, Feature.DISTANCE_BIAS, Feature.MAX_LOGIT))
         special = {backend.kernels(each): each for each in (*few, *others) if not backend.refusals(each)}
         faults = itertools.chain(
             (find_fault(backend, each) for each in dense if not backend.refusals(each)),

@@ -59,9 +59,13 @@ def _results(
     out, stats = kernels.forward(call, query, key, value, extras, None, True)
     assert stats is not None
     results = {"the output": out, "the LSE": stats.sum(-1).nan_to_num(torch.nan, torch.inf, 0.0)}
+    if call.finds_max_logit:
+        results["the largest score"] = stats[..., 0]
     if Feature.GRADIENTS in problem.features:
-        grads = kernels.backward(call, Saved(query, key, value, out, stats, extras), grad_out, None, False, False)
+        saved, mask_grad = Saved(query, key, value, out, stats, extras), Feature.MASK_GRADIENT in problem.features
+        grads = kernels.backward(call, saved, grad_out, None, mask_grad, False)
         results |= {"dQ": grads.query, "dK": grads.key, "dV": grads.value}
+        results |= {} if grads.attn_mask is None else {"the mask's gradient": grads.attn_mask}
     return {name: result.cpu().double() for name, result in results.items()}
 
 
@@ -93,6 +97,8 @@ def find_fault(
         dropout_p=0.25 if Feature.DROPOUT in problem.features else 0.0,
         softcap=8.0 if Feature.SOFTCAP in problem.features else None,
         return_lse=True,
+        finds_max_logit=Feature.MAX_LOGIT in problem.features,
+        by_distance=Feature.DISTANCE_BIAS in problem.features,
     )
     extras = given or _extras(problem, queries, keys)
     return _compare(
@@ -136,6 +142,21 @@ def find_tile_mask_fault(backend: Backend, plain: Problem) -> str | None:
     if not backend.refusals(problem.needing(Feature.GRADIENTS)):
         problem = problem.needing(Feature.GRADIENTS)
     return next(filter(None, (find_fault(backend, problem, (_TOKENS, 7 * side), each) for each in forms)), None)
+
+
+def find_distance_fault(backend: Backend, plain: Problem) -> str | None:
+    """A bias for each head, alone and beside a TileMask."""
+    problem = plain.needing(Feature.FLOAT_MASK, Feature.DISTANCE_BIAS)
+    if not backend.refusals(trained := problem.needing(Feature.GRADIENTS, Feature.MASK_GRADIENT)):
+        problem = trained
+    bias = (torch.arange(_HEADS * (_TOKENS + _BIASED_KEYS - 1), device="cpu") % 7).float().view(1, _HEADS, 1, -1) / 4
+    query = torch.arange(_TOKENS, dtype=torch.int32, device="cpu")
+    intervals = torch.stack((query % 7, query + 9, query * 0, query * 0), -1)[None, None]
+    cases = (problem, Extras(bias)), (problem.needing(Feature.TILE_MASK), Extras(bias, tile_mask=intervals))
+    faults = (
+        find_fault(backend, each, (_TOKENS, _BIASED_KEYS), given) for each, given in cases if not backend.refusals(each)
+    )
+    return next(filter(None, faults), None)
 
 
 def find_mask_gradient_fault(backend: Backend, problem: Problem, mask_dtype: torch.dtype) -> str | None:

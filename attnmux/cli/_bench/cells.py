@@ -76,6 +76,7 @@ class Cell:
     spread: float = 1.0  # multiplies the query, which makes the scores peaked
     alibi: bool = False
     sinks: bool = False
+    max_logit: bool = False
     deterministic: bool = False
     tangents: bool = False  # of query, key and value, through torch.func.jvp
     eight_bit: Literal["fp8 operands", "precision 8bit"] | None = None
@@ -112,7 +113,7 @@ class Cell:
     def plain(self) -> "Cell":
         """The same shapes and scores, without the features that only add work."""
         cell = replace(self, cache_dtype=None, vllm=False, tangents=False, eight_bit=None)
-        return replace(cell, softcap=None, dropout=0.0, alibi=False, sinks=False, deterministic=False)
+        return replace(cell, softcap=None, dropout=0.0, alibi=False, sinks=False, max_logit=False, deterministic=False)
 
     def grown(self, tokens: int) -> "Cell":
         return replace(self, queries=self.queries + tokens * (self.grows == "lengths"), keys=self.keys + tokens)
@@ -138,6 +139,7 @@ class Cell:
             self.autocast and "in float32 under autocast",
             self.spread != 1 and f"spread {self.spread:g}",
             self.alibi and "ALiBi",
+            self.max_logit and "largest scores",
             self.sinks and "sinks",
             self.deterministic and "deterministic",
             self.tangents and "with tangents",
@@ -296,6 +298,7 @@ CELLS = (
     _cost("dropout", dropout=0.1),
     _cost("alibi", alibi=True),
     _cost("sinks", sinks=True),
+    _cost("max-logit", max_logit=True, passes=(FORWARD,)),
     *(
         replace(_dense(d, "full", 4096), name=f"cost-jvp-d{d}", suite="costs", tangents=True, passes=(FORWARD,))
         for d in (64, 128)

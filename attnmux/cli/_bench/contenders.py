@@ -67,6 +67,10 @@ def ours(backend: str | None = None, *, math_on_gpu: bool = True) -> Contender:
         if work.cell.tangents:
             attend, tangents = partial(attnmux.scaled_dot_product_attention, **keywords), (*map(torch.cos, tensors),)
             return _output_of(partial(torch.func.jvp, attend, tensors, tangents))
+        if work.cell.max_logit:
+            return _output_of(
+                partial(attnmux.scaled_dot_product_attention, *tensors, **keywords, return_max_logit=True)
+            )
         return partial(attnmux.scaled_dot_product_attention, *tensors, **keywords)
 
     return Contender(f"{OURS}:{backend}" if backend else OURS, bind, ours=True)

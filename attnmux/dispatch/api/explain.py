@@ -54,7 +54,7 @@ class Explanation:
         return "\n".join(lines)
 
 
-def _explain(
+def explain_call(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -69,7 +69,7 @@ def _explain(
             if plan := fused_plan(checked):
                 refusals = select.eligible_backends(plan.choice.problem)[1]
                 return Explanation(plan.choice.backend, refusals, precision="8bit")
-            return _explain(*fp8.widen(checked)[:5], None, max_seqlen_q)
+            return explain_call(*fp8.widen(checked)[:5], None, max_seqlen_q)
     request, geometry = parse_request(query, key, value, extras, scalars, out, max_seqlen_q)
     query, key, value, extras, options, needs_grad, *_ = request
     transformed = is_transformed(query, key, value, *extras)
@@ -147,7 +147,7 @@ def explain(
         query, key, value, extras = jagged.unpack(query, key, value, extras, out)
     scalars = window, dropout_p, is_causal, scale, enable_gqa, causal_align, softcap, return_lse, deterministic, backend
     rare = return_max_logit, precision, q_scale, k_scale, v_scale, out_dtype
-    return _explain(query, key, value, extras, Scalars(*with_rare(scalars, *rare)), out)
+    return explain_call(query, key, value, extras, Scalars(*with_rare(scalars, *rare)), out)
 
 
 def explain_paged(
@@ -194,4 +194,4 @@ def explain_paged(
         alibi_slopes=alibi_slopes, sinks=sinks, cu_seqlens_q=cu_seqlens_q, seq_lens=seq_lens, block_table=block_table,
         k_scale=k_tensor, v_scale=v_tensor, tree_mask=tree_mask,
     )  # fmt: skip
-    return _explain(query, key_cache, value_cache, extras, Scalars(*scalars), out, check_hint(max_seqlen_q))
+    return explain_call(query, key_cache, value_cache, extras, Scalars(*scalars), out, check_hint(max_seqlen_q))

@@ -47,6 +47,7 @@ class Scalars(NamedTuple):
     return_max_logit: Any = False
     precision: Any = None
     scales: Scales | None = None  # which `fp8.check` takes out
+    by_distance: bool = False  # only `flex_attention` sets it
 
 
 def with_rare(scalars: tuple[Any, ...], return_max_logit: Any, precision: Any, *scales: Any) -> tuple[Any, ...]:
@@ -117,6 +118,7 @@ def parse_options(given: Scalars) -> Options:
         v_factor=given.v_factor,
         return_max_logit=check_flag("return_max_logit", given.return_max_logit),
         precision=check_precision(given.precision),
+        by_distance=given.by_distance,
     )
 
 
@@ -160,4 +162,4 @@ def parse(
     options = parse_options(given)
     if extras.tree_mask is not None and not options.bottom_right:
         raise ValueError("tree_mask is about a sequence's last tokens, so causal_align must be 'bottom_right'")
-    return query, key, value, extras, options, check_tensors(query, key, value, extras, options.enable_gqa)
+    return query, key, value, extras, options, check_tensors(query, key, value, extras, options)

@@ -19,7 +19,7 @@ from attnmux.backends import _tile_mask
 from attnmux.backends._interface import Saved
 from attnmux.backends._kvcache import cache_of
 from attnmux.dispatch.inputs.kvcache import check_cache, check_tokens
-from attnmux.problem import DTYPES, INDEX_DTYPES, Extras, Geometry, lse_shape, stats_dtype
+from attnmux.problem import DTYPES, INDEX_DTYPES, Extras, Geometry, Options, lse_shape, stats_dtype
 
 
 def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -71,8 +71,6 @@ def _check_per_head(extras: Extras, device: torch.device, shape: tuple[int, ...]
 
 def _check_tile_mask(extras: Extras, device: torch.device, rows: tuple[int, ...], keys: int) -> None:
     tiles: Any = extras.tile_mask
-    if extras.attn_mask is not None:
-        raise ValueError("tile_mask takes the place of attn_mask, but both were given")
     check_tensor("attn_mask", tiles, device, (torch.int32,))
     if (bits := extras.tile_bits) is not None:
         check_tensor("tile_bits", bits, device, (torch.int32,))
@@ -87,6 +85,13 @@ def _check_tile_mask(extras: Extras, device: torch.device, rows: tuple[int, ...]
             f"attn_mask must broadcast to (..., heads, queries, keys) = {(*rows, keys)}, "
             f"got shape {(*tiles.shape[:-2], rows[-1], keys)}"
         )
+
+
+def _check_distances(bias: Any, query: Tensor, rows: tuple[int, ...], keys: int) -> None:
+    check_tensor("attn_mask", bias, query.device, (torch.float32, query.dtype))
+    shape = (*rows[:-1], 1, rows[-1] + keys - 1)
+    if shapes_differ(bias.shape[-2:], shape[-2:]) or not broadcasts_to(bias.shape, shape):
+        raise ValueError(f"a bias by distance must be (..., heads, 1, diagonals) = {shape}, got {tuple(bias.shape)}")
 
 
 def _count_sequences(name: str, offsets: Any, device: torch.device) -> int:
@@ -153,8 +158,9 @@ def _check_paged(query: Tensor, key: Tensor, value: Tensor, extras: Extras, enab
     return Geometry(tuple(batch), heads, kv_heads, kv_heads, queries, keys, head_dim, value_dim, out_shape)
 
 
-def check_tensors(query: Tensor, key: Tensor, value: Tensor, extras: Extras, enable_gqa: bool) -> Geometry:
+def check_tensors(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options) -> Geometry:
     """Checks every tensor argument's type, device and shape."""
+    enable_gqa = options.enable_gqa
     if extras.seq_lens is not None:
         return _check_paged(query, key, value, extras, enable_gqa)
     check_tensor("query", query, None, DTYPES)
@@ -180,7 +186,11 @@ def check_tensors(query: Tensor, key: Tensor, value: Tensor, extras: Extras, ena
     heads = _count_heads(q[-3] if len(q) > 2 else 1, key_heads, value_heads, enable_gqa)
     rows = (*batch, heads, q[-2]) if len(q) > 2 or len(k) > 2 or len(v) > 2 else (q[-2],)
 
-    if extras.attn_mask is not None:
+    if options.by_distance:
+        _check_distances(extras.attn_mask, query, rows, k[-2])
+    elif extras.attn_mask is not None:
+        if extras.tile_mask is not None:
+            raise ValueError("tile_mask takes the place of attn_mask, but both were given")
         check_tensor("attn_mask", extras.attn_mask, device, (torch.bool, torch.float32, query.dtype))
         check_broadcasts_to("attn_mask", extras.attn_mask, (*rows, k[-2]), "(..., heads, queries, keys)")
     if extras.tile_mask is not None:

@@ -57,6 +57,16 @@ def tabulate(mod: Mod, sizes: tuple[int, ...], device: torch.device) -> Tensor:
         return mod(*(torch.arange(size, device=device) for size in sizes))
 
 
+def along_diagonals(mod: Mod, queries: int) -> Mod:
+    """A function of `key - query`, with the number of a diagonal for its key. The bottom left one is 0."""
+
+    def on_first_score(batch: Tensor, head: Tensor, _: Tensor, diagonal: Tensor) -> Tensor:
+        distance = diagonal - (queries - 1)
+        return mod(batch, head, (-distance).clamp(min=0), distance.clamp(min=0))
+
+    return on_first_score
+
+
 def check_kept(kept: Tensor, rank: int = 0) -> Tensor:
     if kept.dtype != torch.bool or kept.dim() != rank:
         raise TypeError(f"mask_mod must return one bool, got {kept.dtype} of shape {tuple(kept.shape[rank:])}")

@@ -1,5 +1,6 @@
 """From what is known of a mask's tiles to a `TileMask`, by looking into only those that may be mixed."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from attnmux.backends._tile_mask import EMPTY, SIDE, WHOLE, WORDS, pack
 from attnmux.dispatch.masks.tile_mask import TileMask, of_tables
 
 _TILES_AT_ONCE = 512  # an int64 for each of their scores takes 64 MiB
+_TILES_AT_ONCE_ON_GPU = 2048  # or it would wait for the host
 
 # Takes n planes, as indices into the leading axes, and (n, SIDE) queries and keys. Gives bool (n, SIDE, SIDE).
 Reader = Callable[[tuple[Tensor, ...], Tensor, Tensor], Tensor]
@@ -33,8 +35,9 @@ class Sketch(NamedTuple):
         bits = torch.zeros(2 + count, WORDS, SIDE, dtype=torch.int32, device=device)
         bits[WHOLE] = -1
         inside = torch.arange(SIDE, device=device)
-        for first in range(0, count, _TILES_AT_ONCE):
-            *planes, rows, columns = (index[first : first + _TILES_AT_ONCE] for index in self.mixed)
+        step = _TILES_AT_ONCE_ON_GPU if device.type == "cuda" else _TILES_AT_ONCE
+        for first in range(0, count, step):
+            *planes, rows, columns = (index[first : first + step] for index in self.mixed)
             # The last query and key repeat, so that a tile on an edge can be whole.
             queries = (rows[:, None] * SIDE + inside).clamp_(max=self.queries - 1)
             keys = (columns[:, None] * SIDE + inside).clamp_(max=self.keys - 1)
@@ -45,12 +48,25 @@ class Sketch(NamedTuple):
         return of_tables(self.table.index_put(self.mixed, entries), bits, self.queries, self.keys)
 
 
+@functools.cache
+def _multipliers(device: torch.device) -> Tensor:
+    drawn = torch.randint(2**62, (WORDS * SIDE,), generator=torch.Generator("cpu").manual_seed(0), device="cpu")
+    return drawn.to(device) | 1
+
+
 def without_repeats(mask: TileMask) -> TileMask:
-    """Stores equal tiles once. The host waits."""
-    table, bits = mask.table, mask.bits
+    """Stores equal tiles once. The host waits.
+
+    Sorting whole tiles, as `unique` does, takes a GPU milliseconds. So each meets only the first with its hash.
+    """
+    bits = mask.bits
     if bits is None or len(bits) == 2:
         return mask
-    is_mixed = table > WHOLE
-    distinct, places = bits[table[is_mixed]].unique(dim=0, return_inverse=True)
-    table = table.masked_scatter(is_mixed, places.to(torch.int32) + 2)
-    return TileMask(table, torch.cat((bits[:2], distinct)), mask.queries, mask.keys)
+    words, own = bits.flatten(1), torch.arange(len(bits), device=bits.device)
+    hashes = (words * _multipliers(bits.device)).sum(1)
+    in_order, order = hashes.sort(stable=True)
+    first = order[torch.searchsorted(in_order, hashes)]
+    first = first.where((words == words[first]).all(1), own)
+    is_first = first == own
+    places = is_first.cumsum(0, dtype=torch.int32).sub_(1)[first]
+    return TileMask(places[mask.table], bits[is_first], mask.queries, mask.keys)

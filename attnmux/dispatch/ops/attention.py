@@ -36,13 +36,13 @@ _STATE_WORDS = 8  # of 16 bits, which a float holds exactly
 forward = AttentionOp(
     "forward",
     f"{_SHARED}, bool needs_grad, {_OFFSETS}, bool return_state=False, {_TILE_MASK}, bool return_max_logit=False, "
-    "str? precision=None",
+    "str? precision=None, bool by_distance=False",
     "Tensor out, Tensor stats",
 )
 backward = AttentionOp(
     "backward",
     f"Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor stats, {_SHARED}, bool mask_grad, bool sinks_grad, "
-    f"{_OFFSETS}, {_TILE_MASK}",
+    f"{_OFFSETS}, {_TILE_MASK}, bool by_distance=False",
     "Tensor grad_query, Tensor grad_key, Tensor grad_value, Tensor grad_mask, Tensor grad_sinks",
 )
 
@@ -74,7 +74,7 @@ def results_of(query: Tensor, key: Tensor, value: Tensor, extras: Extras, option
             query.detach(), key.detach(), value.detach(), bare, options._replace(dropout_p=0.0), False
         )
     offset, log_sum = stats.detach().unbind(-1)
-    return [*results, torch.where(log_sum.isfinite(), offset, log_sum)]
+    return [*results, offset.add(log_sum, alpha=2.0**-120)]  # one kernel, which passes on only a -inf or a NaN
 
 
 def call_forward_for_backward(query: Tensor, key: Tensor, value: Tensor, extras: Extras, options: Options) -> Saved:
@@ -114,7 +114,7 @@ def _fake_forward(
     extras: Extras, options: Options, query: Tensor, key: Tensor, value: Tensor, return_state: bool
 ) -> tuple[Tensor, Tensor]:
     check_rng_state(extras.rng_state, options.dropout_p, query.device)
-    shape = check_tensors(query, key, value, extras, options.enable_gqa).out_shape
+    shape = check_tensors(query, key, value, extras, options).out_shape
     out = query.new_empty_strided(shape, dense_strides(shape, query.stride()))
     stats = query.new_empty((*lse_shape(shape, extras), 2), dtype=stats_dtype(query.dtype))
     return out, with_state(stats, extras, return_state)
@@ -158,7 +158,7 @@ def _fake_backward(
     sinks_grad: bool,
 ) -> tuple[Tensor, ...]:
     check_rng_state(extras.rng_state, options.dropout_p, query.device)
-    shape = check_tensors(query, key, value, extras, options.enable_gqa).out_shape
+    shape = check_tensors(query, key, value, extras, options).out_shape
     check_backward_tensors(
         Saved(query, key, value, out, stats, extras), shape, grad_out, grad_lse, mask_grad, sinks_grad
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attnmux._private import current_modes, is_fake, lacking
 from attnmux.dispatch.inputs.shapes import check_tensors
-from attnmux.problem import Extras
+from attnmux.problem import Extras, Options
 
 _COUNTER = "torch.utils.flop_counter"
 if lacking("current_modes"):  # a running counter cannot be reached, so every one must be made with our formulas
@@ -38,7 +38,8 @@ def _count_scores(
     cu_seqlens_k: Any = None,
     **others: Any,
 ) -> int:
-    sizes = check_tensors(query, key, value, Extras(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k), enable_gqa)
+    offsets = Extras(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    sizes = check_tensors(query, key, value, offsets, Options(enable_gqa=enable_gqa))
     if cu_seqlens_q is None:
         return math.prod(sizes.batch) * sizes.heads * sizes.queries * sizes.keys
     if _is_readable(cu_seqlens_q, cu_seqlens_k):

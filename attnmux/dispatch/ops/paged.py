@@ -25,7 +25,7 @@ _ARGUMENTS = (
 def _fake(
     extras: Extras, options: Options, query: Tensor, key_cache: Tensor, value_cache: Tensor
 ) -> tuple[Tensor, Tensor]:
-    shape = check_tensors(query, key_cache, value_cache, extras, options.enable_gqa).out_shape
+    shape = check_tensors(query, key_cache, value_cache, extras, options).out_shape
     lse = query.new_empty(lse_shape(shape, extras) if options.return_lse else (0,), dtype=stats_dtype(query.dtype))
     return query.new_empty_strided(shape, dense_strides(shape, query.stride())), lse
 

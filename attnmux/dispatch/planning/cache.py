@@ -97,11 +97,11 @@ def dense_kind(query: Tensor, key: Tensor, value: Tensor) -> tuple[tuple[Any, ..
 
 
 def _mask_kind(mask: Tensor, queries: int, keys: int) -> Hashable:
-    """Each of the last two sizes counts only by whether it broadcasts, and whether it equals its length."""
+    """Each of the last two sizes counts only by whether it broadcasts, and by how it compares with the lengths."""
     sizes = [1, 1, *mask.shape]
     columns, rows = sizes.pop(), sizes.pop()
     return (
-        tuple(sizes), rows == 1, rows == queries, columns == 1, columns == keys,
+        tuple(sizes), rows == 1, rows == queries, columns == 1, columns == keys, columns == queries + keys - 1,
         type(mask), mask.dtype, mask.device, mask.layout, mask.requires_grad and is_recording(),
     )  # fmt: skip
 

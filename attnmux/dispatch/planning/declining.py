@@ -70,7 +70,7 @@ def decline_traced(
 
 def decline_kind(kind: Hashable, request: Request) -> Declined | None:
     """Checks real tensors, and files a refusal in `declined` as a plan would be filed, if the call has a kind."""
-    geometry = check_tensors(request.query, request.key, request.value, request.extras, request.options.enable_gqa)
+    geometry = check_tensors(request.query, request.key, request.value, request.extras, request.options)
     with _registry.preferences_lock:
         answer = decline(request, geometry)
         if answer is not None and kind is not None:

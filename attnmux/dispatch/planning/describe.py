@@ -148,6 +148,7 @@ def _features(request: Request, call: Call) -> list[Feature]:
         Feature.BOOL_MASK: mask is not None and mask.dtype == torch.bool,
         Feature.TILE_MASK: extras.tile_mask is not None,
         Feature.FLOAT_MASK: mask is not None and mask.dtype != torch.bool,
+        Feature.DISTANCE_BIAS: call.by_distance,
         Feature.MASK_GRADIENT: request.mask_grad,
         Feature.DROPOUT: call.dropout_p > 0,
         Feature.SOFTCAP: call.softcap is not None,
@@ -183,6 +184,8 @@ def make_call(request: Request, geometry: Geometry) -> Call:
         num_splits=options.num_splits,
         k_factor=options.k_factor,
         v_factor=options.v_factor,
+        finds_max_logit=options.return_max_logit,
+        by_distance=options.by_distance,
     )
 
 
@@ -220,6 +223,7 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
     else:
         sequences = math.prod(batch) if extras.cu_seqlens_q is None else _offset_count(extras) - 1
         decoding, splitting = few_queries.facts(geometry, call, _few_queries(request, geometry))
+        wide_queries, wide_keys = few_queries.short_and_wide(geometry, extras.cu_seqlens_q is not None)
         problem = Problem(
             query.device,
             query.dtype,
@@ -235,11 +239,13 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             many_threads=bool(max(queries, keys) >= _shortest_with_many_threads(geometry, extras)),
             decoding=decoding,
             splitting=splitting,
+            short_and_wide=bool(queries >= wide_queries and 0 < keys < wide_keys),
             long=bool(min(queries, keys) >= _shortest_for_8_bits(request, geometry)),
             fp8_operands=request.fp8_operands,
         )
         if (
             request.mask_grad
+            and not call.by_distance
             and problem.large_mask
             and max(queries, keys) >= grids.shortest_for_mask_gradient(geometry)
         ):
@@ -260,6 +266,7 @@ def length_limits(request: Request, geometry: Geometry, timed: frozenset[int] = 
     lengths |= {grids.shortest_for_mask_gradient(geometry)} if request.mask_grad else set()
     lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
     lengths |= {*_few_queries(request, geometry), _shortest_for_8_bits(request, geometry)}
+    lengths |= {*few_queries.short_and_wide(geometry, extras.cu_seqlens_q is not None)}
     if (mask := any_mask(extras)) is None:
         return Limits(lengths)
     large_mask = -(-_LARGE_MASK // max(math.prod(mask.shape[:-2]), 1))  # for one row, or for all

@@ -114,7 +114,7 @@ def make_plan(request: Request, geometry: Geometry) -> Plan:
 
 def add_plan(kind: Hashable, request: Request) -> Plan:
     """Checks the tensors, and makes the plan that `plans` lacks."""
-    geometry = check_tensors(request.query, request.key, request.value, request.extras, request.options.enable_gqa)
+    geometry = check_tensors(request.query, request.key, request.value, request.extras, request.options)
     with _registry.preferences_lock:
         plan = make_plan(request, geometry)
         limits = describe.length_limits(request, geometry, plan.choice.lengths)
@@ -128,7 +128,7 @@ def plan_for(request: Request) -> Plan:
     try:
         tensors, queries, keys = kind_of(query, key, value, extras, max_seqlen_q)
     except (AttributeError, RuntimeError, ValueError):
-        check_tensors(query, key, value, extras, options.enable_gqa)  # which says what is wrong
+        check_tensors(query, key, value, extras, options)  # which says what is wrong
         raise
     kind = tensors, options, _order.allowed_names(options.backend), needs_grad, mask_grad, fp8_operands
     return plans.find(kind, queries, keys) or add_plan(kind, request)

@@ -24,7 +24,7 @@ def tangent_features(extras: Extras, options: Options) -> tuple[Feature, ...]:
 
 
 def _choose(request: describe.Request, features: Sequence[Feature]) -> tuple[Geometry, Call, select.Choice]:
-    geometry = check_tensors(request.query, request.key, request.value, request.extras, request.options.enable_gqa)
+    geometry = check_tensors(request.query, request.key, request.value, request.extras, request.options)
     call = describe.make_call(request, geometry)
     return geometry, call, select.choose(describe.make_problem(request, geometry, call).needing(*features))
 

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from attnmux._private import is_fake
 from attnmux.backends import _registry
-from attnmux.dispatch.api.explain import Explanation, explain
-from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
+from attnmux.dispatch.api.explain import Explanation, explain_call
 from attnmux.dispatch.masks.blocks import Blocks
 from attnmux.dispatch.planning import record
 from attnmux.integrations.flex._call import FlexCall
 from attnmux.integrations.flex._counting import NAME
-from attnmux.integrations.flex._translate import translate, translate_compiled
+from attnmux.integrations.flex._translate import arguments_of, run, translate, translate_compiled
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask
@@ -30,7 +29,7 @@ _uncompiled = functools.cache(torch.compiler.disable)
 
 
 def _attend(call: FlexCall, keywords: dict[str, Any]) -> Any:
-    result = scaled_dot_product_attention(call.query, call.key, call.value, **keywords)
+    result = run(call, keywords)
     return call.results(*result) if call.wants_lse() else call.results(result, None)
 
 
@@ -123,4 +122,4 @@ def explain_flex(*arguments: Any, compiled: bool = False, **keywords: Any) -> Ex
     translated = translate_compiled(call, takes_math=True) if compiled else translate(call, reads_lists=True)
     if isinstance(translated, str):
         return Explanation(NAME, {name: [translated] for name in _registry.BACKENDS})
-    return explain(call.query, call.key, call.value, **translated)
+    return explain_call(*arguments_of(call, translated), None)

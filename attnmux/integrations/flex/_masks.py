@@ -102,25 +102,30 @@ class CallMask:
             if self._is_readable:
                 return blocks.fill(blocks.sketch(), self._mask.mask_mod)
             if not blocks.is_aligned:
-                self._room.check_bits(self._shape())
+                self._room.check_bits(self.shape())
             return blocks.over(self._tiles_of_mod())
-
-    def _shape(self) -> tuple[int, ...]:
-        return self._sizes if self._blocks is None else (*self._blocks.full.shape[:2], *self._lengths)
 
     def _dense(self) -> Tensor:
         mod: Mod = self._mask.mask_mod
-        self._room.check_bits(self._shape())
+        self._room.check_bits(self.shape())
         mod = mod if self._blocks is None else self._blocks.restrict(forgiving(mod))
-        return tabulate_mask(mod, self._shape(), self._device)
+        return tabulate_mask(mod, self.shape(), self._device)
+
+    def needs_dense(self) -> bool:
+        """Whether `with_bias` gives an entry for each score even with no bias."""
+        is_few = self._lengths[0] <= _FEW_QUERIES or self._lengths[1] == 1
+        return not (self.is_causal or self._keeps_all) and bool(self._blocks is None or transforms_active() or is_few)
+
+    def shape(self) -> tuple[int, ...]:
+        return self._sizes if self._blocks is None else (*self._blocks.full.shape[:2], *self._lengths)
 
     def with_bias(self, bias: Tensor | None) -> Tensor | TileMask | None:
         """The call's `attn_mask`, beside `is_causal`."""
         if self.is_causal or self._keeps_all:
             return bias
         if bias is not None:
-            self._room.check_floats(bias.shape, self._shape())
+            self._room.check_floats(bias.shape, self.shape())
             return bias.where(self._dense(), -torch.inf)
-        if self._blocks is None or transforms_active() or self._lengths[0] <= _FEW_QUERIES or self._lengths[1] == 1:
+        if self._blocks is None or self.needs_dense():
             return self._dense()
         return self._tiles(self._blocks)

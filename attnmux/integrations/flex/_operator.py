@@ -22,13 +22,12 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from attnmux._private import current_modes, find, is_fake, lacking
 from attnmux.backends import _device
-from attnmux.dispatch.api.sdpa import scaled_dot_product_attention
 from attnmux.dispatch.inputs.interception import PLAIN
 from attnmux.dispatch.ops.attention import forward
 from attnmux.dispatch.planning.timing import has_hopper
 from attnmux.integrations.flex._call import FlexCall
 from attnmux.integrations.flex._counting import counted
-from attnmux.integrations.flex._translate import translate_compiled
+from attnmux.integrations.flex._translate import run, translate_compiled
 
 MARK = "ATTNMUX"
 _NEEDS = "flex_operator", "flex_layout", "compilation", "FunctionalTensor", "no_modes"
@@ -109,7 +108,7 @@ def _attend(given: OperatorCall) -> tuple[Tensor, Tensor, Tensor] | None:
     if isinstance(keywords, str):
         return None
     with _saved_as_flex(given.arguments()):
-        out, lse = scaled_dot_product_attention(*call[:3], **keywords)
+        out, lse = run(call, keywords)
     # The rest of the graph was traced for torch's strides.
     laid_out = find("flex_layout")(out, call.query.stride())
     if not all(map(statically_known_true, map(eq, out.stride(), laid_out.stride()))):

@@ -21,9 +21,12 @@ class Room:
         self.is_compiled = is_compiled
         self._floats = torch.sym_max(query.numel(), _LEAST)
 
+    def holds_floats(self, shape: Sequence[int]) -> bool:
+        return bool(math.prod(shape) <= self._floats)
+
     def check_floats(self, *shapes: Sequence[int]) -> None:
         """For a tensor to which these shapes broadcast."""
-        if self.is_compiled and math.prod(torch.broadcast_shapes(*shapes)) > self._floats:
+        if self.is_compiled and not self.holds_floats(torch.broadcast_shapes(*shapes)):
             raise Unserved("compiled, score_mod would need a float mask that is larger than the query")
 
     def check_bits(self, shape: Sequence[int]) -> None:

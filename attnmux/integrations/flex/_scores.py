@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnmux.dispatch.masks.mods import tabulate
+from attnmux.backends._tile_mask import SIDE
+from attnmux.dispatch.masks.mods import along_diagonals, tabulate
+from attnmux.integrations.flex._patterns import follows_distance
 from attnmux.integrations.flex._room import Room, Unserved
 from attnmux.integrations.flex._trace import (
     AXES,
@@ -153,15 +155,19 @@ class Biases:
         self._sizes, self._device, self._dtype = sizes, query.device, stats_dtype(query.dtype)
         self._readable_dtypes = query.dtype, torch.float32
 
-    def _table(self, value: Any) -> Tensor:
-        if not isinstance(value, Symbol):
+    def _table(self, value: Any, by_distance: bool = False) -> Tensor:
+        sizes = sizes_read(inputs_of(value), self._sizes)
+        if by_distance and inputs_of(value) & {QUERY, KEY}:
+            sizes = *sizes[:2], 1, sum(self._sizes[2:]) - 1
+            table = tabulate(along_diagonals(as_mod(value), self._sizes[2]), sizes, self._device)
+        elif not isinstance(value, Symbol):
             table = torch.zeros(1, 1, 1, 1, dtype=self._dtype, device=self._device) + value
         elif (view := _indexed_view(value, self._sizes)) is not None:
             table = view
         else:
-            self._room.check_floats(sizes := sizes_read(value.node.inputs, self._sizes))
+            self._room.check_floats(sizes)
             table = tabulate(as_mod(value), sizes, self._device)
-        if table.shape != sizes_read(inputs_of(value), self._sizes):
+        if table.shape != sizes:
             raise TypeError("score_mod must add one number to a score, but adds a tensor of several")
         return table
 
@@ -175,14 +181,27 @@ class Biases:
             slopes = slopes if factor is per_score[0] else slopes * self._table(factor)[..., 0, 0].to(self._dtype)
         return None if _needs_gradient(slopes) else slopes  # ours take no gradient, but a bias does
 
-    def of(self, terms: tuple[Term, ...], is_within_causal: bool) -> tuple[Tensor | None, Tensor | None]:
-        """The ALiBi slopes and the bias. A lone indexed tensor is not copied."""
-        slopes = bias = None
+    def take_slopes(self, terms: tuple[Term, ...], is_within_causal: bool) -> tuple[Tensor | None, tuple[Term, ...]]:
+        """The slopes of the first term that is ALiBi, and the other terms."""
+        for place, term in enumerate(terms):
+            if (slopes := self._slopes(term, is_within_causal)) is not None:
+                return slopes, terms[:place] + terms[place + 1 :]
+        return None, terms
+
+    def are_better_by_distance(self, terms: tuple[Term, ...], mask_shape: tuple[int, ...]) -> bool:
+        """A float mask that is no larger than the query is as good, and has kernels for few queries too."""
+        inputs = frozenset().union(*(inputs_of(term.value) for term in terms))
+        per_score = [term.value for term in terms if inputs_of(term.value) & {QUERY, KEY}]
+        if not per_score or not all(map(follows_distance, per_score)) or min(self._sizes[2:]) <= SIDE:
+            return False
+        return not self._room.holds_floats(torch.broadcast_shapes(sizes_read(inputs, self._sizes), mask_shape))
+
+    def sum_of(self, terms: tuple[Term, ...], by_distance: bool) -> Tensor | None:
+        """A lone indexed tensor is not copied."""
+        bias = None
         for term in terms:
-            if slopes is None and (slopes := self._slopes(term, is_within_causal)) is not None:
-                continue
-            table = self._table(term.value)
-            if bias is not None or term.weight != 1 or table.dtype not in self._readable_dtypes:
+            table = self._table(term.value, by_distance)
+            if not by_distance and (bias is not None or term.weight != 1 or table.dtype not in self._readable_dtypes):
                 self._room.check_floats(table.shape, () if bias is None else bias.shape)
             table = table if term.weight == 1 else table.to(self._dtype) * term.weight
             if bias is None:
@@ -190,4 +209,4 @@ class Biases:
             else:
                 bias, table = bias.to(self._dtype), table.to(self._dtype)
                 bias = bias.where(table == 0, table) if term.selects else bias + table
-        return slopes, bias if bias is None or bias.dtype in self._readable_dtypes else bias.to(self._dtype)
+        return bias if bias is None or bias.dtype in self._readable_dtypes else bias.to(self._dtype)

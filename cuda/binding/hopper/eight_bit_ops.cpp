@@ -23,7 +23,8 @@ int64_t eight_bit(Tensor query, Tensor key, Tensor value, Tensor out, OptionalTe
   forward.stats = stats ? dims.row_stats(*stats) : nullptr;
   const OptionalTensor none;
   forward.features = read_features(
-      dims, window, {none, none, none, sinks, none, query_offsets, key_offsets, mailbox, false, 0, softcap});
+      dims, window,
+      {none, none, none, none, sinks, none, query_offsets, key_offsets, mailbox, false, false, 0, softcap});
   const int64_t sequences = query_offsets ? forward.features.packing.sequences : dims.batch;
   const auto of_kv_heads = [&](const OptionalTensor& scales) {
     return scales ? read_head_values("a scale", dims, *scales, sequences, dims.kv_heads) : HeadValues{};

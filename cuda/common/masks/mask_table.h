@@ -54,6 +54,7 @@ struct MaskTable {
   MaskCell* cells;                // (planes, query tiles, key tiles); null with no lists
   int query_tiles, key_tiles;
   int batches, heads;  // 1 where the mask is broadcast
+  int* ranked;  // for each plane, the tiles that have lists, the longest first; null where their own order will do
 
   ATTNMUX_INLINE int64_t plane(int batch, int head) const {
     return int64_t(batches > 1 ? batch : 0) * heads + (heads > 1 ? head : 0);
@@ -61,6 +62,9 @@ struct MaskTable {
   // Of a tile inside the band.
   ATTNMUX_INLINE Cover cover(int batch, int head, int query_tile, int key_tile) const {
     return lists ? cells[(plane(batch, head) * query_tiles + query_tile) * key_tiles + key_tile].cover() : unlisted;
+  }
+  ATTNMUX_INLINE int tile_of_rank(int batch, int head, int rank, int unranked) const {
+    return built::kMask && ranked != nullptr ? ranked[plane(batch, head) * (query_tiles + key_tiles) + rank] : unranked;
   }
   ATTNMUX_INLINE int* count_at_queries(int batch, int head, int tile) const {
     return counts + plane(batch, head) * (query_tiles + key_tiles) + tile;
@@ -82,5 +86,9 @@ constexpr int kMostTileQueries = 256;
 // of 16.
 MaskTable forward_mask_table(const ForwardParams& params, int tile_queries, int tile_keys, const Launch& launch);
 MaskTable backward_mask_table(const BackwardParams& params, int tile_queries, int tile_keys, const Launch& launch);
+
+// A TileMask's long lists may lie anywhere, and one that starts late leaves the rest of the GPU waiting.
+void rank_query_tiles(MaskTable& table, const ForwardParams& params, const Launch& launch);
+void rank_key_tiles(MaskTable& table, const BackwardParams& params, const Launch& launch);
 
 }  // namespace attnmux

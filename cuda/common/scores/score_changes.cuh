@@ -1,5 +1,5 @@
-// Softcap, ALiBi and attn_mask, over a fragment map (see arch/fragment_map.cuh). Each is a pass of its own behind a
-// uniform branch. Forward and backward run the same passes, so they round a score alike.
+// Softcap, ALiBi, a bias by distance and attn_mask, over a fragment map (see arch/fragment_map.cuh). Each is a pass of
+// its own behind a uniform branch. Forward and backward run the same passes, so they round a score alike.
 #pragma once
 
 #include "common/masks/mask_table.h"
@@ -15,11 +15,18 @@ struct ScoreChanges {
   MaskView mask;
   MaskTable table;
   HeadValues slopes;
+  DistanceBias distances;
   Softcap softcap;
+  bool biases_every_tile;
 
   static ScoreChanges of(const ForwardParams& params, const MaskTable& table) {
     const Features& features = params.features;
-    return {features.mask, table, features.slopes, Softcap::of(features.softcap, params.scale)};
+    return {features.mask,
+            table,
+            features.slopes,
+            features.distances,
+            Softcap::of(features.softcap, params.scale),
+            features.slopes.data != nullptr || features.distances.data != nullptr};
   }
 };
 
@@ -60,6 +67,22 @@ __device__ __forceinline__ void add_alibi(float (&scores)[Map::kValues], float s
   add_alibi<Map>(
       scores, [&](int) { return slope; },
       [&](int i) { return distance + float(Map::key_offset(i) - Map::query_offset(Map::query_slot(i))); });
+}
+
+// A lane's scores on one diagonal share a load.
+template <typename Map>
+__device__ __forceinline__ void add_distance_bias(float (&scores)[Map::kValues], const float* head_bias,
+                                                  const Band& band, const ScoreBlock& block) {
+  const int query = block.first_query + Map::lane_query();
+  const float* own = head_bias + (block.first_key + Map::lane_key() - query);
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) scores[i] += own[Map::key_offset(i) - Map::query_offset(Map::query_slot(i))];
+  if (block.first_query + block.queries <= band.queries) return;
+  // No mask hides the rows that pad a tile, and they may have met a NaN that it hides from all others.
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) {
+    if (Map::query_offset(Map::query_slot(i)) >= band.queries - query) scores[i] = 0.f;
+  }
 }
 
 // Whether values 2j and 2j + 1 are neighbouring keys of one query. They then start on an even key.
@@ -155,7 +178,7 @@ __device__ __forceinline__ void hide_one_by_one(float (&scores)[Map::kValues], c
   for (int first = 0; first < Map::kValues; first += 32) {
     const int count = smaller(Map::kValues - first, 32);
     uint32_t kept = 0;
-#pragma unroll(kUnrolled)
+#pragma unroll kUnrolled
     for (int i = first + count - 1; i >= first; --i) {
       kept = kept << 1 |
              keeps(smaller(query + Map::query_offset(Map::query_slot(i)), band.queries - 1), key + Map::key_offset(i));
@@ -167,12 +190,16 @@ __device__ __forceinline__ void hide_one_by_one(float (&scores)[Map::kValues], c
 
 // All that follows `scale_and_cap`, the band included. Without a mask, `cover` is Whole. With kMayLackPass, a
 // bool mask too may be Biased.
-template <typename Element, typename Map, int kKeyAlignment, bool kMayLackPass = false>
+template <FeatureSet kFeatureSet, typename Element, typename Map, int kKeyAlignment, bool kMayLackPass = false>
 __device__ __forceinline__ void bias_and_mask(float (&scores)[Map::kValues], const ScoreChanges& changes,
                                               const ScoredHead& at, const ScoreBlock& block, Cover cover) {
   if (const HeadValues& slopes = changes.slopes; built::kAlibi && slopes.data != nullptr) {
     const float slope = slopes.data[larger(at.batch, 0) * slopes.batch_stride + at.head * slopes.head_stride];
     add_alibi<Map>(scores, slope, at.band, block);
+  }
+  if (const DistanceBias& bias = changes.distances; kFeatureSet == FeatureSet::Full && built::kBias && bias.data) {
+    const float* head_bias = bias.data + int64_t(at.batch) * bias.batch_stride + at.head * bias.head_stride;
+    add_distance_bias<Map>(scores, head_bias, at.band, block);
   }
   const MaskView& mask = changes.mask;
   if ((built::kMask || built::kBias) && cover == Cover::Bits) {

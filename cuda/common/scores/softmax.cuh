@@ -196,13 +196,15 @@ class OnlineSoftmax {
     return {is_empty ? 0.f : offset, arch::log2(sum) * kLn2};
   }
 
-  // The same for all the queries of one head. It writes their statistics if `head_stats` (the head's first query's) is
-  // not null.
+  // The same for all the queries of one head. It writes `restate(statistics, slot)` if `head_stats` (the head's first
+  // query's) is not null.
+  template <typename Restate>
   __device__ __forceinline__ void finish(float (&normaliser)[kQueries], const ScoreScale& scale, float keep_scale,
-                                         RowStats* head_stats, int first_query, int queries, const float* sink) const {
+                                         RowStats* head_stats, int first_query, int queries, const float* sink,
+                                         Restate restate) const {
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) {
-      const RowStats stats = finish_row(q, normaliser[q], scale, keep_scale, sink);
+      const RowStats stats = restate(finish_row(q, normaliser[q], scale, keep_scale, sink), q);
       const int query = first_query + Map::lane_query() + Map::query_offset(q);
       if (head_stats != nullptr && Map::lane_key() == 0 && query < queries) head_stats[query] = stats;
     }

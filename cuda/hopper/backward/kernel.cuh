@@ -112,12 +112,16 @@ PackedTiles plan_tiles(BackwardArguments<Tiles>& args, const BackwardParams& bac
   const Band band = typical_band(params);
   args.parts = choose_parts(band, kv_heads, args.group, Tiles::kQueries, Tiles::kKeys, workers);
   const int group_size = plan_traffic(args, band, kv_heads, workers);
+  args.cut_tiles = key_tiles;
+  // Every query may see a few keys, such as sinks, whose tile would alone take longer than all the others.
+  if (args.parts == 1 && args.changes.table.ranked != nullptr) args.parts = 8, args.cut_tiles = 2;
   args.tiles = {params.band, {}, key.heads, params.query.heads * args.workspace.blocks_per_head};
   if (!features.is_packed()) {
     const bool has_mask = features.mask.data != nullptr;
     // A group's tile streams all its heads, so there is no room in L2 for a longer tail.
     const auto tail = args.group == 1 && !has_mask ? TileOrder::Tail{2 * workers, 8} : TileOrder::Tail::modest(workers);
-    args.tiles.order = TileOrder::plan(band, kv_heads, key_tiles * args.parts, tail, group_size, has_mask);
+    args.tiles.order =
+        TileOrder::plan(band, kv_heads, key_tiles + args.cut_tiles * (args.parts - 1), tail, group_size, has_mask);
     return {};
   }
   const Tiling tiling{Tiles::kKeys, key.heads, workers, group_size, args.parts};
@@ -149,6 +153,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.deterministic = params.deterministic;
   args.dropout = forward.features.dropout;
   args.changes = ScoreChanges::of(forward, backward_mask_table(params, Tiles::kQueries, Tiles::kKeys, launch));
+  rank_key_tiles(args.changes.table, params, launch);
   args.bias = {};
   if constexpr (kSharesBias<Tiles>) {
     args.bias = copy_shared_bias<Element, BackwardBiasLayout<Tiles>>(forward, args.changes.table,
@@ -161,12 +166,13 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   const auto key_sums = [&](size_t count) {
     return static_cast<float*>(launch.allocate(count * kTileWarps<Tiles> * KeySumBuffer<Tiles>::kBytes));
   };
-  args.part_sums = args.parts > 1 ? key_sums(tile_count) : nullptr;
+  const int cut_parts = is_packed ? tile_count : args.tiles.order.heads * args.cut_tiles * args.parts;
+  args.part_sums = args.parts > 1 ? key_sums(cut_parts) : nullptr;
   const int64_t most_steps = int64_t(ceil_div(query.length, Tiles::kQueries)) * args.group;
   args.long_sums = most_steps > kLongestSumSteps<Element, Tiles> ? key_sums(workers) : nullptr;
 
   const int64_t semaphore_counters = int64_t(args.workspace.block_count) * 2;
-  const int64_t part_counters = args.parts > 1 ? tile_count / args.parts * kTileWarps<Tiles> : 0;
+  const int64_t part_counters = args.parts > 1 ? cut_parts / args.parts * kTileWarps<Tiles> : 0;
   args.workspace = args.workspace.allocated(semaphore_counters + 1 + part_counters, launch);
   args.semaphores = reinterpret_cast<DqSemaphore*>(args.workspace.counters);
   args.tile_counter = args.workspace.counters + semaphore_counters;

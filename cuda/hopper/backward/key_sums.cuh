@@ -69,7 +69,7 @@ class KeyTileFrame {
   __device__ __forceinline__ bool close(Sums&... sums) {
     work_ = shared_.work.take_as_warp(work_at_);
     if (work_.steps > kLongestSteps) long_sums().add_to(sums...);
-    if (args_.parts == 1) return true;
+    if (args_.parts == 1 || (Tiles::kHasFeatures && arch::any_lane(work_.number < 0))) return true;
     const int tile = unsigned(work_.number) / args_.parts, owner = tile * kTileWarps<Tiles> + warp_;
     part_sums(work_.number).flush(sums...);
     __threadfence();

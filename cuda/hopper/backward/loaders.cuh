@@ -69,6 +69,23 @@ __device__ __forceinline__ MaskTile block_at(const QueryTiles& blocks, const Mas
   return {place, table.unlisted, key_tile - key_tiles.begin, key_tiles.size()};
 }
 
+struct KeyTilePart {
+  int key_tile, part, parts, number;  // see BackwardWork
+
+  template <typename Tiles>
+  static __device__ __forceinline__ KeyTilePart of(const BackwardArguments<Tiles>& args, const DrawnTile& tile) {
+    const int place = unsigned(tile.rank) / args.parts, part = unsigned(tile.rank) % args.parts;
+    const MaskTable& table = args.changes.table;
+    if (!Tiles::kHasFeatures || table.ranked == nullptr)
+      return {place, part, args.parts, tile.first_of_head + tile.rank};
+    const int cut_ranks = args.cut_tiles * args.parts, batch = tile.sequence.index;
+    if (tile.rank >= cut_ranks)
+      return {table.tile_of_rank(batch, tile.head, tile.rank - cut_ranks + args.cut_tiles, 0), 0, 1, -1};
+    return {table.tile_of_rank(batch, tile.head, place, 0), part, args.parts,
+            (batch * args.tiles.heads + tile.head) * cut_ranks + tile.rank};
+  }
+};
+
 // Every tile is drawn from the counter, the first too: in deterministic mode a tile waits for earlier ones, which must
 // therefore belong to blocks that are running.
 template <typename Tiles>
@@ -85,15 +102,16 @@ __device__ __forceinline__ void load_query_blocks(const BackwardArguments<Tiles>
   const auto draw = [&] { return uint2{atomicAdd(args.tile_counter, 1), 0}; };
   for (unsigned tile_index; (tile_index = agree(draw).x) < args.tiles.template tile_count<Tiles::kHasFeatures>();) {
     const DrawnTile tile = args.tiles.template at<Tiles::kHasFeatures>(tile_index, args.tiles.packed.slots);
-    const int kv_head = tile.head, key_tile = unsigned(tile.rank) / args.parts, part = unsigned(tile.rank) % args.parts;
+    const int kv_head = tile.head;
+    const auto [key_tile, part, parts, number] = KeyTilePart::of(args, tile);
     const int handle = shared.sequences.put(sequence_at, tile.sequence);
     const auto blocks = QueryTiles::of<Tiles>(args.changes.table, tile.sequence, kv_head, key_tile);
     const unsigned tile_steps = blocks.places.size() * args.group;
     const bool alternates = stride_of_parts(args) > 1;
-    const unsigned part_steps = ceil_div<unsigned>(tile_steps - (alternates ? part : 0), args.parts);
+    const unsigned part_steps = ceil_div<unsigned>(tile_steps - (alternates ? part : 0), parts);
     const int first_step = alternates ? part : part * part_steps;
     const int steps = alternates ? part_steps : larger(smaller(part_steps, tile_steps - first_step), 0);
-    shared.work.publish(work_at, {handle, kv_head, key_tile, tile.first_of_head + tile.rank, steps});
+    shared.work.publish(work_at, {handle, kv_head, key_tile, number, steps});
     if (steps == 0) continue;
 
     const auto& sequence = shared.sequences.get(handle, args.tiles);

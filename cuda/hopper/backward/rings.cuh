@@ -34,9 +34,9 @@ struct BackwardArguments {
   TensorView grad_query, grad_key, grad_value;
   BackwardWorkspace<Tiles::kQueries, Tiles::kSumColumns> workspace;
   ScoreScale scale;
-  TileSource tiles;  // over KV heads; a rank is a key tile and one of its parts
-  int group;         // query heads for each KV head
-  int parts;
+  TileSource tiles;      // over KV heads; a rank is a key tile and one of its parts
+  int group;             // query heads for each KV head
+  int parts, cut_tiles;  // so many of a head's first key tiles have so many parts, and the others one
   bool deterministic;
   bool uses_semaphore;      // see grad_query.cuh
   bool is_spread;           // see QueryWalk
@@ -61,7 +61,7 @@ using BackwardBiasLayout =
 struct BackwardWork {
   int sequence;  // a handle of the sequence ring's
   int kv_head, key_tile;
-  int number;  // among all the parts of all key tiles, where those of one tile are neighbours
+  int number;  // among the parts of all cut tiles, where one tile's are neighbours; negative for a whole tile
   int steps;   // negative when the work has run out
 };
 

@@ -127,8 +127,8 @@ class StepSoftmax {
     if (metadata.needs_bias_or_mask()) {
       ScoreBlock position = step_.position();
       position.first_query = arch::uniform(position.first_query);
-      bias_and_mask<Element, Map, Step::kKeyAlignment>(scores, args_.changes, step_.scored(), position,
-                                                       metadata.cover());
+      bias_and_mask<Tiles::kFeatureSet, Element, Map, Step::kKeyAlignment>(scores, args_.changes, step_.scored(),
+                                                                           position, metadata.cover());
     }
     step_.centre_scores(scores);
   }

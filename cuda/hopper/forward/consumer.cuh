@@ -34,6 +34,7 @@ class ForwardConsumer {
       const int top = rows_.top_block(work);
       rows_.enter(work);
       accept_scores(work, top);
+      rows_.meet_scores(scores_);
       softmax_.start(scores_, rows_.scale(work), Tiles::kValueDim <= 128);  // wider heads lack the register
       round_weights(work, weights_);
       rows_.release_output();
@@ -127,8 +128,17 @@ class ForwardConsumer {
 
   // With no branch between them, dropout's integer work runs under the exponentials.
   __device__ __forceinline__ bool try_exponentiate(const Work& work, Weights& weights) {
-    if (!rows_.has_dropout()) return softmax_.try_exponentiate(scores_, weights, rows_.scale(work), [] {});
-    return softmax_.try_exponentiate(scores_, weights, rows_.scale(work), [&] { rows_.drop_weights(work, weights); });
+    if (!rows_.has_dropout())
+      return softmax_.try_exponentiate(scores_, weights, rows_.scale(work), [&] { rows_.meet_scores(scores_); });
+    return softmax_.try_exponentiate(scores_, weights, rows_.scale(work), [&] {
+      rows_.drop_weights(work, weights);
+      rows_.meet_scores(scores_);
+    });
+  }
+
+  __device__ __forceinline__ void exponentiate(const Work& work) {
+    rows_.meet_scores(scores_);
+    softmax_.exponentiate(scores_, rows_.scale(work));
   }
 
   __device__ __forceinline__ void round_weights(const Work& work, Weights& weights) {
@@ -147,7 +157,7 @@ class ForwardConsumer {
     if constexpr (Tiles::kExponentiatesEarly) {
       Weights next;
       if (!try_exponentiate(work, next)) {
-        softmax_.exponentiate(scores_, rows_.scale(work));
+        exponentiate(work);
         round_weights(work, next);
       }
       finish_output();
@@ -156,7 +166,7 @@ class ForwardConsumer {
     } else {
       finish_output();
       if (try_exponentiate(work, weights_)) return;
-      softmax_.exponentiate(scores_, rows_.scale(work));
+      exponentiate(work);
       softmax_.template rescale<typename Fragments::OutMap>(out_);
       round_weights(work, weights_);
     }

@@ -27,7 +27,9 @@ class HeadRows {
         shared_(shared),
         warp_(Tiles::kSplitsColumns ? warp % arch::kWarpgroupWarps : warp),
         index_(warp_ / arch::kWarpgroupWarps),
-        first_column_(Tiles::kSplitsColumns ? warp / arch::kWarpgroupWarps * Fragments::kColumns : 0) {}
+        first_column_(Tiles::kSplitsColumns ? warp / arch::kWarpgroupWarps * Fragments::kColumns : 0) {
+    with_max_logits([](auto& logits, int row) { logits.template reset<ScoreMap>(row); });
+  }
 
   __device__ __forceinline__ const ScoreScale& scale(const ForwardWork&) const { return args_.scale; }
 
@@ -72,12 +74,17 @@ class HeadRows {
         bias_.add_to(scores, scales_with_bias ? args_.scale.early : 1.f);
       }
       if (!metadata_.needs_bias_or_mask()) return;
-      bias_and_mask<Element, ScoreMap, Tiles::kKeys, true>(scores, args_.changes,
-                                                           scored_head(sequence(work), work.head),
-                                                           score_block(work, metadata_.index()), metadata_.cover());
+      bias_and_mask<kFeatureSet, Element, ScoreMap, Tiles::kKeys, true>(
+          scores, args_.changes, scored_head(sequence(work), work.head), score_block(work, metadata_.index()),
+          metadata_.cover());
     } else {
       prepare_scores<ScoreMap>(scores, args_.scale, args_.tiles.band, score_block(work, block));
     }
+  }
+
+  // Changed scores, which may come twice.
+  __device__ __forceinline__ void meet_scores(const typename Fragments::Scores& scores) const {
+    with_max_logits([&](auto& logits, int row) { logits.template meet<ScoreMap>(scores, row); });
   }
 
   __device__ __forceinline__ bool has_dropout() const {
@@ -97,10 +104,16 @@ class HeadRows {
     const int64_t head_start = own.flat_query(out, head, args_.tiles.is_packed<Tiles::kHasFeatures>());
     const bool has_sink =
         Tiles::kHasFeatures && built::kSinks && args_.sinks != nullptr && arch::uniform(own.index) >= 0;
+    const float* sink = has_sink ? args_.sinks + head : nullptr;
+    const auto restate = [&](RowStats stats, int slot) {
+      with_max_logits(
+          [&](auto& logits, int row) { stats = logits.template take<ScoreMap>(stats, args_.scale, row, slot, sink); });
+      return stats;
+    };
     float normaliser[ScoreMap::kQueries];
     softmax.finish(normaliser, args_.scale, kFeatureSet == FeatureSet::Full ? args_.dropout.keep_scale : 1.f,
                    args_.stats && first_column_ == 0 ? args_.stats + head_start : nullptr, first_query(work),
-                   own.band.queries, has_sink ? args_.sinks + head : nullptr);
+                   own.band.queries, sink, restate);
     const int batch = own.query_batch,
               row = args_.tiles.query_row(own) + work.first_query + warp_ * 16 - head_offset() * 64;
     write_rounded_parts<Element, Tiles>(sums, normaliser, [&](const auto& pairs, int column) {
@@ -126,6 +139,13 @@ class HeadRows {
   }
 
  private:
+  template <typename Visit>
+  __device__ __forceinline__ void with_max_logits(Visit visit) const {
+    if constexpr (Tiles::kMayFindMaxLogit) {
+      if (Tiles::kFindsMaxLogit || args_.finds_max_logit) visit(shared_.max_logits, index_ * 64);
+    }
+  }
+
   __device__ __forceinline__ int head_offset() const { return index_ & pairs_heads<Tiles>(args_); }
 
   __device__ __forceinline__ int first_query(const ForwardWork& work) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <stdexcept>
 
 #include "hopper/forward/head_rows.cuh"
 #include "hopper/forward/roles.cuh"
@@ -23,8 +24,7 @@ template <typename Tiles>
 bool pays_for_pass(const ForwardParams& params, int waves) {
   const MaskView& mask = params.features.mask;
   const int most_steps_in_place = mask.is_float() ? 12 : 4;
-  const bool is_tile_mask = mask.type < MaskType::None;
-  return is_tile_mask || int64_t(waves) * ceil_div(params.band.keys, Tiles::kKeys) > most_steps_in_place;
+  return mask.is_tile_mask() || int64_t(waves) * ceil_div(params.band.keys, Tiles::kKeys) > most_steps_in_place;
 }
 
 // Fills in what the loader needs for Q and K, and where the results go.
@@ -75,6 +75,9 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   int exponent;
   args.has_exact_scale = std::frexp(params.scale, &exponent) == 0.5f;
   args.dropout = features.dropout;
+  args.finds_max_logit = features.finds_max_logit;
+  if (args.finds_max_logit && !Tiles::kMayFindMaxLogit)
+    throw std::invalid_argument("attnmux: no kernel for so wide a head finds the largest scores");
 
   const bool has_mask = features.mask.data != nullptr;
   args.changes = ScoreChanges::of(params, {.unlisted = has_mask ? Cover::Biased : Cover::Whole});
@@ -82,6 +85,7 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   if constexpr (Tiles::kHasFeatures) {
     if (has_mask && pays_for_pass<Tiles>(params, ceil_div(args.tiles.most_tiles(), shape.blocks))) {
       args.changes.table = forward_mask_table(params, kTileQueries<Tiles>, Tiles::kKeys, launch);
+      rank_query_tiles(args.changes.table, params, launch);
       args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>>(params, args.changes.table, false, launch);
     }
   }
@@ -109,6 +113,9 @@ template <typename Element, int kHeadDim, int kValueDim, FeatureSet kFeatureSet>
 void launch_forward(const ForwardParams& params, const Launch& launch) {
   using Tiles = std::conditional_t<(kValueDim > 256), WideForwardTiles<kHeadDim, kValueDim, kFeatureSet>,
                                    ForwardTiles<kHeadDim, kValueDim, kFeatureSet>>;
+  if constexpr (kFeatureSet == FeatureSet::Plain && has_plain_max_logit(kHeadDim, kValueDim)) {
+    if (params.features.finds_max_logit) return launch_forward_tiled<Element, WithMaxLogit<Tiles>>(params, launch);
+  }
   if constexpr (kHeadDim <= 128) {
     if (prefers_one_warpgroup(params))
       return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 1>>(params, launch);

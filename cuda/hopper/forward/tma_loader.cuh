@@ -5,6 +5,7 @@
 
 #include "arch/wgmma_bytes.cuh"
 #include "common/masks/tile_list.cuh"
+#include "common/scores/max_logit.cuh"
 #include "hopper/forward/own_plan.cuh"
 #include "hopper/forward/rings.cuh"
 #include "hopper/tile_source.cuh"
@@ -26,6 +27,7 @@ struct ForwardArguments {
   SharedBias bias;
   Dropout dropout;
   const float* sinks;
+  bool finds_max_logit;
   bool has_exact_scale;  // a power of two, with which one FMA rounds a biased score as backward's two steps do
 };
 
@@ -58,6 +60,7 @@ struct ForwardStorage : ForwardRings<Tiles, WorkQueue<ForwardWork>> {
   unsigned tile_count;
   int sequence_at;  // the loader has no register for it
   std::conditional_t<(Tiles::kChannels > 0), arch::IntegerBias, char> integer_bias;
+  std::conditional_t<Tiles::kMayFindMaxLogit, MaxLogits<kTileQueries<Tiles>>, char> max_logits;
 
   // A block that plans its own packed tiles keeps their slots after this struct.
   __device__ __forceinline__ PackedTiles::Slot* own_slots() { return reinterpret_cast<PackedTiles::Slot*>(this + 1); }
@@ -142,7 +145,10 @@ class TmaLoader {
     for (unsigned tile_index = blockIdx.x; tile_index < tiles();) {
       const DrawnTile tile = args.tiles.at<kMayBePacked>(tile_index, shared.slots);
       const int head = tile.head << pairs_heads<Tiles>(args);
-      const int first_query = (tile.ranks - 1 - tile.rank) * tile_queries<Tiles>(args);
+      int query_tile = tile.ranks - 1 - tile.rank;
+      if (Tiles::kHasFeatures)
+        query_tile = args.changes.table.tile_of_rank(tile.sequence.index, head, tile.rank, query_tile);
+      const int first_query = query_tile * tile_queries<Tiles>(args);
       const int handle = shared.sequences.put(shared.sequence_at, tile.sequence);
       const auto& sequence = shared.sequences.get(handle, args.tiles);
       const Steps steps{list_of(args, sequence, head, first_query)};

@@ -29,7 +29,7 @@ class PagedRows {
   }
 
   __device__ __forceinline__ int top_block(const PagedWork& work) const {
-    return first_row() == 0 || work.has_second_half ? work.key_blocks.end - 1 : work.key_blocks.begin;
+    return first_row() == 0 || work.has_own_rows ? work.key_blocks.end - 1 : work.key_blocks.begin;
   }
 
   // Long sums are cut at fixed slots, so that a row's bits do not depend on its tile.
@@ -83,6 +83,7 @@ class PagedRows {
   // Nothing is dropped, and O leaves from registers.
   __device__ __forceinline__ void enter(const PagedWork&) {}
   __device__ __forceinline__ void meet_keys(const PagedWork&, int, bool) {}
+  __device__ __forceinline__ void meet_scores(const typename Fragments::Scores&) const {}
   __device__ __forceinline__ bool has_dropout() const { return false; }
   __device__ __forceinline__ void drop_weights(const PagedWork&, typename Fragments::Weights&) {}
   __device__ __forceinline__ void release_output() {}

@@ -12,9 +12,9 @@ using portable::PrefillTile;
 struct PagedWork {
   int slot;
   Range key_blocks;
-  Range unchanged;      // the blocks whose scores need nothing done
-  int has_second_half;  // of its rows
-  float folded_log2;    // of its scale
+  Range unchanged;    // the blocks whose scores need nothing done
+  int has_own_rows;   // for this consumer warpgroup
+  float folded_log2;  // of its scale
 };
 
 // A WorkQueue whose slots outlast their barriers: a role may use a tile until it takes the next but one.
@@ -47,7 +47,7 @@ class PlannedTiles {
     const auto same = [](Range range) { return Range{arch::uniform(range.begin), arch::uniform(range.end)}; };
     const PrefillTile& tile = tiles_[slot_of(at)];
     const Work work{slot_of(at), same(tile.blocks), same(tile.scale.is_early ? Range{} : tile.whole),
-                    arch::uniform(tile.rows > 64),
+                    arch::uniform(tile.rows > int(threadIdx.x / arch::kWarpgroupSize - 1) * 64),
                     __int_as_float(arch::uniform(__float_as_int(tile.scale.folded_log2)))};
     pipe_.release(at);
     return work;

@@ -45,7 +45,10 @@ __device__ __forceinline__ void backward_tile(const BackwardArguments<Tiles>& ar
   if (args.schedule.template is_spare<Tiles>(tile_index)) return;
   const auto [sequence, kv_head, rank, first_slot] = args.schedule.template at<Tiles>(
       tile_index, args.key.heads, args.band, args.query.heads * args.workspace.blocks_per_head);
-  const int key_tile = unsigned(rank) / args.grad_key.parts, part = unsigned(rank) % args.grad_key.parts;
+  const int place = unsigned(rank) / args.grad_key.parts, part = unsigned(rank) % args.grad_key.parts;
+  const int key_tile = Tiles::kHasFeatures
+                           ? arch::uniform(args.changes.table.tile_of_rank(sequence.index, kv_head, place, place))
+                           : place;
   const int keys = sequence.band.keys - key_tile * Tiles::kKeys;
   const int tile_row = first_row<Tiles>(args.key, sequence.band.keys) + key_tile * Tiles::kKeys;
   if (threadIdx.x == 0) {
@@ -128,6 +131,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.group = query.heads / key.heads;
   args.deterministic = params.deterministic;
   args.changes = ScoreChanges::of(forward, backward_mask_table(params, Tiles::kQueries, Tiles::kKeys, launch));
+  rank_key_tiles(args.changes.table, params, launch);
   args.dropout = features.dropout;
 
   PackedTiles query_blocks{};

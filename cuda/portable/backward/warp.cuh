@@ -165,8 +165,8 @@ class BackwardWarp {
     centre_gradient<Map>(gradient.values, kept, args_.dropout.keep_scale, {stage.block.delta, query});
     scale_and_cap<FeatureSet::Full>(weights.values, args_.scale, args_.changes);
     apply_cap_slope(gradient.values, weights.values, args_.changes);
-    bias_and_mask<Element, Map, Tiles::kTeamKeys>(weights.values, args_.changes,
-                                                  {sequence_.index, step.head, sequence_.band}, position, step.cover);
+    bias_and_mask<FeatureSet::Full, Element, Map, Tiles::kTeamKeys>(
+        weights.values, args_.changes, {sequence_.index, step.head, sequence_.band}, position, step.cover);
     if (header.is_unfolded) {
       subtract_offsets<Map, Tiles::kQueries>(weights.values, header, args_.workspace.offsets, args_.scale,
                                              position.first_query);

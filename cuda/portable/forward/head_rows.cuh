@@ -38,10 +38,11 @@ class HeadRows {
   explicit __device__ __forceinline__ HeadRows(const Arguments& args)
       : args_(args),
         own_(args.schedule.at<Tiles>(blockIdx.x, args.params.query.heads, args.params.band)),
-        tile_((kHasFeatures ? ceil_div(band().queries, Tiles::kQueries) : args.schedule.dense.share.ranks) - 1 -
-              own_.rank),
+        tile_(own_tile()),
         warp_row_(arch::warp_index() * Tiles::kWarpQueries),
-        warp_query_(tile_query() + warp_row_) {}
+        warp_query_(tile_query() + warp_row_) {
+    with_max_logits([](auto& logits, int row) { logits.template reset<ScoreMap>(row); });
+  }
 
   __device__ __forceinline__ const Sequence& sequence() const { return own_.sequence; }
   __device__ __forceinline__ const ScoreScale& scale() const { return args_.scale; }
@@ -78,9 +79,10 @@ class HeadRows {
   __device__ __forceinline__ void change_scores(float (&scores)[ScoreMap::kValues], const KeyTile& keys) const {
     if constexpr (kHasFeatures) {
       scale_and_cap<FeatureSet::Full>(scores, args_.scale, args_.changes);
-      bias_and_mask<Element, ScoreMap, Tiles::kKeys>(scores, args_.changes,
-                                                     {sequence().index, arch::uniform_not_hoisted(own_.head), band()},
-                                                     score_block(keys), keys.cover);
+      bias_and_mask<FeatureSet::Full, Element, ScoreMap, Tiles::kKeys>(
+          scores, args_.changes, {sequence().index, arch::uniform_not_hoisted(own_.head), band()}, score_block(keys),
+          keys.cover);
+      with_max_logits([&](auto& logits, int row) { logits.template meet<ScoreMap>(scores, row); });
     } else {
       prepare_scores<ScoreMap>(scores, args_.scale, band(), score_block(keys));
     }
@@ -102,15 +104,34 @@ class HeadRows {
                                    ? sequence().flat_query(params.out, work.head, args_.schedule.is_packed<Tiles>())
                                    : int64_t(work.batch * params.out.heads + work.head) * band().queries;
     const float* sinks = kHasFeatures && built::kSinks && sequence().index >= 0 ? params.features.sinks : nullptr;
+    const float* sink = sinks ? sinks + work.head : nullptr;
+    const auto restate = [&](RowStats stats, int slot) {
+      with_max_logits(
+          [&](auto& logits, int row) { stats = logits.template take<ScoreMap>(stats, args_.scale, row, slot, sink); });
+      return stats;
+    };
     softmax.finish(normaliser, args_.scale, kHasFeatures ? params.features.dropout.keep_scale : 1.f,
-                   params.stats ? params.stats + head_start : nullptr, warp_query(), band().queries,
-                   sinks ? sinks + work.head : nullptr);
+                   params.stats ? params.stats + head_start : nullptr, warp_query(), band().queries, sink, restate);
     normalise<Element, typename Fragments::OutMap>(out.values, normaliser);
     store_sums<Element>(out, params.out, work.batch, work.head,
                         first_row<Tiles>(params.out, band().queries) + warp_query(), 0);
   }
 
  private:
+  template <typename Visit>
+  __device__ __forceinline__ void with_max_logits(Visit visit) const {
+    if constexpr (kHasFeatures) {
+      if (args_.params.features.finds_max_logit)
+        visit(arch::block_storage<ForwardStorage<Tiles>>().max_logits, warp_query_ % Tiles::kQueries);
+    }
+  }
+
+  __device__ __forceinline__ int own_tile() const {
+    if constexpr (!kHasFeatures) return args_.schedule.dense.share.ranks - 1 - own_.rank;
+    const int last_first = ceil_div(band().queries, Tiles::kQueries) - 1 - own_.rank;
+    return arch::uniform(args_.changes.table.tile_of_rank(sequence().index, own_.head, own_.rank, last_first));
+  }
+
   __device__ __forceinline__ const Band& band() const { return own_.sequence.band; }
   __device__ __forceinline__ int tile_query() const { return tile_ * Tiles::kQueries; }
   __device__ __forceinline__ int warp_query() const { return warp_query_; }

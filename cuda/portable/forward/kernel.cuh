@@ -18,6 +18,7 @@ void launch_forward_tiled(const ForwardParams& params, bool is_long, const Launc
     args.params = by_sequence(params);
     args.scale = score_scale(params);
     args.changes = ScoreChanges::of(params, forward_mask_table(params, Tiles::kQueries, Tiles::kKeys, launch));
+    rank_query_tiles(args.changes.table, params, launch);
     if (params.features.is_packed())
       args.schedule.packed =
           plan_packed_tiles(packed_forward_plans(args.params, {Tiles::kQueries, query.heads, 0}), launch);

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "common/masks/tile_list.cuh"
+#include "common/scores/max_logit.cuh"
 #include "common/sums/long_sum.cuh"
 #include "portable/mma.cuh"
 #include "portable/tiles.h"
@@ -51,6 +52,7 @@ struct ForwardStorage {
   Value value;
   ForwardWork work;  // kept here because the loop has no registers to spare
   typename Tiles::Paged paged;
+  std::conditional_t<Tiles::kHasFeatures && !Tiles::kIsPaged, MaxLogits<Tiles::kQueries>, char> max_logits;
 };
 
 template <typename Element, typename Map>

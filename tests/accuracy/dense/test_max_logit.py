@@ -7,7 +7,7 @@ import torch
 from checks import assert_meets_rule
 from inputs import PEAKED, make_grad_out, make_qkv, normal
 from stand_ins import StandIn
-from targets import JVP_TARGETS, on_jvp_targets
+from targets import JVP_TARGETS, in_half_dtypes, on_fused_targets, on_own_targets
 
 import attnmux
 from attnmux.problem import Feature
@@ -51,13 +51,13 @@ CASES = {
 }
 
 
-@on_jvp_targets
+@on_own_targets
 @pytest.mark.parametrize("case", CASES)
 def test_largest_scores(target, case):
     qkv = make_qkv(target, (1, 2, 170, 64), keys=150, kv_heads=1, score_std=PEAKED)
     arguments, grad_out = CASES[case](target.device), make_grad_out(qkv[0], qkv[2])
     query, key, value = (each.requires_grad_() for each in qkv)
-    with attnmux.record() as calls:
+    with attnmux.record() as calls, attnmux.backends.sdpa_kernel(target.backend):
         out, lse, largest = attend(*qkv, **arguments, enable_gqa=True, return_lse=True, return_max_logit=True)
     assert set(calls) == {target.backend}
     assert_largest(largest, largest_scores(query.detach(), key.detach(), **arguments))
@@ -66,22 +66,47 @@ def test_largest_scores(target, case):
     assert_meets_rule(results, query=query, key=key, value=value, grad_out=grad_out, **arguments)
 
 
-@on_jvp_targets
+@on_own_targets
 def test_packed_sequences_and_the_rows_outside_them(target):
     query, key, value = (each[0].transpose(0, 1) for each in make_qkv(target, (1, 2, 40, 64), score_std=PEAKED))
     offsets = torch.tensor([0, 9, 9, 33], device=target.device)
-    _, largest = attnmux.varlen_attention(query, key, value, offsets, offsets, 24, 24, return_max_logit=True)
+    _, largest = attnmux.varlen_attention(
+        query, key, value, offsets, offsets, 24, 24, return_max_logit=True, backend=target.backend
+    )
     for rows in (slice(0, 9), slice(9, 33)):
         assert_largest(largest[:, rows], largest_scores(query[rows].transpose(0, 1), key[rows].transpose(0, 1)))
     assert largest[:, 33:].isneginf().all()
 
 
-@on_jvp_targets
+@on_own_targets
 def test_a_nan_comes_out_in_its_row_alone(target):
     query, key, value = make_qkv(target, (1, 1, 20, 64))
     query[0, 0, 7, 3] = math.nan
-    _, largest = attend(query, key, value, return_max_logit=True)
+    _, largest = attend(query, key, value, return_max_logit=True, backend=target.backend)
     assert largest.isnan().flatten().nonzero().tolist() == [[7]]
+
+
+@on_fused_targets
+@in_half_dtypes
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 192, 256])
+@pytest.mark.parametrize(("length", "shift"), [(70, 0), (1300, 0), (1300, -9)])
+@pytest.mark.memcheck
+def test_many_tiles_keep_their_output(target, dtype, head_dim, length, shift):
+    """A block takes several tiles in turn. With the shift, every score is negative."""
+    query, key, value = make_qkv(target, (40_000 // length, 4, length, head_dim), kv_heads=2, dtype=dtype)
+    query[..., 0], key[..., 0] = shift, head_dim**0.5
+    arguments = {"window": (length, 0), "enable_gqa": True, "backend": target.backend}
+    out, largest = attend(query, key, value, **arguments, return_max_logit=True)
+    torch.testing.assert_close(largest, largest_scores(query, key, **arguments), rtol=2**-16, atol=2**-16)
+    torch.testing.assert_close(out, attend(query, key, value, **arguments), rtol=2**-7, atol=2**-7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "keys", "head_dim"), [(1, 8192, 64), (300, 300, 512)])
+def test_few_queries_and_wide_heads_keep_a_kernel_that_suits_them(monkeypatch, queries, keys, head_dim):
+    monkeypatch.setattr(attnmux.backends, "benchmark", False)
+    qkv = make_qkv(JVP_TARGETS[1], (1, 2, queries, head_dim), keys=keys)
+    assert attnmux.explain(*qkv, return_max_logit=True).backend == "aotriton"
 
 
 def test_dropout_changes_no_score_and_sinks_draw_nothing_more():

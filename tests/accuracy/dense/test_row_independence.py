@@ -3,7 +3,7 @@
 import pytest
 import torch
 from caches import Paged, Server
-from checks import assert_same_bits, run
+from checks import assert_same_bits, check, run
 from inputs import make_grad_out, make_qkv, normal
 from targets import in_half_dtypes, on_every_target, on_fused_targets, on_own_targets
 
@@ -96,3 +96,15 @@ def test_later_tokens_in_a_cache_change_no_earlier_row(monkeypatch, name, querie
     for tensor in cache.arguments[:2]:
         tensor[cache.block_table[0, 56], 2:4] *= 16
     assert torch.equal(server.attend(query, *cache.arguments)[:, :-2], before[:, :-2])
+
+
+@on_fused_targets
+@in_half_dtypes
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("arguments", [{}, {"softcap": 50.0}], ids=["plain", "softcap"])
+def test_a_row_whose_sums_outgrow_its_first_scores(target, dtype, head_dim, arguments):
+    """The last keys come first and score low: by enough for a later block's sum to raise row_max, but no one score."""
+    query, key, value = make_qkv(target, (1, 2, 150, head_dim), keys=6000, dtype=dtype, score_std=0.25)
+    query[..., 0], key[..., 0], key[:, :, -300:, 0] = 5, 0, -(head_dim**0.5)
+    check(target, query, key, value, return_lse=True, **arguments)
+    check_rows_stay(target, (query, key, value), slice(1, None, 3), slice(0), 16, **arguments)

@@ -14,7 +14,7 @@ import attnmux
 from attnmux._accuracy import Sample
 from tests.accuracy.dense.test_extreme_values import check_largest_values
 from tests.accuracy.dense.test_row_independence import check_rows_stay, in_two_spreads
-from tests.accuracy.dense.test_tile_masks import check_drawn_mask, in_every_form
+from tests.accuracy.masks.test_tile_masks import check_drawn_mask, in_every_form
 
 pytestmark = on_hopper
 

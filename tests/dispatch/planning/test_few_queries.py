@@ -64,6 +64,10 @@ def request(batch, heads, kv_heads, queries, keys, *, dim=128, mask=False, packe
         ((1, 8, 8, 200, 2**15), BOTTOM_RIGHT | {"window": (1023, 0)}, FORWARD),
         ((64, 8, 8, 1, 256), {"dim": 512}, SPLIT),
         ((64, 8, 8, 4096, 4096), {"dim": 264}, SPLIT),
+        ((64, 8, 8, 100, 1024), {"dim": 512}, SPLIT),
+        ((64, 8, 8, 100, 1023), {"dim": 512}, FORWARD),
+        ((64, 8, 2, 64, 1023), {"dim": 512}, FORWARD),
+        ((64, 8, 2, 63, 1023), {"dim": 512}, SPLIT),
         ((64, 32, 8, 64, 64 * 256), {"packed": True}, PACKED),
         ((64, 32, 8, 64, 64 * 255), {"packed": True}, FORWARD),
         ((64, 32, 8, 64 * 5, 64 * 2048), {"packed": True}, SPLIT),
@@ -81,6 +85,7 @@ def test_the_kernels_that_serve(sizes, keywords, kernels):
         {},
         {"mask": True},
         {"packed": True},
+        {"dim": 512},
         {"is_causal": True},
         {"window": (100, None), "causal_align": "bottom_right"},
     ],
@@ -91,4 +96,4 @@ def test_a_plan_that_is_found_has_the_kernels_of_one_made_anew(keywords):
     pairs = list(itertools.product(queries, [80, 81, 101, 102, 255, 256, 511, 512, 2047, 2048, 4095, 4096]))
     for lengths in random.Random(0).sample(pairs, len(pairs)):
         asked = request(2, 4, 1, *lengths, **keywords)
-        assert plan.plan_for(asked) == plan.make_plan(asked, check_tensors(*asked[:4], True)), lengths
+        assert plan.plan_for(asked) == plan.make_plan(asked, check_tensors(*asked[:5])), lengths

@@ -13,6 +13,7 @@ from attnmux import scaled_dot_product_attention as sdpa
 from attnmux.backends import _device, _registry, _selftest
 from attnmux.backends._math.attention import Math
 from attnmux.backends._native.serving import few_queries
+from attnmux.problem import Feature, Problem
 
 pytestmark = [pytest.mark.filterwarnings("error:.*self-test"), pytest.mark.usefixtures("own_self_tests")]
 
@@ -107,3 +108,39 @@ def test_a_backend_that_misreads_a_tile_mask_refuses_those_alone(pretend, monkey
         out = sdpa(*qkv, mask, backend=["hopper", "math"])
     assert torch.equal(out, sdpa(*qkv, mask.to_dense(), backend="math"))  # after a failure, by the bool mask
     assert attnmux.explain(*qkv, MASK).backend == "hopper"
+
+
+def _reversed_distances(extras):
+    return extras._replace(attn_mask=extras.attn_mask.flip(-1))
+
+
+@pytest.mark.parametrize(
+    ("features", "misread", "lag", "words"),
+    [
+        ((Feature.FLOAT_MASK, Feature.DISTANCE_BIAS), _reversed_distances, 0, "the output differs"),
+        (
+            (Feature.FLOAT_MASK, Feature.DISTANCE_BIAS),
+            lambda extras: extras._replace(tile_mask=None),
+            0,
+            "the output differs",
+        ),
+        ((Feature.MAX_LOGIT,), lambda extras: extras, 1, "the largest score differs"),
+    ],
+    ids=["reversed", "no TileMask", "a lagging maximum"],
+)
+def test_a_bias_by_distance_and_the_largest_scores_have_tests_of_their_own(
+    pretend, monkeypatch, features, misread, lag, words
+):
+    stub_libraries(pretend, monkeypatch)
+    backend = _registry.BACKENDS["cuda"]
+    problem = Problem(torch.device("cpu"), torch.bfloat16, 64, 64).needing(*features)
+
+    def misled(call, query, key, value, extras, *rest):
+        out, stats = Math().forward(call, query, key, value, misread(extras), *rest)
+        return out, stats + torch.tensor([-lag, lag])
+
+    monkeypatch.setattr(backend, "backward", Math().backward)
+    monkeypatch.setattr(backend, "forward", Math().forward)
+    assert _selftest._find_own_fault(backend, problem) is None
+    monkeypatch.setattr(backend, "forward", misled)
+    assert words in _selftest._find_own_fault(backend, problem)

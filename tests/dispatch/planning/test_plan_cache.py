@@ -61,7 +61,9 @@ def paged(queries, keys, pick):
 
 
 def made_anew(request):
-    return plan.make_plan(request, check_tensors(request.query, request.key, request.value, request.extras, True))
+    return plan.make_plan(
+        request, check_tensors(request.query, request.key, request.value, request.extras, request.options)
+    )
 
 
 @pytest.fixture
@@ -98,7 +100,7 @@ def test_lengths_share_a_timed_plan_only_if_they_share_their_times(pretend, monk
         request = Request(*tensors, NO_EXTRAS, options)
         found = plan.plan_for(request)
         assert found == made_anew(request)
-        geometry = check_tensors(*tensors, NO_EXTRAS, False)
+        geometry = check_tensors(*tensors, NO_EXTRAS, request.options)
         kind = timing.Trial(found.choice.problem, found.call, geometry, tensors, NO_EXTRAS).kind()
         assert kinds.setdefault(id(found), kind) == kind
     assert len(kinds) < 64

@@ -17,6 +17,7 @@ from test_ck import CK, launched
 from variants import FEATURES, Packing, Variant, check_draw, check_variants, shared_by_a_large_batch
 
 from tests.accuracy.bad_indices.test_bad_packed_offsets import check_packed_offsets
+from tests.accuracy.dense import test_max_logit as max_logit
 
 exhaustive = pytest.mark.exhaustive
 on_one_target = pytest.mark.parametrize("architecture", ["gfx942"])
@@ -163,3 +164,15 @@ def test_sums_longer_than_an_accumulator_may_hold(gpu, head_dim):
         replace(long, heads=2, kv_heads=1, packing=Packing((30, 2**13 + 70), (140, 5)), mode="training"),
     )
     assert launched(gpu).count("backward_finish_kernel") == 3
+
+
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("case", ["plain", "rows with no key", "all score changes"])
+def test_largest_scores(gpu, case):
+    max_logit.test_largest_scores(CK, case)
+
+
+@on_one_target
+def test_largest_scores_of_packed_sequences_and_of_a_nan(gpu):
+    max_logit.test_packed_sequences_and_the_rows_outside_them(CK)
+    max_logit.test_a_nan_comes_out_in_its_row_alone(CK)

@@ -7,18 +7,18 @@ from inputs import make_qkv
 from targets import in_half_dtypes
 from test_ck import CK
 
-from tests.accuracy.dense.test_deep_masks import (
+from tests.accuracy.dense.test_extreme_values import check_largest_values, check_lowest_fp16_mask
+from tests.accuracy.dense.test_row_independence import check_rows_stay, in_two_spreads
+from tests.accuracy.masks.test_deep_masks import (
     check_a_score_that_makes_up_for_its_entry,
     check_nan_behind_a_deep_entry_comes_out,
     check_rows_that_see_only_deep_entries_keep_their_meaning,
 )
-from tests.accuracy.dense.test_extreme_values import check_largest_values, check_lowest_fp16_mask
-from tests.accuracy.dense.test_mask_pass import (
+from tests.accuracy.masks.test_mask_pass import (
     check_a_bias_that_is_not_one_throughout,
     check_rows_at_every_alignment,
     in_every_mask_dtype,
 )
-from tests.accuracy.dense.test_row_independence import check_rows_stay, in_two_spreads
 
 pytestmark = pytest.mark.parametrize("architecture", ["gfx942", "gfx1201"])
 

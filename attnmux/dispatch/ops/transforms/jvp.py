@@ -92,7 +92,7 @@ def _autograd_kernel(options: Options, *tensors: Any) -> tuple[Tensor, ...]:
 def _check(options: Options, *tensors: Any) -> tuple[int, ...]:
     """Returns the output's shape."""
     query, key, value, *tangents = tensors
-    shape = check_tensors(query, key, value, NO_EXTRAS, options.enable_gqa).out_shape
+    shape = check_tensors(query, key, value, NO_EXTRAS, options).out_shape
     for name, tangent, primal in zip(_TENSORS[3:], tangents, (query, key, value), strict=True):
         if tangent is not None:
             check_exactly(name, tangent, primal.device, primal.dtype, tuple(primal.shape))

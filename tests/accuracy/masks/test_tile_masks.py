@@ -7,7 +7,7 @@ import torch
 from checks import assert_meets_rule, assert_same_bits
 from inputs import make_grad_lse, make_grad_out, make_qkv, normal
 from mask_mods import DRAWS
-from targets import on_tile_mask_targets
+from targets import on_fused_targets, on_tile_mask_targets
 
 import attnmux
 
@@ -58,6 +58,33 @@ def check_drawn_mask(target, form, seed, longest, head_dims=(64, 128, 256, 80), 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_drawn_mask(target, form, seed):
     check_drawn_mask(target, form, seed, 700 if target.device == "cpu" else 1500)
+
+
+def check_longest_first(target, shape, keys):
+    """A long axis has its tiles ranked. Most lists are short, but a few queries see all keys, and all see a few."""
+    __tracebackhide__ = True
+    batch, _, queries, _ = shape
+    qkv = [each.requires_grad_() for each in make_qkv(target, shape, keys=keys, kv_heads=1)]
+    query = torch.arange(queries, device=target.device)
+    middle = (keys // 2 + 300 * torch.arange(batch, device=target.device)).view(batch, 1, 1).expand(-1, -1, queries)
+    is_global, near = (query - queries // 3).abs() < 3, query * keys // queries
+    first, last = torch.where(is_global, 0, near), torch.where(is_global, keys, near + 9)
+    starts, ends = (torch.stack(torch.broadcast_tensors(*runs), -1) for runs in ((first, middle), (last, middle + 5)))
+    mask, grad_out = attnmux.TileMask.from_intervals(starts, ends, keys), make_grad_out(qkv[0], qkv[2])
+    out = target.attend(*qkv, attn_mask=mask, enable_gqa=True)
+    results = dict(zip(("grad_query", "grad_key", "grad_value"), torch.autograd.grad(out, qkv, grad_out), strict=True))
+    inputs = dict(zip(("query", "key", "value"), (each.detach() for each in qkv), strict=True))
+    assert_meets_rule(results | {"out": out.detach()}, attn_mask=mask.to_dense(), grad_out=grad_out, **inputs)
+
+
+@on_fused_targets
+@pytest.mark.parametrize("head_dim", [64, 128, 192, 256])
+@pytest.mark.parametrize(("queries", "keys"), [(66_000, 700), (700, 66_000)])
+@pytest.mark.memcheck
+def test_longest_first(target, head_dim, queries, keys):
+    if target.backend == "aotriton":
+        pytest.skip("it takes no TileMask")
+    check_longest_first(target, (3, 2, queries, head_dim), keys)
 
 
 def check_hidden_tiles_are_not_read(target, length):
