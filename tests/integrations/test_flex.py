@@ -8,14 +8,17 @@ from functools import partial
 import pytest
 import torch
 from flex_calls import BATCH, HEADS, KEYS, QUERIES, SIZES, blocks_of, causal, formula, inputs, normal, window
+from stand_ins import stub_libraries
 from torch.autograd import forward_ad
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_mask
 
 import attnmux
+from attnmux.backends import _registry
 from attnmux.integrations.flex import _room
 from attnmux.integrations.flex._call import FlexCall
 from attnmux.integrations.flex._translate import translate
+from attnmux.problem import Feature
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(math|return_lse is deprecated|without torch.compile)")
 
@@ -126,6 +129,21 @@ def test_with_no_room_a_function_of_the_distance_takes_a_bias_for_each_diagonal(
     grad_out = normal(*out.shape)
     results, wanted = ([each, *torch.autograd.grad(each, qkv + captured, grad_out)] for each in (out, expected))
     torch.testing.assert_close(results, wanted, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("backends", "head_dim", "is_by_distance"),
+    [("hopper,math", 64, True), ("math", 64, True), ("torch,math", 64, False), ("cuda,math", 512, True)],
+)
+def test_on_a_gpu_distances_never_move_a_call_to_math(pretend, monkeypatch, backends, head_dim, is_by_distance):
+    stub_libraries(pretend, monkeypatch)
+    lacks = lambda problem: ["has no distances"] * (Feature.DISTANCE_BIAS in problem.features)  # noqa: E731
+    monkeypatch.setattr(_registry.BACKENDS["torch"], "refusals", lacks)
+    monkeypatch.setattr(_room, "_LEAST", 0)
+    qkv = torch.zeros(3, 1, 1, 1024, head_dim, dtype=torch.bfloat16)
+    with attnmux.backends.sdpa_kernel(backends.split(",")):
+        keywords = translate(FlexCall(*qkv, lambda s, b, h, q, k: s + (q - k) % 7, None), reads_lists=True)
+    assert (keywords["distances"] is not None) == is_by_distance
 
 
 def test_a_bias_by_distance_has_second_derivatives_and_can_be_mapped(monkeypatch):
