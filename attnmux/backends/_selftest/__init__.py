@@ -100,26 +100,26 @@ def _arrangements(problem: Problem) -> list[Problem]:
 
 def _find_own_fault(backend: Backend, problem: Problem) -> str | None:
     """Tries the problem's kernels on each arrangement that they serve: on few rows, and on more with score changes."""
-    if backend.kernels(problem).own_test == BIASED_CALLS:
-        return find_bias_fault(backend, Problem(*problem[:4]))
-    if backend.kernels(problem).own_test == Feature.DISTANCE_BIAS.words:
-        return find_distance_fault(backend, Problem(*problem[:4]))
-    if backend.kernels(problem).own_test == Feature.MAX_LOGIT.words:
-        return find_fault(backend, Problem(*problem[:4]).needing(Feature.MAX_LOGIT))
+    kernels, plain = backend.kernels(problem), Problem(*problem[:4])
+    if kernels.own_test == BIASED_CALLS:
+        return find_bias_fault(backend, plain)
+    if kernels.own_test == Feature.DISTANCE_BIAS.words:
+        return find_distance_fault(backend, plain)
+    if kernels.own_test == Feature.MAX_LOGIT.words:
+        return find_fault(backend, plain.needing(Feature.MAX_LOGIT))
     if Feature.MASK_GRADIENT in problem.features:
         faults = (
             find_mask_gradient_fault(backend, problem, each) for each in dict.fromkeys((problem.dtype, torch.float32))
         )
         return next(filter(None, faults), None)
     if Feature.TILE_MASK in problem.features:
-        return find_tile_mask_fault(backend, Problem(*problem[:4]))
+        return find_tile_mask_fault(backend, plain)
     if Feature.JVP in problem.features:
-        return find_jvp_fault(backend, Problem(*problem[:4]))
-    kernels = backend.kernels(problem)
-    bare = Problem(*problem[:4], decoding=problem.decoding, splitting=problem.splitting)
+        return find_jvp_fault(backend, plain)
+    bare = plain._replace(decoding=problem.decoding, splitting=problem.splitting)
     few, keys = DECODING_LENGTHS[0], _SPLIT_KEYS if problem.splitting else DECODING_LENGTHS[1]
-    for plain in _arrangements(bare):
-        for case, queries in ((plain, few), (plain.needing(*SCORE_CHANGES & kernels.supports), _TALL_QUERIES)):
+    for each in _arrangements(bare):
+        for case, queries in ((each, few), (each.needing(*SCORE_CHANGES & kernels.supports), _TALL_QUERIES)):
             if backend.kernels(case) is kernels and (fault := find_fault(backend, case, (queries, keys))):
                 return fault
     return None

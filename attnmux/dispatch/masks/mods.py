@@ -57,12 +57,16 @@ def tabulate(mod: Mod, sizes: tuple[int, ...], device: torch.device) -> Tensor:
         return mod(*(torch.arange(size, device=device) for size in sizes))
 
 
-def along_diagonals(mod: Mod, queries: int) -> Mod:
+def _first_score(distance: Tensor, queries: int, keys: int) -> tuple[Tensor, Tensor]:
+    """The query and the key at which the diagonal with this `key - query` starts."""
+    return (-distance).clamp(0, queries - 1), distance.clamp(0, keys - 1)
+
+
+def along_diagonals(mod: Mod, queries: int, keys: int) -> Mod:
     """A function of `key - query`, with the number of a diagonal for its key. The bottom left one is 0."""
 
     def on_first_score(batch: Tensor, head: Tensor, _: Tensor, diagonal: Tensor) -> Tensor:
-        distance = diagonal - (queries - 1)
-        return mod(batch, head, (-distance).clamp(min=0), distance.clamp(min=0))
+        return mod(batch, head, *_first_score(diagonal - (queries - 1), queries, keys))
 
     return on_first_score
 
@@ -110,8 +114,7 @@ def by_diagonals(mask_mod: Mod, sizes: tuple[int, ...], device: torch.device) ->
     diagonals = rows + columns - 1
 
     def inside(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        distance = key - (query + (rows - 1) * SIDE)
-        return mask_mod(batch, head, (-distance).clamp(0, queries - 1), distance.clamp(0, keys - 1))
+        return mask_mod(batch, head, *_first_score(key - (query + (rows - 1) * SIDE), queries, keys))
 
     first = torch.arange(batch * heads, device=device).view(batch, heads, 1, 1) * diagonals + (rows - 1)
     places = first - torch.arange(rows, device=device)[:, None] + torch.arange(columns, device=device)

@@ -159,7 +159,7 @@ class Biases:
         sizes = sizes_read(inputs_of(value), self._sizes)
         if by_distance and inputs_of(value) & {QUERY, KEY}:
             sizes = *sizes[:2], 1, sum(self._sizes[2:]) - 1
-            table = tabulate(along_diagonals(as_mod(value), self._sizes[2]), sizes, self._device)
+            table = tabulate(along_diagonals(as_mod(value), *self._sizes[2:]), sizes, self._device)
         elif not isinstance(value, Symbol):
             table = torch.zeros(1, 1, 1, 1, dtype=self._dtype, device=self._device) + value
         elif (view := _indexed_view(value, self._sizes)) is not None:
