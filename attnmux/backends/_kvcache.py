@@ -43,6 +43,11 @@ class Rotary(NamedTuple):
     interleaved: bool
 
 
+def advanced(lengths: Tensor, key: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """The lengths after an append. A negative one stays so, for attention to refuse."""
+    return lengths + (lengths >= 0) * (key.shape[1] if cu_seqlens is None else cu_seqlens.diff())
+
+
 def _length_fault(cache: Cache, counts: Tensor) -> Fault:
     lengths = cache.seq_lens.long()
     return Fault(Kind.LENGTH, lengths, (counts > 0) & ((lengths < 0) | (lengths > cache.capacity)), cache.capacity)
@@ -103,9 +108,13 @@ class CacheWriters(Kernels):
     """
 
     def append(
-        self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None
-    ) -> None:
-        """Writes each sequence's tokens from its length on, if they have a place. Past `rotary`, a key is NaN."""
+        self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None,
+        ends: Tensor | None,
+    ) -> None:  # fmt: skip
+        """Writes each sequence's tokens from its length on, if they have a place. Past `rotary`, a key is NaN.
+
+        `ends` takes the `advanced` lengths, which spares the caller a launch.
+        """
         raise NotImplementedError
 
     def write_slots(self, key: Tensor, value: Tensor, cache: Cache, slots: Tensor) -> None:

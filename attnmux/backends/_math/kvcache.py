@@ -17,6 +17,7 @@ from attnmux.backends._kvcache import (
     Cache,
     CacheWriters,
     Rotary,
+    advanced,
     append_faults,
     cache_of,
     position_fault,
@@ -315,10 +316,13 @@ class _Writers(CacheWriters):
     supports = _CACHES | {Feature.CACHE_WRITES}
 
     def append(
-        self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None
-    ) -> None:
+        self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None,
+        ends: Tensor | None,
+    ) -> None:  # fmt: skip
         if key.is_meta:
             return
+        if ends is not None:
+            ends.copy_(advanced(cache.seq_lens, key, cu_seqlens))
         packing = _packing(Kind.APPEND_OFFSET, key, cu_seqlens)
         for fault in append_faults(cache, rotary, packing.rising.diff() * packing.is_good):
             _report(fault)

@@ -28,7 +28,7 @@ def _claim_caches(cache: Cache, key: Tensor, value: Tensor) -> None:
 
 def run(
     key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, cos: Any, sin: Any, interleaved: bool,
-    token: Hashable = None,
+    token: Hashable = None, ends: Tensor | None = None,
 ) -> None:  # fmt: skip
     choice = writes.choose_for_append(key, value, cache, cu_seqlens, cos, sin, token)
     raise_pending(choice.problem.device)
@@ -37,7 +37,7 @@ def run(
         for fault in append_faults(cache, rotary, values.token_counts("cu_seqlens", cu_seqlens, key)):
             reject(fault)
     _claim_caches(cache, key, value)
-    writes.writers_of(choice).append(key, value, cache, cu_seqlens, rotary)
+    writes.writers_of(choice).append(key, value, cache, cu_seqlens, rotary, ends)
 
 
 def _fake(

@@ -100,7 +100,8 @@ int64_t decode_packed(Tensor query, Tensor key, Tensor value, Tensor out, MaybeT
 
 void append(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
             MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens,
-            MaybeTensor rotary_cos, MaybeTensor rotary_sin, bool rotary_interleaved, bool by_slot, Tensor mailbox) {
+            MaybeTensor rotary_cos, MaybeTensor rotary_sin, bool rotary_interleaved, bool by_slot,
+            MaybeTensor ends, Tensor mailbox) {
   const Arrays arrays(key);
   portable::AppendParams params{};
   const Batch& batch = params.batch = batch_of(arrays, key, cu_seqlens);
@@ -110,6 +111,7 @@ void append(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, Mayb
     params.slots = arrays.of("the slots", seq_lens, Holds::Indices, {batch.sequences});
   } else {
     add_sequences(arrays, cache, batch.sequences, block_table, seq_lens);
+    params.ends = arrays.of("the ends", ends, Holds::Indices, {batch.sequences});
   }
   count_of(int64_t(cache.heads) * (cache.key.width + cache.value.width));
   params.key = tokens_of(arrays, "key", key, batch, cache.heads, cache.key.width);
@@ -153,7 +155,8 @@ ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
   library.def(
       "append(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor? block_table, "
       "Tensor seq_lens, Tensor? k_scale, Tensor? v_scale, float k_factor, float v_factor, Tensor? cu_seqlens, "
-      "Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved, bool by_slot, Tensor mailbox) -> ()");
+      "Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved, bool by_slot, Tensor(c!)? ends, "
+      "Tensor mailbox) -> ()");
   library.def(
       "rotate(Tensor(a!)[] tensors, Tensor positions, Tensor? offsets, Tensor cos, Tensor sin, bool interleaved, "
       "Tensor mailbox) -> ()");

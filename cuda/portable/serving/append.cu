@@ -93,8 +93,28 @@ __device__ __forceinline__ Destination destination_of(const AppendParams& params
   return {sequence, token, lacks_angle ? -1 : int(position), page, int(position - column * cache.page_size)};
 }
 
+// For the whole grid.
+__device__ __forceinline__ void write_ends(const AppendParams& params) {
+  const Batch& batch = params.batch;
+#pragma unroll 1
+  for (int64_t sequence = int64_t(blockIdx.x) * kThreads + threadIdx.x; sequence < batch.sequences;
+       sequence += int64_t(gridDim.x) * kThreads) {
+    const int64_t length = wide_index_at(params.cache.lengths, sequence);
+    const uint64_t tokens = batch.offsets.data == nullptr ? batch.tokens
+                                                          : uint64_t(wide_index_at(batch.offsets, sequence + 1)) -
+                                                                wide_index_at(batch.offsets, sequence);
+    const int64_t end = length < 0 ? length : length + tokens;
+    if (params.ends.type == Scalar::Int64) {
+      *reinterpret_cast<int64_t*>(params.ends.at(sequence)) = end;
+    } else {
+      *reinterpret_cast<int*>(params.ends.at(sequence)) = end;
+    }
+  }
+}
+
 __global__ void __launch_bounds__(kThreads) append_kernel(const AppendParams params) {
   const Cache& cache = params.cache;
+  if (params.ends.data != nullptr) write_ends(params);
   const auto [sequence, token, position, page, slot] = destination_of(params, blockIdx.x);
   if (page < 0) return;
   const int pairs = params.rotary.pairs, rotated_units = ceil_div(pairs, 8);

@@ -109,6 +109,7 @@ struct AppendParams {
   Cache cache;
   Array<4> key, value;
   Array<1> slots;  // if given, the place of each sequence's one token, counted through the whole cache
+  Array<1> ends;   // if given, takes each sequence's new length, or its old one if that is negative
   Rotary rotary;
   int64_t* mailbox;
 };

@@ -6,6 +6,7 @@ from caches import Paged, Server, stop_checking_values
 from index_faults import assert_lost, assert_raised_once, half, indices, is_cut_alike, rotary_tables
 
 from attnmux.compat import flash_attn
+from attnmux.compat.flash_attn import hopper
 
 FLASH_FAULTS = {
     "row": ("cache_batch_idx", 3, r"block_table\[1, 0\] is 3, but must be a page from 0 to 2"),
@@ -68,6 +69,21 @@ def test_a_negative_length_is_not_hidden_by_the_new_keys(unchecked, new):
         )
     assert_lost(actual, expected, [0])
     assert_raised_once(unchecked, r"seq_lens\[0\] is -1")
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_every_length_advances_when_few_sequences_have_new_keys(unchecked, dtype):
+    """The append has a block for each new key, and so fewer threads than there are sequences."""
+    caches, key = half(unchecked, 2, 260, 4, 1, 64), half(unchecked, 1, 1, 64, seed=1)
+    lengths, offsets = indices(unchecked, [3] * 260, dtype), indices(unchecked, [0] * 260 + [1], dtype)
+    where = {"cu_seqlens_q": indices(unchecked, [0] * 259 + [1, 2]), "max_seqlen_q": 1, "num_splits": 1}
+    query = half(unchecked, 2, 2, 64, seed=2)
+    with unchecked.scope():
+        actual = hopper.flash_attn_with_kvcache(
+            query, *caches, key, key, cache_seqlens=lengths, cu_seqlens_k_new=offsets, **where
+        )
+        expected = hopper.flash_attn_with_kvcache(query, *caches, cache_seqlens=lengths + offsets.diff(), **where)
+    assert torch.equal(actual, expected) and torch.equal(caches[0, -1, 3], key[0])
 
 
 def test_a_compiled_flash_attn_with_kvcache(monkeypatch):

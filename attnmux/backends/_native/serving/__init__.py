@@ -72,18 +72,19 @@ class _Writers(paged.ServingKernels, CacheWriters):
         return paged.refuse_dtype_and_size(problem, _ELEMENTWISE_DTYPES)
 
     def append(
-        self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None
-    ) -> None:
+        self, key: Tensor, value: Tensor, cache: Cache, cu_seqlens: Tensor | None, rotary: Rotary | None,
+        ends: Tensor | None,
+    ) -> None:  # fmt: skip
         cos, sin, interleaved = rotary if rotary is not None and rotary.cos.numel() else (None, None, False)
         direct(self._ops.append.default)(
-            key, value, *_readable_cache(cache), cu_seqlens, readable(cos), readable(sin), interleaved, False,
+            key, value, *_readable_cache(cache), cu_seqlens, readable(cos), readable(sin), interleaved, False, ends,
             mailbox(key.device),
         )  # fmt: skip
 
     def write_slots(self, key: Tensor, value: Tensor, cache: Cache, slots: Tensor) -> None:
         cache = _readable_cache(cache)._replace(seq_lens=slots)
         tokens = key.unsqueeze(1), value.unsqueeze(1)
-        direct(self._ops.append.default)(*tokens, *cache, None, None, None, False, True, mailbox(key.device))
+        direct(self._ops.append.default)(*tokens, *cache, None, None, None, False, True, None, mailbox(key.device))
 
     def rotate(self, tensors: Sequence[Tensor], positions: Tensor, offsets: Tensor | None, rotary: Rotary) -> None:
         cos, sin, interleaved = rotary

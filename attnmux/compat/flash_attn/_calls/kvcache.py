@@ -9,7 +9,7 @@ from torch import Tensor
 from attnmux._checks import check_count, check_shape, check_tensor
 from attnmux._private import any_autocast
 from attnmux.backends._index_errors import Fault, Kind, reject
-from attnmux.backends._kvcache import Cache, Rotary
+from attnmux.backends._kvcache import Cache, Rotary, advanced
 from attnmux.backends._layout import new_dense
 from attnmux.backends._registry import new_cache, remember
 from attnmux.compat.flash_attn._calls.attention import query_hint
@@ -27,7 +27,6 @@ from attnmux.dispatch.planning.plan import Plan, plan_for
 from attnmux.dispatch.route import attend
 from attnmux.problem import INDEX_DTYPES, NO_EXTRAS, OPEN, Extras, Options, all_extras
 
-_ONE = {dtype: torch.ones((), dtype=dtype, device="cpu") for dtype in INDEX_DTYPES}
 _AFTER_STARTS = NO_EXTRAS[Extras._fields.index("seq_starts") + 1 :]
 _options: dict[bytes, Options] = new_cache()
 
@@ -188,10 +187,8 @@ def with_cache(
         lengths = _lengths(lengths, q, batch, k_cache.shape[1] * (1 if block_table is None else block_table.shape[1]))
     starts = None if cache_leftpad is None else _per_sequence("cache_leftpad", cache_leftpad, q, batch)
     hint = None if max_seqlen_q is None or cu_seqlens_q is None else query_hint(max_seqlen_q)
+    extras = all_extras((None, slopes, sinks, None, cu_seqlens_q, None, lengths, block_table, starts, *_AFTER_STARTS))
     if k is None or v is None:
-        extras = all_extras(
-            (None, slopes, sinks, None, cu_seqlens_q, None, lengths, block_table, starts, *_AFTER_STARTS)
-        )
         return attend(q, k_cache, v_cache, extras, scalars, None, hint)
 
     # Every check comes before anything is written.
@@ -199,16 +196,9 @@ def with_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, lengths, starts, block_table, slopes, sinks, cu_seqlens_q,
         cu_seqlens_k_new,
     )  # fmt: skip
-    # A negative length must stay one. `heaviside` is `ge(0)` with no bool to convert, but not every device has it.
-    has_step = not needs_op and (lengths.is_cuda or lengths.is_cpu)
-    is_counted = lengths.heaviside(_ONE[lengths.dtype]) if has_step else lengths.ge(0)
-    if cu_seqlens_k_new is None:
-        new_tokens = k.shape[1]
-        ends = lengths.add(is_counted) if has_step and new_tokens == 1 else lengths.add(is_counted, alpha=new_tokens)
-    else:
+    if cu_seqlens_k_new is not None:
         check_shape("cu_seqlens_k_new", cu_seqlens_k_new, "(batch + 1,)", batch + 1)
-        new_tokens, ends = k.shape[0], lengths + is_counted * cu_seqlens_k_new.diff()
-    extras = all_extras((None, slopes, sinks, None, cu_seqlens_q, None, ends, block_table, starts, *_AFTER_STARTS))
+    new_tokens = k.shape[-3]
     interleaved = bool(rotary_interleaved)
     if needs_op:
         q, k_cache, v_cache, extras, options, _ = parse(q, k_cache, v_cache, extras, Scalars(*scalars))
@@ -218,7 +208,8 @@ def with_cache(
         options = _checked(scalars)
         plan = plan_for(Request(q, k_cache, v_cache, extras, options, False, False, hint))
         if values.checks_values(q):
-            values.check_indices(options, q, k_cache, v_cache, extras, hint)
+            appended = extras._replace(seq_lens=advanced(lengths, k, cu_seqlens_k_new))
+            values.check_indices(options, q, k_cache, v_cache, appended, hint)
             if rotary_cos is not None:
                 check_rotary(k, rotary_cos, rotary_sin)
                 _check_positions(lengths, max(_query_steps(q, options), new_tokens), rotary_cos)
@@ -230,13 +221,15 @@ def with_cache(
     if needs_op:
         rotary: Any = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_interleaved": interleaved}
         append_kv(k, v, k_cache, v_cache, block_table, lengths, cu_seqlens=cu_seqlens_k_new, **rotary)
+        extras = extras._replace(seq_lens=advanced(lengths, k, cu_seqlens_k_new))
         out, lse = _attend_appended_op(
             extras, options, query=q, key_cache=k_cache, value_cache=v_cache, max_seqlen_q=hint, old_lens=lengths,
             new_tokens=new_tokens, **rotary,
         )  # fmt: skip
     else:
-        cache = Cache(k_cache, v_cache, block_table, lengths)
-        append.run(k, v, cache, cu_seqlens_k_new, rotary_cos, rotary_sin, interleaved, plan.token)
+        cache, ends = Cache(k_cache, v_cache, block_table, lengths), torch.empty_like(lengths)
+        append.run(k, v, cache, cu_seqlens_k_new, rotary_cos, rotary_sin, interleaved, plan.token, ends)
+        extras = all_extras((None, slopes, sinks, None, cu_seqlens_q, None, ends, block_table, starts, *_AFTER_STARTS))
         rotary = None if rotary_cos is None else Rotary(rotary_cos, rotary_sin, interleaved)  # type: ignore[arg-type]
         out, lse = _finish(plan, q, k_cache, v_cache, extras, lengths, new_tokens, rotary)
     return (out, lse) if options.return_lse else out
