@@ -3,6 +3,7 @@
 Torch's module is imported only in use, since `import attnmux` loads nothing that `import torch` has not.
 """
 
+import functools
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.nn.functional import pad
 
 from attnmux.backends._layout import with_rank
 from attnmux.backends._tile_mask import EMPTY, SIDE, WHOLE, pack
-from attnmux.dispatch.masks.mods import Mod, forgiving, tabulate_mask
+from attnmux.dispatch.masks.mods import Mod, forgiving, in_tiles
 from attnmux.dispatch.masks.sketch import Sketch
 from attnmux.dispatch.masks.tile_mask import TileMask, of_entries
 
@@ -100,16 +101,7 @@ class Blocks(NamedTuple):
     def fill(self, sketch: Sketch, mask_mod: Mod) -> TileMask:
         if not self.is_aligned:  # or else a mixed tile lies inside one partial block
             mask_mod = self.restrict(forgiving(mask_mod))
-
-        def read(planes: tuple[Tensor, ...], queries: Tensor, keys: Tensor) -> Tensor:
-            batch, head = planes
-
-            def in_tile(tile: Tensor, _: Tensor, row: Tensor, column: Tensor) -> Tensor:
-                return mask_mod(batch[tile], head[tile], queries[tile, row], keys[tile, column])
-
-            return tabulate_mask(in_tile, (len(batch), 1, SIDE, SIDE), batch.device)[:, 0]
-
-        return sketch.fill(read)
+        return sketch.fill(functools.partial(in_tiles, mask_mod))
 
     def _bits(self, flags: Tensor) -> Tensor:
         """From a flag for each block, an entry for each tile: (B, H, rows, columns, WORDS, SIDE)."""

@@ -81,6 +81,13 @@ def tabulate_mask(mask_mod: Mod, sizes: tuple[int, ...], device: torch.device) -
     return check_kept(tabulate(mask_mod, sizes, device), 4)
 
 
+def in_tiles(mask_mod: Mod, planes: tuple[Tensor, ...], queries: Tensor, keys: Tensor) -> Tensor:
+    """As a `sketch.Reader`."""
+    by_key = torch.vmap(mask_mod, (None, None, None, 0))
+    with _Gathering():
+        return check_kept(torch.vmap(torch.vmap(by_key, (None, None, 0, None)))(*planes, queries, keys), 3)
+
+
 def _packed(mask_mod: Mod, planes: tuple[int, ...], rows: int, columns: int, device: torch.device) -> Tensor:
     """The entries of a rectangle of tiles, in the order (rows, B, H, columns)."""
     kept = tabulate_mask(mask_mod, (*planes, rows * SIDE, columns * SIDE), device)
