@@ -199,6 +199,7 @@ class Problem(NamedTuple):
     many_threads: bool = False  # a launch of the portable kernels may reach 2^32 threads
     decoding: bool = False  # so few queries that the decode kernel is preferred; if dense, on many keys
     splitting: bool = False  # off a cache, so few queries that their keys should be split
+    short_and_wide: bool = False  # the head dim is above 256, and the keys are too few to pay for the prefill kernels
     long: bool = False  # where 8 bits are permitted: so many keys for each of so many queries that they pay
     fp8_operands: bool = False  # in which `dtype` is that of the output
 

@@ -56,8 +56,9 @@ class Hopper(NativeBackend):
     def kernels(self, problem: Problem) -> Kernels:
         if Feature.PAGED in problem.features:
             return self._prefill.kernels(problem)
-        is_wide = max(problem.head_dim, problem.value_dim) > WIDEST_DECODING_HEAD  # for the forward kernel too
-        is_split = (problem.splitting or is_wide) and self._split_forward.takes(problem)
+        is_wide = max(problem.head_dim, problem.value_dim) > WIDEST_DECODING_HEAD
+        is_short = problem.short_and_wide and not self.why_not(problem)
+        is_split = (problem.splitting or is_wide) and not is_short and self._split_forward.takes(problem)
         return self._split_forward if is_split else super().kernels(problem)
 
     def mask_gradient_parts(self, call: Call, saved: Saved, mask: Tensor) -> int:

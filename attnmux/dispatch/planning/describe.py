@@ -223,6 +223,7 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
     else:
         sequences = math.prod(batch) if extras.cu_seqlens_q is None else _offset_count(extras) - 1
         decoding, splitting = few_queries.facts(geometry, call, _few_queries(request, geometry))
+        wide_queries, wide_keys = few_queries.short_and_wide(geometry, extras.cu_seqlens_q is not None)
         problem = Problem(
             query.device,
             query.dtype,
@@ -238,6 +239,7 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             many_threads=bool(max(queries, keys) >= _shortest_with_many_threads(geometry, extras)),
             decoding=decoding,
             splitting=splitting,
+            short_and_wide=bool(queries >= wide_queries and 0 < keys < wide_keys),
             long=bool(min(queries, keys) >= _shortest_for_8_bits(request, geometry)),
             fp8_operands=request.fp8_operands,
         )
@@ -264,6 +266,7 @@ def length_limits(request: Request, geometry: Geometry, timed: frozenset[int] = 
     lengths |= {grids.shortest_for_mask_gradient(geometry)} if request.mask_grad else set()
     lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
     lengths |= {*_few_queries(request, geometry), _shortest_for_8_bits(request, geometry)}
+    lengths |= {*few_queries.short_and_wide(geometry, extras.cu_seqlens_q is not None)}
     if (mask := any_mask(extras)) is None:
         return Limits(lengths)
     large_mask = -(-_LARGE_MASK // max(math.prod(mask.shape[:-2]), 1))  # for one row, or for all

@@ -20,6 +20,9 @@ _DECODED_KEYS, _DECODED_PACKED_KEYS = 81, 256
 # Splitting costs as much as 896 keys (cuda/portable/prefill/plan.h), and is chosen only where it spares half of them.
 # Tiles that fill over a sixth of the GPU as they are have less to gain, and need more.
 _SPLIT_KEYS, _CROWDED_KEYS = 2048, 5120
+# On wide heads the prefill kernels are as fast as the forward one, once the keys pay for their plan. They are faster
+# where a group's heads share a tile of so many rows.
+_WIDE_KEYS, _WIDE_TILE_ROWS = 1024, 64
 _TOO_MANY_ROWS, _TOO_MANY_KEYS = 2**24, 2**29
 
 
@@ -59,6 +62,13 @@ def bounds(geometry: Geometry, packed: int, has_mask: bool, multiprocessors: int
     if not has_mask:  # the prefill kernels, which take none, are faster on more than one tile of rows
         split_decoded = min(split_decoded, _TILE_ROWS // group)
     return Bounds(*decoded, _SPLIT_KEYS * sequences, split, too_many(split_decoded), _CROWDED_KEYS * sequences, crowded)
+
+
+def short_and_wide(geometry: Geometry, is_packed: bool) -> tuple[int, int]:
+    """From so many queries, and below so many keys, a call is `Problem.short_and_wide`."""
+    if is_packed or max(geometry.head_dim, geometry.value_dim) <= WIDEST_DECODING_HEAD:
+        return 1, 1
+    return _WIDE_TILE_ROWS if geometry.heads > geometry.key_heads else 1, _WIDE_KEYS
 
 
 def facts(geometry: Geometry, call: Call, bounds: Bounds) -> tuple[bool, bool]:

@@ -75,7 +75,7 @@ def test_wide_heads_with_few_queries(target, head_dim, value_dim, queries):
 def test_wide_heads_with_many_queries(target, head_dim, value_dim, keywords):
     if target.backend != "hopper":
         pytest.skip("only hopper's prefill kernel is the fastest for those")
-    qkv = make_qkv(target, (3, 6, 700, head_dim), keys=650, kv_heads=2, value_dim=value_dim, score_std=PEAKED)
+    qkv = make_qkv(target, (3, 6, 700, head_dim), keys=1030, kv_heads=2, value_dim=value_dim, score_std=PEAKED)
     check_forward(target, *qkv, enable_gqa=True, return_lse=True, **keywords)
 
 

@@ -62,7 +62,10 @@ def request(batch, heads, kv_heads, queries, keys, *, dim=128, mask=False, packe
         ((8, 32, 32, 64, 2**15), {}, FORWARD),
         ((1, 8, 8, 200, 2**15), {"is_causal": True}, FORWARD),  # which sees 200 keys
         ((1, 8, 8, 200, 2**15), BOTTOM_RIGHT | {"window": (1023, 0)}, FORWARD),
-        ((64, 8, 8, 1, 256), {"dim": 512}, SPLIT),
+        ((64, 8, 8, 1, 1024), {"dim": 512}, SPLIT),
+        ((64, 8, 8, 1, 1023), {"dim": 512}, FORWARD),
+        ((64, 8, 2, 63, 256), {"dim": 512}, SPLIT),
+        ((64, 8, 2, 64, 256), {"dim": 512}, FORWARD),
         ((64, 8, 8, 4096, 4096), {"dim": 264}, SPLIT),
         ((64, 32, 8, 64, 64 * 256), {"packed": True}, PACKED),
         ((64, 32, 8, 64, 64 * 255), {"packed": True}, FORWARD),
@@ -88,8 +91,8 @@ def test_the_kernels_that_serve(sizes, keywords, kernels):
     ids=str,
 )
 def test_a_plan_that_is_found_has_the_kernels_of_one_made_anew(keywords):
-    queries = [1, 16, 17, 32, 33, 101, 102, 264, 265, 1024, 1025, 2047, 2048, 2049]
-    pairs = list(itertools.product(queries, [80, 81, 101, 102, 255, 256, 511, 512, 2047, 2048, 4095, 4096]))
+    queries = [1, 16, 17, 32, 33, 63, 64, 101, 102, 264, 265, 1024, 1025, 2047, 2048, 2049]
+    pairs = list(itertools.product(queries, [80, 81, 101, 102, 255, 256, 511, 512, 1023, 1024, 2047, 2048, 4095, 4096]))
     for lengths in random.Random(0).sample(pairs, len(pairs)):
         asked = request(2, 4, 1, *lengths, **keywords)
         assert plan.plan_for(asked) == plan.make_plan(asked, check_tensors(*asked[:5])), lengths
