@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnmux.compat.flash_attn._calls.attention import dense
 from attnmux.compat.flash_attn._calls.later import attend_any
-from attnmux.compat.flash_attn._calls.translate import refuse, scalars, window_sides
+from attnmux.compat.flash_attn._calls.translate import NO_WINDOW, refuse, scalars, window_sides
 
 __version__ = "4.0.0"
 __all__ = ["flash_attn_func", "flash_attn_varlen_func"]
@@ -19,13 +19,13 @@ __all__ = ["flash_attn_func", "flash_attn_varlen_func"]
 def _window(window_size: Any, causal: bool) -> Any:
     """Here None opens a side. Negative sides open both if their sum is negative, and otherwise shift the window."""
     if type(window_size) is tuple and len(window_size) == 2 and window_size[0] is window_size[1] is None:
-        return -1, -1  # the usual call, spelt out for its host time
+        return NO_WINDOW  # the usual call, spelt out for its host time
     sides = window_sides(window_size)
     if not isinstance(sides, list) or len(sides) != 2:
         return sides
     left, right = sides[0], 0 if causal else sides[1]
     if left is not None and right is not None and left + right < 0:
-        return -1, -1
+        return NO_WINDOW
     if (left is not None and left < 0) or (right is not None and right < 0):
         refuse(**{f"a window that leaves out the diagonal, as window_size={tuple(sides)} does here": True})
     return -1 if left is None else left, -1 if right is None else right

@@ -14,7 +14,7 @@ from attnmux.compat.flash_attn._calls.attention import dense, with_splits
 from attnmux.compat.flash_attn._calls.forms import APART, QKV
 from attnmux.compat.flash_attn._calls.kvcache import with_cache
 from attnmux.compat.flash_attn._calls.later import attend_any
-from attnmux.compat.flash_attn._calls.translate import check_rank, refuse, scalars, split_heads
+from attnmux.compat.flash_attn._calls.translate import NO_WINDOW, check_rank, refuse, scalars, split_heads
 from attnmux.dispatch.api.merge import merge_attn_states
 from attnmux.dispatch.inputs.arguments import with_rare
 from attnmux.dispatch.route import on_views
@@ -47,7 +47,7 @@ def _descaled(options: tuple[Any, ...], q: Any, k: Any, v: Any, appended: Any = 
 
 def flash_attn_func(
     q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, causal: bool = False, qv: None = None,
-    q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None, window_size: Sequence[int] = (-1, -1),
+    q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None, window_size: Sequence[int] = NO_WINDOW,
     attention_chunk: int = 0, softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None,
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
@@ -62,7 +62,7 @@ def flash_attn_func(
 
 def flash_attn_qkvpacked_func(
     qkv: Tensor, softmax_scale: float | None = None, causal: bool = False,
-    q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None, window_size: Sequence[int] = (-1, -1),
+    q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None, window_size: Sequence[int] = NO_WINDOW,
     attention_chunk: int = 0, softcap: float = 0.0, deterministic: bool = False, num_heads_q: int | None = None,
     sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
@@ -80,7 +80,7 @@ def flash_attn_varlen_func(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None,
     max_seqlen_q: int | Tensor | None, max_seqlen_k: int | Tensor | None, seqused_q: None = None,
     seqused_k: Tensor | None = None, softmax_scale: float | None = None, causal: bool = False, qv: None = None,
-    q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None, window_size: Sequence[int] = (-1, -1),
+    q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None, window_size: Sequence[int] = NO_WINDOW,
     attention_chunk: int = 0, softcap: float = 0.0, num_splits: int = 1, pack_gqa: bool | None = None,
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
@@ -102,7 +102,7 @@ def flash_attn_with_kvcache(
     cache_batch_idx: Tensor | None = None, cache_leftpad: Tensor | None = None, page_table: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None, cu_seqlens_k_new: Tensor | None = None, max_seqlen_q: int | None = None,
     rotary_seqlens: None = None, q_descale: Scale = None, k_descale: Scale = None, v_descale: Scale = None,
-    softmax_scale: float | None = None, causal: bool = False, window_size: Sequence[int] = (-1, -1),
+    softmax_scale: float | None = None, causal: bool = False, window_size: Sequence[int] = NO_WINDOW,
     attention_chunk: int = 0, softcap: float = 0.0, rotary_interleaved: bool = True,
     scheduler_metadata: Tensor | None = None, num_splits: int = 0, pack_gqa: bool | None = None, sm_margin: int = 0,
     return_softmax_lse: bool = False,

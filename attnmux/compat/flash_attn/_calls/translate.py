@@ -11,6 +11,7 @@ from attnmux.dispatch.inputs import values
 from attnmux.dispatch.inputs.interception import must_use_op
 from attnmux.problem import INDEX_DTYPES
 
+NO_WINDOW = -1, -1
 _MOST_KEYS = 2**30 - 1  # in all the sequences of a paged call. No tensor bounds them, since pages may be shared
 
 
@@ -50,17 +51,20 @@ def scalars(
 ) -> tuple[Any, ...]:
     """In the order of `Scalars`. Any negative side of the window is open, and a cap that is not positive is none."""
     if (  # the usual call, spelt out for its host time
-        type(window) is tuple
-        and len(window) == 2
-        and type(left := window[0]) is type(right := window[1]) is int
-        and left >= -1 <= right
-        and type(dropout_p) is type(softcap) is float
+        type(dropout_p) is type(softcap) is float
         and type(causal) is type(deterministic) is type(lse) is bool
         and (scale is None or type(scale) is float)
     ):
         cap = None if softcap <= 0.0 else softcap
-        window = None if left == right == -1 else window  # which makes a shorter key
-        return window, dropout_p, causal, scale, True, "bottom_right", cap, lse, deterministic, None
+        if window is NO_WINDOW:
+            return None, dropout_p, causal, scale, True, "bottom_right", cap, lse, deterministic, None
+        if (
+            type(window) is tuple
+            and len(window) == 2
+            and type(left := window[0]) is type(right := window[1]) is int
+            and left >= -1 <= right
+        ):
+            return window, dropout_p, causal, scale, True, "bottom_right", cap, lse, deterministic, None
     window, softcap = window_sides(window), number(softcap)
     if isinstance(window, list):
         window = tuple([-1 if isinstance(side, int) and side < 0 else side for side in window])
