@@ -60,17 +60,21 @@ def test_a_drawn_mask(target, form, seed):
     check_drawn_mask(target, form, seed, 700 if target.device == "cpu" else 1500)
 
 
-def check_longest_first(target, shape, keys):
-    """A long axis has its tiles ranked. Most lists are short, but a few queries see all keys, and all see a few."""
-    __tracebackhide__ = True
-    batch, _, queries, _ = shape
-    qkv = [each.requires_grad_() for each in make_qkv(target, shape, keys=keys, kv_heads=1)]
+def _lopsided_mask(target, batch, queries, keys):
+    """Most lists are short, but a few queries see all keys, and all see a few."""
     query = torch.arange(queries, device=target.device)
     middle = (keys // 2 + 300 * torch.arange(batch, device=target.device)).view(batch, 1, 1).expand(-1, -1, queries)
     is_global, near = (query - queries // 3).abs() < 3, query * keys // queries
     first, last = torch.where(is_global, 0, near), torch.where(is_global, keys, near + 9)
     starts, ends = (torch.stack(torch.broadcast_tensors(*runs), -1) for runs in ((first, middle), (last, middle + 5)))
-    mask, grad_out = attnmux.TileMask.from_intervals(starts, ends, keys), make_grad_out(qkv[0], qkv[2])
+    return attnmux.TileMask.from_intervals(starts, ends, keys)
+
+
+def check_longest_first(target, shape, keys):
+    """A long axis has its tiles ranked."""
+    __tracebackhide__ = True
+    qkv = [each.requires_grad_() for each in make_qkv(target, shape, keys=keys, kv_heads=1)]
+    mask, grad_out = _lopsided_mask(target, shape[0], shape[2], keys), make_grad_out(qkv[0], qkv[2])
     out = target.attend(*qkv, attn_mask=mask, enable_gqa=True)
     results = dict(zip(("grad_query", "grad_key", "grad_value"), torch.autograd.grad(out, qkv, grad_out), strict=True))
     inputs = dict(zip(("query", "key", "value"), (each.detach() for each in qkv), strict=True))
@@ -80,11 +84,25 @@ def check_longest_first(target, shape, keys):
 @on_fused_targets
 @pytest.mark.parametrize("head_dim", [64, 128, 192, 256])
 @pytest.mark.parametrize(("queries", "keys"), [(66_000, 700), (700, 66_000)])
-@pytest.mark.memcheck
 def test_longest_first(target, head_dim, queries, keys):
     if target.backend == "aotriton":
         pytest.skip("it takes no TileMask")
     check_longest_first(target, (3, 2, queries, head_dim), keys)
+
+
+@on_fused_targets
+@pytest.mark.parametrize("head_dim", [64, 128, 192, 256])
+@pytest.mark.parametrize(("queries", "keys"), [(66_000, 700), (700, 66_000)])
+@pytest.mark.memcheck
+def test_longest_first_meets_every_row(target, head_dim, queries, keys):
+    """With no reference, whose scores would exhaust memcheck's memory."""
+    if target.backend == "aotriton":
+        pytest.skip("it takes no TileMask")
+    query, key, value = make_qkv(target, (2, 1, queries, head_dim), keys=keys)
+    out = target.attend(query, key, value.fill_(1).requires_grad_(), attn_mask=_lopsided_mask(target, 2, queries, keys))
+    out.backward(out)
+    assert 0.99 < out.min() <= out.max() < 1.01
+    assert value.grad[..., 0].float().sum(-1).flatten().tolist() == pytest.approx([queries] * 2, rel=0.01)
 
 
 def check_hidden_tiles_are_not_read(target, length):
