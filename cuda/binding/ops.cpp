@@ -116,8 +116,7 @@ int64_t launch(const BackwardCall& call, const FeatureArguments* features, const
   if (features != nullptr) forward.features = read_features(dims, call.window, *features);
   if (grad_mask && forward.features.distances.data != nullptr) {
     STD_TORCH_CHECK(deltas && grad_mask->is_contiguous(), "attnmux: grad_mask needs deltas, and must be contiguous");
-    const int64_t diagonals =
-        ceil_div<int64_t>(dims.queries, kDistanceTile) + ceil_div<int64_t>(dims.keys, kDistanceTile) - 1;
+    const int64_t diagonals = count_tile_diagonals(dims.queries, dims.keys);
     expect("grad_mask", *grad_mask, {dims.batch, dims.heads, diagonals, 2 * kDistanceTile}, ScalarType::Float,
            dims.device);
     params.grad_distances = static_cast<float*>(grad_mask->data_ptr());

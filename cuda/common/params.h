@@ -46,6 +46,10 @@ struct ForwardParams {
 // Entry i of a diagonal is for the scores that lie i + 1 - kDistanceTile keys right of a tile's own diagonal.
 constexpr int kDistanceTile = 64;
 
+ATTNMUX_INLINE int count_tile_diagonals(int queries, int keys) {
+  return ceil_div(queries, kDistanceTile) + ceil_div(keys, kDistanceTile) - 1;
+}
+
 struct BackwardParams {
   ForwardParams forward;
   TensorView grad_out, grad_query, grad_key, grad_value;

@@ -13,17 +13,14 @@ using namespace score_gradients;
 using Tiles = GradientTiles<kDistanceTile / kWarps>;
 static_assert(kKeys == kDistanceTile && kThreads >= 2 * kDistanceTile);
 
-ATTNMUX_INLINE int count_diagonals(const Band& band) {
-  return ceil_div(band.queries, kDistanceTile) + ceil_div(band.keys, kDistanceTile) - 1;
-}
-
 // Leaves out the tiles that the band or the mask hides.
 class DiagonalWalk {
  public:
   Place here;
 
   __device__ __forceinline__ explicit DiagonalWalk(const Arguments& args) : args_(args) {
-    const unsigned diagonals = count_diagonals(args.band), flat_head = blockIdx.x / diagonals;
+    const unsigned diagonals = count_tile_diagonals(args.band.queries, args.band.keys),
+                   flat_head = blockIdx.x / diagonals;
     const int query_tiles = ceil_div(args.band.queries, kDistanceTile);
     shift_ = blockIdx.x % diagonals + 1 - query_tiles;
     end_ = smaller(query_tiles, ceil_div(args.band.keys, kDistanceTile) - shift_);
@@ -88,7 +85,7 @@ __global__ void __launch_bounds__(kThreads) distance_gradient_kernel(const Argum
 void launch_distance_gradient_kernel(const BackwardParams& params, const Launch& launch) {
   const ForwardParams& forward = params.forward;
   const Arguments args = Arguments::of(params, forward_mask_table(forward, kDistanceTile, kDistanceTile, launch));
-  const LaunchShape shape{args.query.batch * args.query.heads * count_diagonals(args.band),
+  const LaunchShape shape{args.query.batch * args.query.heads * count_tile_diagonals(args.band.queries, args.band.keys),
                           kWarps * arch::warp_size(device_facts(launch.device).family),
                           arch::kDynamicSharedBytes<Storage<Tiles>>};
   if (forward.element == ElementType::BFloat16) {
