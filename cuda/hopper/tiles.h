@@ -77,7 +77,8 @@ struct PrefillTiles : Instance<kQK, kV, FeatureSet::Full> {
   static constexpr int kKeys = kQK <= 128 ? 128 : kQK <= 256 && !kIsFp8 ? 64 : 32;
   static constexpr int kQueryStages = kQK <= 64 ? 3 : kQK <= 128 && !kIsFp8 ? 2 : 1;
   static constexpr int kKeyStages = kQK <= 64 || kIsLatent ? 4 : !kIsFp8 || kSplitsColumns ? 2 : kQK <= 128 ? 3 : 4;
-  static constexpr int kCopyWarps = kIsLatent ? 4 : 2;  // for each ring
+  static constexpr int kCopyWarps = kIsLatent ? 4 : 2;   // for each ring
+  static constexpr bool kMapsQueries = !kSplitsColumns;  // for TMA, which on wide heads gains nothing
   // Whether a stage is widened while the next one travels, which takes a stage to spare.
   static constexpr bool kWidensLate = kIsFp8 && kKeyStages > 2;
   // Whether a brief stream has one block of K in flight. Smaller stages need all of theirs.

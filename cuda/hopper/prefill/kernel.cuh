@@ -18,6 +18,22 @@ inline arch::TensorMap page_map(const portable::Cache& cache, const portable::Ca
                     box_rows, false);
 }
 
+// Heads and tokens trade places, since a tile has a token's heads side by side. Returns whether a box is a full tile.
+inline bool map_queries(PrefillArguments& args, int tile_rows) {
+  const portable::Batch& batch = args.params.batch;
+  const portable::Array<4>& query = args.params.query;
+  const bool is_packed = batch.offsets.data != nullptr;
+  const int heads = smaller(args.group, tile_rows);
+  const int64_t batch_bytes = is_packed ? query.strides[1] : query.strides[0];
+  const bool repeats = batch_bytes == 0 || query.strides[1] == 0 || query.strides[2] == 0;
+  if (repeats || larger(args.group, tile_rows) % heads != 0 || batch.tokens * args.group < tile_rows) return false;
+  args.query_map = tensor_map(
+      {reinterpret_cast<uint16_t*>(query.data), batch_bytes / 2, query.strides[1] / 2, query.strides[2] / 2,
+       is_packed ? 1 : batch.sequences, batch.tokens, args.params.heads, ceil_div(args.params.cache.key.width, 8) * 8},
+      heads, false, tile_rows / heads);
+  return true;
+}
+
 template <typename Element, typename Tiles>
 void launch_prefill_tiled(const portable::PagedParams& params, const Launch& launch) {
   using Storage = PagedStorage<Tiles>;
@@ -29,10 +45,12 @@ void launch_prefill_tiled(const portable::PagedParams& params, const Launch& lau
     args.run_rows = cache.capacity == cache.page_size ? Tiles::kKeys : std::gcd(cache.page_size, Tiles::kKeys);
   if (args.run_rows >= kLeastBoxRows<Tiles>) {
     args.box_rows = args.run_rows;
+    args.slot_step = larger(args.box_rows, kBoxSpacing<Tiles>) % cache.page_size;
     args.first_panels = ~0u / ((1u << ceil_div(args.box_rows, kWarpRows)) - 1);  // every one, second or fourth
     args.key_map = page_map(cache, cache.key, args.box_rows);
     args.value_map = page_map(cache, cache.value, args.box_rows);
   }
+  args.has_query_map = Tiles::kMapsQueries && map_queries(args, Storage::kQueries);
   args.long_sums = ForwardFragments<Element, Tiles>::allocate_long_sums(params.cache.capacity, args.blocks, launch);
   args.progress =
       reinterpret_cast<PrefillProgress*>(zeroed_counters(sizeof(PrefillProgress) / sizeof(unsigned), launch));

@@ -34,6 +34,7 @@ class PagedLoader {
       arch::prefetch_map(args.key_map);
       arch::prefetch_map(args.value_map);
     }
+    if (threadIdx.x == 0 && args.has_query_map) arch::prefetch_map(args.query_map);
     arch::wait_for_previous_kernel();
     PrefillStages<Tiles>::plan(args, shared.query, shared.rank);
     // The panels past a head's width are never copied, nor the rows that pad a tile. Huge ones would slow the softmax.
@@ -94,8 +95,18 @@ class PagedLoader {
   };
 
   static __device__ __forceinline__ void copy_queries(const PrefillArguments& args, typename Storage::QueryTile& target,
-                                                      const PrefillTile& tile) {
+                                                      const PrefillTile& tile, arch::Barrier& full) {
     const unsigned thread = arch::not_hoisted(threadIdx.x) % kCopyThreads;
+    if (Tiles::kMapsQueries && args.has_query_map && arch::uniform(tile.rows) == Storage::kQueries) {
+      if (thread == 0) {
+        const auto [query, head] = portable::RowOwner::of(args, tile.kv_head, tile.first_row);
+        const bool is_packed = args.params.batch.offsets.data != nullptr;
+        full.arrive(kCopyThreads - 1);
+        full.arrive_expecting(Storage::QueryTile::kBytes);
+        target.load(args.query_map, is_packed ? 0 : tile.sequence, tile.first_token + query, head, full);
+      }
+      return __syncwarp();
+    }
     const PrefillTile own = tile;  // or every copy would have it read again
 #pragma unroll 2
     for (int row = thread / 8; row < own.rows; row += kCopyThreads / 8) {
@@ -108,6 +119,7 @@ class PagedLoader {
       }
     }
     __syncwarp();
+    full.arrive_when_copied();
   }
 
   // While their stage is still in use.
@@ -155,8 +167,7 @@ class PagedLoader {
       Stream source(args, side, shared.work[work], blocks.end - 1, warp);
       const auto load_queries = [&] {
         shared.query_pipe.wait_until_empty(query_at);
-        copy_queries(args, shared.query[query_at.stage()], shared.work[work]);
-        shared.query_pipe.full(query_at).arrive_when_copied();
+        copy_queries(args, shared.query[query_at.stage()], shared.work[work], shared.query_pipe.full(query_at));
         query_at.advance();
       };
       if constexpr (kIsKey == Tiles::kValueIsKey && !kHasSpareQuery<Tiles>) prefetch_queries(args, shared.work[work]);

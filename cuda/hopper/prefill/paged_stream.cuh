@@ -16,22 +16,30 @@ struct PrefillProgress {
 };
 
 struct PrefillArguments : portable::PrefillArguments {
-  arch::TensorMap key_map, value_map;
-  int run_rows;  // so many keys, from a multiple of that, lie in one page: a power of two, or 0 if rows are not aligned
-  int box_rows;  // of the maps, or 0 if there are none
+  arch::TensorMap key_map, value_map, query_map;
+  bool has_query_map;     // whose box is a full tile
+  int run_rows;           // so many keys, from a multiple of that, lie in one page: a power of two, or 0 if unaligned
+  int box_rows;           // of the maps of K and V, or 0 if there are none
+  int slot_step;          // from one of those boxes to the next, within a page
   uint32_t first_panels;  // a bit for each that the first of a box's warps loads
   PrefillProgress* progress;
 };
 
-// A warp looks up four pages for each block, and the swizzle repeats after eight rows.
+// The least between the boxes that a warp starts together: it shares four pages at once, and the swizzle repeats after
+// eight rows.
 template <typename Tiles>
-constexpr int kLeastBoxRows = larger(Tiles::kKeys / Tiles::kCopyWarps / 4, 8);
+constexpr int kBoxSpacing = larger(Tiles::kKeys / Tiles::kCopyWarps / 4, 8);
+
+// Boxes in between take a second turn, whose code would slow the warps that also widen.
+template <typename Tiles>
+constexpr int kLeastBoxRows = Tiles::kIsFp8 ? kBoxSpacing<Tiles> : 8;
 
 // One warp's share of a ring of K or V. Eight neighbouring lanes take 128 bytes from each of a run of rows.
 template <typename Element, typename Tiles, int kColumns>
 class PagedStream {
   using Tile = SharedTile<Tiles::kKeys, kColumns>;
   static constexpr int kWarpRows = Tiles::kKeys / Tiles::kCopyWarps, kRun = kWarpRows / 4, kLookups = ceil_div(kRun, 8);
+  static constexpr int kSpacing = kBoxSpacing<Tiles>, kBoxes = kWarpRows / kSpacing;
   static constexpr int kChunkColumns = Tiles::kIsFp8 ? 16 : 8, kRounds = ceil_div(kColumns, 8 * kChunkColumns);
   static constexpr int kPanels = kColumns / kPanelColumns, kFirstPanel = kPanels - kRounds;  // where a row lands
 
@@ -58,34 +66,43 @@ class PagedStream {
   __device__ __forceinline__ void start_boxes(Tile& target, int block, const arch::TensorMap& map,
                                               arch::Barrier& full) {
     // Running MMAs make each shuffle slow, so they all go together.
-    constexpr int kBoxes = kWarpRows / kLeastBoxRows<Tiles>;
-    const int own_page = coming_[0].page(args_, sequence_);
     int pages[kBoxes];
+    const auto share = [&](int own_page) {
 #pragma unroll
-    for (int i = 0; i < kBoxes; ++i) pages[i] = arch::shuffle(own_page, i * arch::kWarpSize / kBoxes);
+      for (int i = 0; i < kBoxes; ++i) pages[i] = arch::shuffle(own_page, i * arch::kWarpSize / kBoxes);
+    };
+    share(coming_[0].page(args_, sequence_));
+    const bool has_halves = kLeastBoxRows<Tiles> < kSpacing && !is_run_in_one_page();
+    const int second_page = has_halves ? coming_[kLookups - 1].page(args_, sequence_) : 0;
     look_up(block - 1);
     // TMA is slow to fill a whole box with zeros, so the panels past the width keep those that they began with.
     const int panels = Tiles::kIsFp8 || kPanels <= 2 ? kRounds : ceil_div<unsigned>(side_.width, kPanelColumns);
     // Warps whose rows lie in one box share out its panels.
     const unsigned warp_row = warp_ * kWarpRows, first = warp_row & -args_.box_rows;
     const uint32_t own_panels = args_.first_panels << (warp_row - first) / kWarpRows & (1u << panels) - 1;
-    const auto load = [&](auto is_brief) {
-      int slot = int(block * Tiles::kKeys + first) % args_.page_size;
+    const auto load = [&](int row, auto is_brief) {
+      int slot = (block * Tiles::kKeys + row) % args_.page_size;
 #pragma unroll
       for (int i = 0; i < kBoxes; ++i) {
-        const int row = i * kLeastBoxRows<Tiles>;
-        if (row & args_.box_rows - 1) continue;
-        target.template load_rows<kFirstPanel, is_brief.value>(first + row, own_panels, map, pages[i], kv_head_, slot,
-                                                               full);
-        slot = slot + args_.box_rows == args_.page_size ? 0 : slot + args_.box_rows;
+        if (i * kSpacing & args_.box_rows - 1) continue;
+        target.template load_rows<kFirstPanel, is_brief.value>(row + i * kSpacing, own_panels, map, pages[i], kv_head_,
+                                                               slot, full);
+        slot += args_.slot_step;
+        if (slot >= args_.page_size) slot -= args_.page_size;
       }
     };
-    if (arch::is_elected()) {
-      full.arrive(arch::kWarpSize - 1);
-      full.arrive_expecting(panels * kWarpRows * kPanelRowBytes);
-      is_brief_ ? load(std::true_type()) : load(std::false_type());
+#pragma unroll 1
+    for (int row = first;; row += kLeastBoxRows<Tiles>, share(second_page)) {
+      if (arch::is_elected()) {
+        if (row == first) {
+          full.arrive(arch::kWarpSize - 1);
+          full.arrive_expecting(panels * kWarpRows * kPanelRowBytes);
+        }
+        is_brief_ ? load(row, std::true_type()) : load(row, std::false_type());
+      }
+      __syncwarp();
+      if (!has_halves || row != first) return;
     }
-    __syncwarp();
   }
 
   __device__ __forceinline__ void start(Tile& target, int block) {

@@ -21,7 +21,7 @@ struct alignas(16) PrefillTile {
   short piece, pieces;  // a tile with no pieces has no keys, and is left to the finish
   int is_brief;         // its keys are read once, in a short call: see arch::StreamPolicy
   float value_scale;
-  Range keys;         // the slots that its rows see
+  Range keys;         // from the first slot that its rows see to the last that the sequence's do
   Range blocks;       // this piece's blocks of keys, counted from slot 0; never empty
   Range whole;        // the blocks of which every row sees every key
   int64_t first_sum;  // the row of `piece_sums` where the tile's first piece starts

@@ -340,6 +340,8 @@ class Planner {
 
     tile.keys = work.keys_of(args_, number);
     const Range blocks = SequenceWork::blocks_of(args_, tile.keys);
+    // A later tile's keys may fill the last block, and whole blocks are copied faster.
+    tile.keys.end = work.keys_between(args_, 0, work.tokens.size() - 1).end;
     const auto cut = [&](unsigned piece) { return blocks.begin + int(blocks.size() * piece / larger(slot.pieces, 1)); };
     tile.blocks = {cut(tile.piece), cut(tile.piece + 1)};
     const Range queries = work.queries_of(args_, number);

@@ -1,5 +1,8 @@
 // The rows of a prefill tile, over a fragment map (see arch/fragment_map.cuh): where each comes from, what changes its
 // scores, and where its result goes. Both families of kernels use this.
+//
+// A short tile runs this code once, and each jump in it misses the instruction cache. So the rare cases branch off
+// whole, and not row by row.
 #pragma once
 
 #include "common/scores/score_changes.cuh"
@@ -35,8 +38,13 @@ class TileRows {
     const PagedParams& params = args_.params;
     const int lane_key = first_key + Map::lane_key();
     const bool has_tree = params.tree.data != nullptr && first_key + kKeys > tile_.first_diagonal;
-    changes(false).hide(scores, params.window, tile_.keys, lane_key,
-                        [&](int slot, int key) { return has_tree ? kept_by_tree(slot, key) : ~0u; });
+    const auto hide = [&](bool with_tree) {
+      changes(false).hide(scores, params.window, tile_.keys, lane_key,
+                          [&](int slot, int key) { return with_tree ? kept_by_tree(slot, key) : ~0u; });
+    };
+    // One word of keys has too few jumps to pay for a second copy.
+    if constexpr (kKeys <= 32) return hide(has_tree);
+    has_tree ? hide(true) : hide(false);
   }
 
   // Writes the statistics, and gives each row's normaliser and its place: in O, or if the tile is split in the
@@ -46,29 +54,53 @@ class TileRows {
                                          float (&normaliser)[Map::kQueries], char* (&places)[Map::kQueries]) const {
     const PagedParams& params = args_.params;
     const bool is_split = tile_.pieces > 1;
+    const float factor = is_split ? PrefillArguments::kPieceScale : tile_.value_scale;
+    float sinks[Map::kQueries];
+#pragma unroll
+    for (float& sink : sinks) sink = -INFINITY;
+    if (arch::any_lane(!is_split && params.sinks.data != nullptr)) {
+#pragma unroll
+      for (int slot = 0; slot < Map::kQueries; ++slot) sinks[slot] = sink_of(params, owner_of(slot).head);
+    }
+    RowStats stats[Map::kQueries];
+#pragma unroll
+    for (int slot = 0; slot < Map::kQueries; ++slot)
+      stats[slot] = softmax.finish_row(slot, normaliser[slot], scale, factor, &sinks[slot]);
+    writes_stats &= Map::lane_key() == 0;
+    arch::any_lane(is_split) ? place_piece(stats, writes_stats, places) : place_whole(stats, writes_stats, places);
+  }
+
+ private:
+  __device__ __forceinline__ void place_piece(const RowStats (&stats)[Map::kQueries], bool writes_stats,
+                                              char* (&places)[Map::kQueries]) const {
 #pragma unroll
     for (int slot = 0; slot < Map::kQueries; ++slot) {
-      const auto [query, head] = owner_of(slot);
-      const float sink = is_split ? -INFINITY : sink_of(params, head);
-      const RowStats stats = softmax.finish_row(slot, normaliser[slot], scale,
-                                                is_split ? PrefillArguments::kPieceScale : tile_.value_scale, &sink);
-      const int token = tile_.first_token + query;
       const int64_t sum = tile_.first_sum + tile_.piece * tile_.rows + row(slot);
-      places[slot] = row(slot) >= tile_.rows ? nullptr
-                     : is_split              ? reinterpret_cast<char*>(args_.piece_sums + sum * args_.piece_width)
-                                             : params.out.at(tile_.sequence, token, head);
-      if (places[slot] == nullptr || !writes_stats || Map::lane_key() != 0) continue;
-      if (is_split) {
-        args_.piece_stats[sum] = stats;
-      } else if (params.lse_is_stats) {
-        *reinterpret_cast<RowStats*>(params.lse.at(tile_.sequence, token, head)) = stats;
-      } else if (params.lse.data != nullptr) {
-        fp32_at(params.lse, tile_.sequence, token, head) = stats.offset + stats.log_sum;
+      const bool exists = row(slot) < tile_.rows;
+      places[slot] = exists ? reinterpret_cast<char*>(args_.piece_sums + sum * args_.piece_width) : nullptr;
+      if (exists && writes_stats) args_.piece_stats[sum] = stats[slot];
+    }
+  }
+
+  __device__ __forceinline__ void place_whole(const RowStats (&stats)[Map::kQueries], bool writes_stats,
+                                              char* (&places)[Map::kQueries]) const {
+    const PagedParams& params = args_.params;
+#pragma unroll
+    for (int slot = 0; slot < Map::kQueries; ++slot) places[slot] = row_of(params.out, args_, tile_, row(slot));
+    if (params.lse.data == nullptr) return;
+#pragma unroll
+    for (int slot = 0; slot < Map::kQueries; ++slot) {
+      if (places[slot] == nullptr || !writes_stats) continue;
+      const auto [query, head] = owner_of(slot);
+      const int token = tile_.first_token + query;
+      if (params.lse_is_stats) {
+        *reinterpret_cast<RowStats*>(params.lse.at(tile_.sequence, token, head)) = stats[slot];
+      } else {
+        fp32_at(params.lse, tile_.sequence, token, head) = stats[slot].offset + stats[slot].log_sum;
       }
     }
   }
 
- private:
   __device__ __forceinline__ int row(int slot) const {
     return first_row_ + Map::lane_query() + Map::query_offset(slot);
   }

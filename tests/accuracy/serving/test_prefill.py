@@ -45,6 +45,16 @@ def test_prefill_head_dims(server, head_dim, value_dim, dtype):
     Batch(server, [(1, 200), (70, 140)], kv_heads=1, head_dim=head_dim, value_dim=value_dim, dtype=dtype).check()
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("head_dim", "group"), [(64, 6), (40, 1), (128, 8), (72, 256)])
+def test_full_tiles_of_queries_with_any_strides(server, layout, head_dim, group):
+    queries = 400 // group
+    batch = Batch(server, [(queries, 410), (1, 9), (queries, 700)], head_dim=head_dim, group=group)
+    batch.query = relaid(batch.query, layout)
+    batch.check()
+
+
 @pytest.mark.parametrize("group", [1, 3, 7, 8])
 def test_groups_that_do_not_divide_a_tile(server, group):
     batch = Batch(server, [(1, 70), (140 // group, 200)], group=group)
@@ -96,14 +106,16 @@ def test_scales_on_other_caches(server, head_dim, cache_dtype):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("page", [1, 16, 64])
+@pytest.mark.parametrize(
+    ("page", "dtype"), [*((page, E4M3) for page in (1, 8, 16, 64)), (8, BF16), (24, BF16)], ids=str
+)
 @pytest.mark.parametrize(
     ("head_dim", "value_dim", "latent"),
     [(64, 64, False), (80, 48, False), (128, 128, False), (192, 256, False), (384, 272, False), (576, 512, True)],
 )
-def test_whole_blocks_of_an_fp8_cache(server, page, head_dim, value_dim, latent):
+def test_whole_blocks_of_keys(server, page, dtype, head_dim, value_dim, latent):
     shape = {"page": page, "kv_heads": 1, "head_dim": head_dim, "value_dim": value_dim, "latent": latent}
-    Batch(server, [(3, 700), (70, 520)], dtype=E4M3, **shape).check(num_splits=1)
+    Batch(server, [(3, 700), (70, 520)], dtype=dtype, **shape).check(num_splits=1)
 
 
 @pytest.mark.parametrize("power", [-100, -30, -9, 13, 40, 100])
@@ -194,6 +206,12 @@ def test_unused_slots_and_entries_never_matter_to_prefill(server, page, dtype):
     dirty.block_table[dirty.block_table < 0] = 2**31 - 1
     dirty.block_table[1], dirty.seq_lens[1] = -7, 10**6  # it has no queries
     assert same_bits(dirty.attend(), clean.attend())
+
+
+@pytest.mark.memcheck
+def test_windows_that_start_past_the_last_key(server):
+    """The last tile sees nothing, and must not make the slots after the sequence's end visible to the others."""
+    Batch(server, [(230, 20)], kv_heads=1).check(causal_align="top_left", window=(30, 0))
 
 
 @pytest.mark.memcheck

@@ -15,7 +15,7 @@ EVERY_RUN = (
     r"prefill_on_scaled_fp8_caches\[(gfx942-dtype0-128-cache_dtype2|gfx1201-dtype1-48-cache_dtype0)",
     r"prefill_widens_fp8|rows_with_no_key|nothing_to_do|window_reads_only|left_padding_is_never_read\[gfx942",
     r"prefill_with_every_score_change\[(gfx942-None|gfx1201-3)",
-    r"keys_that_are_split_and_merged",
+    r"keys_that_are_split_and_merged|windows_that_start_past",
     r"unused_slots_and_entries_never_matter_to_prefill\[\w+-4-bf16",
     r"mla_decoding\[(gfx942-16-3-fp8-latent|gfx1201-16-1-bf16-separate)",
     r"packed_trees_of_different_sizes\[\w+-\{\}|fewer_or_more_columns",
