@@ -83,9 +83,10 @@ def tabulate_mask(mask_mod: Mod, sizes: tuple[int, ...], device: torch.device) -
 
 def in_tiles(mask_mod: Mod, planes: tuple[Tensor, ...], queries: Tensor, keys: Tensor) -> Tensor:
     """As a `sketch.Reader`."""
+    batch, head = planes
     by_key = torch.vmap(mask_mod, (None, None, None, 0))
     with _Gathering():
-        return check_kept(torch.vmap(torch.vmap(by_key, (None, None, 0, None)))(*planes, queries, keys), 3)
+        return check_kept(torch.vmap(torch.vmap(by_key, (None, None, 0, None)))(batch, head, queries, keys), 3)
 
 
 def _packed(mask_mod: Mod, planes: tuple[int, ...], rows: int, columns: int, device: torch.device) -> Tensor:
