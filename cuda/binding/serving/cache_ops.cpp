@@ -100,8 +100,8 @@ int64_t decode_packed(Tensor query, Tensor key, Tensor value, Tensor out, MaybeT
 
 void append(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
             MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens,
-            MaybeTensor rotary_cos, MaybeTensor rotary_sin, bool rotary_interleaved, bool by_slot,
-            MaybeTensor ends, Tensor mailbox) {
+            MaybeTensor rotary_cos, MaybeTensor rotary_sin, bool rotary_interleaved, bool by_slot, MaybeTensor ends,
+            Tensor mailbox) {
   const Arrays arrays(key);
   portable::AppendParams params{};
   const Batch& batch = params.batch = batch_of(arrays, key, cu_seqlens);
