@@ -138,7 +138,8 @@ def test_a_mailbox_is_made_once_and_outside_every_mode(monkeypatch):
         with torch.inference_mode(), FakeTensorMode(), torch.device("meta"):
             return _index_errors.mailbox(device)
 
-    with ThreadPoolExecutor(4) as threads:
+    # With no GPU, torch 2.10 keeps a pointer into the first thread that enters this mode, and crashes once that ends.
+    with FakeTensorMode(), ThreadPoolExecutor(4) as threads:
         words, *others = threads.map(first_use, [torch.device("cpu"), torch.device("cpu", 0)] * 2)
     assert all(each is words for each in others)
     words[:3] = torch.tensor([1 | (2**29 - 1) << 4 | (2**29 - 2) << 34, -(2**63), 512])
