@@ -30,14 +30,14 @@ class Hopper(NativeBackend):
 
     def limits(self, problem: Problem) -> list[str]:
         reasons = super().limits(problem)
-        if self._is_wide(problem):
+        if self._needs_wide_kernels(problem):
             if {Feature.PACKED, Feature.GRADIENTS} <= problem.features:  # see cuda/hopper/backward/staged
                 reasons.append(f"has gradients for packed sequences only in its kernels up to head dim {_UNSTAGED}")
             if Feature.MAX_LOGIT in problem.features:
                 reasons.append(f"has return_max_logit only in its kernels up to head dim {_UNSTAGED}")
         return reasons
 
-    def _is_wide(self, problem: Problem) -> bool:
+    def _needs_wide_kernels(self, problem: Problem) -> bool:
         buckets = [each for each in self.built.get("head_dims", [[_UNSTAGED] * 2]) if max(each) <= _UNSTAGED]
         return not any(problem.head_dim <= head and problem.value_dim <= value for head, value in buckets)
 
