@@ -42,7 +42,7 @@ _GROUPS: dict[str, Any] = {
     "handover": {"deltas": "*fp32/16", "biases": "*fp32/16", "is_huge": "*i32", "stride": "i64/4"},
     "grid": {"first_program": "i64", "tiles": "i32", "parts": "i32", "heads_together": "i32"},
     "chunk": {"carry": "*fp32/16", **dict.fromkeys(("index", "begin", "end", "first_head", "end_head"), "i32")},
-    "splits": {"count": "i32", "keys": "i32", "carry_stride": "i64/4"},
+    "splits": {**dict.fromkeys(("count", "length", "runs", "heads", "gathered"), "i32"), "carry_stride": "i64/4"},
 }
 _MASK = {
     **{"bools": "*i8", "elements": "*element", "floats": "*fp32"},

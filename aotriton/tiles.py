@@ -29,6 +29,15 @@ class Tile:
     widens_fp16: bool = False  # to fp32, for a matrix unit that would read its denormals as zero
     repeats_values: bool = False  # past their width, where a masked load costs a branch and four moves
     has_features: bool = False  # whether it serves masks, packed sequences, dropout, softcap, ALiBi and sinks
+    # If not 0, it serves only calls up to this size. The first tile that fits is taken.
+    most_width: int = 0
+    most_queries: int = 0
+    most_keys: int = 0
+
+    @property
+    def name(self) -> str:
+        limits = {"w": self.most_width, "q": self.most_queries, "k": self.most_keys}
+        return self.kernel + "".join(f"_{letter}{limit}" for letter, limit in limits.items() if limit)
 
     @property
     def owns_queries(self) -> bool:
@@ -137,7 +146,7 @@ TABLES = {
 }
 
 # The same for the forward-mode derivative, which joins the plain sets of these head dims. It holds twice what forward
-# does. No tile was timed: they were chosen by their spills, of which AMD's 16-bit ones have none.
+# does. Only Hopper's 16-bit tiles were timed. The rest follow their spills, of which AMD's 16-bit ones have none.
 _JVP_FLOAT32 = {64: _jvp(64, (64, 16, 4, 1)), 512: _jvp(64, (64, 32, 4, 1), 32)}
 _JVP_SMALL_FLOAT32 = {64: _jvp(64, (32, 16, 4, 1)), 512: _jvp(64, (32, 16, 4, 1), 16)}
 _JVP_IN_PASSES = _jvp(64, (64, 16, 4, 1), 32)
@@ -199,6 +208,28 @@ def _with_merge(tiles: list[Tile]) -> list[Tile]:
     return [own, merge, *others]
 
 
+def _small_float32(head_dim: int, usual: Tile) -> list[Tile]:
+    """For Hopper, where splitting a tile's padding into three costs most of a small call. `usual` is forward's."""
+
+    def narrow(width: int, tokens: int, *shapes: Shape) -> list[Tile]:
+        tiles = _held(width, *shapes)
+        tiles += [replace(tiles[1], kernel="mask_gradient")] * usual.has_features
+        tiles = [replace(tile, inner_loop=False, splits_fp32=True, has_features=usual.has_features) for tile in tiles]
+        tiles = tiles if tokens else _with_merge(tiles)  # so few keys are never split
+        return [replace(tile, most_width=width, most_queries=tokens, most_keys=tokens) for tile in tiles]
+
+    few_queries = [replace(tile, most_queries=16) for tile in _with_merge([replace(usual, rows=16, stages=2)])]
+    if head_dim > 64:
+        return few_queries
+    one_warp, short_step = (16, 16, 1, 1), (64, 32, 4, 1)
+    return [
+        *narrow(32, 32, one_warp, one_warp, one_warp),
+        *narrow(64, 32, one_warp, one_warp, (32, 16, 2, 1)),
+        *few_queries,
+        *narrow(32, 0, short_step, short_step, short_step if usual.has_features else (64, 16, 4, 1)),
+    ]
+
+
 def image_sets(architecture: str) -> list[ImageSet]:
     gpu = GPUS[architecture]
     half, single = (
@@ -211,8 +242,14 @@ def image_sets(architecture: str) -> list[ImageSet]:
     widened = {dim: [replace(tile, widens_fp16=True, stages=1, waves=0) for tile in half[dim]] for dim in half}
     float16 = widened if gpu.flushes_denormals else half
     tables = {"bfloat16": half, "float16": float16, "float32": single}
+
+    def image_set(dtype: str, head_dim: int, tiles: list[Tile], has_features: bool) -> ImageSet:
+        usual = _with_merge(_with_features(tiles) if has_features else tiles)
+        small = _small_float32(head_dim, usual[0]) if (gpu.triton_tiles, dtype) == ("hopper", "float32") else []
+        return ImageSet(architecture, dtype, head_dim, (*small, *usual))
+
     return [
-        ImageSet(architecture, dtype, head_dim, tuple(_with_merge(_with_features(tiles) if has_features else tiles)))
+        image_set(dtype, head_dim, tiles, has_features)
         for has_features in (False, True)
         for dtype in DTYPES
         for head_dim, tiles in tables[dtype].items()

@@ -1,12 +1,15 @@
 """Backward, with no atomics: programs that own queries sum dQ, and then programs that own keys sum dK and dV.
 
-Both recompute P from the row statistics, as FlashAttention does (Dao et al.).
+Both recompute P from the row statistics, as FlashAttention does (Dao et al.). Where the tiles of keys are too few to
+fill the GPU, several programs share a tile's heads and queries, and a last launch with no steps gathers their sums.
 
 The first kernel leaves the second what it needs of each query: delta, which is rowsum(dO * O) less the gradient of the
 LSE, and minus the LSE in base 2. Inner steps fold the latter into one FMA with the scale. That rounds it, so a tile
 with huge scores takes every step in the edge loop, and marks its KV head for the second kernel to do the same. The
 other queries of that tile are still folded there, so their dQ keeps its bits.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,6 +18,7 @@ from aotriton.kernels.common import (
     INFINITY,
     LOG2_E,
     carry_sum,
+    gather_splits,
     in_band,
     is_given,
     load,
@@ -30,6 +34,17 @@ from aotriton.kernels.scores import Block, differentiate
 
 _LARGEST_FOLDED_OFFSET = tl.constexpr(700.0)
 _LARGEST_FOLDED_SCALE = tl.constexpr(2.0**60)
+
+
+class QuerySplit(NamedTuple):
+    """The share of a chunk that one program of keys takes."""
+
+    carry: Any
+    index: Any
+    begin: Any
+    end: Any
+    first_head: Any  # in the group
+    end_head: Any
 
 
 @triton.jit
@@ -201,11 +216,30 @@ def _sum_over_queries(
 
 
 @triton.jit
+def _own_split(chunk, splits):
+    split = tl.program_id(1)
+    begin = chunk.begin + split % splits.runs * splits.length
+    head = chunk.first_head + split // splits.runs * splits.heads
+    end, end_head = tl.minimum(begin + splits.length, chunk.end), tl.minimum(head + splits.heads, chunk.end_head)
+    return QuerySplit(chunk.carry + split * splits.carry_stride, chunk.index, begin, end, head, end_head)
+
+
+@triton.jit
+def _finish_sum(total, factor, target, slot: tl.constexpr, place, sequence, chunk, splits, tile: tl.constexpr):
+    if chunk.index >= 0:
+        total = carry_sum(total, 1.0, chunk, place, sequence, slot, tile)
+    if splits.count == 1:
+        total = gather_splits(total, chunk, splits, place, sequence, slot, tile)
+        store(key_rows(target, sequence, place.head), place, total * factor)
+
+
+@triton.jit
 def key_value_gradients(
-    query, key, value, grad_out, grad_key, grad_value, call, handover, features, grid, chunk, tile: tl.constexpr
+    query, key, value, grad_out, grad_key, grad_value, call, handover, features, grid, chunk, splits, tile: tl.constexpr
 ):
     """Also compiled as `key_gradient` and `value_gradient`, for heads whose two sums would not fit in registers."""
     place, sequence = find_place(grid, call, features, tile)
+    chunk = _own_split(chunk, splits)
     if tile.has_features and is_idle(place, sequence, chunk, tile):
         return
     keys, values = key_rows(key, sequence, place.head), key_rows(value, sequence, place.head)
@@ -222,12 +256,7 @@ def key_value_gradients(
                 dk, dv, (k, v), matrices, head, place, sequence, steps, call, handover, features, tile, edge
             )
     if tile.kernel != "key_gradient":
-        if chunk.index >= 0:
-            dv = carry_sum(dv, 1.0, chunk, place, sequence, 0, tile)
-        if tile.has_features:
-            dv *= features.dropout.keep_scale * sequence.taint
-        store(key_rows(grad_value, sequence, place.head), place, dv)
+        factor = features.dropout.keep_scale * sequence.taint if tile.has_features else 1.0
+        _finish_sum(dv, factor, grad_value, 0, place, sequence, chunk, splits, tile)
     if tile.kernel != "value_gradient":
-        if chunk.index >= 0:
-            dk = carry_sum(dk, 1.0, chunk, place, sequence, tile.sums - 1, tile)
-        store(key_rows(grad_key, sequence, place.head), place, dk * (call.scale * sequence.taint))
+        _finish_sum(dk, call.scale * sequence.taint, grad_key, tile.sums - 1, place, sequence, chunk, splits, tile)

@@ -195,10 +195,24 @@ def carried_at(chunk, place, slot: tl.constexpr, tile: tl.constexpr):
 
 
 @triton.jit
+def _carried_sums(chunk, place, sequence, slot: tl.constexpr, tile: tl.constexpr):
+    addresses = carried_at(chunk, place, slot, tile)[:, None] + tl.arange(0, tile.columns)[None, :]
+    return addresses, tl.arange(0, tile.rows)[:, None] < band_of(sequence, tile)[0] - place.first_row
+
+
+@triton.jit
+def gather_splits(total, chunk, splits, place, sequence, slot: tl.constexpr, tile: tl.constexpr):
+    """Adds what the splits of earlier launches have left, in a fixed order."""
+    addresses, exists = _carried_sums(chunk, place, sequence, slot, tile)
+    for split in tl.range(splits.gathered, num_stages=1):
+        total += tl.load(addresses + split * splits.carry_stride, exists, 0.0)
+    return total
+
+
+@triton.jit
 def carry_sum(total, weight, chunk, place, sequence, slot: tl.constexpr, tile: tl.constexpr):
     """Adds the earlier chunks, times `weight`, with rounding to nearest, and keeps the result for the next."""
-    addresses = carried_at(chunk, place, slot, tile)[:, None] + tl.arange(0, tile.columns)[None, :]
-    exists = tl.arange(0, tile.rows)[:, None] < band_of(sequence, tile)[0] - place.first_row
+    addresses, exists = _carried_sums(chunk, place, sequence, slot, tile)
     total += weight * tl.load(addresses, exists & (chunk.index > 0), 0.0)
     tl.debug_barrier()
     tl.store(addresses, total, exists)

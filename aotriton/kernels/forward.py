@@ -167,9 +167,9 @@ def _finish(total, unit, row_max, row_sum, late_scale, out, place, sequence, cal
 @triton.jit
 def forward(query, key, value, out, call, features, grid, chunk, splits, tile: tl.constexpr):
     place, sequence = find_place(grid, call, features, tile)
-    begin = chunk.begin + tl.program_id(1) * splits.keys
+    begin = chunk.begin + tl.program_id(1) * splits.length
     carry = chunk.carry + tl.program_id(1) * splits.carry_stride
-    chunk = Split(carry, chunk.index, begin, tl.minimum(begin + splits.keys, chunk.end))
+    chunk = Split(carry, chunk.index, begin, tl.minimum(begin + splits.length, chunk.end))
     if tile.has_features and is_idle(place, sequence, chunk, tile):
         return
     queries, kv_head = query_rows(query, sequence, place.head), place.head // call.group
@@ -205,7 +205,7 @@ def merge_splits(out, call, features, grid, chunk, splits, tile: tl.constexpr):
     if place.first_row >= sequence.queries:
         return
     late_scale, to_base_2 = _late_scales(call, tile)
-    count = tl.minimum(splits.count, tl.cdiv(tl.maximum(sequence.keys, 1) - chunk.begin, splits.keys))  # not idle
+    count = tl.minimum(splits.count, tl.cdiv(tl.maximum(sequence.keys, 1) - chunk.begin, splits.length))  # not idle
     sums, numbers = carried_at(chunk, place, 0, tile), carried_at(chunk, place, 1, tile)
     total, row_max, row_sum = no_sums(tile)
     unit = carried_unit(row_sum)

@@ -66,8 +66,10 @@ struct Arguments {
     int index;  // -1 when the sums are not cut
     int begin, end, first_head, end_head;
   } chunk;
-  struct {  // of a chunk's keys, among the programs of forward. Each has a carry of its own.
-    int count, keys;
+  struct {  // of a chunk, among the programs of one tile. Each has a carry of its own.
+    int count, length;
+    int runs, heads;  // a tile of keys has so many runs of queries, for each share of so many heads
+    int gathered;     // carries, by a launch that only adds them up
     int64_t carry_stride;
   } splits;
   FeatureArguments features;

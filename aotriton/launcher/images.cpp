@@ -12,12 +12,13 @@ namespace {
 constexpr int64_t kMostThreads = (int64_t(1) << 31) - 1;  // in one launch; AMD counts them in 32 bits
 
 using Kind = std::tuple<ElementType, bool>;  // the second is whether it has features
+using Images = std::vector<const Image*>;
 
 struct Registry {
   std::mutex mutex;
   std::deque<Image> images;  // a deque keeps its elements in place
-  std::deque<ImageSet> image_sets;
-  std::map<std::string, std::map<Kind, std::map<int, const ImageSet*>>> by_architecture;
+  std::deque<Images> image_sets;
+  std::map<std::string, std::map<Kind, std::map<int, const Images*>>> by_architecture;
   std::map<int, std::string> architectures;  // by device
 };
 
@@ -41,6 +42,9 @@ Image::Image(const ImageRecord& record)
       rows(record.rows),
       step(record.step),
       columns(record.columns),
+      most_width(record.most_width),
+      most_queries(record.most_queries),
+      most_keys(record.most_keys),
       threads(record.threads),
       name_(record.name),
       symbol_(record.symbol),
@@ -72,8 +76,11 @@ void Image::launch(Arguments& arguments, int64_t programs, const Launch& launch,
 }
 
 const Image* ImageSet::find(std::string_view kernel) const {
+  const auto fits = [](int size, int most) { return most == 0 || size <= most; };
   for (const Image* image : images) {
-    if (image->kernel == kernel) return image;
+    if (image->kernel == kernel && fits(width, image->most_width) && fits(queries, image->most_queries) &&
+        fits(keys, image->most_keys))
+      return image;
   }
   return nullptr;
 }
@@ -83,17 +90,18 @@ const Image& ImageSet::at(std::string_view kernel) const {
   throw std::runtime_error("attnmux: the manifest lists no image of " + std::string(kernel) + "; reinstall attnmux");
 }
 
-const ImageSet& find_image_set(const ForwardParams& params, bool has_features, int device) {
+ImageSet find_image_set(const ForwardParams& params, bool has_features, int device) {
   Registry& known = registry();
   const std::lock_guard lock(known.mutex);
   std::string& architecture = known.architectures[device];
   if (architecture.empty()) architecture = driver::architecture(device);
   const auto& by_head_dim = known.by_architecture[architecture][{params.element, has_features}];
-  const auto found = by_head_dim.lower_bound(std::max(params.query.width, params.value.width));
+  const int width = std::max(params.query.width, params.value.width);
+  const auto found = by_head_dim.lower_bound(width);
   if (found == by_head_dim.end()) {
     throw std::invalid_argument("attnmux: no image for this dtype and these head dims is loaded for " + architecture);
   }
-  return *found->second;
+  return {*found->second, width, params.band.queries, params.band.keys};
 }
 
 // Copies an image set, for the devices of one architecture. Returns null, or why it could not.
@@ -105,8 +113,8 @@ extern "C" [[gnu::visibility("default")]] const char* attnmux_aotriton_add_image
   Registry& known = registry();
   const std::lock_guard lock(known.mutex);
   try {
-    ImageSet image_set;
-    for (int i = 0; i < count; ++i) image_set.images.push_back(&known.images.emplace_back(records[i]));
+    Images image_set;
+    for (int i = 0; i < count; ++i) image_set.push_back(&known.images.emplace_back(records[i]));
     const Kind kind{element_named(dtype), has_features != 0};
     known.by_architecture[architecture][kind][head_dim] = &known.image_sets.emplace_back(image_set);
     return nullptr;

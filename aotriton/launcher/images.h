@@ -15,7 +15,7 @@ namespace attnmux::aotriton {
 struct ImageRecord {
   const char *name, *kernel, *symbol, *arguments, *code;
   int64_t code_bytes;
-  int rows, step, columns, threads, shared_bytes;
+  int rows, step, columns, most_width, most_queries, most_keys, threads, shared_bytes;
 };
 
 class Image {
@@ -27,7 +27,7 @@ class Image {
   void launch(Arguments& arguments, int64_t programs, const Launch& launch, int layers = 1) const;
 
   const std::string kernel;
-  const int rows, step, columns, threads;
+  const int rows, step, columns, most_width, most_queries, most_keys, threads;  // see Tile in aotriton/tiles.py
 
  private:
   void* function_on(int device) const;
@@ -39,14 +39,16 @@ class Image {
   mutable std::map<int, void*> functions_;
 };
 
+// As one call sees it.
 struct ImageSet {
-  std::vector<const Image*> images;  // never freed
+  const std::vector<const Image*>& images;  // never freed
+  int width, queries, keys;
 
   const Image* find(std::string_view kernel) const;  // or null
   const Image& at(std::string_view kernel) const;    // or throws
 };
 
 // The narrowest image set that holds the call's head dims, among the plain ones or those with features.
-const ImageSet& find_image_set(const ForwardParams& params, bool has_features, int device);
+ImageSet find_image_set(const ForwardParams& params, bool has_features, int device);
 
 }  // namespace attnmux::aotriton

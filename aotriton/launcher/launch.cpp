@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <initializer_list>
 #include <stdexcept>
+#include <utility>
 
 #include "common/jvp.h"
 #include "driver.h"
@@ -23,9 +24,9 @@ int longest_sum(ElementType element) {
 
 constexpr int kResidentThreads = 256;  // that a multiprocessor holds, at these kernels' registers
 
-// Splits begin on whole steps and whole cells of a mask. The fewest keys of one take longer than the merge's launch.
-constexpr int kSplitAlignment = 128, kMostSplits = 128;
-int fewest_split_keys(ElementType element) { return element == ElementType::Float32 ? 128 : 512; }
+// Splits begin on whole steps and whole cells of a mask. The fewest terms of one take longer than the merge's launch.
+constexpr int kSplitAlignment = 128, kMostSplits = 128, kMostQuerySplits = 32;
+int fewest_split_terms(ElementType element) { return element == ElementType::Float32 ? 128 : 512; }
 
 bool has_features(const ForwardParams& params) { return params.features.feature_set() != FeatureSet::Plain; }
 
@@ -76,28 +77,53 @@ class Pass {
     const int longest = longest_sum(params.element);
     const int64_t reach =
         is_packed ? int64_t(packing.window.left) + packing.window.right : int64_t(band.highest) - band.lowest;
-    const int64_t terms = std::min<int64_t>(length_, reach + 1);  // of a row, in a head
-    positions_at_once_ = terms > longest ? longest : length_;
-    members_at_once_ = std::clamp<int64_t>(longest / std::max<int64_t>(terms, 1), 1, members_);
+    terms_ = std::max<int64_t>(std::min<int64_t>(length_, reach + 1), 1);
+    positions_at_once_ = terms_ > longest ? longest : length_;
+    members_at_once_ = std::clamp(longest / terms_, 1, members_);
     const int sums = image.kernel == "key_value_gradients" || image.kernel == "jvp" ? 2 : 1;
-    splits_ = {1, positions_at_once_, heads * grid_.parts * owned * (sums * image.columns + 4)};
+    splits_ = {1, positions_at_once_, 1, members_at_once_, 0, heads * grid_.parts * owned * (sums * image.columns + 4)};
   }
 
   // Shares the keys of forward among enough programs to fill the GPU. Returns whether that takes more than one.
-  bool split(const ForwardParams& params, int device) {
+  bool split_keys(const ForwardParams& params, int device) {
     const Band& band = params.band;
     const Range seen = params.features.is_packed() ? Range{0, length_} : band.keys_seen_by(0, band.queries);
     const int first = seen.begin / kSplitAlignment * kSplitAlignment, end = seen.end;
-    const int most = std::min((end - first) / fewest_split_keys(params.element), kMostSplits);
+    const int most = std::min((end - first) / fewest_split_terms(params.element), kMostSplits);
     if (most < 2) return false;
-    const int resident = driver::multiprocessors(device) * std::max(kResidentThreads / image_.threads, 1);
-    const int wanted = std::min<int64_t>(resident / programs_, most);
+    const int wanted = std::min<int64_t>(resident_programs(device) / programs_, most);
     if (wanted < 2) return false;
     const int share = ceil_div(ceil_div(end - first, wanted), kSplitAlignment) * kSplitAlignment;
-    splits_.keys = std::min(share, longest_sum(params.element));
-    splits_.count = std::min(ceil_div(end - first, splits_.keys), wanted);
-    first_ = first, length_ = end, positions_at_once_ = splits_.count * splits_.keys;
+    splits_.length = std::min(share, longest_sum(params.element));
+    splits_.count = std::min(ceil_div(end - first, splits_.length), wanted);
+    first_ = first, length_ = end, positions_at_once_ = splits_.count * splits_.length;
     return true;
+  }
+
+  // The same for a tile of keys, by its heads and then by its queries. Two waves even out tiles of unequal length.
+  void split_queries(const ForwardParams& params, int device) {
+    const int64_t most = int64_t(members_) * terms_ / fewest_split_terms(params.element);
+    if (most < 2 || params.features.is_packed()) return;
+    const int wanted = std::min<int64_t>({2 * resident_programs(device) / programs_, most, kMostQuerySplits});
+    if (wanted < 2) return;
+    const int longest = longest_sum(params.element), most_runs = std::max(wanted / members_, 1);
+    const int run = ceil_div(ceil_div(length_, most_runs), kSplitAlignment) * kSplitAlignment;
+    splits_.length = terms_ > longest ? std::min(run, longest) : run;
+    splits_.runs = std::min(ceil_div(length_, splits_.length), most_runs);
+    splits_.heads = std::clamp(longest / std::min(terms_, splits_.length), 1, ceil_div(members_, wanted));
+    const int head_shares = std::min(ceil_div(members_, splits_.heads), wanted);
+    splits_.count = splits_.runs * head_shares;
+    positions_at_once_ = splits_.runs * splits_.length, members_at_once_ = head_shares * splits_.heads;
+  }
+
+  // Follows `run`, with one launch if that was split by queries.
+  void gather(Arguments arguments, const Launch& launch) const {
+    if (splits_.count == 1) return;
+    arguments.grid = grid_;
+    arguments.splits = splits_;
+    arguments.splits.gathered = std::exchange(arguments.splits.count, 1);
+    arguments.chunk = {arguments.chunk.carry, -1, 0, 0, 0, 0};
+    image_.launch(arguments, programs_, launch);
   }
 
   size_t carry_bytes() const { return is_carried() ? splits_.count * splits_.carry_stride * sizeof(float) : 0; }
@@ -125,12 +151,17 @@ class Pass {
   }
 
  private:
+  int resident_programs(int device) const {
+    return driver::multiprocessors(device) * std::max(kResidentThreads / image_.threads, 1);
+  }
+
   bool is_carried() const { return positions_at_once_ < length_ || members_at_once_ < members_ || splits_.count > 1; }
 
   const Image& image_;
   decltype(Arguments::grid) grid_{};
   int64_t programs_;
   int first_ = 0, length_, members_;  // a program sums from the first position up to the length, in that many heads
+  int terms_;                         // of a row, in a head
   int positions_at_once_, members_at_once_;
   decltype(Arguments::splits) splits_;
 };
@@ -165,10 +196,10 @@ void allocate_handover(const BackwardParams& params, Arguments& arguments, const
 void run_forward(const ForwardParams& params, const Launch& launch) {
   using namespace aotriton;
   driver::bind_thread(launch.device);
-  const ImageSet& image_set = find_image_set(params, has_features(params), launch.device);
+  const ImageSet image_set = find_image_set(params, has_features(params), launch.device);
   Arguments arguments = arguments_of(params);
   Pass forward(image_set.at("forward"), params);
-  const bool is_split = forward.split(params, launch.device);
+  const bool is_split = forward.split_keys(params, launch.device);
   allocate_carry({forward.carry_bytes()}, arguments, launch);
   prepare_features(image_set, params, arguments, launch);
   forward.run(arguments, launch);
@@ -186,13 +217,13 @@ void run_jvp(const JvpParams& params, const Launch& launch) {
   jvp.run(arguments, launch);
 }
 
-// Always deterministic, since each gradient element has one program that sums it.
+// Always deterministic, since each gradient element is summed in a fixed order.
 void run_backward(const BackwardParams& params, const Launch& launch) {
   using namespace aotriton;
   driver::bind_thread(launch.device);
   if (params.grad_mask_parts != 0 && params.grad_mask_parts != params.forward.query.batch)
     throw std::invalid_argument("attnmux: aotriton needs a part of grad_mask for each batch entry");
-  const ImageSet& image_set = find_image_set(params.forward, has_features(params), launch.device);
+  const ImageSet image_set = find_image_set(params.forward, has_features(params), launch.device);
   Arguments arguments = arguments_of(params.forward);
   arguments.grad_out = params.grad_out;
   arguments.grad_query = params.grad_query;
@@ -202,8 +233,9 @@ void run_backward(const BackwardParams& params, const Launch& launch) {
 
   const Image* both = image_set.find("key_value_gradients");
   const Pass queries(image_set.at("query_gradient"), params.forward);
-  const Pass keys(both ? *both : image_set.at("key_gradient"), params.forward);
-  const Pass values(both ? *both : image_set.at("value_gradient"), params.forward);
+  Pass keys(both ? *both : image_set.at("key_gradient"), params.forward);
+  Pass values(both ? *both : image_set.at("value_gradient"), params.forward);
+  for (Pass* pass : {&keys, &values}) pass->split_queries(params.forward, launch.device);
   allocate_carry({queries.carry_bytes(), keys.carry_bytes(), values.carry_bytes()}, arguments, launch);
   allocate_handover(params, arguments, launch);
   prepare_features(image_set, params.forward, arguments, launch);
@@ -212,7 +244,10 @@ void run_backward(const BackwardParams& params, const Launch& launch) {
 
   list_mask_by_keys(image_set, arguments, launch);
   keys.run(arguments, launch);
-  if (!both) values.run(arguments, launch);
+  keys.gather(arguments, launch);
+  if (both) return;
+  values.run(arguments, launch);
+  values.gather(arguments, launch);
 }
 
 }  // namespace attnmux

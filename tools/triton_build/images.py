@@ -101,7 +101,7 @@ def build(
         )
 
     def path_of(image_set: ImageSet, tile: Tile) -> Path:
-        return folder / image_set.architecture / f"{image_set.name}_{tile.kernel}.z"
+        return folder / image_set.architecture / f"{image_set.name}_{tile.name}.z"
 
     stale = []
     for image_set in chosen:

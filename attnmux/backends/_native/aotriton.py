@@ -25,6 +25,7 @@ from attnmux.problem import UNMASKED, Feature, Problem
 
 # Triton brings its own ptxas, whatever toolkit builds the rest. That of Triton 3.6 is from CUDA 12.8 or 12.9.
 _CUBIN_TOOLKIT = "12"
+_SHAPE = "rows", "step", "columns", "most_width", "most_queries", "most_keys", "threads", "shared_bytes"
 
 
 class _Record(ctypes.Structure):
@@ -33,7 +34,7 @@ class _Record(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_char_p) for name in ("name", "kernel", "symbol", "arguments", "code")),
         ("code_bytes", ctypes.c_int64),
-        *((name, ctypes.c_int) for name in ("rows", "step", "columns", "threads", "shared_bytes")),
+        *((name, ctypes.c_int) for name in _SHAPE),
     )
 
 
@@ -58,7 +59,7 @@ def _read_image(folder: Path, entry: dict[str, Any]) -> _Record:
     if _digest(entry, code) != entry["sha256"]:
         raise _Unusable(f"its image {path} is damaged (it does not match the manifest)")
     words = str(path), entry["kernel"], entry["symbol"], " ".join(entry["arguments"])
-    shape = (entry[name] for name in ("rows", "step", "columns", "threads", "shared_bytes"))
+    shape = (entry[name] for name in _SHAPE)
     return _Record(*(word.encode(errors="replace") for word in words), code, len(code), *shape)
 
 

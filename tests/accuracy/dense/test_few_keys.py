@@ -1,4 +1,4 @@
-"""Calls whose keys fit one small tile, or a few, which `hopper` serves with kernels of their own."""
+"""Calls whose keys fit one small tile, or a few. `hopper` has kernels for them, and `aotriton` in fp32."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import torch
 from checks import run
 from inputs import PEAKED, normal
 from masks import Mask
-from targets import on_fused_targets
+from targets import on_fused_targets, on_wide_targets
 from variants import FEATURES, Variant, check_draw, check_variants
 
 UNPACKED = [name for name, variant in FEATURES.items() if variant.packing is None]
@@ -20,6 +20,34 @@ UNPACKED = [name for name, variant in FEATURES.items() if variant.packing is Non
 def test_each_feature(target, head_dim, queries, keys):
     sizes = {"head_dim": head_dim, "queries": queries, "keys": keys}
     check_variants(target, *[replace(FEATURES[name], **sizes) for name in UNPACKED])
+
+
+in_small_fp32_tiles = pytest.mark.parametrize(
+    ("head_dim", "queries", "keys"),
+    [
+        *[(32, 32, 21), (56, 17, 32), (24, 16, 70), (64, 9, 70), (136, 16, 70)],
+        *(pytest.param(*sizes, marks=pytest.mark.memcheck) for sizes in [(24, 70, 33), (72, 15, 33)]),
+    ],
+)
+
+
+@on_wide_targets
+@in_small_fp32_tiles
+def test_each_feature_in_fp32(target, head_dim, queries, keys):
+    sizes = {"head_dim": head_dim, "queries": queries, "keys": keys, "dtype": torch.float32}
+    check_variants(target, Variant(**sizes), *[replace(FEATURES[name], **sizes) for name in UNPACKED])
+
+
+@on_wide_targets
+@in_small_fp32_tiles
+@pytest.mark.parametrize("arguments", [{}, {"attn_mask": torch.ones(1, 1, dtype=torch.bool)}], ids=["plain", "mask"])
+def test_fp32_backward_finds_the_huge_scores_of_forward(target, head_dim, queries, keys, arguments):
+    key, value, grad_out = normal(3, 1, 2, keys, head_dim, dtype=torch.float32, device=target.device, seed=7)
+    grad_out[:, :, queries:] = 0
+    key = 1e6 * torch.nn.functional.normalize(key, dim=-1)  # as a query, each is nearest itself
+    arguments = {name: each.to(target.device) for name, each in arguments.items()}
+    results = run(target, grad_out[:, :, :queries], query=key[:, :, :queries], key=key, value=value, **arguments)
+    torch.testing.assert_close(results["grad_value"], grad_out, rtol=1e-6, atol=0)
 
 
 @on_fused_targets

@@ -102,6 +102,34 @@ def test_few_tiles_on_many_keys(target, dtype, head_dim, keys):
     check_variants(target, *plain, training, *few_tiles_with_features(dtype, head_dim, keys))
 
 
+def few_tiles_of_keys(dtype, head_dim, queries):
+    """Calls whose dK and dV `aotriton` sums in splits: by heads, by queries, and by both with some left empty."""
+    call = Variant(1, 5, 1, queries // 3, 20, head_dim, dtype=dtype)
+    return call, replace(call, heads=1, queries=queries), replace(call, heads=2, queries=queries, is_causal=True)
+
+
+def few_tiles_of_keys_with_features(dtype, head_dim, queries):
+    call = few_tiles_of_keys(dtype, head_dim, queries)[2]
+    return replace(call, mask=Mask("random", axes="qk"), dropout_p=0.2, softcap=9.0)
+
+
+@on_wide_targets
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("head_dim", "queries"), [(32, 1300), pytest.param(72, 1300, marks=pytest.mark.memcheck), (256, 2500), (8, 300_000)]
+)
+def test_few_tiles_of_keys_under_many_queries(target, dtype, head_dim, queries):
+    sizes = dtype, head_dim, queries
+    check_variants(target, *few_tiles_of_keys(*sizes), few_tiles_of_keys_with_features(*sizes))
+
+
+@on_fused_targets
+@in_each_head_dim
+def test_many_tiles_of_keys_under_few_queries(target, head_dim):
+    call = Variant(9, 6, 3, 70, 1500, head_dim)
+    check_variants(target, call, replace(call, queries=300, mask=Mask("left padding", axes="bqk")))
+
+
 @on_wide_targets
 def test_splits_with_more_keys_than_one_sum_may_hold(target):
     check_forward(target, *make_qkv(target, (1, 40, 5, 8), keys=70_001, dtype=torch.float32, score_std=4))

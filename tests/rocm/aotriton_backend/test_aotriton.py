@@ -162,11 +162,27 @@ def test_splits_of_the_largest_values_do_not_overflow(gpu):
 
 
 @on_one_target
-@pytest.mark.parametrize(("heads", "queries"), [(1, 2**13 + 70), (3, 3000)])
-def test_more_queries_than_one_sum_may_hold(gpu, heads, queries):
-    qkv = make_qkv(AOTRITON, (1, heads, queries, 8), keys=5, kv_heads=1, dtype=torch.float32)
-    check(AOTRITON, *qkv, enable_gqa=True)
-    assert launched(gpu).count("key_value_gradients") == 2
+@pytest.mark.parametrize(
+    ("batch", "heads", "queries", "launches"),
+    [(2, 1, 2**13 + 70, 2), (2, 3, 3000, 2), (1, 1, 2**14 + 70, 3), (1, 5, 3000, 3)],
+)
+def test_more_queries_than_one_sum_may_hold(aotriton_backend, install, architecture, batch, heads, queries, launches):
+    """A batch of one is split in two, and has a third launch that gathers."""
+    install(aotriton_backend)
+    with emulator.Device(f"{architecture}:xnack-", compute_units=1) as gpu:
+        qkv = make_qkv(AOTRITON, (batch, heads, queries, 8), keys=5, kv_heads=1, dtype=torch.float32)
+        check(AOTRITON, *qkv, enable_gqa=True)
+    assert launched(gpu).count("key_value_gradients") == launches
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "head_dim", "queries"),
+    [("gfx942", torch.float32, 136, 300), ("gfx1100", torch.float32, 16, 300), ("gfx1100", torch.bfloat16, 64, 1100)],
+    ids=str,
+)
+def test_few_tiles_of_keys_split_their_queries(gpu, dtype, head_dim, queries):
+    check_variants(AOTRITON, *long_calls.few_tiles_of_keys(dtype, head_dim, queries))
+    assert gpu.launches[-2].grid[1] > gpu.launches[-1].grid[1] == 1
 
 
 def edit_manifest(folder, **changes):

@@ -153,6 +153,12 @@ def test_few_tiles_split_their_keys(pretend, architecture, aotriton_backend):
 
 
 @on_one_target
+def test_few_tiles_of_keys_split_their_queries(gpu):
+    check_variants(AOTRITON, long_calls.few_tiles_of_keys_with_features(torch.bfloat16, 64, 1100))
+    assert gpu.launches[-2].grid[1] > gpu.launches[-1].grid[1] == 1
+
+
+@on_one_target
 @pytest.mark.parametrize("case", max_logit.CASES)
 def test_largest_scores(gpu, case):
     max_logit.test_largest_scores(AOTRITON, case)
