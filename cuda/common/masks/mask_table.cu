@@ -1,5 +1,6 @@
 // Builds a mask's table. One block reads the strip under each tile of queries, packs it to bits and lists its tiles.
-// For backward a second kernel lists them by tile of keys instead.
+// Where strips are too few to fill the GPU, blocks take a segment each and a second kernel lists. For backward another
+// lists them by tile of keys instead.
 //
 // A low entry of a float mask usually means "hidden", and is taken so in a row that also holds a visible zero. Any
 // other such row keeps its meaning, because its strip's tiles with low entries count as biased. Which entries are low
@@ -13,8 +14,9 @@
 
 #include <bit>
 
+#include "arch/decode.cuh"
 #include "common/host.h"
-#include "common/masks/mask_values.cuh"
+#include "common/masks/mask_words.cuh"
 #include "common/masks/score_bound.cuh"
 #include "common/masks/tile_mask.cuh"
 #include "common/sums/long_sum.cuh"
@@ -23,7 +25,7 @@ namespace attnmux {
 namespace {
 
 constexpr int kMostThreads = 1024, kListThreads = 64;  // the second is at least one warp
-constexpr int kMostTileMaskThreads = 256;
+constexpr int kMostTileMaskThreads = 256, kSegmentThreads = 256;
 constexpr int kRowsTogether = 8;  // neighbouring threads take these, so that their words fill a 32-byte sector
 constexpr int64_t kAffordableBytes = 16 << 20;  // of lists or bits, however small the inputs
 
@@ -36,12 +38,19 @@ struct ClassifyArguments {
   bool is_backward;
   ScoreBound bound;
   bool may_hide_deep;  // skipping a tile changes no other's place in a sum
+  int segments, segment_tiles;
+  uint8_t* row_findings;  // kMostTileQueries for each segment, if a strip has several
 };
+
+// What a segment has found in a row. A strip's low entries keep their meaning if a row has one and no zero.
+enum RowFinding : uint8_t { kHasLow = 1, kHasZero = 2, kKeepsLow = 4 };
+
+__device__ __forceinline__ Range tiles_of_strip(const ClassifyArguments& args, int query_tile) {
+  return args.band.keys_seen_by(query_tile * args.tile_queries, args.tile_queries).blocks(args.tile_keys);
+}
 
 // Entries up to this are low. Where that rests on the bound, a low entry's weight is exactly 0 beside that of any entry
 // above kNearDeep, so no bit depends on whether its tile is skipped.
-constexpr float kNearDeep = -1024.f;
-
 template <typename Type>
 __device__ __forceinline__ float low_limit(const ClassifyArguments& args) {
   if constexpr (std::is_same_v<Type, bool>) {
@@ -51,84 +60,6 @@ __device__ __forceinline__ float low_limit(const ClassifyArguments& args) {
     if (args.may_hide_deep && gap < kNearDeep - kDeepMaskValue) return kDeepMaskValue;
     return !std::is_same_v<Type, Float16> || gap < 64000.f ? kLowestMaskValue<Type> : -INFINITY;
   }
-}
-
-// Up to 32 entries of a row, as bits.
-struct Word {
-  uint32_t kept, biased, low;
-  bool is_near_deep;  // some kept entry is
-
-  // The other's first entry goes to `bit`, which may be negative.
-  __device__ __forceinline__ void insert(const Word& other, int bit) {
-    const auto moved = [bit](uint32_t bits) { return bit < 0 ? bits >> -bit : bits << bit; };
-    kept |= moved(other.kept), biased |= moved(other.biased), low |= moved(other.low);
-    is_near_deep |= other.is_near_deep;
-  }
-};
-
-template <typename Type>
-__device__ __forceinline__ void take_entry(Word& word, int bit, Stored<Type> stored, float limit) {
-  if constexpr (std::is_same_v<Type, bool>) {
-    word.kept |= uint32_t(stored != 0) << bit;
-  } else {
-    const float value = widen<Type>(stored);
-    const bool is_kept = !(value <= limit);
-    word.kept |= uint32_t(is_kept) << bit;
-    word.biased |= uint32_t(is_kept && value != 0.f) << bit;
-    word.low |= uint32_t(!is_kept && value != -INFINITY) << bit;
-    word.is_near_deep |= is_kept && value <= kNearDeep;
-  }
-}
-
-template <typename Type>
-__device__ __forceinline__ Word take_vector(uint4 vector, float limit) {
-  Word word{};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t part = i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w;
-    if constexpr (std::is_same_v<Type, bool>) {
-      word.kept |= (part & 0x01010101) * 0x10204080 >> 28 << 4 * i;  // the product lines up the four bytes' low bits
-    } else if constexpr (std::is_same_v<Type, float>) {
-      take_entry<Type>(word, i, __uint_as_float(part), limit);
-    } else {
-      take_entry<Type>(word, 2 * i, uint16_t(part), limit);
-      take_entry<Type>(word, 2 * i + 1, uint16_t(part >> 16), limit);
-    }
-  }
-  return word;
-}
-
-// The entries from `first_key` on, read as the aligned vectors that hold them. Bits past the last key hold anything.
-template <typename Type>
-__device__ __forceinline__ Word read_word(const Stored<Type>* row, int first_key, int keys, bool is_broadcast,
-                                          float limit) {
-  constexpr int kEntries = sizeof(uint4) / sizeof(Stored<Type>), kAtOnce = sizeof(Stored<Type>) == 1 ? 3 : 4;
-  Word word{};
-  if (is_broadcast) {
-    take_entry<Type>(word, 0, *row, limit);
-    return {0u - word.kept, 0u - word.biased, 0u - word.low, word.is_near_deep};
-  }
-  const Stored<Type>* first = row + first_key;
-  const int count = smaller(keys - first_key, 32), last_whole = smaller(keys - first_key - kEntries, 31);
-  int bit = -int(reinterpret_cast<uintptr_t>(first) % sizeof(uint4) / sizeof(Stored<Type>));
-#pragma unroll 1
-  while (bit <= last_whole) {
-    uint4 vectors[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      vectors[i] = bit + i * kEntries <= last_whole ? reinterpret_cast<const uint4*>(first + bit)[i] : uint4{};
-#pragma unroll
-    for (int i = 0; i < kAtOnce && bit <= last_whole; ++i, bit += kEntries)
-      word.insert(take_vector<Type>(vectors[i], limit), bit);
-  }
-  // A vector that ends past the row may end past the mask.
-  if (bit < count) {
-    Word rest{};
-#pragma unroll
-    for (int i = 0; i < kEntries - 1; ++i) take_entry<Type>(rest, i, first[smaller(bit + i, count - 1)], limit);
-    word.insert(rest, bit);
-  }
-  return word;
 }
 
 // A warp numbers the tiles of a list that are not empty, and returns how many there are.
@@ -163,6 +94,19 @@ __device__ __forceinline__ void list_strip(const ClassifyArguments& args, MaskCe
   if (threadIdx.x == 0) *table.count_at_queries(batch, table_head, query_tile) = count;
 }
 
+// The same for a mask that has been read, once it is known whether its low entries keep their meaning.
+__device__ __forceinline__ void finish_strip(const ClassifyArguments& args, int strip, bool keeps_low) {
+  const MaskTable& table = args.table;
+  if (table.lists == nullptr || threadIdx.x >= arch::kWarpSize) return;
+  const int query_tile = strip % table.query_tiles, plane = strip / table.query_tiles;
+  const Range tiles = tiles_of_strip(args, query_tile);
+  MaskCell* cells = table.cells + int64_t(strip) * table.key_tiles;
+  // Each lane changes the cells that it then lists.
+  for (int tile = tiles.begin + threadIdx.x; keeps_low && tile < tiles.end; tile += arch::kWarpSize)
+    cells[tile].biases |= cells[tile].has_low;
+  list_strip(args, cells, tiles, plane / table.heads, plane % table.heads, query_tile);
+}
+
 // For a whole block. A learnt bias shows in the first entries of every tile, and then the rest need not be read.
 template <typename Type>
 __device__ __forceinline__ bool starts_biased(const ClassifyArguments& args, const Stored<Type>* row, Range tiles,
@@ -187,14 +131,16 @@ __global__ void __launch_bounds__(kMostThreads) classify_tiles_kernel(const Clas
   const Band& band = args.band;
   arch::let_next_kernel_start();
   const int thread = threadIdx.x, threads = blockDim.x;
-  const int query_tile = blockIdx.x % table.query_tiles, plane = blockIdx.x / table.query_tiles;
+  const int strip = blockIdx.x / args.segments, first_tile = blockIdx.x % args.segments * args.segment_tiles;
+  const int query_tile = strip % table.query_tiles, plane = strip / table.query_tiles;
   const int batch = plane / table.heads, table_head = plane % table.heads;
   const int first_query = query_tile * args.tile_queries;
   const int queries = smaller(args.tile_queries, band.queries - first_query), rows = mask.query_stride ? queries : 1;
-  const Range tiles = band.keys_seen_by(first_query, args.tile_queries).blocks(args.tile_keys);
+  Range tiles = tiles_of_strip(args, query_tile);
+  tiles = {larger(tiles.begin, first_tile), smaller(tiles.end, first_tile + args.segment_tiles)};
   const Range keys{tiles.begin * args.tile_keys, smaller(tiles.end * args.tile_keys, band.keys)};
   const Range words = keys.blocks(32);
-  MaskCell* cells = table.cells + int64_t(blockIdx.x) * table.key_tiles;
+  MaskCell* cells = table.cells + int64_t(strip) * table.key_tiles;
   const bool has_lists = table.lists != nullptr;
   for (int tile = tiles.begin + thread; has_lists && tile < tiles.end; tile += threads) cells[tile] = {};
 
@@ -203,20 +149,22 @@ __global__ void __launch_bounds__(kMostThreads) classify_tiles_kernel(const Clas
   const int column = thread / kRowsTogether % columns, row_step = threads / columns;
   const int first_row = thread / kRowsTogether / columns * kRowsTogether + thread % kRowsTogether;
   const float limit = low_limit<Type>(args);
-  const auto finish = [&](auto is_biased) {
-    if (!has_lists || thread >= arch::kWarpSize) return;
-    // Each lane changes the cells that it then lists.
-    for (int tile = tiles.begin + thread; tile < tiles.end; tile += arch::kWarpSize) {
-      if (is_biased(cells[tile])) cells[tile].biases = 1;
+  const auto finish = [&](bool keeps_low, int rows_read) {
+    keeps_low = __syncthreads_or(keeps_low);
+    if (args.segments == 1) return finish_strip(args, strip, keeps_low);
+    for (int row = thread; row < kMostTileQueries; row += threads) {
+      args.row_findings[int64_t(blockIdx.x) * kMostTileQueries + row] =
+          keeps_low * kKeepsLow | (row < rows_read ? row_has_low[row] * kHasLow | row_has_zero[row] * kHasZero : 0);
     }
-    list_strip(args, cells, tiles, batch, table_head, query_tile);
   };
   if constexpr (!std::is_same_v<Type, bool>) {
     const auto* first = mask.of_head<const Stored<Type>>(batch, table_head * args.members);
-    if (starts_biased<Type>(args, first + int64_t(first_query) * mask.query_stride, tiles, limit))
-      return finish([](const MaskCell&) { return true; });
+    if (starts_biased<Type>(args, first + int64_t(first_query) * mask.query_stride, tiles, limit)) {
+      for (int tile = tiles.begin + thread; has_lists && tile < tiles.end; tile += threads) cells[tile].biases = 1;
+      return finish(tiles.begin < tiles.end, 0);
+    }
   }
-  bool is_low_seen = false;
+  bool keeps_low = false;
   for (int head = table_head * args.members; head < (table_head + 1) * args.members; ++head) {
     for (int row = thread; row < rows; row += threads) row_has_low[row] = row_has_zero[row] = 0;
     __syncthreads();
@@ -237,7 +185,7 @@ __global__ void __launch_bounds__(kMostThreads) classify_tiles_kernel(const Clas
           const Range seen{last_query + band.lowest, smaller(query + band.highest + 1, band.keys)};
           if (word.kept & ~word.biased & bits_within(seen, first_key)) row_has_zero[row] = 1;
           if (word.low) row_has_low[row] = 1;
-          is_low_seen |= word.is_near_deep && limit == kDeepMaskValue;
+          keeps_low |= word.is_near_deep && limit == kDeepMaskValue;
         }
       }
       for (int key = first_key; has_lists && key < first_key + 32; key += 16) {
@@ -250,10 +198,21 @@ __global__ void __launch_bounds__(kMostThreads) classify_tiles_kernel(const Clas
       }
     }
     __syncthreads();
-    for (int row = thread; row < rows; row += threads) is_low_seen |= row_has_low[row] && !row_has_zero[row];
+    for (int row = thread; args.segments == 1 && row < rows; row += threads)
+      keeps_low |= row_has_low[row] && !row_has_zero[row];
   }
-  is_low_seen = __syncthreads_or(is_low_seen);
-  finish([&](const MaskCell& cell) { return is_low_seen && cell.has_low; });
+  finish(keeps_low, rows);
+}
+
+// A block for each strip, and a thread for each row.
+__global__ void __launch_bounds__(kMostTileQueries) join_segments_kernel(const ClassifyArguments args) {
+  arch::let_next_kernel_start();
+  const uint8_t* own = args.row_findings + int64_t(blockIdx.x) * args.segments * kMostTileQueries + threadIdx.x;
+  arch::wait_for_previous_kernel();
+  int found = 0;
+#pragma unroll 8
+  for (int segment = 0; segment < args.segments; ++segment) found |= own[segment * kMostTileQueries];
+  finish_strip(args, blockIdx.x, __syncthreads_or(found & kKeepsLow || found == kHasLow));
 }
 
 // Lanes judge a tile each, and then the warp reads the bits of each that may be mixed. Such tiles come in runs, so
@@ -269,11 +228,14 @@ __global__ void __launch_bounds__(kMostTileMaskThreads)
   const int first_query = query_tile * args.tile_queries;
   const Range queries{first_query, smaller(first_query + args.tile_queries, args.band.queries)};
   const Range heads{table_head * args.members, (table_head + 1) * args.members};
-  const Range tiles = args.band.keys_seen_by(first_query, args.tile_queries).blocks(args.tile_keys);
+  const Range tiles = tiles_of_strip(args, query_tile);
   const auto keys_of = [&](int tile) {
     return Range{tile * args.tile_keys, smaller((tile + 1) * args.tile_keys, args.band.keys)};
   };
-  const bool writes_bits = table.bits.words != nullptr && table.bits.pooled_tiles == 0;
+  constexpr bool kHasOwnBits = std::is_same_v<Head, TiledHead>;
+  const bool writes_bits = !kHasOwnBits && table.bits.words != nullptr;
+  // A tile that is made of the mask's own needs no closer look.
+  const bool is_exact = kHasOwnBits && (args.tile_queries | args.tile_keys) % TileBits::kSide == 0;
   const auto read_words = [&](Range keys) {
     const Range words = keys.blocks(32);
     uint32_t kept = 0, hidden = 0;
@@ -281,6 +243,7 @@ __global__ void __launch_bounds__(kMostTileMaskThreads)
       const Head source(args.mask, tile_bits, batch, head);
       for (int query = queries.begin + lane; query < queries.end; query += arch::kWarpSize) {
         uint32_t* row = table.bits.of_head(batch, head) + query;
+#pragma unroll 4
         for (int index = words.begin; index < words.end; ++index) {
           const uint32_t word = source.word(query, index), within = bits_within(keys, index * 32);
           if (writes_bits) row[int64_t(index) * table.bits.word_stride] = word;
@@ -299,7 +262,7 @@ __global__ void __launch_bounds__(kMostTileMaskThreads)
       const Mixture more = Head(args.mask, tile_bits, batch, head).mixture(queries, keys_of(tile));
       own.keeps |= more.keeps, own.hides |= more.hides;
     }
-    for (uint64_t mixed = arch::lanes_where(own.keeps && own.hides); mixed != 0; mixed &= mixed - 1) {
+    for (uint64_t mixed = arch::lanes_where(own.keeps && own.hides && !is_exact); mixed != 0; mixed &= mixed - 1) {
       const int owner = __popcll(~mixed & (mixed - 1));
       const Mixture exact = read_words(keys_of(first + owner * warps));
       if (lane == owner) own = exact;
@@ -313,6 +276,7 @@ __global__ void __launch_bounds__(kMostTileMaskThreads)
 // One warp for each tile of keys.
 __global__ void __launch_bounds__(kListThreads) list_by_keys_kernel(const ClassifyArguments args) {
   const MaskTable& table = args.table;
+  arch::wait_for_previous_kernel();
   if (threadIdx.x >= arch::kWarpSize) return;
   const int key_tile = blockIdx.x % table.key_tiles, plane = blockIdx.x / table.key_tiles;
   const int batch = plane / table.heads, head = plane % table.heads;
@@ -367,6 +331,26 @@ ClassifyArguments allocate_table(const ForwardParams& params, int tile_queries, 
   return args;
 }
 
+// Returns the launch that reads the mask. Segments start on whole words.
+LaunchShape share_out_strips(ClassifyArguments& args, const Launch& launch) {
+  constexpr int kBlocks = 4;                                                     // on a multiprocessor
+  constexpr int kFewestSegments = 5, kFewestSegmentWords = 2 * kSegmentThreads;  // that pay for the second kernel
+  const MaskView& mask = args.mask;
+  const MaskTable& table = args.table;
+  const int strips = table.batches * table.heads * table.query_tiles;
+  const int64_t rows = mask.query_stride ? smaller(args.tile_queries, args.band.queries) : 1;
+  const int64_t strip_words = std::max<int64_t>(rows, kRowsTogether) * ceil_div(args.band.keys, 32);
+  const int wanted = std::min<int64_t>(kBlocks * device_facts(launch.device).multiprocessors / strips,
+                                       strip_words / kFewestSegmentWords);
+  args.segments = 1, args.segment_tiles = table.key_tiles;
+  if (wanted < kFewestSegments || mask.is_tile_mask() || !mask.query_stride || !mask.key_stride || args.members > 1)
+    return {strips, int(std::clamp<uint64_t>(std::bit_floor(uint64_t(strip_words)), 64, kMostThreads))};
+  args.segment_tiles = 2 * ceil_div(table.key_tiles, 2 * wanted);
+  args.segments = ceil_div(table.key_tiles, args.segment_tiles);
+  args.row_findings = static_cast<uint8_t*>(launch.allocate(size_t(strips) * args.segments * kMostTileQueries));
+  return {strips * args.segments, kSegmentThreads};
+}
+
 template <typename Element>
 void classify_floats(const LaunchShape& shape, const Launch& launch, const ForwardParams& params,
                      const BackwardParams* backward, ClassifyArguments args) {
@@ -392,13 +376,10 @@ MaskTable build_table(const ForwardParams& params, int tile_queries, int tile_ke
   const MaskView& mask = params.features.mask;
   const bool is_backward = backward != nullptr;
   if (mask.data == nullptr) return {};
-  const ClassifyArguments args = allocate_table(params, tile_queries, tile_keys, is_backward, launch);
+  ClassifyArguments args = allocate_table(params, tile_queries, tile_keys, is_backward, launch);
   if (args.table.unlisted == Cover::Biased) return args.table;
   const int planes = args.table.batches * args.table.heads;
-  const int64_t rows = mask.query_stride ? smaller(tile_queries, params.band.queries) : 1;
-  const uint64_t strip_words = std::max<int64_t>(rows, kRowsTogether) * ceil_div(params.band.keys, 32);
-  const int threads = std::clamp<uint64_t>(std::bit_floor(strip_words), 64, kMostThreads);
-  const LaunchShape shape{planes * args.table.query_tiles, threads};
+  const LaunchShape shape = share_out_strips(args, launch);
   if (mask.type == MaskType::Tiles) {
     launch_classify<TiledHead>(shape, launch, params.features.tile_bits, args);
   } else if (mask.type == MaskType::Intervals) {
@@ -410,8 +391,12 @@ MaskTable build_table(const ForwardParams& params, int tile_queries, int tile_ke
   } else {
     classify_floats<Float16>(shape, launch, params, backward, args);
   }
+  const bool is_chained = arch::chains_kernels(device_facts(launch.device).family);
+  if (args.segments > 1)
+    launch_kernel<join_segments_kernel>({planes * args.table.query_tiles, kMostTileQueries, 0, is_chained}, launch,
+                                        args);
   if (is_backward && args.table.lists != nullptr)
-    launch_kernel<list_by_keys_kernel>({planes * args.table.key_tiles, kListThreads}, launch, args);
+    launch_kernel<list_by_keys_kernel>({planes * args.table.key_tiles, kListThreads, 0, is_chained}, launch, args);
   return args.table;
 }
 

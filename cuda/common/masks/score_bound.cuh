@@ -119,16 +119,17 @@ __global__ void __launch_bounds__(kBoundThreads) longest_rows_kernel(const Bound
 }
 
 // For a mask of `Type`. There is no pass where the tiles that it could spare cost less than it does. fp16 has one more
-// often, since even its lowest value needs it.
+// often, since even its lowest value needs it. With few rows for each key, the call too takes only as long as reading.
 template <typename Element, typename Type>
 ScoreBound bound_scores(const ForwardParams& params, const TensorView* grad_out, const Launch& launch) {
-  constexpr int kFewestKeys = 512;
+  constexpr int kFewestKeys = 512, kFewestRows = 256;
   constexpr int64_t kFewestScores = std::is_same_v<Type, Float16> ? 0 : 1 << 27;
   const Features& features = params.features;
   const TensorView& query = params.query;
   const int64_t rows = int64_t(query.batch) * query.heads * query.length;
   if (features.slopes.data != nullptr || params.key.length < kFewestKeys || rows < kFewestScores / params.key.length)
     return {};
+  if (grad_out == nullptr && rows < int64_t(kFewestRows) * query.batch * params.key.heads) return {};
   const int blocks = 2 * device_facts(launch.device).multiprocessors;
   const auto parts = static_cast<LongestRows*>(launch.allocate(blocks * sizeof(LongestRows)));
   const BoundArguments args{

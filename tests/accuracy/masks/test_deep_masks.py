@@ -1,6 +1,7 @@
 """Float masks that hide with a finite value, such as -1e4. tests/rocm runs the same checks under emulation.
 
 Their tiles are skipped only in a call that is large enough: in fp16 one with 512 keys, and otherwise 2^27 scores.
+Forward also needs 256 rows for each KV head.
 """
 
 import math

@@ -36,6 +36,30 @@ def check_a_bias_that_is_not_one_throughout(target):
     check(target, *qkv, attn_mask=bias, enable_gqa=True, frozen=("attn_mask",))
 
 
+def check_a_strip_that_is_read_in_segments(target, dtype, keys):
+    """One tile of queries on many keys. What a row's low entries mean hangs on entries that lie far from them."""
+    qkv = make_qkv(target, (1, 1, 60, 64), keys=keys)
+    kept = torch.arange(keys, device=target.device) >= keys - 200 - 7 * torch.arange(60, device=target.device)[:, None]
+    kept[9, 300] = True
+    masks = [kept]
+    if dtype != torch.bool:
+        hiding = torch.zeros_like(kept, dtype=dtype).masked_fill(~kept, torch.finfo(dtype).min)
+        all_low, partly_learnt = hiding.clone(), hiding.clone()
+        masks = [hiding, all_low, partly_learnt]
+        all_low[5] = hiding.min()
+        partly_learnt[:, 512:1024] = normal(60, 512, dtype=dtype, device=target.device)
+    for mask in masks:
+        check(target, *qkv, attn_mask=mask, frozen=("attn_mask",))
+    check(target, *qkv, attn_mask=masks[0], window=(700, 0), causal_align="bottom_right", frozen=("attn_mask",))
+
+
+@on_fused_targets
+@in_every_mask_dtype
+@pytest.mark.memcheck
+def test_a_strip_that_is_read_in_segments(target, dtype):
+    check_a_strip_that_is_read_in_segments(target, dtype, 3001)
+
+
 @on_fused_targets
 @in_every_mask_dtype
 @pytest.mark.memcheck

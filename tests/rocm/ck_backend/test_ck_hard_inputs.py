@@ -16,6 +16,7 @@ from tests.accuracy.masks.test_deep_masks import (
 )
 from tests.accuracy.masks.test_mask_pass import (
     check_a_bias_that_is_not_one_throughout,
+    check_a_strip_that_is_read_in_segments,
     check_rows_at_every_alignment,
     in_every_mask_dtype,
 )
@@ -59,6 +60,12 @@ def test_short_sequences_write_their_query_gradients_with_no_sums(gpu):
 @pytest.mark.parametrize("keys", [15, 47])
 def test_mask_rows_at_every_alignment(gpu, dtype, keys):
     check_rows_at_every_alignment(CK, dtype, keys)
+
+
+def test_a_strip_that_is_read_in_segments(open_gpu):
+    with open_gpu(compute_units=8) as gpu:
+        check_a_strip_that_is_read_in_segments(CK, torch.bfloat16, 1400)
+    assert any("join_segments" in launch.name for launch in gpu.launches)
 
 
 def test_a_bias_that_is_not_one_throughout(gpu):
