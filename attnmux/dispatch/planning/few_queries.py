@@ -17,6 +17,8 @@ _DECODED_ROWS = 16
 # The forward kernel is as fast on the keys of its short step, unless it has a mask to classify or a group of heads to
 # take one by one. Packed sequences cost the decode kernel a launch more, and need more keys to pay for it.
 _DECODED_KEYS, _DECODED_PACKED_KEYS = 81, 256
+# Under a mask, a group with so many rows needs more keys, if the forward kernel's tiles would all run at once.
+_MANY_ROWS, _MANY_ROWS_KEYS = 65, 257
 # Splitting costs as much as 896 keys (cuda/portable/prefill/plan.h), and is chosen only where it spares half of them.
 # Tiles that fill over a sixth of the GPU as they are have less to gain, and need more.
 _SPLIT_KEYS, _CROWDED_KEYS = 2048, 5120
@@ -36,6 +38,8 @@ class Bounds(NamedTuple):
     split_decoded_queries: int = 0  # on `split_keys`
     crowded_keys: int = _TOO_MANY_KEYS
     crowded_queries: int = 0
+    many_rows_queries: int = _TOO_MANY_ROWS  # from which `many_rows_keys` replace `decoded_keys`
+    many_rows_keys: int = _MANY_ROWS_KEYS
     too_many_keys: int = _TOO_MANY_KEYS
 
 
@@ -61,7 +65,9 @@ def bounds(geometry: Geometry, packed: int, has_mask: bool, multiprocessors: int
     split_decoded = 0 if packed > 0 else _DECODED_ROWS * multiprocessors // lines
     if not has_mask:  # the prefill kernels, which take none, are faster on more than one tile of rows
         split_decoded = min(split_decoded, _TILE_ROWS // group)
-    return Bounds(*decoded, _SPLIT_KEYS * sequences, split, too_many(split_decoded), _CROWDED_KEYS * sequences, crowded)
+    many_rows = -(-_MANY_ROWS // group) if has_mask and lines <= multiprocessors else _TOO_MANY_ROWS
+    splits = _SPLIT_KEYS * sequences, split, too_many(split_decoded), _CROWDED_KEYS * sequences, crowded
+    return Bounds(*decoded, *splits, many_rows)
 
 
 def short_and_wide(geometry: Geometry, is_packed: bool) -> tuple[int, int]:
@@ -74,7 +80,8 @@ def short_and_wide(geometry: Geometry, is_packed: bool) -> tuple[int, int]:
 def facts(geometry: Geometry, call: Call, bounds: Bounds) -> tuple[bool, bool]:
     """`Problem.decoding` and `Problem.splitting`."""
     queries, keys = geometry.queries, geometry.keys
-    decoding = bool(queries < bounds.decoded_queries and bounds.decoded_keys <= keys < bounds.too_many_keys)
+    decoded_keys = bounds.many_rows_keys if queries >= bounds.many_rows_queries else bounds.decoded_keys
+    decoding = bool(queries < bounds.decoded_queries and decoded_keys <= keys < bounds.too_many_keys)
     if not bounds.split_queries:
         return decoding, False
     if decoding and max(geometry.head_dim, geometry.value_dim) > WIDEST_DECODING_HEAD:

@@ -228,8 +228,10 @@ void launch_decode(const DecodeParams& params, const Launch& launch) {
     const int64_t rows = args.may_be_plain() && !is_packed ? int64_t(batch.tokens) * args.group : INT_MAX;
     if constexpr (General::kShape.has_more_instances) {
       const int64_t tasks = int64_t(is_packed ? batch.tokens : batch.sequences) * args.kv_heads;
-      if ((is_packed_decodes || rows <= kFewRows) && params.mask.data == nullptr &&
-          most_keys_seen(params) <= kShortCapacity && tasks > General::kBlocks * device.multiprocessors)
+      const bool is_short = most_keys_seen(params) <= kShortCapacity ||
+                            (params.cache.lengths.data == nullptr && params.cache.capacity <= kShortDenseCapacity);
+      if ((is_packed_decodes || rows <= kFewRows) && params.mask.data == nullptr && is_short &&
+          tasks > General::kBlocks * device.multiprocessors)
         return launch_decode_tiled<DecodeTiles<kFamily, Stored, kHeadDim, kFewRows, true, true>>(args, launch);
     }
     if constexpr (General::kShape.has_more_instances || General::kSharesPlainInstance) {

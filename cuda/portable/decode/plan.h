@@ -12,7 +12,8 @@ namespace attnmux::portable {
 
 // Many small blocks fit a multiprocessor, so the merge is one wave however many tasks were cut.
 constexpr int kMergeThreads = 128, kMergeBlocks = 8;
-constexpr int kShortCapacity = 256;  // cutting so few keys gains less than the merge costs
+constexpr int kShortCapacity = 256;       // cutting so few keys gains less than the merge costs
+constexpr int kShortDenseCapacity = 768;  // up to which tasks that are alike gain nothing from uneven shares
 // Chunks of pieces for each thread of the last block. Beyond this, the merge kernel is faster.
 constexpr int kMostMergedByThread = 24;
 
@@ -64,6 +65,8 @@ inline int64_t share_out(DecodeArguments& args, int64_t most_tasks, const Decode
       args.splits = std::min<int64_t>((are_lone ? lone_teams : teams) / most_tasks, ceil_div(steps, kLeastShare));
     } else if (most_tasks > teams && last_wave >= places * 3 / 4) {
       args.splits = 1;
+    } else if (cache.capacity <= kShortDenseCapacity) {
+      args.splits = std::clamp<int64_t>(lone_teams / most_tasks, 1, ceil_div(steps, kLeastShare));
     }
     if (args.splits > 0) return most_tasks * args.splits;
   }

@@ -43,6 +43,10 @@ def request(batch, heads, kv_heads, queries, keys, *, dim=128, mask=False, packe
         ((16, 32, 8, 1, 4096), {"mask": True}, MASKED),
         ((16, 32, 32, 16, 5), {"mask": True}, MASKED),
         ((16, 32, 32, 17, 2047), {"mask": True}, FORWARD),
+        ((4, 28, 4, 9, 256), {"mask": True}, MASKED),  # 63 rows for each key
+        ((4, 28, 4, 10, 256), {"mask": True}, FORWARD),
+        ((4, 28, 4, 10, 257), {"mask": True}, MASKED),
+        ((5, 28, 4, 10, 256), {"mask": True}, MASKED),  # 140 tiles
         ((16, 32, 8, 1, 5), {}, DECODE),
         ((16, 32, 32, 1, 80), {}, FORWARD),
         ((16, 32, 32, 1, 81), {}, DECODE),
@@ -90,9 +94,11 @@ def test_the_kernels_that_serve(sizes, keywords, kernels):
     ],
     ids=str,
 )
-def test_a_plan_that_is_found_has_the_kernels_of_one_made_anew(keywords):
-    queries = [1, 16, 17, 32, 33, 63, 64, 101, 102, 264, 265, 1024, 1025, 2047, 2048, 2049]
-    pairs = list(itertools.product(queries, [80, 81, 101, 102, 255, 256, 511, 512, 1023, 1024, 2047, 2048, 4095, 4096]))
+@pytest.mark.parametrize("heads", [4, 7])
+def test_a_plan_that_is_found_has_the_kernels_of_one_made_anew(keywords, heads):
+    queries = [1, 9, 10, 16, 17, 32, 33, 63, 64, 101, 102, 264, 265, 1024, 1025, 2047, 2048, 2049]
+    keys = [80, 81, 101, 102, 255, 256, 257, 511, 512, 1023, 1024, 2047, 2048, 4095, 4096]
+    pairs = list(itertools.product(queries, keys))
     for lengths in random.Random(0).sample(pairs, len(pairs)):
-        asked = request(2, 4, 1, *lengths, **keywords)
+        asked = request(2, heads, 1, *lengths, **keywords)
         assert plan.plan_for(asked) == plan.make_plan(asked, check_tensors(*asked[:5])), lengths
