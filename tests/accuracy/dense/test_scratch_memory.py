@@ -107,6 +107,10 @@ def room_for(size):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
     try:
+        held = []  # a segment that an earlier test still uses may have large free blocks
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                held.append(torch.empty(2**23, dtype=torch.uint8, device="cuda"))
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
