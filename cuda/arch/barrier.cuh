@@ -102,6 +102,15 @@ __device__ __forceinline__ void named_barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// Syncs too, and tells whether any thread's condition holds.
+__device__ __forceinline__ bool named_barrier_any(int name, int threads, bool condition) {
+  uint32_t any = condition;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "+r"(any)
+               : "r"(name), "r"(threads));
+  return any_lane(any);  // or ptxas takes it to differ between lanes
+}
+
 // Orders this thread's shared-memory writes before later reads by TMA or wgmma.
 __device__ __forceinline__ void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

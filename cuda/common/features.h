@@ -97,9 +97,10 @@ struct Features {
   bool finds_max_logit;    // and makes it the offset of each row's statistics
 
   ATTNMUX_INLINE bool is_packed() const { return built::kVarlen && packing.query_offsets != nullptr; }
-  ATTNMUX_INLINE bool changes_scores() const {
-    return mask.is_float() || slopes.data != nullptr || distances.data != nullptr || softcap != 0.f;
+  ATTNMUX_INLINE bool biases_scores() const {
+    return mask.is_float() || slopes.data != nullptr || distances.data != nullptr;
   }
+  ATTNMUX_INLINE bool changes_scores() const { return biases_scores() || softcap != 0.f; }
 
   FeatureSet feature_set() const {
     if (softcap != 0.f || dropout.state != nullptr || distances.data != nullptr) return FeatureSet::Full;

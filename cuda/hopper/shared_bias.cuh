@@ -1,6 +1,7 @@
 // A bias that many heads share is worth a copy in the consumer threads' register order. They then read it in
 // whole cache lines instead of 16 bytes a row, and can add their dS to its gradient as it stands, which spares that
-// gradient a kernel of its own.
+// gradient a kernel of its own. Only forward on narrow heads has the registers for an fp32 copy, whose tiles it reads
+// in two halves.
 #pragma once
 
 #include "arch/barrier.cuh"
@@ -18,6 +19,7 @@ struct SharedBias {
   float4* gradient;    // null unless backward sums it here
   int batches, heads;  // 1 where the bias is broadcast
   int query_tiles, key_tiles;
+  int is_float32;
 
   ATTNMUX_INLINE int tiles() const { return batches * heads * query_tiles * key_tiles; }
   ATTNMUX_INLINE int tile(int batch, int head, int query_tile, int key_tile) const {
@@ -62,8 +64,8 @@ class BiasFragment {
   static constexpr int kValues = Layout::Map::kValues, kVectors = kValues / 8;
 
  public:
-  __device__ __forceinline__ void load(const SharedBias& bias, int tile) {
-    const uint4* first = Layout::template own<kVectors>(bias.values, tile, thread());
+  __device__ __forceinline__ void load(const SharedBias& bias, int tile_or_half) {
+    const uint4* first = Layout::template own<kVectors>(bias.values, tile_or_half, thread());
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) vectors_[i] = __ldcg(first + i * Layout::kThreads);
   }
@@ -71,12 +73,16 @@ class BiasFragment {
   __device__ __forceinline__ void add_to(float (&scores)[kValues], float factor = 1.f) const {
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) {
-      const uint4& vector = vectors_[i / 4];
-      const float2 pair = arch::unpack<Element>(i % 4 == 0   ? vector.x
-                                                : i % 4 == 1 ? vector.y
-                                                : i % 4 == 2 ? vector.z
-                                                             : vector.w);
+      const float2 pair = arch::unpack<Element>(word(i));
       scores[2 * i] = fmaf(scores[2 * i], factor, pair.x), scores[2 * i + 1] = fmaf(scores[2 * i + 1], factor, pair.y);
+    }
+  }
+
+  __device__ __forceinline__ void add_half_to(float (&scores)[kValues], int half, float factor) const {
+#pragma unroll
+    for (int i = 0; i < kValues / 2; ++i) {
+      float& score = scores[half * kValues / 2 + i];
+      score = fmaf(score, factor, __uint_as_float(word(i)));
     }
   }
 
@@ -92,6 +98,11 @@ class BiasFragment {
   }
 
  private:
+  __device__ __forceinline__ uint32_t word(int i) const {
+    const uint4& vector = vectors_[i / 4];
+    return i % 4 == 0 ? vector.x : i % 4 == 1 ? vector.y : i % 4 == 2 ? vector.z : vector.w;
+  }
+
   // The loaders' warpgroup, if there is one, comes first.
   static __device__ __forceinline__ int thread() {
     const unsigned own = arch::not_hoisted(threadIdx.x);
@@ -128,13 +139,21 @@ __global__ void __launch_bounds__(Layout::kThreads)
     if (!is_tile_biased<Layout::kIsByKeys>(table, batch)) return;
   }
   float values[Map::kValues] = {};
-  add_bias<Element, Map>(values, mask.of_head<const uint16_t>(batch, head), mask, band, block);
-  uint32_t pairs[Map::kValues / 2];
-  arch::to_operand<Element>(values, pairs);
-  uint4* first = Layout::template own<Map::kValues / 8>(bias.values, blockIdx.x, threadIdx.x);
+  if (!bias.is_float32) {
+    add_bias<Element, Map>(values, mask.of_head<const uint16_t>(batch, head), mask, band, block);
+    uint32_t pairs[Map::kValues / 2];
+    arch::to_operand<Element>(values, pairs);
+    uint4* first = Layout::template own<Map::kValues / 8>(bias.values, blockIdx.x, threadIdx.x);
 #pragma unroll
-  for (int i = 0; i < Map::kValues / 8; ++i) {
-    first[i * Layout::kThreads] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
+    for (int i = 0; i < Map::kValues / 8; ++i)
+      first[i * Layout::kThreads] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
+  } else if (bias.values != nullptr) {
+    add_bias<float, Map>(values, mask.of_head<const float>(batch, head), mask, band, block);
+    auto* first =
+        Layout::template own<Map::kValues / 4>(reinterpret_cast<float4*>(bias.values), blockIdx.x, threadIdx.x);
+#pragma unroll
+    for (int i = 0; i < Map::kValues / 4; ++i)
+      first[i * Layout::kThreads] = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
   }
   if (bias.gradient != nullptr) {
     float4* sums = Layout::template own<Map::kValues / 4>(bias.gradient, blockIdx.x, threadIdx.x);
@@ -150,7 +169,6 @@ __global__ void __launch_bounds__(Layout::kThreads)
   using Map = typename Layout::Map;
   const auto [batch, head, block] = Layout::place_in_pass(bias);
   const float4* sums = Layout::template own<Map::kValues / 4>(bias.gradient, blockIdx.x, threadIdx.x);
-  uint16_t* plane = target.of_head<uint16_t>(batch, head);
   arch::wait_for_previous_kernel();
   float4 vectors[Map::kValues / 4];
 #pragma unroll
@@ -161,8 +179,12 @@ __global__ void __launch_bounds__(Layout::kThreads)
     const float sum = i % 4 == 0 ? vector.x : i % 4 == 1 ? vector.y : i % 4 == 2 ? vector.z : vector.w;
     const int query = block.first_query + Map::lane_query() + Map::query_offset(Map::query_slot(i));
     const int key = block.first_key + Map::lane_key() + Map::key_offset(i);
-    if (query < band.queries && key < band.keys) {
-      plane[int64_t(query) * target.query_stride + key] = uint16_t(arch::pack<Element>(sum, 0.f));
+    if (query >= band.queries || key >= band.keys) continue;
+    const int64_t at = int64_t(query) * target.query_stride + key;
+    if (bias.is_float32) {
+      target.of_head<float>(batch, head)[at] = sum;
+    } else {
+      target.of_head<uint16_t>(batch, head)[at] = uint16_t(arch::pack<Element>(sum, 0.f));
     }
   }
 }
@@ -174,23 +196,24 @@ inline bool can_sum_bias_gradient(const BackwardParams& params) {
          !gradient.batch_stride == !mask.batch_stride && !gradient.head_stride == !mask.head_stride;
 }
 
-// Call straight after the mask's table is built. Leaves the result empty if a copy would not pay.
-template <typename Element, typename Layout>
-SharedBias copy_shared_bias(const ForwardParams& params, const MaskTable& table, bool sums_gradient,
+// Call straight after the mask's table is built. Leaves the result empty if a copy would not pay. `backward` is null in
+// forward.
+template <typename Element, typename Layout, bool kReadsFloat32 = false>
+SharedBias copy_shared_bias(const ForwardParams& params, const MaskTable& table, const BackwardParams* backward,
                             const Launch& launch) {
   constexpr int kFewestSharers = 4;
   constexpr int64_t kSmallEntries = 8 << 20;  // so that the copy and the gradient's sums stay in L2
   const MaskView& mask = params.features.mask;
   const TensorView& query = params.query;
   // ALiBi must come before the bias, in both directions alike.
-  if (mask.type != MaskType::Element || !mask.query_stride || !mask.key_stride || params.features.slopes.data)
-    return {};
+  if (!mask.is_float() || !mask.query_stride || !mask.key_stride || params.features.slopes.data) return {};
   SharedBias bias{nullptr,
                   nullptr,
                   mask.batch_stride ? query.batch : 1,
                   mask.head_stride ? query.heads : 1,
                   ceil_div(params.band.queries, Layout::kQueries),
-                  ceil_div(params.band.keys, Layout::kKeys)};
+                  ceil_div(params.band.keys, Layout::kKeys),
+                  mask.type == MaskType::Float32};
   const int planes = bias.batches * bias.heads;
   const int64_t tiles = int64_t(planes) * bias.query_tiles * bias.key_tiles;
   constexpr int kTileEntries = Layout::kQueries * Layout::kKeys;
@@ -200,8 +223,12 @@ SharedBias copy_shared_bias(const ForwardParams& params, const MaskTable& table,
   const bool is_small = entries <= kSmallEntries,
              is_affordable = !mask.head_stride && entries <= std::min<int64_t>(query_entries, INT_MAX);
   if (query.batch * query.heads / planes < kFewestSharers || !(is_small || is_affordable)) return {};
-  bias.values = static_cast<uint4*>(launch.allocate(entries * sizeof(uint16_t)));
-  if (sums_gradient && is_small) bias.gradient = static_cast<float4*>(launch.allocate(entries * sizeof(float)));
+  const bool sums_gradient = backward != nullptr && is_small && can_sum_bias_gradient(*backward);
+  // An fp32 mask that is the same for every head mostly hides, and little of it would be read.
+  const bool is_copied = !bias.is_float32 || (kReadsFloat32 && mask.head_stride);
+  if (!is_copied && !sums_gradient) return {};
+  if (is_copied) bias.values = static_cast<uint4*>(launch.allocate(entries * sizeof(uint16_t) << bias.is_float32));
+  if (sums_gradient) bias.gradient = static_cast<float4*>(launch.allocate(entries * sizeof(float)));
   launch_kernel<copy_bias_kernel<Element, Layout>>({bias.tiles(), Layout::kThreads, 0, true}, launch, bias, mask,
                                                    params.band, is_small ? MaskTable{} : table);
   return bias;

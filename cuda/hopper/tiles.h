@@ -34,6 +34,7 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   static constexpr bool kMayPairHeads = kWarpgroups == 2 && kBuilt == FeatureSet::Plain;
   // Whether the exponentials start before P*V ends. That takes a copy of the weights, which elsewhere costs more.
   static constexpr bool kExponentiatesEarly = kWarpgroups == 2 && kQK > 64 && kQK <= 128 && kBuilt != FeatureSet::Full;
+  static constexpr bool kMayBias = kBuilt != FeatureSet::Plain, kAlwaysCaps = false, kRunsStraight = false;
   static constexpr int kSlack = 10;  // see OnlineSoftmax
   static constexpr int kHeldColumns = 0;
   static constexpr bool kIsPaged = false, kSplitsColumns = false, kValueIsKey = false;
@@ -45,6 +46,25 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
 template <typename Tiles>
 struct WithMaxLogit : Tiles {
   static constexpr bool kFindsMaxLogit = true, kMayFindMaxLogit = true;
+};
+
+// Code that is only jumped over costs forward up to 9%, so common calls have kernels with less of it. This is for those
+// that add nothing to their scores.
+template <typename Tiles>
+struct Unbiased : Tiles {
+  static constexpr bool kMayBias = false;
+};
+
+// Plain tiles, for a call whose only feature is softcap.
+template <typename Tiles>
+struct WithSoftcap : Tiles {
+  static constexpr bool kAlwaysCaps = true;
+};
+
+// Steps that need no mask have loops of their own. That is more code, which only long tiles repay.
+template <typename Tiles>
+struct Straight : Tiles {
+  static constexpr bool kRunsStraight = true;
 };
 
 // No accumulator holds 512 columns. A tile then has 64 rows, and each warpgroup sums half of O.
@@ -83,7 +103,7 @@ struct PrefillTiles : Instance<kQK, kV, FeatureSet::Full> {
   static constexpr bool kWidensLate = kIsFp8 && kKeyStages > 2;
   // Whether a brief stream has one block of K in flight. Smaller stages need all of theirs.
   static constexpr bool kHoldsBackBrief = !kIsFp8 && kKeyStages == 2;
-  static constexpr bool kExponentiatesEarly = false;
+  static constexpr bool kExponentiatesEarly = false, kRunsStraight = false;
 };
 
 // Of backward/few_keys.cuh.

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -82,16 +83,17 @@ def test_more_tiles_than_multiprocessors(target, head_dim):
 
 @on_fused_targets
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(64, 64), (128, 128), (192, 128), (256, 256)])
-def test_a_bias_that_many_heads_share(target, head_dim, value_dim):
-    shared = Variant(
-        batch=4, heads=2, head_dim=head_dim, value_dim=value_dim, mask=Mask("all", "bias", "hqk", grad=True)
-    )
+@pytest.mark.parametrize("fp32", [False, True], ids=["16-bit", "fp32"])
+def test_a_bias_that_many_heads_share(target, head_dim, value_dim, fp32):
+    bias = partial(Mask, kind="bias", fp32=fp32, grad=True)
+    shared = Variant(batch=4, heads=2, head_dim=head_dim, value_dim=value_dim, mask=bias("all", axes="hqk"))
     check_variants(
         target,
         shared,
-        replace(shared, mask=Mask("tiles", "bias", "qk", grad=True), kv_heads=1, is_causal=True, dropout_p=0.2),
-        replace(shared, mask=Mask("tiles", "bias", "bqk", grad=True), heads=4, batch=2, dtype=torch.float16),
-        replace(shared, mask=Mask("left padding", "min", "qk"), keys=300),
+        replace(shared, mask=bias("tiles", axes="qk"), kv_heads=1, is_causal=True, dropout_p=0.2),
+        replace(shared, mask=bias("tiles", axes="bqk"), heads=4, batch=2, dtype=torch.float16),
+        replace(shared, mask=Mask("left padding", "min", "qk", fp32=fp32), keys=300),
+        replace(shared, batch=700, queries=110, keys=110, mode="inference", mask=bias("all", axes="hqk", grad=False)),
         replace(shared, softcap=15.0),
         replace(shared, scale=2**-4, score_std=PEAKED),
         replace(shared, deterministic=True),
@@ -196,5 +198,6 @@ def test_tiny_combinations(target, seed):
 
 @pytest.mark.memcheck
 @on_fused_targets
-def test_a_tiny_shared_bias(target):
-    check_variants(target, Variant(queries=131, keys=133, mask=Mask("all", "bias", "qk", grad=True)))
+@pytest.mark.parametrize("fp32", [False, True], ids=["16-bit", "fp32"])
+def test_a_tiny_shared_bias(target, fp32):
+    check_variants(target, Variant(queries=131, keys=133, mask=Mask("all", "bias", "qk", fp32=fp32, grad=True)))

@@ -32,13 +32,15 @@ def parts(backend, shape, mask_shape, mask_dtype=torch.float32, slopes=None, **o
     ids=str,
 )
 def test_only_a_small_mask_under_a_large_batch_is_cut(shape, mask_shape, portable, triton):
-    assert [parts(each, shape, mask_shape) for each in (Hopper, Cuda, Aotriton)] == [portable, portable, triton]
+    asked = [parts(each, shape, mask_shape, deterministic=True) for each in (Hopper, Cuda, Aotriton)]
+    assert asked == [portable, portable, triton]
 
 
-def test_hopper_keeps_the_sums_of_its_main_kernel():
-    swin = (4096, 4, 49, 32), (1, 4, 49, 49), torch.bfloat16
+@pytest.mark.parametrize("mask_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_hopper_keeps_the_sums_of_its_main_kernel(mask_dtype):
+    swin = (4096, 4, 49, 32), (1, 4, 49, 49), mask_dtype
     assert parts(Hopper, *swin) == 0
     for options in ({"deterministic": True}, {"softcap": 9.0}, {"slopes": torch.ones(1, 4)}):
         assert parts(Hopper, *swin, **options) == 512
     assert parts(Hopper, (4096, 4, 49, 256), *swin[1:]) == 512
-    assert parts(Hopper, swin[0], (1, 4, 1, 49), torch.bfloat16) == 512
+    assert parts(Hopper, swin[0], (1, 4, 1, 49), mask_dtype) == 512

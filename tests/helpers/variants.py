@@ -200,7 +200,7 @@ def check_variants(target, *variants):
 
 
 def shared_by_a_large_batch(**changes):
-    """Calls whose bias gets its gradient in parts. The first is Swin's under autocast."""
+    """Calls whose bias gets its gradient in parts, but on `hopper` the first, which is Swin's under autocast."""
     bias = Mask("all", "bias", "hqk", fp32=True, grad=True)
     swin = replace(Variant(batch=17, heads=2, queries=49, keys=49, head_dim=32, mask=bias), **changes)
     tiles = replace(swin, heads=1, queries=70, keys=130, mask=replace(bias, pattern="random", fp32=False))
@@ -210,6 +210,7 @@ def shared_by_a_large_batch(**changes):
         replace(tiles, is_causal=True, dropout_p=0.2, softcap=20.0, alibi="bh", return_lse=True),
         replace(swin, mask=replace(bias, axes="k", rank=1)),
         replace(swin, mask=replace(bias, axes="qk", layout="transposed"), window=(9, 3)),
+        replace(swin, deterministic=True),
     )
 
 

@@ -64,8 +64,8 @@ class Hopper(NativeBackend):
     def mask_gradient_parts(self, call: Call, saved: Saved, mask: Tensor) -> int:
         """0 where backward's main kernel adds up the gradient as it goes: see cuda/hopper/shared_bias.cuh."""
         is_narrow = max(saved.query.shape[3], call.value_dim) <= 128
-        is_copied = mask.element_size() == 2 and min(mask.shape[2:]) > 1 and 0 not in mask.stride()[1:]
+        is_whole = min(mask.shape[2:]) > 1 and 0 not in mask.stride()[1:]
         has_atomics = not (call.deterministic or torch.are_deterministic_algorithms_enabled())
-        if is_narrow and is_copied and has_atomics and call.softcap is saved.extras.alibi_slopes is None:
+        if is_narrow and is_whole and has_atomics and call.softcap is saved.extras.alibi_slopes is None:
             return 0
         return super().mask_gradient_parts(call, saved, mask)

@@ -169,35 +169,35 @@ __device__ __forceinline__ void hide_by_bits(float (&scores)[Map::kValues], cons
   }
 }
 
-// For a mask that has no bits. Unrolled, the loop would take registers that the kernel's main one needs.
-template <typename Map, int kUnrolled, typename Keeps>
-__device__ __forceinline__ void hide_one_by_one(float (&scores)[Map::kValues], const Band& band,
-                                                const ScoreBlock& block, Keeps keeps) {
+// For intervals that have no bits. Unrolled, the loop would take registers that the kernel's main one needs.
+template <typename Map>
+__device__ __forceinline__ void hide_by_intervals(float (&scores)[Map::kValues], const IntervalHead& rows,
+                                                  const Band& band, const ScoreBlock& block) {
   const int query = block.first_query + Map::lane_query(), key = block.first_key + Map::lane_key();
 #pragma unroll
   for (int first = 0; first < Map::kValues; first += 32) {
     const int count = smaller(Map::kValues - first, 32);
     uint32_t kept = 0;
-#pragma unroll kUnrolled
+#pragma unroll 1
     for (int i = first + count - 1; i >= first; --i) {
-      kept = kept << 1 |
-             keeps(smaller(query + Map::query_offset(Map::query_slot(i)), band.queries - 1), key + Map::key_offset(i));
+      const int row = smaller(query + Map::query_offset(Map::query_slot(i)), band.queries - 1);
+      kept = kept << 1 | rows.keeps(row, key + Map::key_offset(i));
     }
 #pragma unroll
     for (int i = 0; i < count; ++i) scores[first + i] = kept >> i & 1 ? scores[first + i] : -INFINITY;
   }
 }
 
-// All that follows `scale_and_cap`, the band included. Without a mask, `cover` is Whole. With kMayLackPass, a
-// bool mask too may be Biased.
-template <FeatureSet kFeatureSet, typename Element, typename Map, int kKeyAlignment, bool kMayLackPass = false>
+// All that follows `scale_and_cap`, the band included. Without a mask, `cover` is Whole.
+template <FeatureSet kFeatureSet, typename Element, typename Map, int kKeyAlignment, bool kMayBias = true>
 __device__ __forceinline__ void bias_and_mask(float (&scores)[Map::kValues], const ScoreChanges& changes,
                                               const ScoredHead& at, const ScoreBlock& block, Cover cover) {
-  if (const HeadValues& slopes = changes.slopes; built::kAlibi && slopes.data != nullptr) {
+  constexpr bool kBiases = kMayBias && built::kBias;
+  if (const HeadValues& slopes = changes.slopes; kMayBias && built::kAlibi && slopes.data != nullptr) {
     const float slope = slopes.data[larger(at.batch, 0) * slopes.batch_stride + at.head * slopes.head_stride];
     add_alibi<Map>(scores, slope, at.band, block);
   }
-  if (const DistanceBias& bias = changes.distances; kFeatureSet == FeatureSet::Full && built::kBias && bias.data) {
+  if (const DistanceBias& bias = changes.distances; kFeatureSet == FeatureSet::Full && kBiases && bias.data) {
     const float* head_bias = bias.data + int64_t(at.batch) * bias.batch_stride + at.head * bias.head_stride;
     add_distance_bias<Map>(scores, head_bias, at.band, block);
   }
@@ -205,17 +205,10 @@ __device__ __forceinline__ void bias_and_mask(float (&scores)[Map::kValues], con
   if ((built::kMask || built::kBias) && cover == Cover::Bits) {
     hide_by_bits<Map, kKeyAlignment>(scores, changes, at, block);
   } else if (built::kMask && cover == Cover::Biased && mask.type == MaskType::Intervals) {
-    const IntervalHead rows(mask, {}, at.batch, at.head);
-    hide_one_by_one<Map, 1>(scores, at.band, block, [&](int query, int key) { return rows.keeps(query, key); });
-  } else if (kMayLackPass && built::kMask && cover == Cover::Biased && mask.type == MaskType::Bool) {
-    const uint8_t* flags = mask.of_head<const uint8_t>(at.batch, at.head);
-    hide_one_by_one<Map, 4>(
-        scores, at.band, block, [&, last = (at.band.keys - 1) * mask.key_stride](int query, int key) {
-          return flags[uint64_t(unsigned(query)) * unsigned(mask.query_stride) + smaller(key, last)] != 0;
-        });
-  } else if (built::kBias && cover == Cover::Biased && mask.type == MaskType::Float32) {
+    hide_by_intervals<Map>(scores, IntervalHead(mask, {}, at.batch, at.head), at.band, block);
+  } else if (kBiases && cover == Cover::Biased && mask.type == MaskType::Float32) {
     add_bias<float, Map>(scores, mask.of_head<const float>(at.batch, at.head), mask, at.band, block);
-  } else if (built::kBias && cover == Cover::Biased) {
+  } else if (kBiases && cover == Cover::Biased) {
     add_bias<Element, Map>(scores, mask.of_head<const uint16_t>(at.batch, at.head), mask, at.band, block);
   }
   Band band = at.band;

@@ -125,6 +125,20 @@ class OnlineSoftmax {
     for (int q = 0; q < kQueries; ++q) row_sum_[q] += block_sum[q];
   }
 
+  // The same with no branch on whether a row_max moves, which is faster where one often does. Call `always_rescale`.
+  __device__ __forceinline__ void track(float (&scores)[Map::kValues], const ScoreScale& scale) {
+    float block_max[kQueries], offset[kQueries], block_sum[kQueries];
+    reduce_rows<Map>(scores, block_max, [](float a, float b) { return fmaxf(a, b); });
+    raise_maxima(block_max, scale);
+    bool is_unusual = find_offsets(scores, offset, scale);
+    exp_and_sum(scores, offset, block_sum, scale);
+#pragma unroll
+    for (int q = 0; q < kQueries; ++q) row_sum_[q] += block_sum[q], is_unusual |= factor_[q] != 1.f;
+    unsettled_ = arch::any_lane(is_unusual) ? kUnsettledBlocks : unsettled_ - 1;
+  }
+
+  __device__ __forceinline__ bool is_unsettled() const { return unsettled_ > 0; }
+
   // A short cut for any block but the first: it bets that row_max holds, looks for no maximum, and checks the
   // sums afterwards. If it returns false, no row has changed and the block must go through `exponentiate`.
   // `when_rounded` may change the pairs.
@@ -132,7 +146,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ bool try_exponentiate(const float (&scores)[Map::kValues],
                                                    uint32_t (&pairs)[Map::kValues / 2], const ScoreScale& scale,
                                                    Action when_rounded) {
-    if (unsettled_ > 0) return false;
+    if (is_unsettled()) return false;
     float weights[Map::kValues], block_sum[kQueries];
 #pragma unroll
     for (int i = 0; i < Map::kValues; ++i) {
@@ -175,7 +189,11 @@ class OnlineSoftmax {
   // Brings an output accumulator, laid out by `OutMap`, to the row_max of the latest block.
   template <typename OutMap>
   __device__ __forceinline__ void rescale(float (&out)[OutMap::kValues]) const {
-    if (!has_moved_) return;
+    if (has_moved_) always_rescale<OutMap>(out);
+  }
+
+  template <typename OutMap>
+  __device__ __forceinline__ void always_rescale(float (&out)[OutMap::kValues]) const {
 #pragma unroll
     for (int i = 0; i < OutMap::kValues; ++i) out[i] *= factor_[OutMap::query_slot(i)];
   }

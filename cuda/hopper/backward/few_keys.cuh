@@ -153,8 +153,7 @@ void launch_few_keys_backward(const BackwardParams& params, const Launch& launch
                         forward.query.heads / key.heads};
   if constexpr (Tiles::kHasFeatures) {
     args.changes = ScoreChanges::of(forward, forward_mask_table(forward, kShareQueries, Tiles::kKeys, launch));
-    args.bias = copy_shared_bias<Element, FewKeysBiasLayout>(forward, args.changes.table, can_sum_bias_gradient(params),
-                                                             launch);
+    args.bias = copy_shared_bias<Element, FewKeysBiasLayout>(forward, args.changes.table, &params, launch);
     args.dropout = forward.features.dropout;
   }
   const int blocks = smaller(key.batch * key.heads, device_facts(launch.device).multiprocessors * Tiles::kBlocks);

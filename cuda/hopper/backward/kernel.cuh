@@ -92,7 +92,10 @@ int plan_traffic(BackwardArguments<Tiles>& args, const Band& band, int kv_heads,
   // Diagonals only one query block apart are too close to keep tiles out of each other's way, which costs each tile
   // over a step. That still beats a queue, which costs a step for each key tile once, if a block gets few tiles.
   const bool is_queue_worse = band.is_full() && 4 * int64_t(kv_heads) * args.parts < 3 * workers;
-  args.is_spread = args.uses_semaphore && !args.deterministic && (Tiles::kKeys > Tiles::kQueries || is_queue_worse);
+  // Short tiles with no diagonal of their own would wait for turns that other blocks have claimed but not yet reached.
+  const bool is_crowded = band.keys > band.queries + Tiles::kKeys && band.queries <= 8 * Tiles::kQueries;
+  args.is_spread =
+      args.uses_semaphore && !args.deterministic && !is_crowded && (Tiles::kKeys > Tiles::kQueries || is_queue_worse);
   if (!args.uses_semaphore || args.is_spread) return 1;
 
   // Tiles that queue on one path should start two steps apart, so other heads take the tile indices between them.
@@ -156,8 +159,7 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   rank_key_tiles(args.changes.table, params, launch);
   args.bias = {};
   if constexpr (kSharesBias<Tiles>) {
-    args.bias = copy_shared_bias<Element, BackwardBiasLayout<Tiles>>(forward, args.changes.table,
-                                                                     can_sum_bias_gradient(params), launch);
+    args.bias = copy_shared_bias<Element, BackwardBiasLayout<Tiles>>(forward, args.changes.table, &params, launch);
   }
   args.workspace = decltype(args.workspace)::sized_for(forward, Tiles::kKeys);
   const PackedTiles packed_blocks = plan_tiles(args, params, launch);

@@ -41,18 +41,7 @@ class ForwardConsumer {
 
 #pragma unroll 1
       for (int summed = 1; summed <= top - work.key_blocks.begin; ++summed) {
-        // S = Q K^T for this block, and O += P V for the one before
-        shared_.key_pipe.wait_until_full(key_at_);
-        rows_.meet_keys(work, key_at_.stage(), false);
-        turn_.wait();
-        start_scores();
-        start_output(summed > 1);
-        turn_.pass();
-
-        // P = exp(S - row_max), at first on the bet that row_max holds
-        arch::wait_for_mmas<1>(scores_);
-        accept_scores(work, top - summed);
-        exponentiate_and_finish_output(work);
+        if (!try_straight_run(work, top, summed)) run_step<Step::Any>(work, top, summed);
         flush_if_long(work, top, summed);
       }
 
@@ -79,6 +68,59 @@ class ForwardConsumer {
   }
 
  protected:
+  enum class Step { Any, Betting, Tracking };  // the last two need no mask
+
+  template <Step kStep>
+  __device__ __forceinline__ void run_step(const Work& work, int top, int summed) {
+    // S = Q K^T for this block, and O += P V for the one before
+    shared_.key_pipe.wait_until_full(key_at_);
+    if constexpr (kStep == Step::Any) rows_.meet_keys(work, key_at_.stage(), false);
+    turn_.wait();
+    start_scores();
+    start_output(summed > 1);
+    turn_.pass();
+
+    // P = exp(S - row_max), at first on the bet that row_max holds, unless it is tracked
+    arch::wait_for_mmas<1>(scores_);
+    release_operands(work, top - summed);
+    if constexpr (kStep == Step::Any) rows_.change_scores(scores_, work, top - summed);
+    if constexpr (kStep == Step::Tracking) {
+      constexpr bool kWaitsFirst = Tiles::kWarpgroups == 3;  // their short P V is over anyway
+      if constexpr (kWaitsFirst) finish_output();
+      rows_.meet_scores(scores_);
+      softmax_.track(scores_, rows_.scale(work));
+      if constexpr (!kWaitsFirst) finish_output();
+      softmax_.template always_rescale<typename Fragments::OutMap>(out_);
+      round_weights(work, weights_);
+    } else {
+      exponentiate_and_finish_output(work);
+    }
+  }
+
+  // Takes some of the next steps if they need no mask, and leaves `summed` at the last. An MMA needs all four warps in
+  // the same loop, so they vote on whether to track row_max.
+  __device__ __forceinline__ bool try_straight_run(const Work& work, int top, int& summed) {
+    if constexpr (Tiles::kRunsStraight) {
+      constexpr int kMostSteps = 32, kVoteBarrier = 1 + Tiles::kWarpgroups;  // after the ping-pong's
+      static_assert(kLongestSumBlocks % kMostSteps == 0);                    // so no run passes a flush
+      const int steps = smaller(rows_.unmasked_blocks(work, top - summed), (-summed & (kMostSteps - 1)) + 1);
+      if (steps < 1) return false;
+      const auto run = [&, last = summed + steps - 1]<Step kStep> {
+#pragma unroll 1
+        for (;; ++summed) {
+          run_step<kStep>(work, top, summed);
+          if (summed == last) return;
+        }
+      };
+      if (arch::named_barrier_any(kVoteBarrier + index_, arch::kWarpgroupSize, softmax_.is_unsettled())) {
+        run.template operator()<Step::Tracking>();
+      } else {
+        run.template operator()<Step::Betting>();
+      }
+    }
+    return Tiles::kRunsStraight;
+  }
+
   __device__ __forceinline__ typename Fragments::Flushed flushed_output() const {
     return {long_sums_, int(blockIdx.x * Storage::kConsumerWarps + warp_)};
   }
@@ -172,12 +214,16 @@ class ForwardConsumer {
     }
   }
 
-  __device__ __forceinline__ void accept_scores(const Work& work, int block) {
+  __device__ __forceinline__ void release_operands(const Work& work, int block) {
     shared_.key_pipe.release(key_at_);
     if (block == work.key_blocks.begin) {
       if constexpr (!Rows::kWritesThroughQuery) shared_.query_pipe.empty(query_at_).arrive_as_warp();
       query_at_.advance();
     }
+  }
+
+  __device__ __forceinline__ void accept_scores(const Work& work, int block) {
+    release_operands(work, block);
     rows_.change_scores(scores_, work, block);
   }
 

@@ -4,6 +4,7 @@
 #include "arch/fragment_store.cuh"
 #include "common/scores/dropout.cuh"
 #include "hopper/forward/fragments.cuh"
+#include "hopper/forward/mask_in_place.cuh"
 #include "hopper/forward/tma_loader.cuh"
 
 namespace attnmux::hopper {
@@ -13,14 +14,14 @@ class HeadRows {
   using Fragments = ForwardFragments<Element, Tiles>;
   using ScoreMap = typename Fragments::ScoreMap;
   static constexpr FeatureSet kFeatureSet = Tiles::kFeatureSet;
-  static constexpr bool kLoadsBiasEarly =
-      kFeatureSet == FeatureSet::Masked && Tiles::kValueDim <= 64;  // registers allow
 
  public:
   using Arguments = ForwardArguments;
   using Storage = ForwardStorage<Tiles>;
   // O then leaves by TMA, through the rows that held its Q.
   static constexpr bool kWritesThroughQuery = kHasSpareQuery<Tiles>;
+  static constexpr bool kLoadsBiasEarly =
+      kFeatureSet == FeatureSet::Masked && Tiles::kMayBias && Tiles::kValueDim <= 64;  // registers allow
 
   __device__ __forceinline__ HeadRows(const Arguments& args, Storage& shared, int warp)
       : args_(args),
@@ -38,6 +39,14 @@ class HeadRows {
     if (Tiles::kHasFeatures && args_.changes.table.lists != nullptr) return work.key_blocks.end - 1;
     const Range blocks = sequence(work).band.keys_seen_by(first_query(work), 64).blocks(Tiles::kKeys);
     return larger((Tiles::kHasFeatures ? arch::uniform(blocks.end) : blocks.end) - 1, work.key_blocks.begin);
+  }
+
+  // How many blocks, from this one down, lie wholly inside the band for this warpgroup's rows.
+  __device__ __forceinline__ int unmasked_blocks(const ForwardWork& work, int block) const {
+    const Band band = Tiles::kHasFeatures ? scored_head(sequence(work), 0).band : args_.tiles.band;
+    if (score_block(work, block).needs_mask(band)) return 0;
+    const int first_key = larger(first_query(work) + 63 + band.lowest, 0);  // that the last row sees
+    return block + 1 - larger(ceil_div(first_key, Tiles::kKeys), work.key_blocks.begin);
   }
 
   // That count as summed before a tile's first, when a long sum is cut into chunks.
@@ -66,17 +75,25 @@ class HeadRows {
   __device__ __forceinline__ void change_scores(typename Fragments::Scores& scores, const ForwardWork& work,
                                                 int block) {
     if constexpr (Tiles::kHasFeatures) {
-      const bool scales_with_bias =
-          kFeatureSet == FeatureSet::Masked && metadata_.adds_shared_bias() && args_.has_exact_scale;
-      if (!scales_with_bias) scale_and_cap<kFeatureSet>(scores, args_.scale, args_.changes);
-      if (metadata_.adds_shared_bias()) {
-        if constexpr (!kLoadsBiasEarly) load_bias(work);
-        bias_.add_to(scores, scales_with_bias ? args_.scale.early : 1.f);
+      if constexpr (Tiles::kMayBias) {
+        scale_and_add_shared_bias(scores, work);
+      } else if (kFeatureSet == FeatureSet::Full && args_.changes.softcap.is_on()) {
+        args_.changes.softcap.apply(scores);
       }
       if (!metadata_.needs_bias_or_mask()) return;
-      bias_and_mask<kFeatureSet, Element, ScoreMap, Tiles::kKeys, true>(
-          scores, args_.changes, scored_head(sequence(work), work.head), score_block(work, metadata_.index()),
-          metadata_.cover());
+      const MaskView& mask = args_.changes.mask;
+      const ScoredHead at = scored_head(sequence(work), work.head);
+      const ScoreBlock own = score_block(work, metadata_.index());
+      const bool is_in_place = (built::kMask || built::kBias) && metadata_.cover() == Cover::Biased;
+      bias_and_mask<kFeatureSet, Element, ScoreMap, Tiles::kKeys, Tiles::kMayBias>(scores, args_.changes, at, own,
+                                                                                   metadata_.cover());
+      if (!Tiles::kMayBias && is_in_place && mask.type == MaskType::Bool)
+        hide_by_bools<ScoreMap>(scores, mask, at, own);
+      if (is_in_place) prefetch_mask_below<ScoreMap>(mask, at, own);
+    } else if constexpr (Tiles::kAlwaysCaps) {
+      args_.changes.softcap.apply(scores);
+      const ScoreBlock own = score_block(work, block);
+      if (own.needs_mask(args_.tiles.band)) mask_scores<ScoreMap>(scores, args_.tiles.band, own);
     } else {
       prepare_scores<ScoreMap>(scores, args_.scale, args_.tiles.band, score_block(work, block));
     }
@@ -160,11 +177,26 @@ class HeadRows {
     return {first_query(work), 64, block * Tiles::kKeys, Tiles::kKeys};
   }
 
-  __device__ __forceinline__ void load_bias(const ForwardWork& work) {
+  __device__ __forceinline__ void scale_and_add_shared_bias(typename Fragments::Scores& scores,
+                                                            const ForwardWork& work) {
+    const bool scales_with_bias =
+        kFeatureSet == FeatureSet::Masked && metadata_.adds_shared_bias() && args_.has_exact_scale;
+    if (!scales_with_bias) scale_and_cap<kFeatureSet>(scores, args_.scale, args_.changes);
+    if (!metadata_.adds_shared_bias()) return;
+    if constexpr (!kLoadsBiasEarly) load_bias(work);
+    const float factor = scales_with_bias ? args_.scale.early : 1.f;
+    if (!kLoadsBiasEarly || !args_.bias.is_float32) return bias_.add_to(scores, factor);
+    bias_.add_half_to(scores, 0, factor);
+    load_bias(work, 1);
+    bias_.add_half_to(scores, 1, factor);
+  }
+
+  __device__ __forceinline__ void load_bias(const ForwardWork& work, int half = 0) {
     bias_ = {};  // or its registers would stay reserved through the softmax
     if (!metadata_.adds_shared_bias()) return;
     const unsigned query_tile = unsigned(work.first_query) / Storage::kQueries;
-    bias_.load(args_.bias, args_.bias.tile(batch_, work.head, query_tile, metadata_.index()));
+    const int tile = args_.bias.tile(batch_, work.head, query_tile, metadata_.index());
+    bias_.load(args_.bias, kLoadsBiasEarly ? (tile << args_.bias.is_float32) + half : tile);
   }
 
   const Arguments& args_;

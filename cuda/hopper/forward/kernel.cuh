@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <stdexcept>
+#include <utility>
 
 #include "hopper/forward/head_rows.cuh"
 #include "hopper/forward/roles.cuh"
@@ -19,11 +20,11 @@ inline bool should_pair_heads(const TensorView& query, int kv_heads, int workers
 }
 
 // A block with only a few steps reads its mask where it lies sooner than a pass could classify it. Floats cost the pass
-// more than bools do, and the block less.
+// more than bools do, and the block less. Only Unbiased kernels have the code for bools.
 template <typename Tiles>
 bool pays_for_pass(const ForwardParams& params, int waves) {
   const MaskView& mask = params.features.mask;
-  const int most_steps_in_place = mask.is_float() ? 12 : 4;
+  const int most_steps_in_place = mask.is_float() ? 16 : Tiles::kMayBias ? 0 : 4;
   return mask.is_tile_mask() || int64_t(waves) * ceil_div(params.band.keys, Tiles::kKeys) > most_steps_in_place;
 }
 
@@ -86,11 +87,43 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
     if (has_mask && pays_for_pass<Tiles>(params, ceil_div(args.tiles.most_tiles(), shape.blocks))) {
       args.changes.table = forward_mask_table(params, kTileQueries<Tiles>, Tiles::kKeys, launch);
       rank_query_tiles(args.changes.table, params, launch);
-      args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>>(params, args.changes.table, false, launch);
+      constexpr bool kReadsFloat32 = HeadRows<Element, Tiles>::kLoadsBiasEarly;
+      args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>, kReadsFloat32>(params, args.changes.table,
+                                                                                     nullptr, launch);
     }
   }
   args.long_sums = ForwardFragments<Element, Tiles>::allocate_long_sums(params.key.length, shape.blocks, launch);
   launch_kernel<forward_kernel<Element, Tiles, TmaLoader, HeadRows>>(shape, launch, args);
+}
+
+// Whether the scores are only capped, hidden or dropped.
+inline bool is_unbiased(const ForwardParams& params) {
+  const Features& features = params.features;
+  return !features.biases_scores() && (features.softcap != 0.f || !ScoreScale::of(params.scale).is_early);
+}
+
+inline bool has_only_softcap(const ForwardParams& params) {
+  Features others = params.features;
+  return std::exchange(others.softcap, 0.f) != 0.f && others.feature_set() == FeatureSet::Plain &&
+         !others.finds_max_logit;
+}
+
+inline bool has_long_runs(const ForwardParams& params) {
+  constexpr int kFewestKeys = 1536;
+  const Band band = typical_band(params);
+  return band.keys_seen_by(band.queries / 2, 1).size() >= kFewestKeys && params.features.mask.data == nullptr &&
+         is_unbiased(params);
+}
+
+// Picks among the kernels that share these tiles. They give the same bits.
+template <typename Element, typename Tiles>
+void launch_leanest(const ForwardParams& params, const Launch& launch) {
+  if constexpr (Tiles::kMayBias && !Tiles::kSplitsColumns) {
+    if (is_unbiased(params)) return launch_leanest<Element, Unbiased<Tiles>>(params, launch);
+  } else if constexpr (Tiles::kFeatureSet != FeatureSet::Full && Tiles::kWarpgroups > 1 && Tiles::kValueDim <= 128) {
+    if (has_long_runs(params)) return launch_forward_tiled<Element, Straight<Tiles>>(params, launch);
+  }
+  launch_forward_tiled<Element, Tiles>(params, launch);
 }
 
 // A step of three warpgroups takes only an eighth longer than one of two, so two pay only if they add no wave.
@@ -114,18 +147,23 @@ void launch_forward(const ForwardParams& params, const Launch& launch) {
   using Tiles = std::conditional_t<(kValueDim > 256), WideForwardTiles<kHeadDim, kValueDim, kFeatureSet>,
                                    ForwardTiles<kHeadDim, kValueDim, kFeatureSet>>;
   if constexpr (kFeatureSet == FeatureSet::Plain && has_plain_max_logit(kHeadDim, kValueDim)) {
-    if (params.features.finds_max_logit) return launch_forward_tiled<Element, WithMaxLogit<Tiles>>(params, launch);
+    if (params.features.finds_max_logit) return launch_leanest<Element, WithMaxLogit<Tiles>>(params, launch);
+  }
+  // Narrower heads gain nothing from it.
+  if constexpr (kFeatureSet == FeatureSet::Full && built::kSoftcap && kValueDim == 256) {
+    using Capped = WithSoftcap<ForwardTiles<kHeadDim, kValueDim, FeatureSet::Plain>>;
+    if (has_only_softcap(params)) return launch_forward_tiled<Element, Capped>(params, launch);
   }
   if constexpr (kHeadDim <= 128) {
     if (prefers_one_warpgroup(params))
-      return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 1>>(params, launch);
+      return launch_leanest<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 1>>(params, launch);
   }
   if constexpr (Tiles::kWarpgroups == 3) {
     if (prefers_two_warpgroups(params.query, params.key.heads, device_facts(launch.device).multiprocessors)) {
-      return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 2>>(params, launch);
+      return launch_leanest<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 2>>(params, launch);
     }
   }
-  launch_forward_tiled<Element, Tiles>(by_sequence(params), launch);
+  launch_leanest<Element, Tiles>(by_sequence(params), launch);
 }
 
 }  // namespace attnmux::hopper

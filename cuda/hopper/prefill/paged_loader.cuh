@@ -34,7 +34,7 @@ class PagedLoader {
       arch::prefetch_map(args.key_map);
       arch::prefetch_map(args.value_map);
     }
-    if (threadIdx.x == 0 && args.has_query_map) arch::prefetch_map(args.query_map);
+    if (Tiles::kMapsQueries && threadIdx.x == 0 && args.has_query_map) arch::prefetch_map(args.query_map);
     arch::wait_for_previous_kernel();
     PrefillStages<Tiles>::plan(args, shared.query, shared.rank);
     // The panels past a head's width are never copied, nor the rows that pad a tile. Huge ones would slow the softmax.

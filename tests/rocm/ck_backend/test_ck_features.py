@@ -87,7 +87,7 @@ def test_a_bias_that_a_large_batch_shares(gpu, dtype, head_dim, count):
 
 @on_one_target
 def test_other_biases_that_a_large_batch_shares(gpu):
-    check_variants(CK, *shared_by_a_large_batch()[1:])
+    check_variants(CK, *shared_by_a_large_batch()[1:5])
     assert launched(gpu).count("mask_gradient_parts_kernel") == 5
 
 
