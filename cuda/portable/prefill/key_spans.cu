@@ -6,14 +6,14 @@
 namespace attnmux::portable {
 namespace {
 
-constexpr int kThreads = 256, kMailboxWords = 16;
+constexpr int kSpanThreads = 256, kMailboxWords = 16;
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kSpanThreads)
     key_spans_kernel(const Batch queries, const Batch keys, Range* spans, int64_t* mailbox) {
-  report_bad_offsets(queries, BadIndex::QueryOffset, mailbox, kThreads);
+  report_bad_offsets(queries, BadIndex::QueryOffset, mailbox, kSpanThreads);
   const bool has_bad_offsets = judge_offsets(keys) == Offsets::Bad;
-  if (has_bad_offsets) report_bad_offsets(keys, BadIndex::KeyOffset, mailbox, kThreads);
-  const int sequence = blockIdx.x * kThreads + threadIdx.x;
+  if (has_bad_offsets) report_bad_offsets(keys, BadIndex::KeyOffset, mailbox, kSpanThreads);
+  const int sequence = blockIdx.x * kSpanThreads + threadIdx.x;
   if (sequence >= keys.sequences) return;
   const Range span{offset_at(keys, sequence), offset_at(keys, sequence + 1)};
   int farthest = 0;
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads)
 void span_packed_keys(PagedParams& params, const Array<1>& key_offsets, const Launch& launch) {
   const int sequences = params.batch.sequences;
   char* spans = static_cast<char*>(launch.allocate(sequences * sizeof(Range)));
-  launch_kernel<key_spans_kernel>({ceil_div(sequences, kThreads), kThreads}, launch, params.batch,
+  launch_kernel<key_spans_kernel>({ceil_div(sequences, kSpanThreads), kSpanThreads}, launch, params.batch,
                                   Batch{sequences, params.cache.capacity, key_offsets}, reinterpret_cast<Range*>(spans),
                                   params.mailbox);
   params.starts = {spans + offsetof(Range, begin), {sizeof(Range)}, Scalar::Int32};

@@ -9,7 +9,7 @@
 namespace attnmux::portable {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kAppendThreads = 256;
 
 // Writes eight pairs from `first_pair` on, rotated and divided. Both rows may be the same. A position of -1 gives NaN.
 template <bool kTakesFp8>
@@ -64,7 +64,7 @@ __device__ __forceinline__ Destination destination_of(const AppendParams& params
   int sequence = block / batch.tokens;
   const int token = block % batch.tokens;
   if (batch.offsets.data != nullptr) {
-    report_bad_offsets(batch, BadIndex::AppendOffset, params.mailbox, kThreads);
+    report_bad_offsets(batch, BadIndex::AppendOffset, params.mailbox, kAppendThreads);
     if (arch::warp_index() == 0) {
       const int found = sequence_with(batch, token);
       if (threadIdx.x == 0) packed_sequence = found;
@@ -97,8 +97,8 @@ __device__ __forceinline__ Destination destination_of(const AppendParams& params
 __device__ __forceinline__ void write_ends(const AppendParams& params) {
   const Batch& batch = params.batch;
 #pragma unroll 1
-  for (int64_t sequence = int64_t(blockIdx.x) * kThreads + threadIdx.x; sequence < batch.sequences;
-       sequence += int64_t(gridDim.x) * kThreads) {
+  for (int64_t sequence = int64_t(blockIdx.x) * kAppendThreads + threadIdx.x; sequence < batch.sequences;
+       sequence += int64_t(gridDim.x) * kAppendThreads) {
     const int64_t length = wide_index_at(params.cache.lengths, sequence);
     const uint64_t tokens = batch.offsets.data == nullptr ? batch.tokens
                                                           : uint64_t(wide_index_at(batch.offsets, sequence + 1)) -
@@ -112,7 +112,7 @@ __device__ __forceinline__ void write_ends(const AppendParams& params) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads) append_kernel(const AppendParams params) {
+__global__ void __launch_bounds__(kAppendThreads) append_kernel(const AppendParams params) {
   const Cache& cache = params.cache;
   if (params.ends.data != nullptr) write_ends(params);
   const auto [sequence, token, position, page, slot] = destination_of(params, blockIdx.x);
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const AppendParams par
   const int pairs = params.rotary.pairs, rotated_units = ceil_div(pairs, 8);
   const int key_units = rotated_units + ceil_div(cache.key.width - 2 * pairs, 8);
   const int units = key_units + ceil_div(cache.value.width, 8);
-  for (int work = threadIdx.x; work < cache.heads * units; work += kThreads) {
+  for (int work = threadIdx.x; work < cache.heads * units; work += kAppendThreads) {
     const int head = work / units, unit = work % units;
     const bool is_key = unit < key_units;
     const Row source = is_key ? Row::of(params.key, cache.key.width, sequence, token, head)
@@ -141,14 +141,14 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const AppendParams par
   }
 }
 
-__global__ void __launch_bounds__(kThreads) rotate_kernel(const RotateParams params) {
+__global__ void __launch_bounds__(kAppendThreads) rotate_kernel(const RotateParams params) {
   const int token = blockIdx.x, pairs = params.rotary.pairs, units = ceil_div(pairs, 8);
   uint64_t sum = wide_index_at(params.positions, token);
   if (params.offsets.data != nullptr) sum += wide_index_at(params.offsets, token);
   const int position = sum < uint64_t(params.rotary.positions) ? int(sum) : -1;
   if (position < 0 && threadIdx.x == 0)
     report(params.mailbox, BadIndex::Position, token, 0, sum, params.rotary.positions);
-  for (int work = threadIdx.x; work < (params.heads[0] + params.heads[1]) * units; work += kThreads) {
+  for (int work = threadIdx.x; work < (params.heads[0] + params.heads[1]) * units; work += kAppendThreads) {
     const int head = work / units;
     const Row row = head < params.heads[0] ? Row::of(params.tensors[0], 2 * pairs, token, head)
                                            : Row::of(params.tensors[1], 2 * pairs, token, head - params.heads[0]);
@@ -161,11 +161,11 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const RotateParams par
 void run_append(const AppendParams& params, const Launch& launch) {
   const Batch& batch = params.batch;
   const int tokens = batch.offsets.data == nullptr ? batch.sequences * batch.tokens : batch.tokens;
-  launch_kernel<append_kernel>({tokens, kThreads}, launch, params);
+  launch_kernel<append_kernel>({tokens, kAppendThreads}, launch, params);
 }
 
 void run_rotate(const RotateParams& params, const Launch& launch) {
-  launch_kernel<rotate_kernel>({params.tokens, kThreads}, launch, params);
+  launch_kernel<rotate_kernel>({params.tokens, kAppendThreads}, launch, params);
 }
 
 }  // namespace attnmux::portable

@@ -8,15 +8,15 @@
 namespace attnmux::portable {
 namespace {
 
-constexpr int kThreads = 256, kForwardLanes = 8, kBackwardLanes = kMostMergedParts;
+constexpr int kPartsThreads = 256, kForwardLanes = 8, kBackwardLanes = kMostMergedParts;
 
-struct Place {
+struct MergedRow {
   unsigned outer, middle, inner;
   bool is_real;
 
   template <int kLanes>
-  static __device__ __forceinline__ Place of_thread(const MergeParams& params) {
-    const unsigned row = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
+  static __device__ __forceinline__ MergedRow of_thread(const MergeParams& params) {
+    const unsigned row = blockIdx.x * (kPartsThreads / kLanes) + threadIdx.x / kLanes;
     const unsigned line = row / params.sizes[2], outer = line / params.sizes[1];
     const bool is_real = outer < unsigned(params.sizes[0]);
     return {is_real ? outer : 0, line - outer * params.sizes[1], row - line * params.sizes[2], is_real};
@@ -33,9 +33,9 @@ __device__ __forceinline__ bool is_empty(float lse) { return fabsf(lse) == INFIN
 
 // One pass, so that a part's LSE and values travel together. A lane has read all parts before it writes, so the
 // result's values may be those of a part.
-__global__ void __launch_bounds__(kThreads) merge_kernel(const MergeParams params) {
+__global__ void __launch_bounds__(kPartsThreads) merge_kernel(const MergeParams params) {
   constexpr int kApart = 8 * kForwardLanes;
-  const Place place = Place::of_thread<kForwardLanes>(params);
+  const MergedRow place = MergedRow::of_thread<kForwardLanes>(params);
   if (!place.is_real) return;
   const int first = threadIdx.x % kForwardLanes * 8;
   for (int column = first; column < params.width; column += 2 * kApart) {
@@ -73,10 +73,10 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const MergeParams param
 
 // With w the weights and p the products of each part with the incoming gradient, the gradient of LSE i is
 // w[i] * (p[i] - sum(w * p) + grad_lse). Lane i of a row keeps w[i] and p[i].
-__global__ void __launch_bounds__(kThreads) merge_backward_kernel(const MergeBackwardParams backward) {
+__global__ void __launch_bounds__(kPartsThreads) merge_backward_kernel(const MergeBackwardParams backward) {
   const MergeParams& params = backward.merge;
   const auto add = [](float a, float b) { return a + b; };
-  const Place place = Place::of_thread<kBackwardLanes>(params);
+  const MergedRow place = MergedRow::of_thread<kBackwardLanes>(params);
   const int lane = threadIdx.x % kBackwardLanes, first_lane = arch::lane_index() - lane;
   float own_lse = -INFINITY, own_product = 0.f;
 #pragma unroll 1
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kThreads) merge_backward_kernel(const MergeBac
 }
 
 LaunchShape shape_for(const MergeParams& params, int lanes) {
-  return {ceil_div(params.sizes[0] * params.sizes[1] * params.sizes[2], kThreads / lanes), kThreads};
+  return {ceil_div(params.sizes[0] * params.sizes[1] * params.sizes[2], kPartsThreads / lanes), kPartsThreads};
 }
 
 }  // namespace
