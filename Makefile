@@ -69,7 +69,8 @@ test-full:
 	$(MAKE) test ARGS='-m exhaustive $(transformers_tests) tests/accuracy/eight_bit'
 	$(MAKE) test-transformers ARGS="-m ''"
 	$(MAKE) test-engines ARGS="-m ''"
-	PYTORCH_ROCM_ARCH="$$($(PYTHON) -m tools.targets hip)" $(MAKE) test-rocm ARGS="-m ''"
+	PYTORCH_ROCM_ARCH="$$($(PYTHON) -m tools.targets hip)" ATTNMUX_CK_VARIANTS='*' ATTNMUX_AOTRITON_VARIANTS='*' \
+	  $(MAKE) test-rocm ARGS="-m ''"
 
 # Without the caching allocator every tensor is an allocation of its own, so an overrun cannot hide in a pool.
 memcheck: $(call needs,test,build)
