@@ -7,8 +7,6 @@ import pytest
 import torch
 from caches import FP8, READERS, Paged, Server, bits, check_paged, check_sequence, normal
 
-from attnmux.backends import _device
-
 
 @pytest.fixture(params=READERS)
 def server(request, monkeypatch):
@@ -82,10 +80,7 @@ def test_every_fp8_value_is_read_exactly(server, cache_dtype, dtype):
     lengths = torch.ones(4, dtype=torch.int32)
     tensors = [each.to(server.device) for each in (key, value, lengths)]
     out = server.attend(queries(server, 4, 1, 1, 64, dtype=dtype), *tensors[:2], None, tensors[2])
-    expected = value.to(dtype)
-    if _device.architecture(out.device) == "gfx90a":  # whose matrix unit reads fp16 denormals as zero
-        expected[expected.abs() < 2**-14] = 0
-    torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(out.cpu(), value.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("page", [4, 128])

@@ -133,10 +133,8 @@ def test_bf16_queries_outside_the_range_of_fp16_on_an_fp8_cache(server, power, h
 @pytest.mark.parametrize("cache_dtype", FP8)
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_prefill_widens_fp8_as_a_cast_does(server, cache_dtype, dtype):
-    """One key for each sequence, so its value comes out. Subnormals in fp16 are left out: gfx90a reads them as 0."""
-    value = torch.arange(256, dtype=torch.uint8).view(4, 1, 1, 64)
-    magnitude = value.view(cache_dtype).float().abs()
-    value = value.masked_fill((magnitude < 2**-14) & (dtype == FP16), 0).view(cache_dtype)
+    """One key for each sequence, so its value comes out."""
+    value = torch.arange(256, dtype=torch.uint8).view(4, 1, 1, 64).view(cache_dtype)
     key, lengths = torch.zeros(4, 1, 1, 64).to(cache_dtype), torch.ones(4, dtype=torch.int32)
     tensors = [each.to(server.device) for each in (torch.ones(4, 1, 1, 64, dtype=dtype), key, value, lengths)]
     out = server.attend(*tensors[:3], None, tensors[3], num_splits=1)
