@@ -21,6 +21,7 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, tor
 INDEX_DTYPES = (torch.int32, torch.int64)
 PARTITION_KEYS = 512  # in one part of `Partitions`
 WIDEST_DECODING_HEAD = 256
+TINY_LENGTH = 16
 MOST_PACKED_DECODING_ROWS = 16  # `max_seqlen_q` times the heads for each KV head; a plan's key holds this comparison
 
 
@@ -200,8 +201,13 @@ class Problem(NamedTuple):
     decoding: bool = False  # so few queries that the decode kernel is preferred; if dense, on many keys
     splitting: bool = False  # off a cache, so few queries that their keys should be split
     short_and_wide: bool = False  # the head dim is above 256, and the keys are too few to pay for the prefill kernels
+    tiny: bool = False  # there are very many heads, each with at most `TINY_LENGTH` queries and keys
     long: bool = False  # where 8 bits are permitted: so many keys for each of so many queries that they pay
     fp8_operands: bool = False  # in which `dtype` is that of the output
+
+    @property
+    def is_masked(self) -> bool:
+        return not self.features.isdisjoint((Feature.BOOL_MASK, Feature.FLOAT_MASK))
 
     def needing(self, *features: Feature) -> "Problem":
         return self._replace(features=self.features.union(features))

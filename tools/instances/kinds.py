@@ -28,7 +28,7 @@ KINDS = {
         Kind(
             "decode",
             "decode/kernel.cuh",
-            "DecodeParams",
+            "PagedParams",
             slim_flag="paged",
             has_value_dim=False,
             has_feature_set=False,

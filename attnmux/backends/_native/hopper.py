@@ -9,8 +9,8 @@ from attnmux.backends import _device
 from attnmux.backends._interface import Call, Kernels, Saved
 from attnmux.backends._native.eight_bit import EightBit
 from attnmux.backends._native.library import NativeBackend
-from attnmux.backends._native.serving.few_queries import SplitForward
-from attnmux.backends._native.serving.paged import PagedKernel, prefill_kernel
+from attnmux.backends._native.serving.few_queries import split_forwards
+from attnmux.backends._native.serving.paged import PagedKernel, ServingKernels, prefill_kernel
 from attnmux.problem import WIDEST_DECODING_HEAD, Feature, Problem
 
 _UNSTAGED = 256
@@ -50,16 +50,18 @@ class Hopper(NativeBackend):
         return prefill_kernel(self.name, self.built)
 
     @functools.cached_property
-    def _split_forward(self) -> SplitForward:
-        return SplitForward(self.name, self.built)
+    def _split_forwards(self) -> list[ServingKernels]:
+        return split_forwards(self.name, self.built)
 
     def kernels(self, problem: Problem) -> Kernels:
         if Feature.PAGED in problem.features:
             return self._prefill.kernels(problem)
         is_wide = max(problem.head_dim, problem.value_dim) > WIDEST_DECODING_HEAD
-        is_short = problem.short_and_wide and not self.why_not(problem)
-        is_split = (problem.splitting or is_wide) and not is_short and self._split_forward.takes(problem)
-        return self._split_forward if is_split else super().kernels(problem)
+        # Only the forward kernel skips what a mask hides.
+        suits_forward = problem.short_and_wide or (problem.is_masked and not problem.splitting)
+        is_split = (problem.splitting or is_wide) and not (suits_forward and not self.why_not(problem))
+        offered = self._split_forwards if is_split else []
+        return next((kernels for kernels in offered if kernels.takes(problem)), super().kernels(problem))
 
     def mask_gradient_parts(self, call: Call, saved: Saved, mask: Tensor) -> int:
         """0 where backward's main kernel adds up the gradient as it goes: see cuda/hopper/shared_bias.cuh."""

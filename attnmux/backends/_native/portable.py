@@ -19,7 +19,7 @@ class Portable(NativeBackend):
             return serving.writers
         if Feature.PAGED not in problem.features:
             offered = [*serving.dense_decodes] if problem.decoding else []
-            offered += [serving.split_forward] if problem.splitting else []
+            offered += serving.split_forwards if problem.splitting else []
             return next((kernels for kernels in offered if kernels.takes(problem)), super().kernels(problem))
         is_decoded = problem.decoding or Feature.VLLM in problem.features  # only that kernel reads vLLM's layout
         return (serving.decode if is_decoded else serving.prefill).kernels(problem)

@@ -25,6 +25,8 @@ _SPLIT_KEYS, _CROWDED_KEYS = 2048, 5120
 # On wide heads the prefill kernels are as fast as the forward one, once the keys pay for their plan. They are faster
 # where a group's heads share a tile of so many rows.
 _WIDE_KEYS, _WIDE_TILE_ROWS = 1024, 64
+# They skip nothing that a mask hides, so there such tiles must be fewer than the multiprocessors by this factor.
+_WIDE_MASKED_SHARE = 6
 _TOO_MANY_ROWS, _TOO_MANY_KEYS = 2**24, 2**29
 
 
@@ -41,6 +43,11 @@ class Bounds(NamedTuple):
     many_rows_queries: int = _TOO_MANY_ROWS  # from which `many_rows_keys` replace `decoded_keys`
     many_rows_keys: int = _MANY_ROWS_KEYS
     too_many_keys: int = _TOO_MANY_KEYS
+    wide_decoded_keys: int = 1  # from which a wide head's decoding is left to the prefill kernels
+
+
+def _is_wide(geometry: Geometry) -> bool:
+    return max(geometry.head_dim, geometry.value_dim) > WIDEST_DECODING_HEAD
 
 
 def bounds(geometry: Geometry, packed: int, has_mask: bool, multiprocessors: int) -> Bounds:
@@ -62,17 +69,19 @@ def bounds(geometry: Geometry, packed: int, has_mask: bool, multiprocessors: int
     tiles = multiprocessors // (2 * lines * sequences)
     grouped = _TILE_ROWS // 2 if group >= 4 else 0
     split, crowded = (too_many(sequences * max(each * _TILE_ROWS, grouped)) for each in (tiles // 3, tiles))
+    if has_mask and _is_wide(geometry):
+        split = crowded = too_many(multiprocessors // _WIDE_MASKED_SHARE * group // lines * _WIDE_TILE_ROWS // group)
     split_decoded = 0 if packed > 0 else _DECODED_ROWS * multiprocessors // lines
-    if not has_mask:  # the prefill kernels, which take none, are faster on more than one tile of rows
+    if not has_mask:  # the prefill kernels, which here take none, are faster on more than one tile of rows
         split_decoded = min(split_decoded, _TILE_ROWS // group)
     many_rows = -(-_MANY_ROWS // group) if has_mask and lines <= multiprocessors else _TOO_MANY_ROWS
     splits = _SPLIT_KEYS * sequences, split, too_many(split_decoded), _CROWDED_KEYS * sequences, crowded
-    return Bounds(*decoded, *splits, many_rows)
+    return Bounds(*decoded, *splits, many_rows, wide_decoded_keys=_TOO_MANY_KEYS if has_mask else 1)
 
 
 def short_and_wide(geometry: Geometry, is_packed: bool) -> tuple[int, int]:
     """From so many queries, and below so many keys, a call is `Problem.short_and_wide`."""
-    if is_packed or max(geometry.head_dim, geometry.value_dim) <= WIDEST_DECODING_HEAD:
+    if is_packed or not _is_wide(geometry):
         return 1, 1
     return _WIDE_TILE_ROWS if geometry.heads > geometry.key_heads else 1, _WIDE_KEYS
 
@@ -84,8 +93,8 @@ def facts(geometry: Geometry, call: Call, bounds: Bounds) -> tuple[bool, bool]:
     decoding = bool(queries < bounds.decoded_queries and decoded_keys <= keys < bounds.too_many_keys)
     if not bounds.split_queries:
         return decoding, False
-    if decoding and max(geometry.head_dim, geometry.value_dim) > WIDEST_DECODING_HEAD:
-        return True, True  # which only the prefill kernels can do
+    if decoding and _is_wide(geometry) and keys >= bounds.wide_decoded_keys:
+        return True, True
     # A band may leave a query too few keys to split.
     is_narrow = call.left != OPEN and call.left < _SPLIT_KEYS and (call.right != OPEN or call.bottom_right)
     ends_early = call.right != OPEN and not call.bottom_right and queries < bounds.split_keys

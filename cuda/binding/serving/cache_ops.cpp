@@ -36,16 +36,6 @@ portable::Partitions partitions_of(const Arrays& arrays, const PagedParams& para
           arrays.of("tmp_out", tensors[2], Holds::Floats, {sequences, params.heads, count, params.cache.value.width})};
 }
 
-Array<4> mask_of(const Arrays& arrays, const PagedParams& params, const Tensor& tensor) {
-  const Array<4> mask = arrays.of("attn_mask", tensor, Holds::Mask,
-                                  {params.batch.sequences, params.heads, params.batch.tokens, params.cache.capacity});
-  STD_TORCH_CHECK(bytes_of(mask.type) != 2 || mask.type == params.query.type,
-                  "attnmux: the dtype of attn_mask does not fit the other tensors");
-  expect_built(built::kMask, mask.type == Scalar::Bool, "mask");
-  expect_built(built::kBias, mask.type != Scalar::Bool, "bias");
-  return mask;
-}
-
 int64_t paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor block_table, Tensor seq_lens,
               MaybeTensor k_scale, MaybeTensor v_scale, double k_factor, double v_factor, MaybeTensor cu_seqlens_q,
               MaybeTensor alibi_slopes, MaybeTensor sinks, MaybeTensor seq_starts, double scale, int64_t band,
@@ -59,7 +49,7 @@ int64_t paged(Tensor query, Tensor key_cache, Tensor value_cache, MaybeTensor bl
   params.sparse = sparse_of(sparse);
   params.partitions = partitions_of(arrays, params, partitions);
   const CallScope scope(query, workspace);
-  portable::run_decode({params, {}}, scope.launch());
+  portable::run_decode(params, scope.launch());
   return scope.workspace_bytes();
 }
 
@@ -77,9 +67,8 @@ int64_t decode(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor s
   const Arrays arrays(query);
   const CallScope scope(query, workspace);
   const DenseCall call(arrays, scope, query, key, value, out);
-  portable::DecodeParams params{call.params(stats), {}};
+  PagedParams params = call.params(stats, attn_mask);
   set_scores(params, arrays, alibi_slopes, sinks, scale, band, softcap);
-  if (attn_mask) params.mask = mask_of(arrays, params, *attn_mask);
   portable::run_decode(params, scope.launch());
   call.write_back();
   return scope.workspace_bytes();
@@ -91,7 +80,7 @@ int64_t decode_packed(Tensor query, Tensor key, Tensor value, Tensor out, MaybeT
   const Arrays arrays(query);
   const CallScope scope(query, workspace);
   const DenseCall call(arrays, scope, query, key, value, out);
-  portable::DecodeParams params{call.packed_params(stats, cu_seqlens_q, cu_seqlens_k, mailbox), {}};
+  PagedParams params = call.packed_params(stats, cu_seqlens_q, cu_seqlens_k, mailbox);
   set_scores(params, arrays, alibi_slopes, sinks, scale, band, softcap);
   portable::run_decode(params, scope.launch());
   call.write_back();

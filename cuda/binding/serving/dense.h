@@ -26,7 +26,7 @@ class DenseCall {
         out_(Operand::output(out, scope)) {}
 
   // All but what `set_scores` adds.
-  PagedParams params(const MaybeTensor& stats) const {
+  PagedParams params(const MaybeTensor& stats, const MaybeTensor& mask) const {
     const TensorView &query = query_.view(), &key = key_.view();
     PagedParams params{};
     params.batch = {query.batch, query.length, {}};
@@ -42,6 +42,7 @@ class DenseCall {
       params.lse = {data, {strides[0], strides[2], strides[1]}, fp32};
       params.lse_is_stats = true;
     }
+    if (mask) params.mask = mask_of(params, *mask);
     return params;
   }
 
@@ -49,7 +50,7 @@ class DenseCall {
   PagedParams packed_params(const MaybeTensor& stats, const Tensor& query_offsets, const Tensor& key_offsets,
                             const Tensor& mailbox) const {
     expect_built(built::kVarlen, true, "varlen");
-    PagedParams packed = params(stats);
+    PagedParams packed = params(stats, {});
     STD_TORCH_CHECK(packed.batch.sequences == 1, "attnmux: packed sequences need a batch of one");
     const int sequences = packed.cache.pages = packed.batch.sequences = count_of(query_offsets.numel() - 1);
     packed.batch.offsets = arrays_.of("cu_seqlens_q", query_offsets, Holds::Indices, {sequences + 1});
@@ -79,6 +80,18 @@ class DenseCall {
                     "attnmux: the shape of key, value or out does not fit the other tensors");
     count_of(query.numel() / q[3]);
     return type;
+  }
+
+  portable::DenseMask mask_of(const PagedParams& params, const Tensor& tensor) const {
+    const Batch& batch = params.batch;
+    const Array<4> mask = arrays_.of("attn_mask", tensor, Holds::Mask,
+                                     {batch.sequences, params.heads, batch.tokens, params.cache.capacity});
+    STD_TORCH_CHECK(bytes_of(mask.type) != 2 || mask.type == type_,
+                    "attnmux: the dtype of attn_mask does not fit the other tensors");
+    expect_built(built::kMask, mask.type == Scalar::Bool, "mask");
+    expect_built(built::kBias, mask.type != Scalar::Bool, "bias");
+    if (mask.type == Scalar::Bool) return {mask, 0};
+    return {mask, mask.type == Scalar::Float32 ? 0xff800000 : mask.type == Scalar::BFloat16 ? 0xff80 : 0xfc00};
   }
 
   // As (batch, length, heads, width).

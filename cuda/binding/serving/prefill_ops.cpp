@@ -65,12 +65,13 @@ int64_t prefill_plain(Tensor query, Tensor key_cache, Tensor value_cache, MaybeT
 
 int64_t prefill_tensors(Tensor query, Tensor key, Tensor value, Tensor out, MaybeTensor stats, MaybeTensor alibi_slopes,
                         MaybeTensor sinks, double scale, int64_t band, double softcap, MaybeTensor cu_seqlens_q,
-                        MaybeTensor cu_seqlens_k, MaybeTensor mailbox, MaybeTensor workspace) {
+                        MaybeTensor cu_seqlens_k, MaybeTensor mailbox, MaybeTensor attn_mask, MaybeTensor workspace) {
+  STD_TORCH_CHECK(!(cu_seqlens_q && attn_mask), "attnmux: packed sequences take no attn_mask");
   const Arrays arrays(query);
   const CallScope scope(query, workspace);
   const DenseCall call(arrays, scope, query, key, value, out);
   PagedParams params = cu_seqlens_q ? call.packed_params(stats, *cu_seqlens_q, cu_seqlens_k.value(), mailbox.value())
-                                    : call.params(stats);
+                                    : call.params(stats, attn_mask);
   set_scores(params, arrays, alibi_slopes, sinks, scale, band, softcap);
   portable::run_prefill(params, scope.launch());
   call.write_back();
@@ -84,7 +85,7 @@ ATTNMUX_FRAGMENT(ATTNMUX_OPS, library) {
               ", int num_splits, Tensor? tree_mask, Tensor(a!) out, Tensor(b!)? lse, Tensor mailbox" ATTNMUX_WORKSPACE);
   library.def("prefill_plain(" ATTNMUX_PLAIN_PAGED_ARGUMENTS ATTNMUX_WORKSPACE);
   library.def("prefill_tensors(" ATTNMUX_DENSE_ARGUMENTS
-              ", Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? mailbox" ATTNMUX_WORKSPACE);
+              ", Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? mailbox, Tensor? attn_mask" ATTNMUX_WORKSPACE);
 }
 
 ATTNMUX_FRAGMENT_IMPL(ATTNMUX_OPS, CUDA, library) {

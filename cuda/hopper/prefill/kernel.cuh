@@ -61,7 +61,7 @@ void launch_prefill_tiled(const portable::PagedParams& params, const Launch& lau
 template <typename Element, int kHeadDim, int kValueDim, bool kIsFp8>
 void launch_prefill_of(const portable::PagedParams& params, const Launch& launch) {
   if constexpr (kValueDim > 256) {
-    if (is_latent(params.cache))
+    if (is_latent(params.cache) && params.mask.data == nullptr)
       return launch_prefill_tiled<Element, PrefillTiles<kHeadDim, kValueDim, kIsFp8, true>>(params, launch);
   }
   launch_prefill_tiled<Element, PrefillTiles<kHeadDim, kValueDim, kIsFp8, false>>(params, launch);

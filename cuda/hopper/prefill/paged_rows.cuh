@@ -51,7 +51,11 @@ class PagedRows {
     if constexpr (Tiles::kIsFp8) queries_.scale_back(scores);
     if (portable::contains(work.unchanged, block)) return;
     const bool is_whole = block >= tile(work).whole.begin && block < tile(work).whole.end;
-    if (arch::any_lane(tile(work).scale.is_early)) rows(work).scale_and_bias(scores, block * Tiles::kKeys);
+    if (arch::any_lane(tile(work).scale.is_early)) {
+      rows(work).scale_and_bias(scores, block * Tiles::kKeys);
+      if constexpr (portable::prefill_takes_mask(Tiles::kHeadDim) && !Tiles::kIsFp8 && !Tiles::kValueIsKey)
+        rows(work).template add_mask<Element>(scores, block * Tiles::kKeys);
+    }
     if (!arch::any_lane(is_whole)) rows(work).template mask<Tiles::kKeys>(scores, block * Tiles::kKeys);
     __syncwarp();
   }

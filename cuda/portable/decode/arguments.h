@@ -72,18 +72,10 @@ struct DecodeArguments : PagedArguments {
 };
 
 struct MaskedArguments : DecodeArguments {
-  Array<4> mask;         // see DecodeParams
-  uint32_t hiding_bits;  // of an entry that is false, or -inf
-
-  static MaskedArguments of(const DecodeArguments& args, const Array<4>& mask) {
-    if (mask.type == Scalar::Bool) return {args, mask, 0};
-    return {args, mask, mask.type == Scalar::Float32 ? 0xff800000 : mask.type == Scalar::BFloat16 ? 0xff80 : 0xfc00};
-  }
-
   // With constants for what a dense call lacks too.
   template <bool kIsPlain, bool kMayBePacked, bool kMayBeDense>
   ATTNMUX_INLINE MaskedArguments knowing() const {
-    MaskedArguments known{DecodeArguments::knowing<kIsPlain, kMayBePacked, kMayBeDense>(), mask, hiding_bits};
+    MaskedArguments known{DecodeArguments::knowing<kIsPlain, kMayBePacked, kMayBeDense>()};
     PagedParams& dense = known.params;
     known.key_layout = known.value_layout = Layout::Rows;
     dense.batch.offsets.data = dense.starts.data = dense.cache.table.data = dense.cache.lengths.data = nullptr;

@@ -10,7 +10,7 @@
 namespace attnmux::portable {
 
 #define ATTNMUX_DECLARE(Stored, head_dim) \
-  extern template void launch_decode<Stored, head_dim>(const DecodeParams&, const Launch&);
+  extern template void launch_decode<Stored, head_dim>(const PagedParams&, const Launch&);
 ATTNMUX_DECODE_INSTANCES(ATTNMUX_DECLARE)
 #undef ATTNMUX_DECLARE
 
@@ -49,7 +49,7 @@ void merge_cut_tasks(const DecodeArguments& args, const Launch& launch) {
   launch_kernel<decode_finish_kernel<false>>(shape, launch, args);
 }
 
-void run_decode(const DecodeParams& params, const Launch& launch) {
+void run_decode(const PagedParams& params, const Launch& launch) {
   const Cache& cache = params.cache;
 #define ATTNMUX_TRY(Stored, head_dim)                                                                  \
   if (holds<Stored>(cache.key.entries.type) && larger(cache.key.width, cache.value.width) <= head_dim) \

@@ -215,7 +215,7 @@ void launch_decode_tiled(typename Tiles::Arguments args, const Launch& launch) {
 }
 
 template <typename Stored, int kHeadDim>
-void launch_decode(const DecodeParams& params, const Launch& launch) {
+void launch_decode(const PagedParams& params, const Launch& launch) {
   const DeviceFacts& device = device_facts(launch.device);
   visit_family(device.family, [&](auto family) {
     constexpr auto kFamily = first_alike(arch::decode_shape, kHeadDim, decltype(family)::value);
@@ -240,7 +240,7 @@ void launch_decode(const DecodeParams& params, const Launch& launch) {
     }
     if constexpr (!General::kIsFp8 && (built::kMask || built::kBias)) {
       if (params.mask.data != nullptr) {
-        const MaskedArguments masked = MaskedArguments::of(args, params.mask);
+        const MaskedArguments masked{args};
         if (rows > kFewRows) return launch_decode_tiled<Masked<General>>(masked, launch);
         return launch_decode_tiled<Masked<DecodeTiles<kFamily, Stored, kHeadDim, kFewRows>>>(masked, launch);
       }

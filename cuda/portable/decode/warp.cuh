@@ -41,14 +41,14 @@ class WarpAttention {
       rows_.slope[slot] =
           params.slopes.data == nullptr ? 0.f : float_at(params.slopes, piece.task.sequence, owner.head);
       softmax_[slot] = Partial().softmax;
-      if constexpr (Tiles::kIsMasked) mask_.set_row(args, slot, piece.task.sequence, owner);
+      if constexpr (Tiles::kIsMasked) mask_.set_row(args.params, slot, piece.task.sequence, owner);
     }
   }
 
   // With a mask, names the first slot of the next `take`, as early as it is known.
   __device__ __forceinline__ void expect(int first_slot) {
     static_assert(Tiles::kBuffersAtOnce == 1);
-    mask_.fetch(args_, first_slot);
+    mask_.fetch(args_.params, first_slot);
   }
 
   // Neighbouring buffers that are taken at once share one rescaling of the sums.
@@ -175,7 +175,7 @@ class WarpAttention {
     for (int i = 0; i < Map::kValues; ++i)
       scores[i] = Map::query_slot(i) < kSlots ? scores[i] * scale_[Map::query_slot(i)] : 0.f;
     rows_.cap_and_bias(scores, args_.softcap, !Tiles::kIsPlain && params.slopes.data != nullptr, lane_slot);
-    if constexpr (Tiles::kIsMasked) mask_.apply(args_, scores);
+    if constexpr (Tiles::kIsMasked) mask_.apply(args_.params, scores);
     rows_.hide(scores, params.window, piece_.slots, lane_slot, [&](int slot, int key) {
       return params.sparse.block_size == 0 ? ~0u : kept_blocks(owner_of(slot).head, key);
     });

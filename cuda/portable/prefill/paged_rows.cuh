@@ -115,7 +115,10 @@ class PagedRows {
   }
 
   __device__ __forceinline__ void change_scores(float (&scores)[ScoreMap::kValues], const KeyTile& keys) const {
-    if (scale_.is_early) rows().scale_and_bias(scores, keys.first_key);
+    if (scale_.is_early) {
+      rows().scale_and_bias(scores, keys.first_key);
+      if constexpr (prefill_takes_mask(Tiles::kHeadDim)) rows().template add_mask<Element>(scores, keys.first_key);
+    }
     if (keys.first_key < whole_.begin || keys.first_key >= whole_.end)
       rows().template mask<Tiles::kKeys>(scores, keys.first_key);
   }

@@ -335,7 +335,7 @@ class Planner {
         int64_t(slot.first_sum) * args_.kv_heads + (int64_t(tile.kv_head) * work.rows + first_row) * slot.pieces;
     tile.value_scale = scale_of(params.cache.value, tile.kv_head);
     const float scale = params.scale * scale_of(params.cache.key, tile.kv_head);
-    const bool changes_scores = params.softcap != 0.f || params.slopes.data != nullptr;
+    const bool changes_scores = params.softcap != 0.f || params.slopes.data != nullptr || params.mask.data != nullptr;
     tile.scale = changes_scores ? ScoreScale::applied_early(scale) : ScoreScale::of(scale);
 
     tile.keys = work.keys_of(args_, number);

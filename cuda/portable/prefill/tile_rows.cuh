@@ -7,7 +7,7 @@
 
 #include "common/scores/score_changes.cuh"
 #include "portable/prefill/plan.h"
-#include "portable/serving/results.cuh"
+#include "portable/serving/mask_entries.cuh"
 
 namespace attnmux::portable {
 
@@ -30,6 +30,18 @@ class TileRows {
     scale_if_early(scores, ScoreScale::applied_early(tile_.scale.early));
     const bool has_slopes = args_.params.slopes.data != nullptr;
     changes(has_slopes).cap_and_bias(scores, args_.softcap, has_slopes, first_key + Map::lane_key());
+  }
+
+  // Follows `scale_and_bias`.
+  template <typename Element>
+  __device__ __forceinline__ void add_mask(float (&scores)[Map::kValues], int first_key) const {
+    const PagedParams& params = args_.params;
+    if (params.mask.data == nullptr) return;
+    MaskEntries<Element, Map, Map::kQueries> entries;
+#pragma unroll
+    for (int slot = 0; slot < Map::kQueries; ++slot) entries.set_row(params, slot, tile_.sequence, owner_of(slot));
+    entries.fetch(params, first_key);
+    entries.apply(params, scores);
   }
 
   // For a block of kKeys that is not whole.

@@ -73,6 +73,11 @@ struct Partitions {
   Array<4> outputs;
 };
 
+// (sequence, head, query, key), of bool, fp32 or the cache's type.
+struct DenseMask : Array<4> {
+  uint32_t hiding_bits;  // of an entry that is false, or -inf
+};
+
 struct PagedParams {
   Batch batch;
   Cache cache;
@@ -91,12 +96,13 @@ struct PagedParams {
   Array<3> tree;  // (sequence, token, new key); with it the window is open to the right. For prefill alone
   int tree_columns;
   int64_t* mailbox;  // see common/index_errors.cuh; null if there is no index to be bad
+  DenseMask mask;    // only a dense call with aligned rows has one, and in prefill only on wide heads
 };
 
-struct DecodeParams : PagedParams {
-  // (sequence, head, query, key), of bool, fp32 or the cache's type. Only a dense call with aligned rows has one.
-  Array<4> mask;
-};
+// Narrower heads have the decode kernel for that.
+ATTNMUX_INLINE constexpr bool prefill_takes_mask(int head_dim) {
+  return (built::kMask || built::kBias) && head_dim > 256;
+}
 
 struct Rotary {
   Array<2> cosines, sines;  // (position, pair)
@@ -157,7 +163,7 @@ struct MarkParams {
 
 void run_mark_unsound(const MarkParams& params, const Launch& launch);
 void run_copy_marked(const MarkedRows& rows, const Array<4>& source, const Launch& launch);
-void run_decode(const DecodeParams& params, const Launch& launch);
+void run_decode(const PagedParams& params, const Launch& launch);
 void run_prefill(const PagedParams& params, const Launch& launch);
 void run_append(const AppendParams& params, const Launch& launch);
 void run_rotate(const RotateParams& params, const Launch& launch);

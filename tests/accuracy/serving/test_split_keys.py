@@ -48,10 +48,11 @@ def test_more_queries_with_every_score_change(target, queries):
     check_forward(target, *qkv, enable_gqa=True, return_lse=True, **keywords)
 
 
-def test_more_queries_with_a_mask(target):
+@pytest.mark.parametrize("pattern", ["left padding", "documents", "specks"])
+def test_more_queries_with_a_mask(target, pattern):
     needs_decode_kernel(target)
     qkv = make_qkv(target, (1, 2, 90, 64), keys=2100, kv_heads=1, score_std=PEAKED)
-    mask = Mask("left padding", axes="qk").tensor((1, 2, 90, 2100), torch.bfloat16, target.device, seed=1)
+    mask = Mask(pattern, axes="qk").tensor((1, 2, 90, 2100), torch.bfloat16, target.device, seed=1)
     check_forward(target, *qkv, attn_mask=mask, enable_gqa=True, return_lse=True)
 
 
@@ -67,6 +68,34 @@ def test_split_keys_in_any_layout(target, layout, head_dim):
 def test_wide_heads_with_few_queries(target, head_dim, value_dim, queries):
     qkv = make_qkv(target, (1, 4, queries, head_dim), keys=270, kv_heads=1, value_dim=value_dim, score_std=PEAKED)
     check_forward(target, *qkv, enable_gqa=True, return_lse=True)
+
+
+WIDE_MASKS = {
+    "bool": Mask("random"),
+    "padding": Mask("left padding", axes="bk"),
+    "bias": Mask("random", "bias", "hqk", layout="odd_rows"),
+    "fp32": Mask("tiles", "bias+min", fp32=True, layout="transposed"),
+    "no key": Mask("none", "-inf", "q"),
+    "all lowest": Mask("none", "min", "hk"),
+}
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("mask", WIDE_MASKS)
+@pytest.mark.parametrize(
+    ("head_dim", "queries", "dtype"), [(512, 1, torch.bfloat16), (328, 19, torch.float16)], ids=str
+)
+def test_wide_heads_with_a_mask(target, head_dim, queries, dtype, mask):
+    qkv = make_qkv(target, (2, 4, queries, head_dim), keys=2061, kv_heads=1, dtype=dtype, score_std=PEAKED)
+    attn_mask = WIDE_MASKS[mask].tensor((2, 4, queries, 2061), dtype, target.device, seed=1)
+    changes = _BOTTOM_RIGHT | every_change(target, 2, 4) if mask == "bias" else {}
+    check_forward(target, *qkv, attn_mask=attn_mask, enable_gqa=True, return_lse=True, **changes)
+
+
+def test_a_mask_on_values_that_are_part_of_the_keys(target):
+    query, key, _ = make_qkv(target, (1, 4, 2, 576), keys=2061, kv_heads=1, score_std=PEAKED)
+    mask = Mask("random").tensor((1, 4, 2, 2061), query.dtype, target.device, seed=1)
+    check_forward(target, query, key, key[..., :512], attn_mask=mask, enable_gqa=True)
 
 
 @pytest.mark.memcheck

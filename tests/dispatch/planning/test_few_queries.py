@@ -15,6 +15,7 @@ from attnmux.dispatch.planning.describe import Request
 from attnmux.problem import Extras
 
 FORWARD, DECODE, MASKED, PACKED, SPLIT = "Hopper", "DenseDecode", "MaskedDecode", "PackedDecode", "SplitForward"
+MASKED_SPLIT = "MaskedSplitForward"
 BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
 
 
@@ -71,6 +72,11 @@ def request(batch, heads, kv_heads, queries, keys, *, dim=128, mask=False, packe
         ((64, 8, 2, 63, 256), {"dim": 512}, SPLIT),
         ((64, 8, 2, 64, 256), {"dim": 512}, FORWARD),
         ((64, 8, 8, 4096, 4096), {"dim": 264}, SPLIT),
+        ((1, 8, 8, 1, 2048), {"dim": 512, "mask": True}, MASKED_SPLIT),
+        ((1, 8, 8, 1, 2047), {"dim": 512, "mask": True}, FORWARD),
+        ((11, 16, 2, 8, 2**15), {"dim": 320, "mask": True}, MASKED_SPLIT),  # 22 tiles of 64 rows
+        ((11, 16, 2, 9, 2**15), {"dim": 320, "mask": True}, FORWARD),
+        ((12, 16, 2, 1, 2**15), {"dim": 320, "mask": True}, FORWARD),
         ((64, 32, 8, 64, 64 * 256), {"packed": True}, PACKED),
         ((64, 32, 8, 64, 64 * 255), {"packed": True}, FORWARD),
         ((64, 32, 8, 64 * 5, 64 * 2048), {"packed": True}, SPLIT),
@@ -89,6 +95,7 @@ def test_the_kernels_that_serve(sizes, keywords, kernels):
         {"mask": True},
         {"packed": True},
         {"dim": 512},
+        {"dim": 512, "mask": True},
         {"is_causal": True},
         {"window": (100, None), "causal_align": "bottom_right"},
     ],
@@ -101,4 +108,10 @@ def test_a_plan_that_is_found_has_the_kernels_of_one_made_anew(keywords, heads):
     pairs = list(itertools.product(queries, keys))
     for lengths in random.Random(0).sample(pairs, len(pairs)):
         asked = request(2, heads, 1, *lengths, **keywords)
+        assert plan.plan_for(asked) == plan.make_plan(asked, check_tensors(*asked[:5])), lengths
+
+
+def test_a_plan_for_tiny_heads_ends_at_their_length():
+    for lengths in [(16, 16), (16, 17), (17, 16), (3, 5), (40, 9)]:
+        asked = request(256, 8, 8, *lengths, dim=64)
         assert plan.plan_for(asked) == plan.make_plan(asked, check_tensors(*asked[:5])), lengths

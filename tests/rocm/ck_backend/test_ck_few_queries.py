@@ -14,5 +14,6 @@ EVERY_RUN = (
     r"no_row_sees_never_matter\[(gfx942-random-bool-1|gfx1201-left padding--inf-5)|hides_whole\[gfx942-False-1",
     r"tensors_in_any_layout\[gfx942-True-offset_1|more_queries_on_many_keys\[(gfx942-17-1|gfx1201-40-4)",
     r"wide_heads_with_few_queries\[gfx942-512|packed_sequences_with_few_queries\[(gfx942-decode-plain|gfx1201-.*-all)",
+    r"wide_heads_with_a_mask\[gfx942-512-1-.*-bool|more_queries_with_a_mask\[gfx1201-specks",
     r"bad_offsets_with_few_queries\[gfx942-(decode-overlaps|split-falls)-cu_seqlens_k",
 )

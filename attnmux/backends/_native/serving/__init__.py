@@ -29,7 +29,7 @@ class Serving:
         self.ops = getattr(torch.ops, f"_attnmux_{name}")  # empty until the library is loaded
         decodes = few_queries.DenseDecode, few_queries.MaskedDecode, few_queries.PackedDecode
         self.dense_decodes: list[paged.ServingKernels] = [each(name, built) for each in decodes]
-        self.split_forward = few_queries.SplitForward(name, built)
+        self.split_forwards = few_queries.split_forwards(name, built)
         self.writers = _Writers(name, built)
         self.decode, self.prefill = paged.decode_kernel(name, built), paged.prefill_kernel(name, built)
 

@@ -1,11 +1,18 @@
 """The kernels for a KV cache, on dense and packed tensors. They split the keys and pack a group's heads in one tile."""
 
+from typing import Any
+
 from torch import Tensor
 
 from attnmux.backends._index_errors import mailbox
 from attnmux.backends._interface import Call, new_stats
 from attnmux.backends._native.serving.paged import DecodeKernels, PrefillKernels, ServingKernels, readable
-from attnmux.problem import BAND, SCORE_CHANGES, Extras, Feature
+from attnmux.problem import BAND, SCORE_CHANGES, WIDEST_DECODING_HEAD, Extras, Feature, Problem
+
+
+def _packing(extras: Extras) -> tuple[Tensor | None, ...]:
+    offsets = extras.cu_seqlens_q
+    return offsets, extras.cu_seqlens_k, None if offsets is None else mailbox(offsets.device)
 
 
 class _OnTensors(ServingKernels):
@@ -13,8 +20,7 @@ class _OnTensors(ServingKernels):
 
     def _last_arguments(self, extras: Extras) -> tuple[Tensor | None, ...]:
         """Those after ATTNMUX_DENSE_ARGUMENTS in cuda/binding/serving/dense.h."""
-        offsets = extras.cu_seqlens_q
-        return offsets, extras.cu_seqlens_k, None if offsets is None else mailbox(offsets.device)
+        return _packing(extras)
 
     def forward(
         self, call: Call, query: Tensor, key: Tensor, value: Tensor, extras: Extras, out: Tensor | None, stats: bool
@@ -53,3 +59,19 @@ class SplitForward(_OnTensors, PrefillKernels):
     op_name = "prefill_tensors"
     claims = _OnTensors.claims | {Feature.PACKED}
     own_test = "splitting the keys of few queries"
+
+    def _last_arguments(self, extras: Extras) -> tuple[Tensor | None, ...]:
+        return *_packing(extras), extras.attn_mask
+
+
+class MaskedSplitForward(SplitForward):
+    claims = MaskedDecode.claims
+    own_test = "splitting the keys under a mask"
+
+    def limits(self, problem: Problem) -> list[str]:
+        is_wide = max(problem.head_dim, problem.value_dim) > WIDEST_DECODING_HEAD
+        return super().limits(problem) + ([] if is_wide else [f"needs a head dim above {WIDEST_DECODING_HEAD}"])
+
+
+def split_forwards(name: str, built: dict[str, Any]) -> list[ServingKernels]:
+    return [SplitForward(name, built), MaskedSplitForward(name, built)]
