@@ -20,6 +20,7 @@ struct SharedBias {
   int batches, heads;  // 1 where the bias is broadcast
   int query_tiles, key_tiles;
   int is_float32;
+  int is_in_place;  // `values` is the mask itself
 
   ATTNMUX_INLINE int tiles() const { return batches * heads * query_tiles * key_tiles; }
   ATTNMUX_INLINE int tile(int batch, int head, int query_tile, int key_tile) const {
@@ -68,6 +69,17 @@ class BiasFragment {
     const uint4* first = Layout::template own<kVectors>(bias.values, tile_or_half, thread());
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) vectors_[i] = __ldcg(first + i * Layout::kThreads);
+  }
+
+  // See `bias_in_place`. `rows` are at the lane's first key, from which they have `keys` more.
+  __device__ __forceinline__ void load_in_place(const uint16_t* const (&rows)[2], int keys) {
+    using Map = typename Layout::Map;
+    const auto pair = [&](int i) {
+      const auto* own = reinterpret_cast<const uint32_t*>(rows[Map::query_slot(i)] + Map::key_offset(i));
+      return Map::key_offset(i) < keys ? __ldg(own) : 0;
+    };
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) vectors_[i] = {pair(8 * i), pair(8 * i + 2), pair(8 * i + 4), pair(8 * i + 6)};
   }
 
   __device__ __forceinline__ void add_to(float (&scores)[kValues], float factor = 1.f) const {
@@ -229,9 +241,18 @@ SharedBias copy_shared_bias(const ForwardParams& params, const MaskTable& table,
   if (!is_copied && !sums_gradient) return {};
   if (is_copied) bias.values = static_cast<uint4*>(launch.allocate(entries * sizeof(uint16_t) << bias.is_float32));
   if (sums_gradient) bias.gradient = static_cast<float4*>(launch.allocate(entries * sizeof(float)));
-  launch_kernel<copy_bias_kernel<Element, Layout>>({bias.tiles(), Layout::kThreads, 0, true}, launch, bias, mask,
-                                                   params.band, is_small ? MaskTable{} : table);
+  launch_kernel<copy_bias_kernel<Element, Layout>>({bias.tiles(), Layout::kThreads, 0, table.had_pass()}, launch, bias,
+                                                   mask, params.band, is_small ? MaskTable{} : table);
   return bias;
+}
+
+// With no copy, forward can still load a 16-bit mask early, if its rows are whole aligned pairs.
+inline SharedBias bias_in_place(const ForwardParams& params) {
+  const MaskView& mask = params.features.mask;
+  const int64_t counts = reinterpret_cast<uintptr_t>(mask.data) / sizeof(uint16_t) | mask.batch_stride |
+                         mask.head_stride | mask.query_stride | params.band.keys;
+  if (mask.type != MaskType::Element || !mask.key_stride || counts % 2 || params.features.slopes.data) return {};
+  return {.values = static_cast<uint4*>(mask.data), .is_in_place = true};
 }
 
 // After backward's main kernel: fills `params.grad_mask`, if there is one, from that kernel's sums or afresh.

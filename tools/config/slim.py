@@ -145,9 +145,7 @@ def slimmed(library: Library, flags: Flags) -> Library:
         dims = {name: tuple(each for each in buckets if each != MLA_DIMS) for name, buckets in dims.items()}
     if flags.head_dims is not None:
         for kind, buckets in dims.items():
-            with_features = (
-                [each for each in buckets if each not in library.plain_only] if len(feature_sets) > 1 else []
-            )
+            with_features = [each for each in buckets if each not in library.last_sets] if len(feature_sets) > 1 else []
             dims[kind] = tuple(sorted(_serving(buckets, flags.head_dims) | _serving(with_features, flags.head_dims)))
     return replace(
         library,

@@ -23,7 +23,8 @@ class Library:
     dtypes: tuple[str, ...]
     dims: dict[str, tuple[tuple[int, int], ...]]  # a kind of kernel -> its (head dim, value dim) buckets
     feature_sets: tuple[str, ...] = ("plain",)
-    plain_only: tuple[tuple[int, int], ...] = ()  # buckets whose other feature sets are left to the next wider one
+    # The last feature set of some buckets. They leave the fuller ones to the next wider bucket.
+    last_sets: dict[tuple[int, int], str] = field(default_factory=dict)
     fullest_only: tuple[tuple[int, int], ...] = ()  # buckets so wide that the features' branches cost them nothing
     feature_patterns: tuple[str, ...] = ("*",)  # of the file names of the instances past plain that are built
     has_images: bool = False  # its kernels are Triton images beside it, and it has no instances
@@ -36,8 +37,8 @@ class Library:
         return f"libattnmux_{self.name}.so"
 
     def _feature_sets(self, kind: Kind, dims: tuple[int, int]) -> tuple[str, ...]:
-        if not kind.has_feature_set or dims in self.plain_only:
-            return ("plain",)
+        if last := self.last_sets.get(dims) if kind.has_feature_set else "plain":
+            return tuple(each for each in FEATURE_SETS[: FEATURE_SETS.index(last) + 1] if each in self.feature_sets)
         return self.feature_sets[-1:] if dims in self.fullest_only else self.feature_sets
 
     def instances(self, kind_name: str) -> list[Instance]:
@@ -75,7 +76,7 @@ LIBRARIES = (
         dtypes=("bfloat16", "float16"),
         dims={"forward": _HOPPER, "backward": _HOPPER, "prefill": _PAGED},
         feature_sets=FEATURE_SETS,
-        plain_only=((96, 96), (192, 192)),
+        last_sets={(96, 96): "plain", (192, 128): "masked", (192, 192): "plain"},
         fullest_only=((512, 512),),
     ),
     *(

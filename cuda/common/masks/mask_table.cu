@@ -276,6 +276,7 @@ __global__ void __launch_bounds__(kMostTileMaskThreads)
 // One warp for each tile of keys.
 __global__ void __launch_bounds__(kListThreads) list_by_keys_kernel(const ClassifyArguments args) {
   const MaskTable& table = args.table;
+  arch::let_next_kernel_start();
   arch::wait_for_previous_kernel();
   if (threadIdx.x >= arch::kWarpSize) return;
   const int key_tile = blockIdx.x % table.key_tiles, plane = blockIdx.x / table.key_tiles;
@@ -333,17 +334,18 @@ ClassifyArguments allocate_table(const ForwardParams& params, int tile_queries, 
 
 // Returns the launch that reads the mask. Segments start on whole words.
 LaunchShape share_out_strips(ClassifyArguments& args, const Launch& launch) {
-  constexpr int kBlocks = 4;                                                     // on a multiprocessor
-  constexpr int kFewestSegments = 5, kFewestSegmentWords = 2 * kSegmentThreads;  // that pay for the second kernel
+  constexpr int kFewestSegmentWords = 2 * kSegmentThreads;
   const MaskView& mask = args.mask;
   const MaskTable& table = args.table;
   const int strips = table.batches * table.heads * table.query_tiles;
   const int64_t rows = mask.query_stride ? smaller(args.tile_queries, args.band.queries) : 1;
   const int64_t strip_words = std::max<int64_t>(rows, kRowsTogether) * ceil_div(args.band.keys, 32);
-  const int wanted = std::min<int64_t>(kBlocks * device_facts(launch.device).multiprocessors / strips,
-                                       strip_words / kFewestSegmentWords);
+  // Segments must pay for the second kernel, which is easier where whole strips would take a second wave.
+  const int multiprocessors = device_facts(launch.device).multiprocessors;
+  const int blocks = (strips > multiprocessors ? 8 : 4) * multiprocessors, fewest = strips > multiprocessors ? 2 : 5;
+  const int wanted = std::min<int64_t>(blocks / strips, strip_words / kFewestSegmentWords);
   args.segments = 1, args.segment_tiles = table.key_tiles;
-  if (wanted < kFewestSegments || mask.is_tile_mask() || !mask.query_stride || !mask.key_stride || args.members > 1)
+  if (wanted < fewest || mask.is_tile_mask() || !mask.query_stride || !mask.key_stride || args.members > 1)
     return {strips, int(std::clamp<uint64_t>(std::bit_floor(uint64_t(strip_words)), 64, kMostThreads))};
   args.segment_tiles = 2 * ceil_div(table.key_tiles, 2 * wanted);
   args.segments = ceil_div(table.key_tiles, args.segment_tiles);

@@ -56,6 +56,14 @@ struct MaskTable {
   int batches, heads;  // 1 where the mask is broadcast
   int* ranked;  // for each plane, the tiles that have lists, the longest first; null where their own order will do
 
+  // With no pass, every tile reads the mask where it lies.
+  static MaskTable in_place(const MaskView& mask) {
+    MaskTable table{};
+    if (mask.data != nullptr) table.unlisted = Cover::Biased;
+    return table;
+  }
+
+  bool had_pass() const { return lists != nullptr || bits.words != nullptr; }
   ATTNMUX_INLINE int64_t plane(int batch, int head) const {
     return int64_t(batches > 1 ? batch : 0) * heads + (heads > 1 ? head : 0);
   }
@@ -81,6 +89,18 @@ struct MaskTable {
 };
 
 constexpr int kMostTileQueries = 256;
+
+inline int64_t count_steps(const ForwardParams& params, int tile_queries, int tile_keys) {
+  const int64_t heads = int64_t(params.query.batch) * params.query.heads;
+  return heads * ceil_div(params.band.queries, tile_queries) * ceil_div(params.band.keys, tile_keys);
+}
+
+// A block with only a few steps reads floats where they lie sooner than a pass could classify them. Only Hopper's
+// forward has the registers to read bools so.
+inline bool pays_for_pass(const MaskView& mask, int64_t steps, bool reads_bools = false) {
+  const int most_steps_in_place = mask.is_float() ? 16 : reads_bools && mask.type == MaskType::Bool ? 4 : -1;
+  return mask.data != nullptr && steps > most_steps_in_place;
+}
 
 // These read the mask afresh, at its own size, and give an empty table if there is none. `tile_keys` is a multiple
 // of 16.

@@ -208,7 +208,7 @@ __device__ __forceinline__ void bias_and_mask(float (&scores)[Map::kValues], con
     hide_by_intervals<Map>(scores, IntervalHead(mask, {}, at.batch, at.head), at.band, block);
   } else if (kBiases && cover == Cover::Biased && mask.type == MaskType::Float32) {
     add_bias<float, Map>(scores, mask.of_head<const float>(at.batch, at.head), mask, at.band, block);
-  } else if (kBiases && cover == Cover::Biased) {
+  } else if (kBiases && cover == Cover::Biased && mask.type == MaskType::Element) {
     add_bias<Element, Map>(scores, mask.of_head<const uint16_t>(at.batch, at.head), mask, at.band, block);
   }
   Band band = at.band;

@@ -52,8 +52,8 @@ struct BackwardWorkspace {
 
   // The query block of this thread block, in a pass with one for each. Heads vary fastest, as they do in most models'
   // memory. The order is reversed so that each pass starts on what the one before it left in L2.
-  __device__ __forceinline__ Place place_of_thread_block(unsigned heads) const {
-    const unsigned order = gridDim.x - 1 - blockIdx.x;
+  __device__ __forceinline__ Place place_of_thread_block(unsigned heads, int lag = 0) const {
+    const unsigned order = block_count - 1 - (blockIdx.x - lag);
     const int head = order % heads, position = order / heads % blocks_per_head, batch = order / heads / blocks_per_head;
     return {batch, head, position * kQueries, int((batch * heads + head) * blocks_per_head + position)};
   }
@@ -74,7 +74,22 @@ struct PrepareArguments {
   int group, tile_keys;
   bool is_unfolded;  // whatever the offsets are
   bool clears_sums;
+  int lag;  // with lists, see backward_prepare_kernel
 };
+
+// For a whole thread block.
+template <int kQueries, int kHeadDim>
+__device__ __forceinline__ void clear_grad_query(const PrepareArguments<kQueries, kHeadDim>& args,
+                                                 const Sequence& sequence,
+                                                 typename BackwardWorkspace<kQueries, kHeadDim>::Place place) {
+  const int query = place.first_query + threadIdx.x / kPrepareLanesPerQuery;
+  if (query >= sequence.band.queries) return;
+  uint16_t* row = args.grad_query.row(place.batch, place.head, sequence.query_row(args.out) + query);
+#pragma unroll 1
+  for (int column = threadIdx.x % kPrepareLanesPerQuery * 8; column < args.grad_query.width;
+       column += kPrepareLanesPerQuery * 8)
+    *reinterpret_cast<uint4*>(row + column) = uint4{};
+}
 
 // For a whole thread block, with kPrepareLanesPerQuery threads for each query.
 template <typename Element, int kValueDim, int kQueries, int kHeadDim>
@@ -112,10 +127,6 @@ __device__ __forceinline__ void prepare_block(const PrepareArguments<kQueries, k
   }
 
   const Range key_tiles = sequence.band.keys_seen_by(place.first_query, kQueries).blocks(args.tile_keys);
-  const int contributors =
-      args.table.lists == nullptr
-          ? key_tiles.size()
-          : *args.table.count_at_queries(place.batch, unsigned(place.head) / args.group, place.first_query / kQueries);
 
   float row_sum = 0.f;
 #pragma unroll
@@ -123,12 +134,7 @@ __device__ __forceinline__ void prepare_block(const PrepareArguments<kQueries, k
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) row_sum += arch::shuffle_xor(row_sum, distance);
 
-  if (!clears_sums && contributors == 0 && is_real) {
-#pragma unroll 1
-    for (int column = lane * 8; column < args.grad_query.width; column += kLanes * 8) {
-      *reinterpret_cast<uint4*>(own_row(args.grad_query) + column) = uint4{};
-    }
-  }
+  if (!clears_sums && key_tiles.size() == 0) clear_grad_query(args, sequence, place);
 
   const bool is_huge = fabsf(QueryTerms::offset_of(stats)) * kLog2E > kLargestFoldedOffset;
   const bool is_unfolded = __syncthreads_or(args.is_unfolded || is_huge);
@@ -152,6 +158,9 @@ constexpr int kPrepareBlocks = kQueries == 128 && !kIsPacked ? 3
                                                              : 0;
 
 // A thread block takes one query block. The host's bound on packed ones may be far too high, so there it takes several.
+//
+// A mask's table is still being made while the first blocks run. So whether it lists no key for a query block is asked
+// by the thread block `lag` later, and the grid has so many more.
 template <typename Element, int kQueries, int kHeadDim, int kValueDim, bool kIsPacked>
 __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery, (kPrepareBlocks<kQueries, kValueDim, kIsPacked>))
     backward_prepare_kernel(const PrepareArguments<kQueries, kHeadDim> args) {
@@ -172,8 +181,20 @@ __global__ void __launch_bounds__(kQueries* kPrepareLanesPerQuery, (kPrepareBloc
       prepare_block<Element, kValueDim>(args, sequence, {sequence.query_batch, head, block * kQueries, index}, true);
     }
   } else {
-    const auto place = workspace.place_of_thread_block(args.out.heads);
-    prepare_block<Element, kValueDim>(args, Sequence::of_batch(place.batch, args.band), place, false);
+    int contributors = 1;
+    if (args.lag > 0 && blockIdx.x >= args.lag) {
+      const auto [batch, head, query, _] = workspace.place_of_thread_block(args.out.heads, args.lag);
+      arch::wait_for_previous_kernel();
+      contributors = *args.table.count_at_queries(batch, unsigned(head) / args.group, query / kQueries);
+    }
+    if (blockIdx.x < workspace.block_count) {
+      const auto place = workspace.place_of_thread_block(args.out.heads);
+      prepare_block<Element, kValueDim>(args, Sequence::of_batch(place.batch, args.band), place, false);
+    }
+    if (contributors == 0) {
+      const auto place = workspace.place_of_thread_block(args.out.heads, arch::not_hoisted(args.lag));
+      clear_grad_query(args, Sequence::of_batch(place.batch, args.band), place);
+    }
   }
 }
 
@@ -192,6 +213,8 @@ template <typename Element, int kValueDim, bool kHasFeatures, int kQueries, int 
 void launch_prepare(const BackwardParams& params, const BackwardWorkspace<kQueries, kHeadDim>& workspace,
                     const PreparePlan& plan, const Launch& launch) {
   const ForwardParams& forward = params.forward;
+  constexpr int kLongestLag = 2048;  // about as many as run while a TileMask is listed
+  const int lag = plan.table.lists == nullptr ? 0 : smaller(workspace.block_count, kLongestLag);
   const PrepareArguments<kQueries, kHeadDim> args{forward.out,
                                                   params.grad_out,
                                                   params.grad_query,
@@ -205,7 +228,8 @@ void launch_prepare(const BackwardParams& params, const BackwardWorkspace<kQueri
                                                   forward.query.heads / forward.key.heads,
                                                   plan.tile_keys,
                                                   !kHasFeatures && score_scale(forward).is_early,
-                                                  plan.clears_sums};
+                                                  plan.clears_sums,
+                                                  lag};
   constexpr int kThreads = kQueries * kPrepareLanesPerQuery;
   if constexpr (kHasFeatures && built::kVarlen) {
     if (forward.features.is_packed()) {
@@ -215,7 +239,7 @@ void launch_prepare(const BackwardParams& params, const BackwardWorkspace<kQueri
     }
   }
   launch_kernel<backward_prepare_kernel<Element, kQueries, kHeadDim, kValueDim, false>>(
-      {workspace.block_count, kThreads}, launch, args);
+      {workspace.block_count + lag, kThreads, 0, lag > 0}, launch, args);
 }
 
 }  // namespace attnmux

@@ -151,13 +151,16 @@ void launch_few_keys_backward(const BackwardParams& params, const Launch& launch
                         forward.band,
                         score_scale(forward),
                         forward.query.heads / key.heads};
+  const int blocks = smaller(key.batch * key.heads, device_facts(launch.device).multiprocessors * Tiles::kBlocks);
   if constexpr (Tiles::kHasFeatures) {
-    args.changes = ScoreChanges::of(forward, forward_mask_table(forward, kShareQueries, Tiles::kKeys, launch));
+    const int64_t waves = ceil_div(key.batch * key.heads, blocks);
+    args.changes = ScoreChanges::of(forward, MaskTable::in_place(forward.features.mask));
+    if (pays_for_pass(args.changes.mask, waves * args.group * ceil_div(forward.band.queries, kShareQueries)))
+      args.changes.table = forward_mask_table(forward, kShareQueries, Tiles::kKeys, launch);
     args.bias = copy_shared_bias<Element, FewKeysBiasLayout>(forward, args.changes.table, &params, launch);
     args.dropout = forward.features.dropout;
   }
-  const int blocks = smaller(key.batch * key.heads, device_facts(launch.device).multiprocessors * Tiles::kBlocks);
-  const bool has_pass = forward.features.mask.data != nullptr;
+  const bool has_pass = args.changes.table.had_pass() || args.bias.values != nullptr || args.bias.gradient != nullptr;
   launch_kernel<few_keys_backward_kernel<Element, Tiles>>(
       {blocks, arch::kWarpgroupSize, sizeof(FewKeysStorage<Tiles>), has_pass}, launch, args);
   if constexpr (Tiles::kHasFeatures) finish_mask_gradient<Element, FewKeysBiasLayout>(args.bias, params, launch);

@@ -118,6 +118,7 @@ class FewKeysStep : public LaneTerms<FewKeysMap> {
 
   __device__ __forceinline__ const Arguments& arguments() const { return args_; }
   __device__ __forceinline__ int batch() const { return at_.batch; }
+  __device__ __forceinline__ bool warp_has_keys() const { return true; }
   __device__ __forceinline__ int head() const { return at_.head; }
   __device__ __forceinline__ ScoredHead scored() const { return at_; }
   __device__ __forceinline__ ScoreBlock position() const { return {first_query_, kShareQueries, 0, kFewKeys}; }

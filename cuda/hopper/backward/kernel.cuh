@@ -155,7 +155,10 @@ void launch_backward_tiled(const BackwardParams& params, const Launch& launch) {
   args.group = query.heads / key.heads;
   args.deterministic = params.deterministic;
   args.dropout = forward.features.dropout;
-  args.changes = ScoreChanges::of(forward, backward_mask_table(params, Tiles::kQueries, Tiles::kKeys, launch));
+  args.changes = ScoreChanges::of(forward, MaskTable::in_place(forward.features.mask));
+  const int64_t steps = count_steps(forward, Tiles::kQueries, Tiles::kKeys);
+  if (pays_for_pass(args.changes.mask, ceil_div<int64_t>(steps, backward_workers<Tiles>(launch))))
+    args.changes.table = backward_mask_table(params, Tiles::kQueries, Tiles::kKeys, launch);
   rank_key_tiles(args.changes.table, params, launch);
   args.bias = {};
   if constexpr (kSharesBias<Tiles>) {

@@ -113,7 +113,8 @@ class StepSoftmax {
  private:
   __device__ __forceinline__ Kept draw_kept() const {
     Kept kept;
-    if (Tiles::kFeatureSet == FeatureSet::Full && built::kDropout && args_.dropout.state != nullptr)
+    if (Tiles::kFeatureSet == FeatureSet::Full && built::kDropout && args_.dropout.state != nullptr &&
+        step_.warp_has_keys())
       kept.draw(args_.dropout, step_.batch(), step_.head(), step_.position());
     return kept;
   }
@@ -163,6 +164,9 @@ class RingStep {
   __device__ __forceinline__ ScoredHead scored() const { return scored_head(sequence(), head()); }
   __device__ __forceinline__ ScoreBlock position() const {
     return {header_.first_query, Tiles::kQueries, first_key_, kKeys};
+  }
+  __device__ __forceinline__ bool warp_has_keys() const {
+    return arch::any_lane(first_key_ + Map::lane_key() < sequence().band.keys);
   }
   __device__ __forceinline__ LaneValues<Map> exponent_bias() const { return {shared_.block[stage_].exponent_bias, 0}; }
   __device__ __forceinline__ LaneValues<Map> delta() const { return {shared_.block[stage_].delta, 0}; }

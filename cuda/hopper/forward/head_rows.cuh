@@ -87,8 +87,7 @@ class HeadRows {
       const bool is_in_place = (built::kMask || built::kBias) && metadata_.cover() == Cover::Biased;
       bias_and_mask<kFeatureSet, Element, ScoreMap, Tiles::kKeys, Tiles::kMayBias>(scores, args_.changes, at, own,
                                                                                    metadata_.cover());
-      if (!Tiles::kMayBias && is_in_place && mask.type == MaskType::Bool)
-        hide_by_bools<ScoreMap>(scores, mask, at, own);
+      if (built::kMask && is_in_place && mask.type == MaskType::Bool) hide_by_bools<ScoreMap>(scores, mask, at, own);
       if (is_in_place) prefetch_mask_below<ScoreMap>(mask, at, own);
     } else if constexpr (Tiles::kAlwaysCaps) {
       args_.changes.softcap.apply(scores);
@@ -194,9 +193,22 @@ class HeadRows {
   __device__ __forceinline__ void load_bias(const ForwardWork& work, int half = 0) {
     bias_ = {};  // or its registers would stay reserved through the softmax
     if (!metadata_.adds_shared_bias()) return;
+    if (kLoadsBiasEarly && half == 0 && args_.bias.is_in_place) return load_bias_in_place(work);
     const unsigned query_tile = unsigned(work.first_query) / Storage::kQueries;
     const int tile = args_.bias.tile(batch_, work.head, query_tile, metadata_.index());
     bias_.load(args_.bias, kLoadsBiasEarly ? (tile << args_.bias.is_float32) + half : tile);
+  }
+
+  __device__ __forceinline__ void load_bias_in_place(const ForwardWork& work) {
+    const MaskView& mask = args_.changes.mask;
+    const ScoredHead at{batch_, work.head, args_.tiles.band};
+    const ScoreBlock own = score_block(work, metadata_.index());
+    const int key = own.first_key + arch::not_hoisted(ScoreMap::lane_key());
+    const uint16_t* first = static_cast<const uint16_t*>(mask.data) + key;
+    bias_.load_in_place(
+        {first + mask_row_start<ScoreMap>(mask, at, own, 0), first + mask_row_start<ScoreMap>(mask, at, own, 1)},
+        at.band.keys - key);
+    prefetch_mask_below<ScoreMap>(mask, at, own);
   }
 
   const Arguments& args_;

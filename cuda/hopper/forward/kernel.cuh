@@ -19,15 +19,6 @@ inline bool should_pair_heads(const TensorView& query, int kv_heads, int workers
   return query.heads / kv_heads % 2 == 0 && ceil_div(query.length, 64) % 2 == 1 && single_tiles > workers;
 }
 
-// A block with only a few steps reads its mask where it lies sooner than a pass could classify it. Floats cost the pass
-// more than bools do, and the block less. Only Unbiased kernels have the code for bools.
-template <typename Tiles>
-bool pays_for_pass(const ForwardParams& params, int waves) {
-  const MaskView& mask = params.features.mask;
-  const int most_steps_in_place = mask.is_float() ? 16 : Tiles::kMayBias ? 0 : 4;
-  return mask.is_tile_mask() || int64_t(waves) * ceil_div(params.band.keys, Tiles::kKeys) > most_steps_in_place;
-}
-
 // Fills in what the loader needs for Q and K, and where the results go.
 template <typename Tiles>
 LaunchShape plan_forward(ForwardArguments& args, const ForwardParams& params, const Launch& launch) {
@@ -80,17 +71,23 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   if (args.finds_max_logit && !Tiles::kMayFindMaxLogit)
     throw std::invalid_argument("attnmux: no kernel for so wide a head finds the largest scores");
 
-  const bool has_mask = features.mask.data != nullptr;
-  args.changes = ScoreChanges::of(params, {.unlisted = has_mask ? Cover::Biased : Cover::Whole});
+  args.changes = ScoreChanges::of(params, MaskTable::in_place(features.mask));
   args.bias = {};
   if constexpr (Tiles::kHasFeatures) {
-    if (has_mask && pays_for_pass<Tiles>(params, ceil_div(args.tiles.most_tiles(), shape.blocks))) {
+    const int64_t waves = ceil_div(args.tiles.most_tiles(), shape.blocks);
+    const int64_t steps = waves * ceil_div(params.band.keys, Tiles::kKeys);
+    if (pays_for_pass(features.mask, steps, true)) {
       args.changes.table = forward_mask_table(params, kTileQueries<Tiles>, Tiles::kKeys, launch);
       rank_query_tiles(args.changes.table, params, launch);
-      constexpr bool kReadsFloat32 = HeadRows<Element, Tiles>::kLoadsBiasEarly;
-      args.bias = copy_shared_bias<Element, ForwardBiasLayout<Tiles>, kReadsFloat32>(params, args.changes.table,
-                                                                                     nullptr, launch);
     }
+    constexpr bool kLoadsEarly = HeadRows<Element, Tiles>::kLoadsBiasEarly;
+    const SharedBias in_place = kLoadsEarly ? bias_in_place(params) : SharedBias{};
+    const int most_steps_uncopied = in_place.values != nullptr ? 16 : 4;
+    if (steps > most_steps_uncopied) {
+      args.bias =
+          copy_shared_bias<Element, ForwardBiasLayout<Tiles>, kLoadsEarly>(params, args.changes.table, nullptr, launch);
+    }
+    if (args.bias.values == nullptr) args.bias = in_place;
   }
   args.long_sums = ForwardFragments<Element, Tiles>::allocate_long_sums(params.key.length, shape.blocks, launch);
   launch_kernel<forward_kernel<Element, Tiles, TmaLoader, HeadRows>>(shape, launch, args);
@@ -115,12 +112,17 @@ inline bool has_long_runs(const ForwardParams& params) {
          is_unbiased(params);
 }
 
-// Picks among the kernels that share these tiles. They give the same bits.
+// Picks among the kernels that share these tiles, which give the same bits. Each adds about 4 s to the build, so only
+// the commonest calls have a choice.
 template <typename Element, typename Tiles>
 void launch_leanest(const ForwardParams& params, const Launch& launch) {
-  if constexpr (Tiles::kMayBias && !Tiles::kSplitsColumns) {
+  constexpr FeatureSet kSet = Tiles::kFeatureSet;
+  constexpr bool kIsBf16 = std::is_same_v<Element, BFloat16>;
+  constexpr bool kIs64 = Tiles::kHeadDim == 64, kIs128 = Tiles::kHeadDim == 128;
+  if constexpr (Tiles::kMayBias && (kSet == FeatureSet::Masked ? kIs64 || kIs128 : kIsBf16 && kIs64)) {
     if (is_unbiased(params)) return launch_leanest<Element, Unbiased<Tiles>>(params, launch);
-  } else if constexpr (Tiles::kFeatureSet != FeatureSet::Full && Tiles::kWarpgroups > 1 && Tiles::kValueDim <= 128) {
+  }
+  if constexpr (!Tiles::kMayBias && (kSet == FeatureSet::Plain ? kIs64 || kIs128 : kIsBf16 && kIs128)) {
     if (has_long_runs(params)) return launch_forward_tiled<Element, Straight<Tiles>>(params, launch);
   }
   launch_forward_tiled<Element, Tiles>(params, launch);
@@ -147,20 +149,21 @@ void launch_forward(const ForwardParams& params, const Launch& launch) {
   using Tiles = std::conditional_t<(kValueDim > 256), WideForwardTiles<kHeadDim, kValueDim, kFeatureSet>,
                                    ForwardTiles<kHeadDim, kValueDim, kFeatureSet>>;
   if constexpr (kFeatureSet == FeatureSet::Plain && has_plain_max_logit(kHeadDim, kValueDim)) {
-    if (params.features.finds_max_logit) return launch_leanest<Element, WithMaxLogit<Tiles>>(params, launch);
+    if (params.features.finds_max_logit) return launch_forward_tiled<Element, WithMaxLogit<Tiles>>(params, launch);
   }
-  // Narrower heads gain nothing from it.
-  if constexpr (kFeatureSet == FeatureSet::Full && built::kSoftcap && kValueDim == 256) {
+  // Narrower heads gain nothing from it, and models with a softcap run in bf16.
+  constexpr bool kIsBf16 = std::is_same_v<Element, BFloat16>;
+  if constexpr (kFeatureSet == FeatureSet::Full && built::kSoftcap && kValueDim == 256 && kIsBf16) {
     using Capped = WithSoftcap<ForwardTiles<kHeadDim, kValueDim, FeatureSet::Plain>>;
     if (has_only_softcap(params)) return launch_forward_tiled<Element, Capped>(params, launch);
   }
-  if constexpr (kHeadDim <= 128) {
+  if constexpr (kHeadDim <= (kFeatureSet == FeatureSet::Full ? 64 : 128)) {
     if (prefers_one_warpgroup(params))
-      return launch_leanest<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 1>>(params, launch);
+      return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 1>>(params, launch);
   }
   if constexpr (Tiles::kWarpgroups == 3) {
     if (prefers_two_warpgroups(params.query, params.key.heads, device_facts(launch.device).multiprocessors)) {
-      return launch_leanest<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 2>>(params, launch);
+      return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 2>>(params, launch);
     }
   }
   launch_leanest<Element, Tiles>(by_sequence(params), launch);

@@ -6,6 +6,7 @@ import pytest
 import torch
 from checks import check
 from inputs import make_qkv, normal
+from masks import Mask
 from targets import on_fused_targets
 
 from attnmux._accuracy import Sample
@@ -66,6 +67,27 @@ def test_a_strip_that_is_read_in_segments(target, dtype):
 @pytest.mark.parametrize("keys", [2, 15, 32, 47, 161])
 def test_rows_at_every_alignment(target, dtype, keys):
     check_rows_at_every_alignment(target, dtype, keys)
+
+
+@on_fused_targets
+@pytest.mark.memcheck
+@pytest.mark.parametrize("keys", [2, 78, 130, 256, 2200])
+@pytest.mark.parametrize("rows", [1, 131])
+def test_a_bias_of_aligned_pairs_that_is_read_where_it_lies(target, keys, rows):
+    """The gaps between its rows hold NaN, and the last row ends with the memory."""
+    qkv = make_qkv(target, (1, 2, 131, 64), keys=keys)
+    storage = torch.full((2 * rows * (keys + 2) - 2,), math.nan, dtype=torch.bfloat16, device=target.device)
+    bias = storage.as_strided((2, rows, keys), (rows * (keys + 2), keys + 2, 1))
+    check(target, *qkv, attn_mask=bias.copy_(normal(2, rows, keys)), frozen=("attn_mask",))
+
+
+@on_fused_targets
+@in_every_mask_dtype
+def test_more_strips_than_multiprocessors_are_read_in_segments(target, dtype):
+    qkv = make_qkv(target, (17, 1, 1094, 64))
+    mask = Mask("left padding", "bool" if dtype == torch.bool else "min", "bqk", fp32=dtype == torch.float32)
+    attn_mask = mask.tensor((17, 1, 1094, 1094), torch.bfloat16, target.device, seed=1)
+    check(target, *qkv, attn_mask=attn_mask, frozen=("attn_mask",), sample=Sample.spread(*qkv[:2], batches=3))
 
 
 @on_fused_targets

@@ -66,6 +66,7 @@ class StagedStep : public LaneTerms<StagedScoreMap> {
 
   __device__ __forceinline__ const Arguments& arguments() const { return args_; }
   __device__ __forceinline__ int batch() const { return at_.batch; }
+  __device__ __forceinline__ bool warp_has_keys() const { return true; }
   __device__ __forceinline__ int head() const { return at_.head; }
   __device__ __forceinline__ ScoredHead scored() const { return at_; }
   __device__ __forceinline__ ScoreBlock position() const { return position_; }
