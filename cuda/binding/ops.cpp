@@ -2,6 +2,8 @@
 // Plain calls, packed or not, have ops of their own, because every argument costs host time.
 #include <torch/csrc/stable/ops.h>
 
+#include <climits>
+
 #include "binding/call_scope.h"
 #include "binding/features.h"
 #include "binding/registration.h"
@@ -13,6 +15,12 @@ namespace {
 void pack_heads_as_queries(ForwardParams& params) {
   const int group = params.query.heads / params.key.heads;
   if (params.band.queries != 1 || group == 1 || !params.band.is_full()) return;
+  Features& features = params.features;
+  MaskView& mask = features.mask;
+  const bool needs_places = features.slopes.data || features.distances.data || features.sinks || features.dropout.state;
+  if (needs_places || features.is_packed() || mask.is_tile_mask() || mask.head_stride > INT_MAX) return;
+  mask.query_stride = mask.head_stride;
+  mask.head_stride *= group;
   for (TensorView* tensor : {&params.query, &params.out}) {
     tensor->row_stride = tensor->head_stride;
     tensor->length = group;
@@ -45,7 +53,7 @@ int64_t launch(const ForwardCall& call, const FeatureArguments* features) {
   params.query = q.view(), params.key = k.view(), params.value = v.view(), params.out = o.view();
   params.band = Band::of(dims.queries, dims.keys, call.window);
   params.scale = call.scale;
-  if (features == nullptr) pack_heads_as_queries(params);
+  pack_heads_as_queries(params);
   run_forward(params, scope.launch());
   o.write_back();
   return scope.workspace_bytes();
