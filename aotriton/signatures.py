@@ -57,7 +57,7 @@ _FEATURE_GROUPS: dict[str, Any] = {
                 "covers": "*i32",
                 "lists": "*i32",
                 "has_zero": "*i8",
-                "squares": "*i32",
+                "findings": "*i32",
                 "lowest": "fp32",
                 "cells": "i64",
             },

@@ -23,7 +23,7 @@ class Tile:
     edge_stages: int | None = None  # of the masked loop, if it differs
     waves: int = 0  # that must fit a SIMD, on AMD. From 2 on, sums also stay out of the accumulation registers
     columns: int = 0  # of the result that a program sums
-    depth: int = 0  # columns in one pass of Q K^T; 0 when a head is held whole
+    depth: int = 0  # columns in one pass of Q K^T; 0 when a head is held whole. In fp32 it decides the scores' bits
     inner_loop: bool = True  # whether steps that need no mask have a loop of their own
     splits_fp32: bool = False  # into three bf16 parts, for the matrix units
     widens_fp16: bool = False  # to fp32, for a matrix unit that would read its denormals as zero
@@ -124,7 +124,7 @@ _FLOAT32 = {
 }
 _HOPPER_FLOAT32 = {
     64: _held(64, (64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1)),
-    512: [replace(tile, depth=32) for tile in _held(128, (64, 64, 4, 1), *[(128, 64, 8, 2)] * 3)],
+    512: [replace(tile, depth=64) for tile in _held(128, (64, 64, 4, 1), *[(128, 64, 8, 1)] * 3)],
 }
 # From 64 rows on, MMAs go to tensor memory, which cannot hold the six parts of each.
 _BLACKWELL_FLOAT32 = {
@@ -192,8 +192,9 @@ def _with_features(plain: list[Tile]) -> list[Tile]:
     def shrink(tile: Tile) -> Tile:
         step = min(tile.step, MASK_CELL if tile.kernel == "forward" and tile.columns <= 128 else 32)
         stages = min(tile.edge_stages or tile.stages, 2)
-        if tile.splits_fp32 and tile.depth:  # each step splits the tile's own rows again, so a long one pays
-            step, stages = tile.step, 1
+        if tile.splits_fp32 and tile.depth:  # each step splits the tile's own rows again, so a long one pays if it fits
+            step = tile.step if tile.kernel in ("forward", "value_gradient") else step
+            stages = 2 if step < tile.step else 1
         return replace(tile, rows=min(tile.rows, MASK_CELL), step=step, warps=4, stages=stages, waves=0)
 
     tiles = [shrink(tile) for tile in plain if tile.kernel != "jvp"]
@@ -208,22 +209,29 @@ def _with_merge(tiles: list[Tile]) -> list[Tile]:
     return [own, merge, *others]
 
 
-def _small_float32(head_dim: int, usual: Tile) -> list[Tile]:
-    """For Hopper, where splitting a tile's padding into three costs most of a small call. `usual` is forward's."""
+def _hopper_small(dtype: str, head_dim: int, usual: Tile) -> list[Tile]:
+    """For calls that would mostly pad the usual tiles, which in fp32 costs the most. `usual` is forward's."""
+
+    def limited(tiles: list[Tile], width: int, tokens: int = 0) -> list[Tile]:
+        changes: dict[str, Any] = {"most_width": width, "most_queries": tokens, "most_keys": tokens}
+        changes |= {"inner_loop": False, "splits_fp32": usual.splits_fp32, "has_features": usual.has_features}
+        return [replace(tile, **changes) for tile in tiles]
 
     def narrow(width: int, tokens: int, *shapes: Shape) -> list[Tile]:
         tiles = _held(width, *shapes)
         tiles += [replace(tiles[1], kernel="mask_gradient")] * usual.has_features
-        tiles = [replace(tile, inner_loop=False, splits_fp32=True, has_features=usual.has_features) for tile in tiles]
-        tiles = tiles if tokens else _with_merge(tiles)  # so few keys are never split
-        return [replace(tile, most_width=width, most_queries=tokens, most_keys=tokens) for tile in tiles]
+        return limited(tiles if tokens else _with_merge(tiles), width, tokens)  # so few keys are never split
 
+    one_warp, short_step = (16, 16, 1, 1), (64, 32, 4, 1)
+    if dtype != "float32":
+        return limited(_held(64, one_warp, one_warp, one_warp), 0, 16) if head_dim == 64 else []
     few_queries = [replace(tile, most_queries=16) for tile in _with_merge([replace(usual, rows=16, stages=2)])]
     if head_dim > 64:
-        return few_queries
-    one_warp, short_step = (16, 16, 1, 1), (64, 32, 4, 1)
+        one_tile = [
+            replace(usual, kernel=each, step=32, stages=2, most_queries=64) for each in ("forward", "query_gradient")
+        ]
+        return few_queries if usual.has_features else few_queries + one_tile
     return [
-        *narrow(32, 32, one_warp, one_warp, one_warp),
         *narrow(64, 32, one_warp, one_warp, (32, 16, 2, 1)),
         *few_queries,
         *narrow(32, 0, short_step, short_step, short_step if usual.has_features else (64, 16, 4, 1)),
@@ -245,7 +253,7 @@ def image_sets(architecture: str) -> list[ImageSet]:
 
     def image_set(dtype: str, head_dim: int, tiles: list[Tile], has_features: bool) -> ImageSet:
         usual = _with_merge(_with_features(tiles) if has_features else tiles)
-        small = _small_float32(head_dim, usual[0]) if (gpu.triton_tiles, dtype) == ("hopper", "float32") else []
+        small = _hopper_small(dtype, head_dim, usual[0]) if gpu.triton_tiles == "hopper" else []
         return ImageSet(architecture, dtype, head_dim, (*small, *usual))
 
     return [

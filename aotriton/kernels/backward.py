@@ -90,6 +90,12 @@ def _row_sums_of_product(left, right, first_row, tile: tl.constexpr):
 
 
 @triton.jit
+def _summed_rows(held, matrix, first, place, tile: tl.constexpr, edge: tl.constexpr):
+    """A step's rows, in the program's own columns. A wide head loads them only now, which spares registers."""
+    return load(matrix, first, place.first_column, tile.step, tile.columns, edge) if tile.depth else held
+
+
+@triton.jit
 def _sum_over_keys(total, tiles, matrices, rows, place, sequence, steps, call, features, tile, edge: tl.constexpr):
     q, do = tiles
     queries, keys, values, grad_outs = matrices
@@ -103,7 +109,7 @@ def _sum_over_keys(total, tiles, matrices, rows, place, sequence, steps, call, f
             first, cover = follow_route(route, index, tile)
         else:
             first = step_start(steps, index, tile, edge)
-        k = load(keys, first, place.first_column, tile.step, tile.columns, edge)
+        k = load(keys, first, 0, tile.step, tile.columns, edge)
         v = load(values, first, 0, tile.step, tile.columns, edge)
         # S = Q K^T
         scores = mma_transposed(q, k, queries, keys, place.first_row, first, tile)
@@ -124,7 +130,7 @@ def _sum_over_keys(total, tiles, matrices, rows, place, sequence, steps, call, f
             weights = tl.exp2(tl.fma(scores, call.scale * LOG2_E, folded_bias[:, None]))
             grad_scores = weights * (grad_weights - delta[:, None])
         # dQ += dS K
-        total = mma(total, grad_scores, k, tile)
+        total = mma(total, grad_scores, _summed_rows(k, keys, first, place, tile, edge), tile)
     return total
 
 
@@ -183,8 +189,8 @@ def _sum_over_queries(
         else:
             first = step_start(steps, index, tile, edge)
         position = first + tl.arange(0, tile.step)
-        q = load(queries, first, place.first_column, tile.step, tile.columns, edge)
-        do = load(grad_outs, first, place.first_column, tile.step, tile.columns, edge)
+        q = load(queries, first, 0, tile.step, tile.columns, edge)
+        do = load(grad_outs, first, 0, tile.step, tile.columns, edge)
         # S^T = K Q^T
         scores = mma_transposed(k, q, keys, queries, place.first_row, first, tile, keys_own=True)
         # dP^T = V dO^T
@@ -208,10 +214,12 @@ def _sum_over_queries(
             weights = tl.exp2(tl.fma(scores, call.scale * LOG2_E, folded_bias[None, :]))
         if tile.kernel != "key_gradient":
             # dV += P^T dO
-            dv = mma(dv, weights, do, tile)
+            dv = mma(dv, weights, _summed_rows(do, grad_outs, first, place, tile, edge), tile)
         if tile.kernel != "value_gradient":
             # dK += dS^T Q, where dS = P (dP - delta)
-            dk = mma(dk, grad_scores if tile.has_features else weights * (grad_weights - delta[None, :]), q, tile)
+            if not tile.has_features:
+                grad_scores = weights * (grad_weights - delta[None, :])
+            dk = mma(dk, grad_scores, _summed_rows(q, queries, first, place, tile, edge), tile)
     return dk, dv
 
 

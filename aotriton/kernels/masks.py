@@ -12,11 +12,12 @@ import triton.language as tl
 
 from aotriton import tiles
 from aotriton.kernels.common import INFINITY, is_given, program_index
-from aotriton.kernels.score_bound import may_outweigh_lowest, measure_rows
+from aotriton.kernels.score_bound import DEEP, HAS_NEAR_DEEP, NEAR_DEEP, NEEDS_BOUND, hiding_entries, measure_rows
 
 _CELL = tl.constexpr(tiles.MASK_CELL)
-# What a cell holds: only -inf or False; nothing above the lowest finite value; only 0 or True; anything else.
-_EMPTY, _LOWEST, _WHOLE, MIXED = map(tl.constexpr, range(4))
+# What a cell holds: only -inf or False; nothing above the lowest finite value, or above DEEP; only 0 or True; anything
+# else. Only the last two are listed.
+_EMPTY, _LOWEST, _DEEP, _WHOLE, MIXED = map(tl.constexpr, range(-1, 4))
 
 
 class Route(NamedTuple):
@@ -55,10 +56,13 @@ def _classify_cell(cell, call, features):
         (cell % table.key_cells).to(tl.int32) * _CELL,
     )
     values = read_mask(mask, call, plane // table.heads, plane % table.heads, first_query, first_key, _CELL, _CELL)
-    covers = tl.where(values == 0, _WHOLE, MIXED)
+    covers = tl.where(values == 0, _WHOLE, tl.where(values <= DEEP, _DEEP, MIXED))
     covers = tl.where(values == -INFINITY, _EMPTY, tl.where(values == table.lowest, _LOWEST, covers))
     top = tl.max(covers)
     tl.store(table.covers + cell, tl.where((top == _WHOLE) & (tl.min(covers) < _WHOLE), MIXED, top))
+    if is_given(table.findings):
+        tl.store(table.findings + NEEDS_BOUND, 1, (top == _DEEP) | ((top == _LOWEST) & (table.lowest >= -65504.0)))
+        tl.store(table.findings + HAS_NEAR_DEEP, 1, tl.min(tl.where(covers == MIXED, values, 0.0)) <= NEAR_DEEP)
     if is_given(table.has_zero):
         # A row that stands for every query needs a zero that they all see.
         query = tl.minimum(first_query + tl.arange(0, _CELL), call.queries - 1)[:, None]
@@ -71,13 +75,12 @@ def _classify_cell(cell, call, features):
 
 
 @triton.jit
-def classify_tiles(query, key, call, features, grid, tile: tl.constexpr):
-    """Each program takes a cell. Under an fp16 mask more programs follow, which bound the scores."""
-    program = program_index(grid)
-    if program < features.table.cells:
-        _classify_cell(program, call, features)
-    elif query.data.dtype.element_ty == tl.float16:
-        measure_rows(program - features.table.cells, query, key, call, features, tile)
+def classify_tiles(query, key, value, grad_out, call, features, grid, tile: tl.constexpr):
+    """Each program takes a cell. A second launch, with no cells, may bound the scores."""
+    if features.table.cells > 0:
+        _classify_cell(program_index(grid), call, features)
+    else:
+        measure_rows(program_index(grid), (query, key, value, grad_out), call, features, tile)
 
 
 @triton.jit
@@ -95,8 +98,8 @@ def _line_of(table, line, tile: tl.constexpr):
 def list_cells(call, features, grid, tile: tl.constexpr):
     """Each program lists one line. Compiled as `list_by_queries`, and as `list_by_keys`, which needs that one first.
 
-    The lowest finite value usually means "hidden". It is taken so where each row of the line also sees a zero, and
-    no score can make up for it. Otherwise it keeps its meaning: a row of nothing else gives the mean of the values.
+    A deep or lowest value usually means "hidden". It is taken so where each row of the line also sees a zero, and no
+    score can make up for it. Otherwise it keeps its meaning: a row of nothing else gives the mean of the values.
     """
     table, line = features.table, program_index(grid)
     covers, stride, cells, before = _line_of(table, line, tile)
@@ -106,8 +109,9 @@ def list_cells(call, features, grid, tile: tl.constexpr):
         cover = tl.load(covers + index.to(tl.int64) * stride, index < cells, _EMPTY)
         if tile.owns_queries:
             has_zero = tl.load(table.has_zero + line * _CELL + tl.arange(0, _CELL), is_given(table.has_zero), 0)
-            is_hidden = (tl.min(has_zero) > 0) & ~may_outweigh_lowest(call, features)
-            cover = tl.where(cover == _LOWEST, tl.where(is_hidden, _EMPTY, MIXED), cover)
+            lowest_hides, deep_hides = hiding_entries(call, features)
+            is_hidden = (tl.min(has_zero) > 0) & tl.where(cover == _LOWEST, lowest_hides, deep_hides)
+            cover = tl.where((cover == _LOWEST) | (cover == _DEEP), tl.where(is_hidden, _EMPTY, MIXED), cover)
             tl.store(covers + index, cover, index < cells)
         is_listed = (cover != _EMPTY).to(tl.int32)
         position = count + tl.cumsum(is_listed) - is_listed
@@ -124,9 +128,10 @@ def plan_route(steps, first_row, sequence, head, features, tile: tl.constexpr):
     lines = table.query_cells if tile.owns_queries else table.key_cells
     plane = tl.where(mask.batch_stride == 0, 0, sequence.batch) * table.heads + tl.minimum(head, table.heads - 1)
     covers, _, cells, before = _line_of(table, plane * lines + tl.minimum(first_row // _CELL, lines - 1), tile)
-    has_mask = is_given(table.covers)
-    is_listed = has_mask & (cells > 1) & (steps.edges > 0)
-    cover = tl.load(covers, has_mask & (cells == 1), _WHOLE)
+    has_table = is_given(table.covers)
+    is_listed = has_table & (cells > 1) & (steps.edges > 0)
+    has_mask = is_given(mask.bools) | is_given(mask.elements) | is_given(mask.floats)
+    cover = tl.load(covers, has_table & (cells == 1), tl.where(has_mask, MIXED, _WHOLE))
     begin = tl.load(before + steps.first // per_cell, is_listed, 0)
     end = tl.load(before + tl.cdiv(steps.first + steps.edges, per_cell), is_listed, 0)
     count = tl.where(is_listed, (end - begin) * per_cell, tl.where(cover == _EMPTY, 0, steps.edges))

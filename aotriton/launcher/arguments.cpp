@@ -44,7 +44,7 @@ const std::map<std::string, size_t> kOffsets{
     ATTNMUX_FIELD(features.table.covers), ATTNMUX_FIELD(features.table.lists), ATTNMUX_FIELD(features.table.has_zero),
     ATTNMUX_FIELD(features.table.lowest), ATTNMUX_FIELD(features.table.heads),
     ATTNMUX_FIELD(features.table.query_cells),
-    ATTNMUX_FIELD(features.table.key_cells), ATTNMUX_FIELD(features.table.squares), ATTNMUX_FIELD(features.table.cells),
+    ATTNMUX_FIELD(features.table.key_cells), ATTNMUX_FIELD(features.table.findings), ATTNMUX_FIELD(features.table.cells),
     ATTNMUX_FIELD(features.packing.query_offsets), ATTNMUX_FIELD(features.packing.key_offsets),
     ATTNMUX_FIELD(features.packing.query_bounds), ATTNMUX_FIELD(features.packing.key_bounds),
     ATTNMUX_FIELD(features.packing.is_int64), ATTNMUX_FIELD(features.packing.sequences),

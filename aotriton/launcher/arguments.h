@@ -22,7 +22,7 @@ struct FeatureArguments {
   struct {  // see aotriton/kernels/masks.py
     int *covers, *lists;
     uint8_t* has_zero;  // for each row of a float mask
-    int* squares;       // of the longest query and key, under an fp16 mask
+    int* findings;      // see aotriton/kernels/score_bound.py; null unless the scores are bounded
     float lowest;
     int64_t cells;
     int heads, query_cells, key_cells;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "common/masks/mask_table.h"
 #include "driver.h"
 
 namespace attnmux::aotriton {
@@ -26,6 +27,25 @@ int64_t planes_of(const MaskArguments& mask, const Arguments& arguments) {
   return int64_t(pieces(arguments.features.batch, mask.batch_stride)) * pieces(arguments.call.heads, mask.head_stride);
 }
 
+// A few cells for each multiprocessor are read where they lie sooner than a table could be made, above all of floats.
+// That was measured on Hopper. Elsewhere the self-test's small calls must also try the table.
+bool pays_for_table(const ImageSet& image_set, const ForwardParams& params, const Launch& launch) {
+  const Image& classify = image_set.at("classify_tiles");
+  if (params.band.keys <= classify.step) return false;
+  const int64_t most_cells = (params.features.mask.is_float() ? 8 : 2) * driver::multiprocessors(launch.device);
+  return !image_set.is_for_hopper || count_steps(params, classify.rows, classify.step) > most_cells;
+}
+
+// In fp16 even the lowest value needs a bound on the scores. With few rows for each key, a call takes only as long as
+// measuring them would.
+bool pays_for_bound(const ForwardParams& params) {
+  constexpr int kFewestKeys = 192, kFewestRows = 256;
+  if (params.features.mask.type == MaskType::Element && params.element == ElementType::Float16) return true;
+  const int64_t fewest_scores = params.element == ElementType::Float32 ? 1 << 22 : 1 << 25;
+  const int64_t rows = int64_t(params.band.queries) * (params.query.heads / params.key.heads);
+  return params.band.keys >= kFewestKeys && rows >= kFewestRows && count_steps(params, 1, 1) >= fewest_scores;
+}
+
 void build_table(const ImageSet& image_set, const ForwardParams& params, Arguments& arguments, const Launch& launch) {
   const MaskView& mask = params.features.mask;
   const Image& classify = image_set.at("classify_tiles");
@@ -39,19 +59,21 @@ void build_table(const ImageSet& image_set, const ForwardParams& params, Argumen
   table.covers = static_cast<int*>(launch.allocate(table.cells * sizeof(int)));
   const int64_t most_lines = planes * std::max(table.query_cells, table.key_cells);  // by queries, or later by keys
   table.lists = static_cast<int*>(launch.allocate((2 * table.cells + most_lines) * sizeof(int)));
-  int64_t measurers = 0;
   if (mask.is_float()) {
-    const size_t bytes = 2 * sizeof(int) + lines * classify.rows;
+    constexpr int kFindings = 5;  // see aotriton/kernels/score_bound.py
+    const size_t bytes = kFindings * sizeof(int) + lines * classify.rows;
     int* zeros = static_cast<int*>(launch.allocate(bytes));
     if (!launch.is_rehearsal()) driver::clear(zeros, bytes, launch.stream);
-    table.has_zero = reinterpret_cast<uint8_t*>(zeros + 2);
-    if (mask.type == MaskType::Element && params.element == ElementType::Float16) {
-      table.squares = zeros;
-      const int tiles = ceil_div(std::max(params.band.queries, params.band.keys), classify.rows);
-      measurers = int64_t(params.query.batch) * params.query.heads * tiles;
-    }
+    table.has_zero = reinterpret_cast<uint8_t*>(zeros + kFindings);
+    if (pays_for_bound(params)) table.findings = zeros;
   }
-  classify.launch(arguments, table.cells + measurers, launch);
+  classify.launch(arguments, table.cells, launch);
+  if (table.findings != nullptr) {
+    Arguments measuring = arguments;
+    measuring.features.table.cells = 0;
+    const int tiles = ceil_div(std::max(params.band.queries, params.band.keys), classify.rows);
+    classify.launch(measuring, int64_t(params.query.batch) * params.query.heads * tiles, launch);
+  }
   image_set.at("list_by_queries").launch(arguments, lines, launch);
 }
 
@@ -79,7 +101,8 @@ void prepare_features(const ImageSet& image_set, const ForwardParams& params, Ar
   filled.inverse_softcap = features.softcap != 0.f ? 1.f / features.softcap : 0.f;
   filled.batch = params.query.batch;
   filled.diagonal = params.band.diagonal;
-  if (features.mask.data != nullptr) build_table(image_set, params, arguments, launch);
+  if (features.mask.data != nullptr && pays_for_table(image_set, params, launch))
+    build_table(image_set, params, arguments, launch);
   if (features.is_packed()) bound_sequences(image_set, features.packing, arguments, launch);
 }
 

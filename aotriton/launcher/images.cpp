@@ -101,7 +101,7 @@ ImageSet find_image_set(const ForwardParams& params, bool has_features, int devi
   if (found == by_head_dim.end()) {
     throw std::invalid_argument("attnmux: no image for this dtype and these head dims is loaded for " + architecture);
   }
-  return {*found->second, width, params.band.queries, params.band.keys};
+  return {*found->second, width, params.band.queries, params.band.keys, architecture == "sm_90"};
 }
 
 // Copies an image set, for the devices of one architecture. Returns null, or why it could not.

@@ -43,6 +43,7 @@ class Image {
 struct ImageSet {
   const std::vector<const Image*>& images;  // never freed
   int width, queries, keys;
+  bool is_for_hopper;
 
   const Image* find(std::string_view kernel) const;  // or null
   const Image& at(std::string_view kernel) const;    // or throws

@@ -70,7 +70,13 @@ def _torch_beats_aotriton(problem: Problem) -> bool:
     if problem.features or problem.splitting or _device.architecture(problem.device) != "sm_90":
         return False
     widest = max(problem.head_dim, problem.value_dim)
-    return widest > 256 or (problem.dtype == torch.float32 and (widest > 64 or problem.decoding))
+    return widest > 256 or (problem.dtype == torch.float32 and (widest > 128 or problem.decoding))
+
+
+def _suits_one_warp(problem: Problem) -> bool:
+    """On Hopper `aotriton` gives each tiny head a warp, where the others would pad it to a tile of 64 queries."""
+    is_served = max(problem.head_dim, problem.value_dim) <= 64 and Feature.MASK_GRADIENT not in problem.features
+    return problem.tiny and is_served and _device.architecture(problem.device) == "sm_90"
 
 
 def for_problem(problem: Problem) -> list[str]:
@@ -85,6 +91,8 @@ def for_problem(problem: Problem) -> list[str]:
         names.sort(key=lambda name: name != "aotriton")
     if _preference != Library.AOTriton:  # which has no decode kernel, and yet was asked for
         names.sort(key=lambda name: not _registry.BACKENDS[name].kernels(problem).is_specialised)
+    if _suits_one_warp(problem):
+        names.sort(key=lambda name: name != "aotriton")
     return names
 
 

@@ -15,6 +15,7 @@ from attnmux.problem import (
     FP8_DTYPES,
     MOST_PACKED_DECODING_ROWS,
     OPEN,
+    TINY_LENGTH,
     WIDEST_DECODING_HEAD,
     Extras,
     Feature,
@@ -30,6 +31,7 @@ _HUGE = 2**30
 HUGE_IN_CACHE = 2**29
 _LARGE_MASK = 2**31
 _SMALLEST_FP32 = torch.finfo(torch.float32).tiny
+_MANY_HEADS = 2048  # in the whole batch, from which tiny ones pay for the launches of `aotriton`
 _LARGEST_SOFTCAP = 2.0**100
 # That an average query must see, for 8-bit products to make up for the passes that prepare their operands.
 _QUANTISED_KEYS, _FP8_KEYS = 12288, 128
@@ -72,6 +74,11 @@ def _shortest_huge(geometry: Geometry, extras: Extras) -> int:
     """The least length at which a call is `Problem.huge`. Our kernels count tiles of 16 tokens or more in 32 bits."""
     lines = grids.lines(geometry)
     return 0 if lines * max(_offset_count(extras), 1) >= _HUGE else min(_HUGE, 16 * _HUGE // lines)
+
+
+def _shortest_not_tiny(geometry: Geometry, extras: Extras) -> int:
+    is_many = grids.lines(geometry) >= _MANY_HEADS and extras.cu_seqlens_q is None
+    return TINY_LENGTH + 1 if is_many else 0
 
 
 def _shortest_with_many_threads(geometry: Geometry, extras: Extras) -> int:
@@ -240,6 +247,7 @@ def make_problem(request: Request, geometry: Geometry, call: Call) -> Problem:
             decoding=decoding,
             splitting=splitting,
             short_and_wide=bool(queries >= wide_queries and 0 < keys < wide_keys),
+            tiny=bool(max(queries, keys) < _shortest_not_tiny(geometry, extras)),
             long=bool(min(queries, keys) >= _shortest_for_8_bits(request, geometry)),
             fp8_operands=request.fp8_operands,
         )
@@ -262,7 +270,7 @@ def length_limits(request: Request, geometry: Geometry, timed: frozenset[int] = 
         lengths |= {*_many_threads_in_decoding(geometry, extras)}
         return Limits({*lengths, *cache_limits(request.query), _most_paged_decoding_queries(request, geometry) + 1})
     lengths |= {1, 2, _longest_ordinary(geometry) + 1, _shortest_huge(geometry, extras)}  # not empty, not single, ...
-    lengths |= {_shortest_with_many_threads(geometry, extras)}
+    lengths |= {_shortest_with_many_threads(geometry, extras), _shortest_not_tiny(geometry, extras)}
     lengths |= {grids.shortest_for_mask_gradient(geometry)} if request.mask_grad else set()
     lengths |= {options.left + 2, options.right + 2}  # a side of the band starts to exclude keys
     lengths |= {*_few_queries(request, geometry), _shortest_for_8_bits(request, geometry)}

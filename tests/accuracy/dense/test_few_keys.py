@@ -7,7 +7,7 @@ import torch
 from checks import run
 from inputs import PEAKED, normal
 from masks import Mask
-from targets import on_fused_targets, on_wide_targets
+from targets import HALF_DTYPES, on_fused_targets, on_wide_targets
 from variants import FEATURES, Variant, check_draw, check_variants
 
 UNPACKED = [name for name, variant in FEATURES.items() if variant.packing is None]
@@ -25,7 +25,7 @@ def test_each_feature(target, head_dim, queries, keys):
 in_small_fp32_tiles = pytest.mark.parametrize(
     ("head_dim", "queries", "keys"),
     [
-        *[(32, 32, 21), (56, 17, 32), (24, 16, 70), (64, 9, 70), (136, 16, 70)],
+        *[(32, 32, 21), (56, 17, 32), (24, 16, 70), (64, 9, 70), (136, 16, 70), (136, 60, 70), (136, 70, 70)],
         *(pytest.param(*sizes, marks=pytest.mark.memcheck) for sizes in [(24, 70, 33), (72, 15, 33)]),
     ],
 )
@@ -48,6 +48,48 @@ def test_fp32_backward_finds_the_huge_scores_of_forward(target, head_dim, querie
     arguments = {name: each.to(target.device) for name, each in arguments.items()}
     results = run(target, grad_out[:, :, :queries], query=key[:, :, :queries], key=key, value=value, **arguments)
     torch.testing.assert_close(results["grad_value"], grad_out, rtol=1e-6, atol=0)
+
+
+@on_wide_targets
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("head_dim", "queries", "keys"), [(64, 16, 16), pytest.param(24, 7, 13, marks=pytest.mark.memcheck)]
+)
+def test_each_feature_on_tiny_heads(target, head_dim, queries, keys, dtype):
+    sizes = {"head_dim": head_dim, "queries": queries, "keys": keys, "dtype": dtype}
+    check_variants(target, Variant(**sizes), *[replace(FEATURES[name], **sizes) for name in UNPACKED])
+
+
+@on_wide_targets
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 1, dtype=torch.bool)], ids=["plain", "mask"])
+def test_huge_scores_on_tiny_heads(target, mask):
+    query = key = normal(1, 2, 13, 64, device=target.device, std=1e5)
+    value, grad_out = normal(2, 1, 2, 13, 64, device=target.device, seed=7)
+    arguments = {} if mask is None else {"attn_mask": mask.to(target.device)}
+    results = run(target, grad_out, query=query, key=key, value=value, **arguments)
+    assert torch.equal(results["out"], value) and torch.equal(results["grad_value"], grad_out)
+
+
+def check_one_query_of_a_group_with_a_mask(target, head_dim, dtype):
+    """The group's heads become the queries of one tile, unless a feature needs to know which is which."""
+    one = Variant(batch=2, heads=6, kv_heads=2, queries=1, keys=150, head_dim=head_dim, dtype=dtype, return_lse=True)
+    masks = Mask("random"), Mask("random", "bias", "hk"), Mask("left padding", "min", "bk"), Mask("random", axes="h")
+    check_variants(
+        target,
+        *(
+            replace(one, mask=mask, softcap=softcap)
+            for mask, softcap in zip(masks, (None, 9.0, None, None), strict=True)
+        ),
+        *(replace(one, mask=masks[0], **each) for each in ({"alibi": "bh"}, {"sinks": "frozen"}, {"dropout_p": 0.3})),
+    )
+
+
+@on_fused_targets
+@pytest.mark.parametrize(
+    ("head_dim", "dtype"), [(64, torch.bfloat16), (320, torch.float16), (128, torch.float32)], ids=str
+)
+def test_one_query_of_a_group_with_a_mask(target, head_dim, dtype):
+    check_one_query_of_a_group_with_a_mask(target, head_dim, dtype)
 
 
 @on_fused_targets

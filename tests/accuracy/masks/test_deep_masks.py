@@ -1,7 +1,7 @@
 """Float masks that hide with a finite value, such as -1e4. tests/rocm runs the same checks under emulation.
 
 Their tiles are skipped only in a call that is large enough: in fp16 one with 512 keys, and otherwise 2^27 scores.
-Forward also needs 256 rows for each KV head.
+Forward also needs 256 rows for each KV head. `aotriton` needs no more.
 """
 
 import math
@@ -10,7 +10,7 @@ import pytest
 import torch
 from checks import check, check_forward
 from inputs import make_qkv
-from targets import in_half_dtypes, on_fused_targets
+from targets import in_half_dtypes, on_fused_targets, on_wide_targets
 
 from attnmux._accuracy import Sample
 from tests.accuracy.dense.test_row_independence import check_rows_stay
@@ -107,3 +107,15 @@ def test_skipping_changes_no_bit_of_a_row_whose_sum_is_full(target):
     key[:, :, :128, 0] = key[:, :, 1024:, 0] = 0
     mask = hiding(qkv).roll(128, 1)
     check_rows_stay(target, qkv, slice(2047, None), slice(0), 1000, attn_mask=mask)
+
+
+@on_wide_targets
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_deep_entries_in_fp32(target, head_dim):
+    def qkv(**keywords):
+        return make_qkv(target, (1, 8, 1024, head_dim), keys=1100, dtype=torch.float32, **keywords)
+
+    check_rows_that_see_only_deep_entries_keep_their_meaning(target, qkv())
+    check_nan_behind_a_deep_entry_comes_out(target, qkv())
+    check_a_score_that_makes_up_for_its_entry(target, qkv())
+    check_rows_stay(target, qkv(score_std=16), slice(1023, None), slice(0), 1000, attn_mask=hiding(qkv()))

@@ -128,8 +128,8 @@ def test_a_paged_call_that_hopper_refuses_costs_later_calls_no_host_time(h100):
         ({"dim": 384, "dtype": torch.bfloat16, "grad": True}, {}, "aotriton"),
         ({"dim": 384, "dtype": torch.bfloat16}, {"window": (3, 3)}, "aotriton"),
         ({"dim": 256, "dtype": torch.bfloat16}, {}, "hopper"),
-        ({"dim": 72}, {}, "torch"),
-        ({"dim": 64}, {}, "aotriton"),
+        ({"dim": 136}, {}, "torch"),
+        ({"dim": 128}, {}, "aotriton"),
         ({"dim": 64, "queries": 1, "keys": 256}, {}, "torch"),
     ],
     ids=str,
@@ -140,6 +140,24 @@ def test_with_no_timing_torch_comes_first_where_it_was_measured_faster(h100, pre
     assert server(*qkv(CPU, **shape), **options) == expected
     pretend("sm_80")
     assert attnmux.explain(*qkv(CPU, **shape), **options).backend != "torch"
+
+
+@pytest.mark.parametrize(
+    ("shape", "has_bias", "expected"),
+    [
+        ((256, 8, 16, 64), False, "aotriton"),
+        ((255, 8, 16, 64), False, "hopper"),
+        ((256, 8, 17, 64), False, "hopper"),
+        ((256, 8, 16, 72), False, "hopper"),
+        ((256, 8, 16, 64), True, "hopper"),
+    ],
+    ids=str,
+)
+def test_very_many_tiny_heads_get_a_warp_each(h100, shape, has_bias, expected):
+    h100(aotriton=1)
+    query = torch.empty(shape, dtype=torch.bfloat16)
+    bias = torch.zeros(shape[2], shape[2], dtype=torch.bfloat16, requires_grad=True) if has_bias else None
+    assert attnmux.explain(query, query, query, attn_mask=bias).backend == expected
 
 
 def test_doctor_and_run_say_what_is_timed_beside_hopper(h100, capsys):
@@ -445,7 +463,7 @@ def test_a_real_gpu_with_room_only_for_the_call(unmeasured_gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 128), (torch.float32, 512)], ids=str)
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 192), (torch.float32, 512)], ids=str)
 def test_a_real_call_that_hopper_refuses_is_timed(unmeasured_gpu, dtype, dim):
     attnmux.backends.enable("hopper", True)
     if not {"hopper", "aotriton"} <= set(attnmux.backends.available(unmeasured_gpu)):

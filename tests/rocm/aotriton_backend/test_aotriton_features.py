@@ -19,8 +19,10 @@ import attnmux
 from aotriton import tiles
 from tests import emulator
 from tests.accuracy.bad_indices.test_bad_packed_offsets import check_packed_offsets
+from tests.accuracy.dense import test_few_keys as few_keys
 from tests.accuracy.dense import test_long_calls as long_calls
 from tests.accuracy.dense import test_max_logit as max_logit
+from tests.accuracy.masks import test_deep_masks as deep_masks
 from tools.triton_build import images
 
 AOTRITON = Target("cpu", "aotriton", wide_fused_call, is_default=True)
@@ -111,6 +113,24 @@ def test_the_lowest_bias_counts_in_a_row_that_sees_no_zero(gpu, dtype, rows):
     mask = torch.zeros(rows, 140, dtype=dtype)
     mask[:, :70] = torch.finfo(dtype).min
     check(AOTRITON, *make_qkv(AOTRITON, (1, 1, 140, 64)), attn_mask=mask, is_causal=True)
+
+
+@on_one_target
+@pytest.mark.parametrize(
+    "check_call",
+    [
+        deep_masks.check_a_score_that_makes_up_for_its_entry,
+        deep_masks.check_nan_behind_a_deep_entry_comes_out,
+        deep_masks.check_rows_that_see_only_deep_entries_keep_their_meaning,
+    ],
+)
+def test_a_mask_that_hides_with_a_finite_value(gpu, check_call):
+    check_call(AOTRITON, make_qkv(AOTRITON, (1, 1, 140, 64), keys=520, dtype=torch.float16))
+
+
+@on_one_target
+def test_one_query_of_a_group_with_a_mask(gpu):
+    few_keys.check_one_query_of_a_group_with_a_mask(AOTRITON, 64, torch.bfloat16)
 
 
 @on_one_target
