@@ -249,6 +249,8 @@ def image_sets(architecture: str) -> list[ImageSet]:
     single = {dim: [replace(tile, inner_loop=False, splits_fp32=splits) for tile in single[dim]] for dim in single}
     widened = {dim: [replace(tile, widens_fp16=True, stages=1, waves=0) for tile in half[dim]] for dim in half}
     float16 = widened if gpu.flushes_denormals else half
+    if gpu.triton_tiles == "hopper":  # where `hopper` serves those calls, and the build has no time to spare
+        float16 = {dim: tiles for dim, tiles in float16.items() if dim != 256}
     tables = {"bfloat16": half, "float16": float16, "float32": single}
 
     def image_set(dtype: str, head_dim: int, tiles: list[Tile], has_features: bool) -> ImageSet:

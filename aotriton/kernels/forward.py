@@ -165,6 +165,23 @@ def _finish(total, unit, row_max, row_sum, late_scale, out, place, sequence, cal
 
 
 @triton.jit
+def _attempt(unit, q, matrices, place, sequence, chunk, call, features, to_base_2, tile: tl.constexpr):
+    """Every step in the edge loop, with each row's total counted in its unit."""
+    steps, shift = plan_steps(place.first_row, sequence, chunk, False, tile), tl.where(unit == 1, 0.0, -HEADROOM)
+    total, row_max, row_sum = _attend(
+        no_sums(tile), q, matrices, place, sequence, steps, call, features, to_base_2, shift[:, None], tile, True
+    )
+    return total, row_max, row_sum * unit
+
+
+@triton.jit
+def _judge_attempt(total, unit, attempts):
+    """Each row's unit for a second attempt, and how many of the two are spent. A sound first one spends both."""
+    is_kept = (tl.sum(tl.abs(total), 1) < FLOAT_MAX) | (attempts > 0)
+    return tl.where(is_kept, unit, 2.0**HEADROOM), attempts + 1 + tl.min(is_kept.to(tl.int32))
+
+
+@triton.jit
 def forward(query, key, value, out, call, features, grid, chunk, splits, tile: tl.constexpr):
     place, sequence = find_place(grid, call, features, tile)
     begin = chunk.begin + tl.program_id(1) * splits.length
@@ -176,22 +193,23 @@ def forward(query, key, value, out, call, features, grid, chunk, splits, tile: t
     matrices = queries, key_rows(key, sequence, kv_head), key_rows(value, sequence, kv_head)
     q = load(queries, place.first_row, 0, tile.rows, tile.columns)
 
-    steps = plan_steps(place.first_row, sequence, chunk, call.scale > 0, tile)
     late_scale, to_base_2 = _late_scales(call, tile)
     sums = no_sums(tile)
-    for edge in tl.static_range(0 if tile.inner_loop else 1, 2):
-        sums = _attend(sums, q, matrices, place, sequence, steps, call, features, to_base_2, -0.0, tile, edge)
+    unit = tl.full((tile.rows,), 1.0, tl.float32)  # that the total counts in
+    if tile.splits_fp32:  # One copy of the code for both attempts compiles in half the time. Other tiles would spill.
+        attempts = 0
+        while attempts < 2:
+            sums = _attempt(unit, q, matrices, place, sequence, chunk, call, features, to_base_2, tile)
+            unit, attempts = _judge_attempt(sums[0], unit, attempts)
+    else:
+        steps = plan_steps(place.first_row, sequence, chunk, call.scale > 0, tile)
+        for edge in tl.static_range(0 if tile.inner_loop else 1, 2):
+            sums = _attend(sums, q, matrices, place, sequence, steps, call, features, to_base_2, -0.0, tile, edge)
+        if q.dtype != tl.float16:  # whose sums are far inside fp32's range
+            unit, attempts = _judge_attempt(sums[0], unit, 0)
+            if attempts < 2:
+                sums = _attempt(unit, q, matrices, place, sequence, chunk, call, features, to_base_2, tile)
     total, row_max, row_sum = sums
-    unit = tl.full((tile.rows,), 1.0, tl.float32)  # that `total` counts in
-    if q.dtype != tl.float16:  # whose sums are far inside fp32's range
-        is_finite = tl.sum(tl.abs(total), 1) < FLOAT_MAX
-        if tl.min(is_finite.to(tl.int32)) == 0:
-            steps = plan_steps(place.first_row, sequence, chunk, False, tile)
-            shift, unit = tl.where(is_finite, 0.0, -HEADROOM)[:, None], tl.where(is_finite, 1.0, 2.0**HEADROOM)
-            total, row_max, row_sum = _attend(
-                no_sums(tile), q, matrices, place, sequence, steps, call, features, to_base_2, shift, tile, True
-            )
-            row_sum *= unit
     if chunk.index >= 0:
         total, unit, row_max, row_sum = _carry(total, unit, row_max, row_sum, chunk, place, sequence, to_base_2, tile)
     if splits.count == 1:

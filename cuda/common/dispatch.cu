@@ -19,7 +19,8 @@ namespace {
 bool fits(const ForwardParams& params, ElementType element, int head_dim, int value_dim, FeatureSet feature_set) {
   const bool may_find_max_logit =
       feature_set == FeatureSet::Full ||
-      (feature_set == FeatureSet::Plain && ATTNMUX_KERNELS::has_plain_max_logit(head_dim, value_dim));
+      (feature_set == FeatureSet::Plain &&
+       ATTNMUX_KERNELS::has_plain_max_logit(element == ElementType::BFloat16, head_dim, value_dim));
   if (params.features.finds_max_logit && !may_find_max_logit) return false;
   return params.element == element && params.query.width <= head_dim && params.value.width <= value_dim &&
          params.features.feature_set() <= feature_set;

@@ -16,10 +16,12 @@ enum class FeatureSet {
 
 // The buckets whose plain instances can find each row's largest score. Every full one can.
 namespace hopper {
-constexpr bool has_plain_max_logit(int head_dim, int value_dim) { return head_dim % 64 == 0 && value_dim <= 128; }
+constexpr bool has_plain_max_logit(bool is_bf16, int head_dim, int value_dim) {
+  return is_bf16 && head_dim % 64 == 0 && value_dim <= 128;
+}
 }  // namespace hopper
 namespace portable {
-constexpr bool has_plain_max_logit(int, int) { return false; }
+constexpr bool has_plain_max_logit(bool, int, int) { return false; }
 }  // namespace portable
 
 enum class MaskType {

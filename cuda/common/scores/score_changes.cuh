@@ -124,6 +124,17 @@ struct ScoredHead {
   Band band;
 };
 
+// Bit k of `kept[span][slot]` keeps the score of that query whose key is 32 * span + k past the lane's first.
+template <typename Map, int kSpans, int kSlots>
+__device__ __forceinline__ void hide_unless_kept(float (&scores)[Map::kValues],
+                                                 const uint32_t (&kept)[kSpans][kSlots]) {
+#pragma unroll
+  for (int i = 0; i < Map::kValues; ++i) {
+    const int slot = Map::query_slot(i), offset = Map::key_offset(i);
+    if (slot < kSlots && !(kept[offset / 32][slot % kSlots] & 1u << offset % 32)) scores[i] = -INFINITY;
+  }
+}
+
 // `block.first_key` is a multiple of kKeyAlignment, and its queries lie in one row of a TileMask's tiles.
 template <typename Map, int kKeyAlignment>
 __device__ __forceinline__ void hide_by_bits(float (&scores)[Map::kValues], const ScoreChanges& changes,
@@ -149,18 +160,18 @@ __device__ __forceinline__ void hide_by_bits(float (&scores)[Map::kValues], cons
   }
   const auto column = [&](int span) { return first + span * int64_t(bits.word_stride) + (span >= turn ? jump : 0); };
   const auto hide = [&](auto row_of_slot) {
+    uint32_t kept[kSpans][Map::kQueries];
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
 #pragma unroll
-      for (int i = 0; i < Map::kValues; ++i) {
-        if (Map::key_offset(i) / 32 != span) continue;
-        const int row = row_of_slot(Map::query_slot(i));
+      for (int slot = 0; slot < Map::kQueries; ++slot) {
+        const int row = row_of_slot(slot);
         const uint32_t word = column(span)[row];
-        const uint32_t kept =
+        kept[span][slot] =
             kStraddles ? uint32_t((uint64_t(column(span + 1)[row]) << 32 | word) >> key % 32) : word >> key % 32;
-        if ((kept >> Map::key_offset(i) % 32 & 1) == 0) scores[i] = -INFINITY;
       }
     }
+    hide_unless_kept<Map>(scores, kept);
   };
   if (bits.query_stride == 0) {
     hide([](int) { return 0; });
@@ -240,22 +251,19 @@ struct PackedRowChanges {
   template <typename MoreKept>
   __device__ __forceinline__ void hide(float (&scores)[Map::kValues], const Window& window, Range keys, int lane_key,
                                        MoreKept more_kept) const {
+    constexpr int kSpans = Map::key_offset(Map::kValues - 1) / 32 + 1;
+    uint32_t kept[kSpans][kSlots];
 #pragma unroll
-    for (int span = 0; span <= Map::key_offset(Map::kValues - 1) / 32; ++span) {
+    for (int span = 0; span < kSpans; ++span) {
       const int key = lane_key + 32 * span;
-      uint32_t kept[kSlots];
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
         const int begin = larger(diagonal[slot] - window.left, keys.begin);
         const int end = larger(smaller(diagonal[slot] + window.right + 1, keys.end), 0);
-        kept[slot] = bits_below(end - key) & ~bits_below(begin - key) & more_kept(slot, key);
-      }
-#pragma unroll
-      for (int i = 0; i < Map::kValues; ++i) {
-        const int slot = Map::query_slot(i), offset = Map::key_offset(i);
-        if (offset / 32 == span && slot < kSlots && !(kept[slot] & 1u << offset % 32)) scores[i] = -INFINITY;
+        kept[span][slot] = bits_below(end - key) & ~bits_below(begin - key) & more_kept(slot, key);
       }
     }
+    hide_unless_kept<Map>(scores, kept);
   }
 };
 

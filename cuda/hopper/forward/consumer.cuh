@@ -79,6 +79,7 @@ class ForwardConsumer {
     start_scores();
     start_output(summed > 1);
     turn_.pass();
+    if constexpr (kStep == Step::Any) rows_.await_scores(work);
 
     // P = exp(S - row_max), at first on the bet that row_max holds, unless it is tracked
     arch::wait_for_mmas<1>(scores_);
@@ -159,6 +160,7 @@ class ForwardConsumer {
     turn_.wait();
     start_scores();
     turn_.pass();
+    rows_.await_scores(work);
   }
 
   __device__ __forceinline__ void start_output(bool accumulate) {

@@ -66,9 +66,14 @@ class HeadRows {
       metadata_ = shared_.metadata[stage];
       metadata_.make_uniform();
     }
+    if (kLoadsBiasEarly && is_first) batch_ = arch::uniform(sequence(work).index);
+  }
+
+  // Once S has started, so that this delays no MMA.
+  __device__ __forceinline__ void await_scores(const ForwardWork& work) {
     if constexpr (kLoadsBiasEarly) {
-      if (is_first) batch_ = arch::uniform(sequence(work).index);
       load_bias(work);
+      if (args_.bias.is_in_place && metadata_.adds_shared_bias()) load_bias_in_place(work);
     }
   }
 
@@ -192,8 +197,7 @@ class HeadRows {
 
   __device__ __forceinline__ void load_bias(const ForwardWork& work, int half = 0) {
     bias_ = {};  // or its registers would stay reserved through the softmax
-    if (!metadata_.adds_shared_bias()) return;
-    if (kLoadsBiasEarly && half == 0 && args_.bias.is_in_place) return load_bias_in_place(work);
+    if (!metadata_.adds_shared_bias() || (kLoadsBiasEarly && half == 0 && args_.bias.is_in_place)) return;
     const unsigned query_tile = unsigned(work.first_query) / Storage::kQueries;
     const int tile = args_.bias.tile(batch_, work.head, query_tile, metadata_.index());
     bias_.load(args_.bias, kLoadsBiasEarly ? (tile << args_.bias.is_float32) + half : tile);

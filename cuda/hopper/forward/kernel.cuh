@@ -148,11 +148,11 @@ template <typename Element, int kHeadDim, int kValueDim, FeatureSet kFeatureSet>
 void launch_forward(const ForwardParams& params, const Launch& launch) {
   using Tiles = std::conditional_t<(kValueDim > 256), WideForwardTiles<kHeadDim, kValueDim, kFeatureSet>,
                                    ForwardTiles<kHeadDim, kValueDim, kFeatureSet>>;
-  if constexpr (kFeatureSet == FeatureSet::Plain && has_plain_max_logit(kHeadDim, kValueDim)) {
+  constexpr bool kIsBf16 = std::is_same_v<Element, BFloat16>;
+  if constexpr (kFeatureSet == FeatureSet::Plain && has_plain_max_logit(kIsBf16, kHeadDim, kValueDim)) {
     if (params.features.finds_max_logit) return launch_forward_tiled<Element, WithMaxLogit<Tiles>>(params, launch);
   }
   // Narrower heads gain nothing from it, and models with a softcap run in bf16.
-  constexpr bool kIsBf16 = std::is_same_v<Element, BFloat16>;
   if constexpr (kFeatureSet == FeatureSet::Full && built::kSoftcap && kValueDim == 256 && kIsBf16) {
     using Capped = WithSoftcap<ForwardTiles<kHeadDim, kValueDim, FeatureSet::Plain>>;
     if (has_only_softcap(params)) return launch_forward_tiled<Element, Capped>(params, launch);

@@ -46,16 +46,11 @@ __device__ __forceinline__ void hide_by_bools(float (&scores)[Map::kValues], con
   }
   __syncwarp();
   if (mask.query_stride == 0) words[1] = words[0];
+  uint32_t kept[kSpans][2];
 #pragma unroll
-  for (int span = 0; span < kSpans; ++span) {
-    const uint32_t kept[] = {arch::shuffle(words[0], lane / 4 * 4 + span) >> Map::lane_key(),
-                             arch::shuffle(words[1], lane / 4 * 4 + span) >> Map::lane_key()};
-#pragma unroll
-    for (int i = 0; i < Map::kValues; ++i) {
-      const int offset = Map::key_offset(i);
-      if (offset / 32 == span && !(kept[Map::query_slot(i)] >> offset % 32 & 1)) scores[i] = -INFINITY;
-    }
-  }
+  for (int i = 0; i < 2 * kSpans; ++i)
+    kept[i / 2][i % 2] = arch::shuffle(words[i % 2], lane / 4 * 4 + i / 2) >> Map::lane_key();
+  hide_unless_kept<Map>(scores, kept);
 }
 
 }  // namespace attnmux::hopper
