@@ -103,6 +103,8 @@ def audit_machine_code(objects: list[Path], only: Sequence[str]) -> list[str]:
 def audit_build(objects: list[Path], only: Sequence[str] = ("*",)) -> list[str]:
     objects = [path for path in objects if any(units.matches(name, only) for name in units.members(path))]
     hopper = [path for path in objects if "attnmux_hopper.dir" in path.parts and path.name.endswith(".cu.o")]
+    if hopper and not any("_gradient" in path.name for path in hopper):  # it then links `cuda`'s
+        hopper += [path for path in objects if "_gradient" in path.name]
     portable = [path for path in objects if path not in hopper and checks.head_dim(units.members(path)[0])]
     if not hopper and not portable:
         return ["there is no kernel to audit"]

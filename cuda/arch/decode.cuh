@@ -59,6 +59,7 @@ constexpr bool kWidensE4M3 = true;
 #else
 constexpr bool kWidensE4M3 = false;
 #endif
+constexpr bool kIsFnuzCommon = false;  // those fp8 formats are AMD's
 
 // The low or the high two of four e4m3 values, as a pair of fp16 ones. The halves are picked here, or ptxas shifts.
 __device__ __forceinline__ uint32_t widen_e4m3(uint32_t four, bool takes_high) {

@@ -47,7 +47,7 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Pair, a) * __builtin_bit_cast(Pair, b));
 }
 
-constexpr bool kWidensE4M3 = false;
+constexpr bool kWidensE4M3 = false, kIsFnuzCommon = true;
 __device__ uint32_t widen_e4m3(uint32_t four, bool takes_high);
 
 template <int kRows, int kColumnCount>

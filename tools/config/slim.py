@@ -152,6 +152,7 @@ def slimmed(library: Library, flags: Flags) -> Library:
         dtypes=tuple(each for each in library.dtypes if each != "float16" or "fp16" not in flags.disabled),
         dims=dims,
         feature_sets=feature_sets,
+        left_out=library.left_out if flags.head_dims is None and "full" in feature_sets else (),
         disabled=flags.disabled,
         head_dims_setting=flags.head_dims_setting,
     )

@@ -26,6 +26,7 @@ class Library:
     # The last feature set of some buckets. They leave the fuller ones to the next wider bucket.
     last_sets: dict[tuple[int, int], str] = field(default_factory=dict)
     fullest_only: tuple[tuple[int, int], ...] = ()  # buckets so wide that the features' branches cost them nothing
+    left_out: tuple[str, ...] = ()  # globs on instances whose calls are rare, and which a wider or fuller one serves
     feature_patterns: tuple[str, ...] = ("*",)  # of the file names of the instances past plain that are built
     has_images: bool = False  # its kernels are Triton images beside it, and it has no instances
     # What a slim build leaves out, with the settings that say so, for the refusals to name.
@@ -54,6 +55,7 @@ class Library:
         return [
             instance
             for instance in every
+            if not any(fnmatchcase(instance.name, each) for each in self.left_out)
             if instance.feature_set == "plain"
             or any(fnmatchcase(instance.filename, each) for each in self.feature_patterns)
         ]
@@ -78,6 +80,7 @@ LIBRARIES = (
         feature_sets=FEATURE_SETS,
         last_sets={(96, 96): "plain", (192, 128): "masked", (192, 192): "plain"},
         fullest_only=((512, 512),),
+        left_out=("*_float16_256_256_masked", "backward_float16_192_128*"),  # such models are trained in bf16
     ),
     *(
         Library(

@@ -166,7 +166,7 @@ def compile_all(images: Sequence[dict[str, Any]], jobs: int) -> None:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
         search = [*_find_triton(), _ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
         environment |= {"PYTHONPATH": os.pathsep.join(map(str, search))}
-        environment |= {"TRITON_CACHE_DIR": cache, "TRITON_DISABLE_LINE_INFO": "1"}
+        environment |= {"TRITON_CACHE_DIR": cache, "TRITON_DISABLE_LINE_INFO": "1", "TRITON_STORE_BINARY_ONLY": "1"}
         with ThreadPoolExecutor(jobs) as pool:
             list(pool.map(work, [environment] * min(jobs, len(images))))
     if failures:

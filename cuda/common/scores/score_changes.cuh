@@ -124,14 +124,13 @@ struct ScoredHead {
   Band band;
 };
 
-// Bit k of `kept[span][slot]` keeps the score of that query whose key is 32 * span + k past the lane's first.
-template <typename Map, int kSpans, int kSlots>
-__device__ __forceinline__ void hide_unless_kept(float (&scores)[Map::kValues],
-                                                 const uint32_t (&kept)[kSpans][kSlots]) {
+// Bit k of `kept(span, slot)` keeps the score of that query whose key is 32 * span + k past the lane's first.
+template <typename Map, typename Kept>
+__device__ __forceinline__ void hide_unless_kept(float (&scores)[Map::kValues], Kept kept) {
 #pragma unroll
   for (int i = 0; i < Map::kValues; ++i) {
-    const int slot = Map::query_slot(i), offset = Map::key_offset(i);
-    if (slot < kSlots && !(kept[offset / 32][slot % kSlots] & 1u << offset % 32)) scores[i] = -INFINITY;
+    const int offset = Map::key_offset(i);
+    if ((kept(offset / 32, Map::query_slot(i)) >> offset % 32 & 1) == 0) scores[i] = -INFINITY;
   }
 }
 
@@ -160,18 +159,11 @@ __device__ __forceinline__ void hide_by_bits(float (&scores)[Map::kValues], cons
   }
   const auto column = [&](int span) { return first + span * int64_t(bits.word_stride) + (span >= turn ? jump : 0); };
   const auto hide = [&](auto row_of_slot) {
-    uint32_t kept[kSpans][Map::kQueries];
-#pragma unroll
-    for (int span = 0; span < kSpans; ++span) {
-#pragma unroll
-      for (int slot = 0; slot < Map::kQueries; ++slot) {
-        const int row = row_of_slot(slot);
-        const uint32_t word = column(span)[row];
-        kept[span][slot] =
-            kStraddles ? uint32_t((uint64_t(column(span + 1)[row]) << 32 | word) >> key % 32) : word >> key % 32;
-      }
-    }
-    hide_unless_kept<Map>(scores, kept);
+    hide_unless_kept<Map>(scores, [&](int span, int slot) {
+      const int row = row_of_slot(slot);
+      const uint32_t word = column(span)[row];
+      return kStraddles ? uint32_t((uint64_t(column(span + 1)[row]) << 32 | word) >> key % 32) : word >> key % 32;
+    });
   };
   if (bits.query_stride == 0) {
     hide([](int) { return 0; });
@@ -263,7 +255,7 @@ struct PackedRowChanges {
         kept[span][slot] = bits_below(end - key) & ~bits_below(begin - key) & more_kept(slot, key);
       }
     }
-    hide_unless_kept<Map>(scores, kept);
+    hide_unless_kept<Map>(scores, [&](int span, int slot) { return slot < kSlots ? kept[span][slot % kSlots] : ~0u; });
   }
 };
 

@@ -50,7 +50,7 @@ __device__ __forceinline__ void hide_by_bools(float (&scores)[Map::kValues], con
 #pragma unroll
   for (int i = 0; i < 2 * kSpans; ++i)
     kept[i / 2][i % 2] = arch::shuffle(words[i % 2], lane / 4 * 4 + i / 2) >> Map::lane_key();
-  hide_unless_kept<Map>(scores, kept);
+  hide_unless_kept<Map>(scores, [&](int span, int slot) { return kept[span][slot]; });
 }
 
 }  // namespace attnmux::hopper

@@ -1,6 +1,7 @@
 // What the host works out for the decode kernel and its merge. schedule.cuh explains tasks, teams and pieces.
 #pragma once
 
+#include "arch/decode.cuh"
 #include "portable/serving/arguments.h"
 
 namespace attnmux::portable {
@@ -43,7 +44,8 @@ struct DecodeArguments : PagedArguments {
       return bytes_of(array.type) == 2 && strides[3] == 2 && width % 8 == 0 &&
              (reinterpret_cast<uintptr_t>(array.data) | strides[0] | strides[1] | strides[2]) % 16 == 0;
     };
-    return has_aligned_rows() && key.width == value.width &&
+    const bool is_common_type = arch::kIsFnuzCommon || key.entries.type < Scalar::E4M3Fnuz;
+    return has_aligned_rows() && is_common_type && key.width == value.width &&
            std::equal(key.entries.strides, key.entries.strides + 3, value.entries.strides) &&
            is_aligned(params.query, key.width) && is_aligned(params.out, value.width) && params.softcap == 0.f &&
            params.slopes.data == nullptr && params.sparse.block_size == 0 && params.partitions.count == 0;

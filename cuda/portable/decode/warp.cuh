@@ -139,7 +139,7 @@ class WarpAttention {
     if constexpr (Tiles::kIsFp8) {
       const Scalar type = args_.params.cache.key.entries.type;
       if (type == Scalar::E4M3) return branch_for<Scalar::E4M3>(product);
-      if (type == Scalar::E5M2) return branch_for<Scalar::E5M2>(product);
+      if (type == Scalar::E5M2 || (Tiles::kIsPlain && !arch::kIsFnuzCommon)) return branch_for<Scalar::E5M2>(product);
       if (type == Scalar::E4M3Fnuz) return branch_for<Scalar::E4M3Fnuz>(product);
       branch_for<Scalar::E5M2Fnuz>(product);
     } else {
