@@ -1,5 +1,6 @@
 """The slim flags, from the environment to the generated sources and the refusals, with nothing compiled."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ from attnmux.backends._native.library import NativeBackend
 from attnmux.problem import Feature, Problem
 from tools import BuildError, native
 from tools.config import environment, settings, slim
+from tools.instances.kinds import FEATURE_SETS
 from tools.instances.libraries import LIBRARIES
 from tools.instances.sources import generated_files
 from tools.triton_build import images
@@ -237,6 +239,21 @@ def test_every_call_that_is_accepted_has_its_instances(read, install, dims):
         for direction in ("forward", "backward"):
             full = [each for each in libraries(chosen)[name].instances(direction) if each.feature_set == "full"]
             assert any(each.head_dim >= head and each.value_dim >= value for each in full)
+
+
+@pytest.mark.parametrize(
+    "variables", [{}, {"ATTNMUX_HEAD_DIMS": "192"}, {"ATTNMUX_DISABLE": "dropout softcap bias"}], ids=str
+)
+def test_what_hopper_leaves_out_has_another_instance(read, variables):
+    library = libraries(read(**variables))["hopper"]
+    for wanted in dataclasses.replace(library, left_out=()).every_instance():
+        assert any(
+            (each.kind, each.dtype) == (wanted.kind, wanted.dtype)
+            and wanted.head_dim <= each.head_dim <= max(wanted.head_dim, 256)
+            and wanted.value_dim <= each.value_dim
+            and FEATURE_SETS.index(each.feature_set) >= FEATURE_SETS.index(wanted.feature_set)
+            for each in library.every_instance()
+        ), wanted.name
 
 
 @pytest.mark.parametrize("dims", ["64", "80", "64 256", "512"])

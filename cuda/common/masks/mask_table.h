@@ -90,6 +90,7 @@ struct MaskTable {
 
 constexpr int kMostTileQueries = 256;
 
+// Of the whole call, if it skipped no tile.
 inline int64_t count_steps(const ForwardParams& params, int tile_queries, int tile_keys) {
   const int64_t heads = int64_t(params.query.batch) * params.query.heads;
   return heads * ceil_div(params.band.queries, tile_queries) * ceil_div(params.band.keys, tile_keys);
