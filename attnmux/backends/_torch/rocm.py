@@ -19,7 +19,6 @@ from attnmux.problem import MASKS, Extras, Feature, Problem, band_features
 
 _STABLE = "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"
 _OPT_IN = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
-_MASKS = frozenset({Feature.BOOL_MASK, Feature.FLOAT_MASK})
 
 
 def unavailable(architecture: str) -> list[str]:
@@ -38,7 +37,7 @@ def _unmasked_backward(
 
 
 class _Kernels(Kernels):
-    supports = _MASKS | {Feature.GRADIENTS, Feature.CAUSAL}
+    supports = frozenset({Feature.BOOL_MASK, Feature.FLOAT_MASK, Feature.GRADIENTS, Feature.CAUSAL})
 
     def variant(self, problem: Problem) -> Hashable:
         # Torch drops AOTriton's error code, so a kernel that its build lacks would only leave the output unwritten.
@@ -46,7 +45,7 @@ class _Kernels(Kernels):
 
     def limits(self, problem: Problem) -> list[str]:
         architecture, is_ck = _device.architecture(problem.device), _order.torch_prefers_ck()
-        is_masked, is_trained = not _MASKS.isdisjoint(problem.features), Feature.GRADIENTS in problem.features
+        is_masked, is_trained = problem.is_masked, Feature.GRADIENTS in problem.features
         unmasked = problem._replace(features=problem.features - MASKS)
         widest, dims = 256 if is_ck or architecture.startswith("gfx11") else 512, (problem.head_dim, problem.value_dim)
         faults = {
