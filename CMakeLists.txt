@@ -102,7 +102,7 @@ foreach(name IN LISTS ATTNMUX_LIBRARIES)
   if(name STREQUAL "aotriton")
     # Only a launcher, which takes types from the vendor's headers and links to none of its libraries.
     string(TOLOWER ${GPU} vendor)
-    set(sources arguments.cpp features.cpp images.cpp launch.cpp driver_${vendor}.cpp)
+    set(sources arguments.cpp features.cpp images.cpp launch.cpp stage.cpp driver_${vendor}.cpp)
     list(TRANSFORM sources PREPEND aotriton/launcher/)
     target_include_directories(attnmux_${name} PRIVATE cuda)
     if(GPU STREQUAL "HIP")

@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.compiler import ASTSource
 
-from aotriton.kernels import backward, forward, jvp, mask_gradient, masks, offsets
+from aotriton.kernels import backward, forward, jvp, mask_gradient, masks, offsets, staged
 from aotriton.tiles import Tile
 
 _FUNCTIONS = {
-    "forward": forward.forward,
+    **dict.fromkeys(("forward", "staged_forward"), forward.forward),
     "merge_splits": forward.merge_splits,
     "jvp": jvp.jvp,
     "query_gradient": backward.query_gradient,
     **dict.fromkeys(("key_value_gradients", "key_gradient", "value_gradient"), backward.key_value_gradients),
     "mask_gradient": mask_gradient.mask_gradient,
+    "row_deltas": staged.row_deltas,
+    "stage_scores": staged.stage_scores,
+    "stage_products": staged.stage_products,
     "classify_tiles": masks.classify_tiles,
     **dict.fromkeys(("list_by_queries", "list_by_keys"), masks.list_cells),
     "bound_sequences": offsets.bound_sequences,
@@ -40,9 +43,18 @@ _GROUPS: dict[str, Any] = {
     },
     "tangents": {**dict.fromkeys(("query", "key", "value", "out"), _TENSOR), "lse": "*fp32"},
     "handover": {"deltas": "*fp32/16", "biases": "*fp32/16", "is_huge": "*i32", "stride": "i64/4"},
-    "grid": {"first_program": "i64", "tiles": "i32", "parts": "i32", "heads_together": "i32"},
+    "grid": {
+        "first_program": "i64",
+        **dict.fromkeys(("tiles", "parts", "heads_together", "first_head", "first_tile"), "i32"),
+    },
     "chunk": {"carry": "*fp32/16", **dict.fromkeys(("index", "begin", "end", "first_head", "end_head"), "i32")},
     "splits": {**dict.fromkeys(("count", "length", "runs", "heads", "gathered"), "i32"), "carry_stride": "i64/4"},
+    "stage": {
+        **dict.fromkeys(("scores", "grad_scores", "grad_biases"), "*fp32/16"),
+        "is_written": "*i8",
+        **dict.fromkeys(("first_head", "heads", "first_query_tile", "query_tiles", "first_key_tile", "key_tiles"), "i32"),
+        "keep_scale": "fp32",
+    },
 }
 _MASK = {
     **{"bools": "*i8", "elements": "*element", "floats": "*fp32"},
@@ -107,6 +119,9 @@ def source_of(tile: Tile, dtype: str) -> tuple[ASTSource, list[str]]:
     constants: dict[str, Any] = {"tile": Tile(*map(tl.constexpr, astuple(tile)))}
     if not tile.has_features:
         constants["features"] = None
+    if not tile.stage_side:
+        constants["stage"] = None
+    constants = {name: constants[name] for name in function.arg_names if name in constants}
     groups = _GROUPS | _FEATURE_GROUPS if tile.has_features else _GROUPS
     leaves: list[_Leaf] = []
     signature = {

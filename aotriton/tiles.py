@@ -21,9 +21,10 @@ class Tile:
     warps: int
     stages: int
     edge_stages: int | None = None  # of the masked loop, if it differs
-    waves: int = 0  # that must fit a SIMD, on AMD. From 2 on, sums also stay out of the accumulation registers
+    waves: int = 0  # that must fit a SIMD. On AMD, from 2 on, sums also stay out of the accumulation registers
     columns: int = 0  # of the result that a program sums
     depth: int = 0  # columns in one pass of Q K^T; 0 when a head is held whole. In fp32 it decides the scores' bits
+    stage_side: int = 0  # of the tiles of scores in memory, if it uses a stage (kernels/stage.py)
     inner_loop: bool = True  # whether steps that need no mask have a loop of their own
     splits_fp32: bool = False  # into three bf16 parts, for the matrix units
     widens_fp16: bool = False  # to fp32, for a matrix unit that would read its denormals as zero
@@ -209,6 +210,18 @@ def _with_merge(tiles: list[Tile]) -> list[Tile]:
     return [own, merge, *others]
 
 
+def _with_stage(tiles: list[Tile]) -> list[Tile]:
+    """The fused backward kernels are left for packed sequences, which have features."""
+    usual = next(tile for tile in reversed(tiles) if tile.kernel == "forward")
+    staged = replace(usual, stage_side=usual.rows)
+    scores = replace(staged, kernel="stage_scores", step=usual.rows, stages=1)
+    added = [scores, replace(staged, kernel="staged_forward"), replace(usual, kernel="row_deltas", rows=16)]
+    if usual.has_features:
+        return [*(tile for tile in tiles if tile.kernel != "mask_gradient"), *added, replace(scores, kernel="mask_gradient")]
+    kept = [tile for tile in tiles if tile.owns_queries and tile.kernel != "query_gradient"]
+    return [*kept, *added, replace(staged, kernel="stage_products")]
+
+
 def _hopper_small(dtype: str, head_dim: int, usual: Tile) -> list[Tile]:
     """For calls that would mostly pad the usual tiles, which in fp32 costs the most. `usual` is forward's."""
 
@@ -227,10 +240,8 @@ def _hopper_small(dtype: str, head_dim: int, usual: Tile) -> list[Tile]:
         return limited(_held(64, one_warp, one_warp, one_warp), 0, 16) if head_dim == 64 else []
     few_queries = [replace(tile, most_queries=16) for tile in _with_merge([replace(usual, rows=16, stages=2)])]
     if head_dim > 64:
-        one_tile = [
-            replace(usual, kernel=each, step=32, stages=2, most_queries=64) for each in ("forward", "query_gradient")
-        ]
-        return few_queries if usual.has_features else few_queries + one_tile
+        one_tile = replace(usual, step=32, stages=2, most_queries=64)
+        return few_queries if usual.has_features else [*few_queries, one_tile]
     return [
         *narrow(64, 32, one_warp, one_warp, (32, 16, 2, 1)),
         *few_queries,
@@ -256,7 +267,10 @@ def image_sets(architecture: str) -> list[ImageSet]:
     def image_set(dtype: str, head_dim: int, tiles: list[Tile], has_features: bool) -> ImageSet:
         usual = _with_merge(_with_features(tiles) if has_features else tiles)
         small = _hopper_small(dtype, head_dim, usual[0]) if gpu.triton_tiles == "hopper" else []
-        return ImageSet(architecture, dtype, head_dim, (*small, *usual))
+        every = [*small, *usual]
+        if dtype == "float32" and usual[0].depth:
+            every = _with_stage(every)
+        return ImageSet(architecture, dtype, head_dim, tuple(every))
 
     return [
         image_set(dtype, head_dim, tiles, has_features)

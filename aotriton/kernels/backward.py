@@ -59,7 +59,7 @@ def load_stats(call, sequence, head, query):
 
 
 @triton.jit
-def _exponentiate_edge(scores, seen, offset, bias, scale):
+def exponentiate_edge(scores, seen, offset, bias, scale):
     # The product is rounded as forward rounded the offset, so a query's largest score comes out as exactly 0.
     return tl.exp2(tl.where(seen, tl.fma(scores * scale - offset, LOG2_E, bias), -INFINITY))
 
@@ -71,7 +71,7 @@ def _can_fold(offset, scale):
 
 @triton.jit
 def _exponents(scores, offset, bias, folded_bias, scale, tile: tl.constexpr):
-    """As `_exponentiate_edge` has them, but a query that can be folded gets just what the inner loop would give it."""
+    """As `exponentiate_edge` has them, but a query that can be folded gets just what the inner loop would give it."""
     folds = _can_fold(offset, scale) & tile.inner_loop
     centred = scores * tl.where(folds, 1.0, scale)[:, None] - tl.where(folds, 0.0, offset)[:, None]
     return tl.fma(
@@ -87,6 +87,19 @@ def _row_sums_of_product(left, right, first_row, tile: tl.constexpr):
         part = load(left, first_row, column, tile.rows, columns).to(tl.float32)
         total += tl.sum(part * load(right, first_row, column, tile.rows, columns).to(tl.float32), 1)
     return total
+
+
+@triton.jit
+def find_deltas(out, grad_out, bias, place, sequence, call, handover, tile: tl.constexpr):
+    """Of a tile of queries. The first of the programs that share its columns hands them over."""
+    head, row = place.head, place.first_row + tl.arange(0, tile.rows)
+    has_grad_lse = (row < sequence.queries) & is_given(call.grad_lse)
+    grad_lse = tl.load(call.grad_lse + flat_query(call, sequence, head, call.queries) + row, has_grad_lse, 0)
+    grad_outs, outs = query_rows(grad_out, sequence, head), query_rows(out, sequence, head)
+    delta = tl.where(bias == -INFINITY, 0, _row_sums_of_product(grad_outs, outs, place.first_row, tile) - grad_lse)
+    is_writer = (row < sequence.queries) & (place.first_column == 0)
+    tl.store(handover.deltas + flat_query(call, sequence, head, handover.stride) + row, delta, is_writer)
+    return delta
 
 
 @triton.jit
@@ -118,7 +131,7 @@ def _sum_over_keys(total, tiles, matrices, rows, place, sequence, steps, call, f
         # P = exp(S - LSE), and dS = P (dP - delta)
         if tile.has_features:
             block = Block(sequence, place.head, place.first_row, first, cover)
-            _, grad_scores = differentiate(
+            _, grad_scores, _ = differentiate(
                 scores, grad_weights, offset[:, None], bias[:, None], delta[:, None], block, call, features, tile
             )
         elif edge:
@@ -150,16 +163,11 @@ def query_gradient(
     row = place.first_row + tl.arange(0, tile.rows)
     offset, bias = load_stats(call, sequence, head, row)
     folded_bias = tl.fma(offset, -LOG2_E, bias)
-    has_grad_lse = (row < sequence.queries) & is_given(call.grad_lse)
-    grad_lse = tl.load(call.grad_lse + flat_query(call, sequence, head, call.queries) + row, has_grad_lse, 0)
-    delta = _row_sums_of_product(grad_outs, query_rows(out, sequence, head), place.first_row, tile)
-    delta = tl.where(bias == -INFINITY, 0, delta - grad_lse)
+    delta = find_deltas(out, grad_out, bias, place, sequence, call, handover, tile)
     can_fold = tl.min(_can_fold(offset, call.scale).to(tl.int32)) > 0
-    is_writer = (row < sequence.queries) & (place.first_column == 0)
-    handed = flat_query(call, sequence, head, handover.stride)
-    tl.store(handover.deltas + handed + row, delta, is_writer)
     if tile.inner_loop:
-        tl.store(handover.biases + handed + row, folded_bias, is_writer)
+        is_writer = (row < sequence.queries) & (place.first_column == 0)
+        tl.store(handover.biases + flat_query(call, sequence, head, handover.stride) + row, folded_bias, is_writer)
         tl.store(handover.is_huge + (sequence.index * call.heads + head) // call.group, 1, ~can_fold)
 
     steps = plan_steps(place.first_row, sequence, chunk, can_fold, tile)
@@ -204,12 +212,12 @@ def _sum_over_queries(
             delta = tl.load(handover.deltas + handed + position)
         if tile.has_features:
             block = Block(sequence, head, place.first_row, first, cover)
-            weights, grad_scores = differentiate(
+            weights, grad_scores, _ = differentiate(
                 scores, grad_weights, offset[None, :], bias[None, :], delta[None, :], block, call, features, tile
             )
         elif edge:
             seen = in_band(place.first_row, first, sequence, tile)
-            weights = _exponentiate_edge(scores, seen, offset[None, :], bias[None, :], call.scale)
+            weights = exponentiate_edge(scores, seen, offset[None, :], bias[None, :], call.scale)
         else:
             weights = tl.exp2(tl.fma(scores, call.scale * LOG2_E, folded_bias[None, :]))
         if tile.kernel != "key_gradient":

@@ -7,6 +7,8 @@ weights in that row alone. So the other rows keep their bits, and tiny values th
 
 Where the tiles are too few to fill the GPU, several programs share a tile's keys, as in Flash-Decoding (Dao et al.).
 Each leaves its sums in a carry, and `merge_splits` adds them.
+
+As `staged_forward`, the programs that share a wide fp32 head's columns read its scores from the stage (stage.py).
 """
 
 from typing import Any, NamedTuple
@@ -34,6 +36,7 @@ from aotriton.kernels.common import (
 from aotriton.kernels.masks import follow_route, plan_route
 from aotriton.kernels.places import find_place, flat_query, is_idle, key_rows, query_rows
 from aotriton.kernels.scores import Block, change_scores, drop
+from aotriton.kernels.stage import block_at, tile_index
 
 HEADROOM = tl.constexpr(18)  # in bits: more than the terms of one launch, which aotriton/launcher/launch.cpp limits
 
@@ -48,9 +51,25 @@ class Split(NamedTuple):
 
 
 @triton.jit
+def _raw_scores(q, matrices, first, place, sequence, call, tile: tl.constexpr, edge: tl.constexpr):
+    queries, keys, _, stage = matrices
+    if tile.stage_side:
+        side: tl.constexpr = tile.stage_side
+        index = tile_index(stage, sequence.index * call.heads + place.head, place.first_row, first, side)
+        # A mask's route takes whole cells, which may reach past the box.
+        is_staged = (first // side - stage.first_key_tile).to(tl.uint32) < stage.key_tiles.to(tl.uint32)
+        exists = (place.first_row + tl.arange(0, tile.rows)[:, None] < sequence.queries) & is_staged
+        scores = tl.load(block_at(stage.scores, index, 0, first, tile.rows, tile.step, side), exists, 0.0)
+    else:
+        k = load(keys, first, 0, tile.step, tile.columns, edge)
+        scores = mma_transposed(q, k, queries, keys, place.first_row, first, tile)
+    return scores
+
+
+@triton.jit
 def _attend(sums, q, matrices, place, sequence, steps, call, features, to_base_2, shift, tile, edge: tl.constexpr):
     total, row_max, row_sum = sums
-    queries, keys, values = matrices
+    values = matrices[2]
     sign = tl.where(call.scale > 0, 1.0, tl.where(call.scale < 0, -1.0, 0.0))
     count = steps.edges if edge else steps.inner
     if tile.has_features:
@@ -65,8 +84,7 @@ def _attend(sums, q, matrices, place, sequence, steps, call, features, to_base_2
             else:
                 first = step_start(steps, index, tile, edge)
             # S = Q K^T
-            k = load(keys, first, 0, tile.step, tile.columns, edge)
-            scores = mma_transposed(q, k, queries, keys, place.first_row, first, tile)
+            scores = _raw_scores(q, matrices, first, place, sequence, call, tile, edge)
             # Change and mask S
             if tile.has_features:
                 scores = change_scores(scores, block, call, features, tile)
@@ -182,7 +200,7 @@ def _judge_attempt(total, unit, attempts):
 
 
 @triton.jit
-def forward(query, key, value, out, call, features, grid, chunk, splits, tile: tl.constexpr):
+def forward(query, key, value, out, call, features, grid, chunk, splits, stage, tile: tl.constexpr):
     place, sequence = find_place(grid, call, features, tile)
     begin = chunk.begin + tl.program_id(1) * splits.length
     carry = chunk.carry + tl.program_id(1) * splits.carry_stride
@@ -190,7 +208,7 @@ def forward(query, key, value, out, call, features, grid, chunk, splits, tile: t
     if tile.has_features and is_idle(place, sequence, chunk, tile):
         return
     queries, kv_head = query_rows(query, sequence, place.head), place.head // call.group
-    matrices = queries, key_rows(key, sequence, kv_head), key_rows(value, sequence, kv_head)
+    matrices = queries, key_rows(key, sequence, kv_head), key_rows(value, sequence, kv_head), stage if tile.stage_side else 0
     q = load(queries, place.first_row, 0, tile.rows, tile.columns)
 
     late_scale, to_base_2 = _late_scales(call, tile)

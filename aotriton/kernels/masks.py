@@ -17,7 +17,7 @@ from aotriton.kernels.score_bound import DEEP, HAS_NEAR_DEEP, NEAR_DEEP, NEEDS_B
 _CELL = tl.constexpr(tiles.MASK_CELL)
 # What a cell holds: only -inf or False; nothing above the lowest finite value, or above DEEP; only 0 or True; anything
 # else. Only the last two are listed.
-_EMPTY, _LOWEST, _DEEP, _WHOLE, MIXED = map(tl.constexpr, range(-1, 4))
+EMPTY, _LOWEST, _DEEP, _WHOLE, MIXED = map(tl.constexpr, range(-1, 4))
 
 
 class Route(NamedTuple):
@@ -57,7 +57,7 @@ def _classify_cell(cell, call, features):
     )
     values = read_mask(mask, call, plane // table.heads, plane % table.heads, first_query, first_key, _CELL, _CELL)
     covers = tl.where(values == 0, _WHOLE, tl.where(values <= DEEP, _DEEP, MIXED))
-    covers = tl.where(values == -INFINITY, _EMPTY, tl.where(values == table.lowest, _LOWEST, covers))
+    covers = tl.where(values == -INFINITY, EMPTY, tl.where(values == table.lowest, _LOWEST, covers))
     top = tl.max(covers)
     tl.store(table.covers + cell, tl.where((top == _WHOLE) & (tl.min(covers) < _WHOLE), MIXED, top))
     if is_given(table.findings):
@@ -106,14 +106,14 @@ def list_cells(call, features, grid, tile: tl.constexpr):
     count = 0
     for first in range(0, cells + 1, tile.rows):
         index = first + tl.arange(0, tile.rows)
-        cover = tl.load(covers + index.to(tl.int64) * stride, index < cells, _EMPTY)
+        cover = tl.load(covers + index.to(tl.int64) * stride, index < cells, EMPTY)
         if tile.owns_queries:
             has_zero = tl.load(table.has_zero + line * _CELL + tl.arange(0, _CELL), is_given(table.has_zero), 0)
             lowest_hides, deep_hides = hiding_entries(call, features)
             is_hidden = (tl.min(has_zero) > 0) & tl.where(cover == _LOWEST, lowest_hides, deep_hides)
-            cover = tl.where((cover == _LOWEST) | (cover == _DEEP), tl.where(is_hidden, _EMPTY, MIXED), cover)
+            cover = tl.where((cover == _LOWEST) | (cover == _DEEP), tl.where(is_hidden, EMPTY, MIXED), cover)
             tl.store(covers + index, cover, index < cells)
-        is_listed = (cover != _EMPTY).to(tl.int32)
+        is_listed = (cover != EMPTY).to(tl.int32)
         position = count + tl.cumsum(is_listed) - is_listed
         tl.store(before + index, position, index <= cells)
         tl.store(before + cells + 1 + position, 4 * index + cover, is_listed != 0)
@@ -121,20 +121,39 @@ def list_cells(call, features, grid, tile: tl.constexpr):
 
 
 @triton.jit
+def _plane_of(features, sequence, head):
+    batch = tl.where(features.mask.batch_stride == 0, 0, sequence.batch)
+    return batch * features.table.heads + tl.minimum(head, features.table.heads - 1)
+
+
+@triton.jit
+def _cover_without_table(mask):
+    return tl.where(is_given(mask.bools) | is_given(mask.elements) | is_given(mask.floats), MIXED, _WHOLE)
+
+
+@triton.jit
+def cover_of(features, sequence, head, query, key):
+    """Of the cell that holds this score, once `list_by_queries` has run."""
+    table = features.table
+    line = _plane_of(features, sequence, head) * table.query_cells + tl.minimum(query // _CELL, table.query_cells - 1)
+    cell = line * table.key_cells + tl.minimum(key // _CELL, table.key_cells - 1)
+    return tl.load(table.covers + cell, is_given(table.covers), _cover_without_table(features.mask))
+
+
+@triton.jit
 def plan_route(steps, first_row, sequence, head, features, tile: tl.constexpr):
     """Takes the empty cells out of the steps that the band leaves."""
-    mask, table = features.mask, features.table
+    table = features.table
     per_cell: tl.constexpr = _CELL // tile.step
     lines = table.query_cells if tile.owns_queries else table.key_cells
-    plane = tl.where(mask.batch_stride == 0, 0, sequence.batch) * table.heads + tl.minimum(head, table.heads - 1)
+    plane = _plane_of(features, sequence, head)
     covers, _, cells, before = _line_of(table, plane * lines + tl.minimum(first_row // _CELL, lines - 1), tile)
     has_table = is_given(table.covers)
     is_listed = has_table & (cells > 1) & (steps.edges > 0)
-    has_mask = is_given(mask.bools) | is_given(mask.elements) | is_given(mask.floats)
-    cover = tl.load(covers, has_table & (cells == 1), tl.where(has_mask, MIXED, _WHOLE))
+    cover = tl.load(covers, has_table & (cells == 1), _cover_without_table(features.mask))
     begin = tl.load(before + steps.first // per_cell, is_listed, 0)
     end = tl.load(before + tl.cdiv(steps.first + steps.edges, per_cell), is_listed, 0)
-    count = tl.where(is_listed, (end - begin) * per_cell, tl.where(cover == _EMPTY, 0, steps.edges))
+    count = tl.where(is_listed, (end - begin) * per_cell, tl.where(cover == EMPTY, 0, steps.edges))
     return Route(tl.where(is_listed, begin * per_cell, steps.first), count, before + cells + 1, is_listed, cover)
 
 

@@ -76,6 +76,8 @@ def find_place(grid, call, features, tile: tl.constexpr):
     turn = order // grid.heads_together
     flat_head = turn // grid.tiles * grid.heads_together + order % grid.heads_together
     position = grid.tiles - 1 - turn % grid.tiles if tile.owns_queries else turn % grid.tiles
+    if tile.stage_side:
+        flat_head, position = grid.first_head + flat_head, grid.first_tile + position
     batch, head = flat_head // heads, flat_head % heads
     sequence = batch_entry(call, batch, features.diagonal if tile.has_features else 0)
     if tile.has_features:  # noqa: SIM102 (only this test is made while compiling)

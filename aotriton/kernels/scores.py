@@ -90,7 +90,7 @@ def drop(weights, block, features, tile: tl.constexpr):
 
 @triton.jit
 def differentiate(scores, grad_weights, offset, bias, delta, block, call, features, tile: tl.constexpr):
-    """The weights as `drop` left them, and the gradient of the scaled scores; in `mask_gradient`, that of the mask."""
+    """The weights as `drop` left them, and the gradients of the scaled scores and of the mask."""
     capped = _scale_and_cap(scores, call, features)
     weights = tl.exp2(tl.fma(_bias_and_mask(capped, block, call, features, tile) - offset, LOG2_E, bias))
     kept_weights = weights
@@ -98,12 +98,12 @@ def differentiate(scores, grad_weights, offset, bias, delta, block, call, featur
         kept = _kept(block, features.dropout, tile)
         kept_weights = tl.where(kept, weights, 0.0)
         grad_weights = tl.where(kept, grad_weights * features.dropout.keep_scale, 0.0)
-    gradient = weights * (grad_weights - delta)
-    if tile.kernel != "mask_gradient":  # noqa: SIM102 (only this test is made while compiling)
-        if features.softcap != 0:
-            tanh = capped * features.inverse_softcap
-            gradient *= tl.fma(-tanh, tanh, 1.0)
+    grad_biases = weights * (grad_weights - delta)
+    grad_scores = grad_biases
+    if features.softcap != 0:
+        tanh = capped * features.inverse_softcap
+        grad_scores *= tl.fma(-tanh, tanh, 1.0)
     if tile.owns_queries:  # noqa: SIM102 (only this test is made while compiling)
-        if (block.cover == MIXED) | _is_on_edge(block, tile):
-            gradient = tl.where(weights == 0, 0.0, gradient)  # a hidden key's other factors may have overflowed
-    return kept_weights, gradient
+        if (block.cover == MIXED) | _is_on_edge(block, tile):  # a hidden key's other factors may have overflowed
+            grad_scores, grad_biases = tl.where(weights == 0, 0.0, grad_scores), tl.where(weights == 0, 0.0, grad_biases)
+    return kept_weights, grad_scores, grad_biases

@@ -60,6 +60,7 @@ struct Arguments {
   struct {
     int64_t first_program;
     int tiles, parts, heads_together;
+    int first_head, first_tile;  // of the stage's box, if there is one
   } grid;
   struct {
     float* carry;
@@ -72,6 +73,13 @@ struct Arguments {
     int gathered;     // carries, by a launch that only adds them up
     int64_t carry_stride;
   } splits;
+  struct {  // see aotriton/kernels/stage.py
+    float *scores, *grad_scores, *grad_biases;  // Q K^T, or else P and two gradients, which only a softcap sets apart
+    uint8_t* is_written;                        // for each tile
+    int first_head, heads;                      // across the batch
+    int first_query_tile, query_tiles, first_key_tile, key_tiles;
+    float keep_scale;
+  } stage;
   FeatureArguments features;
   MaskArguments grad_mask;
   // Triton appends these to every kernel. The build checks that ours need neither.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <stdexcept>
 
 #include "common/masks/mask_table.h"
 #include "driver.h"
@@ -118,6 +119,28 @@ void fill_mask_gradient(const ImageSet& image_set, const MaskView& grad_mask, Ar
   const int64_t blocks = int64_t(pieces(arguments.call.queries, grad_mask.query_stride, image.rows)) *
                          pieces(arguments.call.keys, grad_mask.key_stride, image.step);
   image.launch(arguments, planes_of(arguments.grad_mask, arguments) * blocks, launch);
+}
+
+void clear_mask_gradient(const MaskView& grad_mask, Arguments& arguments, const Launch& launch) {
+  arguments.grad_mask = arguments_of(grad_mask);
+  const auto& call = arguments.call;
+  const int64_t entries = planes_of(arguments.grad_mask, arguments) * pieces(call.queries, grad_mask.query_stride) *
+                          pieces(call.keys, grad_mask.key_stride);
+  const int64_t last = (arguments.features.batch - 1) * grad_mask.batch_stride +
+                       (call.heads - 1) * grad_mask.head_stride + int64_t(call.queries - 1) * grad_mask.query_stride +
+                       (call.keys - 1) * grad_mask.key_stride;
+  if (last + 1 != entries) throw std::invalid_argument("attnmux: grad_mask must have no gaps");
+  if (!launch.is_rehearsal()) driver::clear(grad_mask.data, entries * sizeof(float), launch.stream);
+}
+
+void add_staged_mask_gradient(const ImageSet& image_set, Arguments& arguments, const Launch& launch) {
+  const MaskArguments& mask = arguments.grad_mask;
+  const auto& stage = arguments.stage;
+  const int heads = arguments.call.heads;
+  const int entries = Range{stage.first_head, stage.first_head + stage.heads}.blocks(heads).size();
+  const int64_t planes = int64_t(pieces(entries, mask.batch_stride)) * pieces(heads, mask.head_stride);
+  const int64_t blocks = pieces(stage.query_tiles, mask.query_stride) * pieces(stage.key_tiles, mask.key_stride);
+  image_set.at("mask_gradient").launch(arguments, planes * blocks, launch);
 }
 
 }  // namespace attnmux::aotriton

@@ -17,4 +17,8 @@ void list_mask_by_keys(const ImageSet& image_set, Arguments& arguments, const La
 void fill_mask_gradient(const ImageSet& image_set, const MaskView& grad_mask, Arguments& arguments,
                         const Launch& launch);
 
+// The same in two steps, of which the second follows each box of a stage. The gradient must have no gaps.
+void clear_mask_gradient(const MaskView& grad_mask, Arguments& arguments, const Launch& launch);
+void add_staged_mask_gradient(const ImageSet& image_set, Arguments& arguments, const Launch& launch);
+
 }  // namespace attnmux::aotriton

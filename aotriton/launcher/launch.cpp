@@ -1,6 +1,7 @@
 // Turns a call into launches of Triton images: the grid, the workspaces, and the cutting and splitting of sums.
 #include <algorithm>
 #include <initializer_list>
+#include <optional>
 #include <stdexcept>
 #include <utility>
 
@@ -8,6 +9,7 @@
 #include "driver.h"
 #include "features.h"
 #include "images.h"
+#include "stage.h"
 
 namespace attnmux {
 namespace aotriton {
@@ -21,6 +23,9 @@ constexpr int64_t kCachedBytes = 16 << 20;  // of the inputs that the heads runn
 int longest_sum(ElementType element) {
   return element == ElementType::BFloat16 ? 1 << 17 : element == ElementType::Float16 ? 1 << 14 : 1 << 13;
 }
+
+// A launch of a staged forward takes fewer, so that a box has enough tiles of queries to fill the GPU.
+constexpr int kLongestStagedSum = 2048;
 
 constexpr int kResidentThreads = 256;  // that a multiprocessor holds, at these kernels' registers
 
@@ -55,8 +60,9 @@ int heads_together(int64_t heads, int64_t bytes_per_head) {
 // The launches of one attention kernel.
 class Pass {
  public:
-  Pass(const Image& image, const ForwardParams& params) : image_(image) {
-    const bool is_forward = image.kernel == "forward" || image.kernel == "merge_splits" || image.kernel == "jvp";
+  Pass(const Image& image, const ForwardParams& params)
+      : image_(image), longest_(image.kernel == "staged_forward" ? kLongestStagedSum : longest_sum(params.element)) {
+    const bool is_forward = image.kernel.ends_with("forward") || image.kernel == "merge_splits" || image.kernel == "jvp";
     const bool owns_queries = is_forward || image.kernel == "query_gradient";
     const Band& band = params.band;
     const int head_dim = params.query.width, value_dim = params.value.width;
@@ -71,15 +77,15 @@ class Pass {
     grid_.tiles = is_packed ? owned / image.rows + packing.sequences + 2 : ceil_div(owned, image.rows);
     grid_.parts = ceil_div(width, image.columns);
     const int element_bytes = params.element == ElementType::Float32 ? 4 : 2;
-    grid_.heads_together = heads_together(heads, int64_t(members_) * length_ * (head_dim + value_dim) * element_bytes);
+    bytes_per_head_ = int64_t(members_) * length_ * (head_dim + value_dim) * element_bytes;
+    grid_.heads_together = heads_together(heads, bytes_per_head_);
     programs_ = heads * grid_.tiles * grid_.parts;
 
-    const int longest = longest_sum(params.element);
     const int64_t reach =
         is_packed ? int64_t(packing.window.left) + packing.window.right : int64_t(band.highest) - band.lowest;
     terms_ = std::max<int64_t>(std::min<int64_t>(length_, reach + 1), 1);
-    positions_at_once_ = terms_ > longest ? longest : length_;
-    members_at_once_ = std::clamp(longest / terms_, 1, members_);
+    positions_at_once_ = terms_ > longest_ ? longest_ : length_;
+    members_at_once_ = std::clamp(longest_ / terms_, 1, members_);
     const int sums = image.kernel == "key_value_gradients" || image.kernel == "jvp" ? 2 : 1;
     splits_ = {1, positions_at_once_, 1, members_at_once_, 0, heads * grid_.parts * owned * (sums * image.columns + 4)};
   }
@@ -94,7 +100,7 @@ class Pass {
     const int wanted = std::min<int64_t>(resident_programs(device) / programs_, most);
     if (wanted < 2) return false;
     const int share = ceil_div(ceil_div(end - first, wanted), kSplitAlignment) * kSplitAlignment;
-    splits_.length = std::min(share, longest_sum(params.element));
+    splits_.length = std::min(share, longest_);
     splits_.count = std::min(ceil_div(end - first, splits_.length), wanted);
     first_ = first, length_ = end, positions_at_once_ = splits_.count * splits_.length;
     return true;
@@ -106,11 +112,11 @@ class Pass {
     if (most < 2 || params.features.is_packed()) return;
     const int wanted = std::min<int64_t>({2 * resident_programs(device) / programs_, most, kMostQuerySplits});
     if (wanted < 2) return;
-    const int longest = longest_sum(params.element), most_runs = std::max(wanted / members_, 1);
+    const int most_runs = std::max(wanted / members_, 1);
     const int run = ceil_div(ceil_div(length_, most_runs), kSplitAlignment) * kSplitAlignment;
-    splits_.length = terms_ > longest ? std::min(run, longest) : run;
+    splits_.length = terms_ > longest_ ? std::min(run, longest_) : run;
     splits_.runs = std::min(ceil_div(length_, splits_.length), most_runs);
-    splits_.heads = std::clamp(longest / std::min(terms_, splits_.length), 1, ceil_div(members_, wanted));
+    splits_.heads = std::clamp(longest_ / std::min(terms_, splits_.length), 1, ceil_div(members_, wanted));
     const int head_shares = std::min(ceil_div(members_, splits_.heads), wanted);
     splits_.count = splits_.runs * head_shares;
     positions_at_once_ = splits_.runs * splits_.length, members_at_once_ = head_shares * splits_.heads;
@@ -136,7 +142,9 @@ class Pass {
     image_.launch(arguments, programs_, launch);
   }
 
-  void run(Arguments arguments, const Launch& launch) const {
+  int most_positions() const { return std::min(positions_at_once_, length_ - first_); }  // in one launch
+
+  void run(Arguments arguments, const Launch& launch, const ForwardStage* stage = nullptr) const {
     arguments.grid = grid_;
     arguments.splits = splits_;
     auto& chunk = arguments.chunk;
@@ -145,12 +153,23 @@ class Pass {
       chunk.end_head = std::min(chunk.first_head + members_at_once_, members_);
       for (chunk.begin = first_; chunk.begin < length_; chunk.begin = chunk.end, ++chunk.index) {
         chunk.end = std::min(chunk.begin + positions_at_once_, length_);
-        image_.launch(arguments, programs_, launch, splits_.count);
+        if (stage != nullptr) {
+          stage->run(arguments, launch, [&] { launch_box(arguments, launch); });
+        } else {
+          image_.launch(arguments, programs_, launch, splits_.count);
+        }
       }
     }
   }
 
  private:
+  void launch_box(Arguments& arguments, const Launch& launch) const {
+    const auto& box = arguments.stage;
+    arguments.grid = {
+        0, box.query_tiles, grid_.parts, heads_together(box.heads, bytes_per_head_), box.first_head, box.first_query_tile};
+    image_.launch(arguments, int64_t(box.heads) * box.query_tiles * grid_.parts, launch, splits_.count);
+  }
+
   int resident_programs(int device) const {
     return driver::multiprocessors(device) * std::max(kResidentThreads / image_.threads, 1);
   }
@@ -158,8 +177,9 @@ class Pass {
   bool is_carried() const { return positions_at_once_ < length_ || members_at_once_ < members_ || splits_.count > 1; }
 
   const Image& image_;
+  const int longest_;  // sum
   decltype(Arguments::grid) grid_{};
-  int64_t programs_;
+  int64_t programs_, bytes_per_head_;
   int first_ = 0, length_, members_;  // a program sums from the first position up to the length, in that many heads
   int terms_;                         // of a row, in a head
   int positions_at_once_, members_at_once_;
@@ -198,11 +218,14 @@ void run_forward(const ForwardParams& params, const Launch& launch) {
   driver::bind_thread(launch.device);
   const ImageSet image_set = find_image_set(params, has_features(params), launch.device);
   Arguments arguments = arguments_of(params);
-  Pass forward(image_set.at("forward"), params);
+  const Image* scores = params.value.width > image_set.at("forward").columns ? find_stage_scores(image_set, params) : nullptr;
+  Pass forward(image_set.at(scores != nullptr ? "staged_forward" : "forward"), params);
   const bool is_split = forward.split_keys(params, launch.device);
   allocate_carry({forward.carry_bytes()}, arguments, launch);
+  std::optional<ForwardStage> stage;
+  if (scores != nullptr) stage.emplace(*scores, params, forward.most_positions(), arguments, launch);
   prepare_features(image_set, params, arguments, launch);
-  forward.run(arguments, launch);
+  forward.run(arguments, launch, stage ? &*stage : nullptr);
   if (is_split) Pass(image_set.at("merge_splits"), params).merge(forward, arguments, launch);
 }
 
@@ -230,6 +253,9 @@ void run_backward(const BackwardParams& params, const Launch& launch) {
   arguments.grad_key = params.grad_key;
   arguments.grad_value = params.grad_value;
   arguments.call.grad_lse = params.grad_lse;
+  allocate_handover(params, arguments, launch);
+  if (find_stage_scores(image_set, params.forward) != nullptr)
+    return run_staged_backward(image_set, find_image_set(params.forward, false, launch.device), params, arguments, launch);
 
   const Image* both = image_set.find("key_value_gradients");
   const Pass queries(image_set.at("query_gradient"), params.forward);
@@ -237,7 +263,6 @@ void run_backward(const BackwardParams& params, const Launch& launch) {
   Pass values(both ? *both : image_set.at("value_gradient"), params.forward);
   for (Pass* pass : {&keys, &values}) pass->split_queries(params.forward, launch.device);
   allocate_carry({queries.carry_bytes(), keys.carry_bytes(), values.carry_bytes()}, arguments, launch);
-  allocate_handover(params, arguments, launch);
   prepare_features(image_set, params.forward, arguments, launch);
   queries.run(arguments, launch);
   if (params.grad_mask.data != nullptr) fill_mask_gradient(image_set, params.grad_mask, arguments, launch);

@@ -25,6 +25,7 @@ def compile_image(architecture: str, dtype: str, tile: Tile) -> tuple[bytes, dic
     gpu = GPUS[architecture]
     if gpu.platform == "cuda":
         target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), gpu.warp_size)
+        options["maxnreg"] = 512 // tile.waves // 8 * 8 if tile.waves > 2 else None
     else:
         target = GPUTarget("hip", architecture, gpu.warp_size)
         options["matrix_instr_nonkdim"] = 16  # one instruction everywhere, so that all kernels round scores alike

@@ -33,6 +33,7 @@ EMULATED_PATTERNS = (
     "gfx942/features_bfloat16_64",
     "gfx1201/features_bfloat16_64",
     "gfx942/features_float16_64",
+    "gfx942/features_float32_512",
 )
 _BACKWARD_KERNELS = (
     "query_gradient",
@@ -41,6 +42,8 @@ _BACKWARD_KERNELS = (
     "value_gradient",
     "mask_gradient",
     "list_by_keys",
+    "row_deltas",
+    "stage_products",
 )
 # The kernels that only some features launch.
 _SERVES = {

@@ -22,6 +22,7 @@ from tests.accuracy.bad_indices.test_bad_packed_offsets import check_packed_offs
 from tests.accuracy.dense import test_few_keys as few_keys
 from tests.accuracy.dense import test_long_calls as long_calls
 from tests.accuracy.dense import test_max_logit as max_logit
+from tests.accuracy.dense import test_staged_fp32 as staged
 from tests.accuracy.masks import test_deep_masks as deep_masks
 from tools.triton_build import images
 
@@ -199,3 +200,21 @@ def test_a_tile_mask_that_no_kernel_takes_comes_as_its_bool_mask(gpu, form):
     out = attnmux.scaled_dot_product_attention(*[each.requires_grad_() for each in qkv], mask)
     grads = torch.autograd.grad(out, qkv, make_grad_out(qkv[0], qkv[2]))
     assert all(map(torch.equal, (out, *grads), results.values()))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [
+        pytest.param(architecture, name, marks=[] if architecture == "gfx942" else [pytest.mark.exhaustive])
+        for architecture in ("gfx942", "gfx1100")
+        for name in staged.THIN_CALLS
+    ],
+)
+def test_wide_fp32_calls_that_take_several_boxes(gpu, name):
+    check_variants(AOTRITON, staged.THIN_CALLS[name])
+    assert sum(launch.name == "stage_products" for launch in gpu.launches) > 1
+
+
+@on_one_target
+def test_a_key_that_only_padding_queries_would_see_changes_no_value_gradient(gpu):
+    staged.test_a_key_that_only_padding_queries_would_see_changes_no_value_gradient(AOTRITON)
