@@ -124,7 +124,7 @@ _FLOAT32 = {
     512: _wide((64, 32, 4, 1), 128, 32),
 }
 _HOPPER_FLOAT32 = {
-    64: _held(64, (64, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1)),
+    64: _with(_held(64, *[(64, 64, 4, 1)] * 3), "forward", waves=3),
     512: [replace(tile, depth=64) for tile in _held(128, (64, 64, 4, 1), *[(128, 64, 8, 1)] * 3)],
 }
 # From 64 rows on, MMAs go to tensor memory, which cannot hold the six parts of each.
@@ -210,16 +210,19 @@ def _with_merge(tiles: list[Tile]) -> list[Tile]:
     return [own, merge, *others]
 
 
-def _with_stage(tiles: list[Tile]) -> list[Tile]:
+def _with_stage(tiles: list[Tile], is_hopper: bool) -> list[Tile]:
     """The fused backward kernels are left for packed sequences, which have features."""
     usual = next(tile for tile in reversed(tiles) if tile.kernel == "forward")
     staged = replace(usual, stage_side=usual.rows)
-    scores = replace(staged, kernel="stage_scores", step=usual.rows, stages=1)
-    added = [scores, replace(staged, kernel="staged_forward"), replace(usual, kernel="row_deltas", rows=16)]
+    square = replace(staged, step=usual.rows, waves=3 if is_hopper else 0)
+    added = [replace(square, kernel="stage_scores"), replace(staged, kernel="staged_forward")]
+    added.append(replace(usual, kernel="row_deltas", rows=16))
     if usual.has_features:
-        return [*(tile for tile in tiles if tile.kernel != "mask_gradient"), *added, replace(scores, kernel="mask_gradient")]
+        kept = [tile for tile in tiles if tile.kernel != "mask_gradient"]
+        return [*kept, *added, replace(square, kernel="mask_gradient", waves=0)]
     kept = [tile for tile in tiles if tile.owns_queries and tile.kernel != "query_gradient"]
-    return [*kept, *added, replace(staged, kernel="stage_products")]
+    products = replace(square, columns=64) if is_hopper else staged
+    return [*kept, *added, replace(products, kernel="stage_products")]
 
 
 def _hopper_small(dtype: str, head_dim: int, usual: Tile) -> list[Tile]:
@@ -238,7 +241,7 @@ def _hopper_small(dtype: str, head_dim: int, usual: Tile) -> list[Tile]:
     one_warp, short_step = (16, 16, 1, 1), (64, 32, 4, 1)
     if dtype != "float32":
         return limited(_held(64, one_warp, one_warp, one_warp), 0, 16) if head_dim == 64 else []
-    few_queries = [replace(tile, most_queries=16) for tile in _with_merge([replace(usual, rows=16, stages=2)])]
+    few_queries = [replace(tile, most_queries=16) for tile in _with_merge([replace(usual, rows=16, stages=2, waves=0)])]
     if head_dim > 64:
         one_tile = replace(usual, step=32, stages=2, most_queries=64)
         return few_queries if usual.has_features else [*few_queries, one_tile]
@@ -269,7 +272,7 @@ def image_sets(architecture: str) -> list[ImageSet]:
         small = _hopper_small(dtype, head_dim, usual[0]) if gpu.triton_tiles == "hopper" else []
         every = [*small, *usual]
         if dtype == "float32" and usual[0].depth:
-            every = _with_stage(every)
+            every = _with_stage(every, gpu.triton_tiles == "hopper")
         return ImageSet(architecture, dtype, head_dim, tuple(every))
 
     return [

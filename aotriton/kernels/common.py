@@ -13,6 +13,16 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 FLOAT_MIN = tl.constexpr(1.1754943508222875e-38)
 INFINITY = tl.constexpr(float("inf"))
+_THIRDS = tl.constexpr("""{
+    .reg .b32 a, b, x, y;
+    prmt.b32 $0, $3, $4, 0x7632;
+    and.b32 x, $3, 0xffff0000; sub.rn.f32 a, $3, x;
+    and.b32 y, $4, 0xffff0000; sub.rn.f32 b, $4, y;
+    cvt.rn.bf16x2.f32 $1, b, a;
+    shl.b32 x, $1, 16; sub.rn.f32 a, a, x;
+    and.b32 y, $1, 0xffff0000; sub.rn.f32 b, b, y;
+    cvt.rn.bf16x2.f32 $2, b, a;
+}""")
 
 
 class Matrix(NamedTuple):
@@ -77,12 +87,11 @@ def store(matrix, place, values):
 
 @triton.jit
 def _thirds(tile):
-    """An fp32 tile as a sum of three bf16 ones, largest first. That one is cut short, as rounding could overflow."""
-    bits = tile.to(tl.int32, bitcast=True)
-    high = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    rest = tile - (bits & -0x10000).to(tl.float32, bitcast=True)
-    middle = rest.to(tl.bfloat16)
-    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
+    """An fp32 tile as a sum of three bf16 ones, largest first. That one is cut short, as rounding could overflow.
+
+    The assembly converts in pairs. Triton would convert singly, which takes the GPU's slowest unit.
+    """
+    return tl.inline_asm_elementwise(_THIRDS, "=&r,=&r,=&r,r,r", [tile], (tl.bfloat16,) * 3, True, 2)
 
 
 @triton.jit
@@ -93,8 +102,8 @@ def _mma_of_thirds(left, right, is_mirrored: tl.constexpr):
     for size in tl.static_range(2, 0, -1):
         total = tl.dot(left[size * first], right[size * (1 - first)], total)
         total = tl.dot(left[size * (1 - first)], right[size * first], total)
-    # An infinite element leaves NaN in its smaller parts.
-    return tl.dot(left[0], right[0], tl.where(total == total, total, 0.0))
+    # An infinite element leaves NaN in its smaller parts, which the maximum drops.
+    return tl.dot(left[0], right[0], tl.maximum(total, -FLOAT_MAX))
 
 
 @triton.jit

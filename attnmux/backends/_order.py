@@ -70,7 +70,7 @@ def _torch_beats_aotriton(problem: Problem) -> bool:
     if problem.features or problem.splitting or _device.architecture(problem.device) != "sm_90":
         return False
     widest = max(problem.head_dim, problem.value_dim)
-    return widest > 256 or (problem.dtype == torch.float32 and (widest > 128 or problem.decoding))
+    return problem.decoding and widest <= 128 if problem.dtype == torch.float32 else widest > 256
 
 
 def _suits_one_warp(problem: Problem) -> bool:
