@@ -52,7 +52,9 @@ _GROUPS: dict[str, Any] = {
     "stage": {
         **dict.fromkeys(("scores", "grad_scores", "grad_biases"), "*fp32/16"),
         "is_written": "*i8",
-        **dict.fromkeys(("first_head", "heads", "first_query_tile", "query_tiles", "first_key_tile", "key_tiles"), "i32"),
+        **dict.fromkeys(
+            ("first_head", "heads", "first_query_tile", "query_tiles", "first_key_tile", "key_tiles"), "i32"
+        ),
         "keep_scale": "fp32",
     },
 }
@@ -118,7 +120,7 @@ def source_of(tile: Tile, dtype: str) -> tuple[ASTSource, list[str]]:
     function = _FUNCTIONS[tile.kernel]
     constants: dict[str, Any] = {"tile": Tile(*map(tl.constexpr, astuple(tile)))}
     if not tile.has_features:
-        constants["features"] = None
+        constants["features"] = constants["grad_mask"] = None
     if not tile.stage_side:
         constants["stage"] = None
     constants = {name: constants[name] for name in function.arg_names if name in constants}

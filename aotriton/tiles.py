@@ -26,6 +26,7 @@ class Tile:
     depth: int = 0  # columns in one pass of Q K^T; 0 when a head is held whole. In fp32 it decides the scores' bits
     stage_side: int = 0  # of the tiles of scores in memory, if it uses a stage (kernels/stage.py)
     inner_loop: bool = True  # whether steps that need no mask have a loop of their own
+    has_ptx: bool = False  # whether the GPU is NVIDIA's
     splits_fp32: bool = False  # into three bf16 parts, for the matrix units
     widens_fp16: bool = False  # to fp32, for a matrix unit that would read its denormals as zero
     repeats_values: bool = False  # past their width, where a masked load costs a branch and four moves
@@ -206,23 +207,32 @@ def _with_features(plain: list[Tile]) -> list[Tile]:
 def _with_merge(tiles: list[Tile]) -> list[Tile]:
     """Its programs share out the columns as forward's do."""
     own, *others = tiles
-    merge = Tile("merge_splits", 1, 16, 4, 1, columns=own.columns, depth=own.depth, has_features=own.has_features)
+    merge = Tile("merge_splits", 1, 8, 1, 1, columns=own.columns, depth=own.depth, has_features=own.has_features)
     return [own, merge, *others]
 
 
-def _with_stage(tiles: list[Tile], is_hopper: bool) -> list[Tile]:
-    """The fused backward kernels are left for packed sequences, which have features."""
-    usual = next(tile for tile in reversed(tiles) if tile.kernel == "forward")
-    staged = replace(usual, stage_side=usual.rows)
-    square = replace(staged, step=usual.rows, waves=3 if is_hopper else 0)
-    added = [replace(square, kernel="stage_scores"), replace(staged, kernel="staged_forward")]
-    added.append(replace(usual, kernel="row_deltas", rows=16))
-    if usual.has_features:
-        kept = [tile for tile in tiles if tile.kernel != "mask_gradient"]
-        return [*kept, *added, replace(square, kernel="mask_gradient", waves=0)]
-    kept = [tile for tile in tiles if tile.owns_queries and tile.kernel != "query_gradient"]
-    products = replace(square, columns=64) if is_hopper else staged
-    return [*kept, *added, replace(products, kernel="stage_products")]
+def _stage(wide: Tile, is_hopper: bool) -> list[Tile]:
+    """The images that work on a stage, for the set with this forward tile. A plain set has the products for both."""
+    forward = replace(wide, kernel="staged_forward", stage_side=wide.rows)
+    square = replace(forward, step=wide.rows, waves=3 if is_hopper else 0)
+    narrow = replace(square, columns=64)
+    tiles = [replace(forward, rows=16, stages=2, most_queries=16)] if is_hopper else []
+    if is_hopper and not wide.has_features:  # which pads such heads less
+        tiles += [replace(tile, most_width=192) for tile in _with_merge([narrow])]
+    tiles += [forward, replace(square, kernel="stage_scores"), replace(wide, kernel="row_deltas", rows=16)]
+    if wide.has_features:
+        return [*tiles, replace(square, kernel="mask_gradient", waves=0)]
+    return [*tiles, replace(narrow if is_hopper else forward, kernel="stage_products")]
+
+
+def _with_stage(tiles: list[Tile], stage: list[Tile], is_wide: bool) -> list[Tile]:
+    """A narrow head has it only for backward with features. Packed sequences and the smallest tiles stay fused."""
+    has_features = tiles[0].has_features
+    if not is_wide:
+        wanted = ("stage_scores", "row_deltas", "mask_gradient") if has_features else ("stage_products",)
+        stage = [tile for tile in stage if tile.kernel in wanted]
+    replaced = ("mask_gradient",) if has_features else ("query_gradient", *_OWNERS_OF_KEYS) if is_wide else ()
+    return [*(tile for tile in tiles if tile.kernel not in replaced or tile.most_width), *stage]
 
 
 def _hopper_small(dtype: str, head_dim: int, usual: Tile) -> list[Tile]:
@@ -263,16 +273,19 @@ def image_sets(architecture: str) -> list[ImageSet]:
     single = {dim: [replace(tile, inner_loop=False, splits_fp32=splits) for tile in single[dim]] for dim in single}
     widened = {dim: [replace(tile, widens_fp16=True, stages=1, waves=0) for tile in half[dim]] for dim in half}
     float16 = widened if gpu.flushes_denormals else half
-    if gpu.triton_tiles == "hopper":  # where `hopper` serves those calls, and the build has no time to spare
+    is_hopper = gpu.triton_tiles == "hopper"
+    if is_hopper:  # where `hopper` serves those calls, and the build has no time to spare
         float16 = {dim: tiles for dim, tiles in float16.items() if dim != 256}
     tables = {"bfloat16": half, "float16": float16, "float32": single}
 
     def image_set(dtype: str, head_dim: int, tiles: list[Tile], has_features: bool) -> ImageSet:
         usual = _with_merge(_with_features(tiles) if has_features else tiles)
-        small = _hopper_small(dtype, head_dim, usual[0]) if gpu.triton_tiles == "hopper" else []
+        small = _hopper_small(dtype, head_dim, usual[0]) if is_hopper else []
         every = [*small, *usual]
-        if dtype == "float32" and usual[0].depth:
-            every = _with_stage(every, gpu.triton_tiles == "hopper")
+        if dtype == "float32" and (is_hopper or usual[0].depth):
+            wide = _with_features(single[MAX_HEAD_DIM]) if has_features else single[MAX_HEAD_DIM]
+            every = _with_stage(every, _stage(wide[0], is_hopper), head_dim == MAX_HEAD_DIM)
+        every = [replace(tile, has_ptx=gpu.platform == "cuda") for tile in every]
         return ImageSet(architecture, dtype, head_dim, tuple(every))
 
     return [

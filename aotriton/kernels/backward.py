@@ -109,9 +109,18 @@ def _summed_rows(held, matrix, first, place, tile: tl.constexpr, edge: tl.conste
 
 
 @triton.jit
+def _store_mask_gradient(gradient, grad_mask, block, call, tile: tl.constexpr):
+    """Where the gradient has an fp32 entry for every score, and there is no softcap, it is just dS."""
+    plane = block.sequence.batch * grad_mask.batch_stride + block.head * grad_mask.head_stride
+    row, key = block.first_row + tl.arange(0, tile.rows)[:, None], block.first + tl.arange(0, tile.step)[None, :]
+    inside = (row < call.queries) & (key < call.keys)
+    tl.store(grad_mask.floats + plane + row * grad_mask.query_stride + key, gradient, inside)
+
+
+@triton.jit
 def _sum_over_keys(total, tiles, matrices, rows, place, sequence, steps, call, features, tile, edge: tl.constexpr):
     q, do = tiles
-    queries, keys, values, grad_outs = matrices
+    queries, keys, values, grad_outs, grad_mask = matrices
     offset, bias, folded_bias, delta = rows
     count = steps.edges if edge else steps.inner
     if tile.has_features:
@@ -134,6 +143,8 @@ def _sum_over_keys(total, tiles, matrices, rows, place, sequence, steps, call, f
             _, grad_scores, _ = differentiate(
                 scores, grad_weights, offset[:, None], bias[:, None], delta[:, None], block, call, features, tile
             )
+            if is_given(grad_mask.floats) & (place.first_column == 0):
+                _store_mask_gradient(grad_scores, grad_mask, block, call, tile)
         elif edge:
             # A weight of 0 would not do: the gradient of a hidden key's weight may have overflowed.
             weights = tl.exp2(_exponents(scores, offset, bias, folded_bias, call.scale, tile))
@@ -149,7 +160,7 @@ def _sum_over_keys(total, tiles, matrices, rows, place, sequence, steps, call, f
 
 @triton.jit
 def query_gradient(
-    query, key, value, out, grad_out, grad_query, call, handover, features, grid, chunk, tile: tl.constexpr
+    query, key, value, out, grad_out, grad_query, grad_mask, call, handover, features, grid, chunk, tile: tl.constexpr
 ):
     place, sequence = find_place(grid, call, features, tile)
     if tile.has_features and is_idle(place, sequence, chunk, tile):
@@ -171,7 +182,8 @@ def query_gradient(
         tl.store(handover.is_huge + (sequence.index * call.heads + head) // call.group, 1, ~can_fold)
 
     steps = plan_steps(place.first_row, sequence, chunk, can_fold, tile)
-    matrices, rows = (queries, keys, values, grad_outs), (offset, bias, folded_bias, delta)
+    matrices = queries, keys, values, grad_outs, grad_mask if tile.has_features else 0
+    rows = offset, bias, folded_bias, delta
     total = tl.zeros((tile.rows, tile.columns), tl.float32)
     for edge in tl.static_range(0 if tile.inner_loop else 1, 2):
         total = _sum_over_keys(total, (q, do), matrices, rows, place, sequence, steps, call, features, tile, edge)

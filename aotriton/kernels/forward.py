@@ -8,7 +8,7 @@ weights in that row alone. So the other rows keep their bits, and tiny values th
 Where the tiles are too few to fill the GPU, several programs share a tile's keys, as in Flash-Decoding (Dao et al.).
 Each leaves its sums in a carry, and `merge_splits` adds them.
 
-As `staged_forward`, the programs that share a wide fp32 head's columns read its scores from the stage (stage.py).
+Compiled as `staged_forward`, it reads its scores from the stage (stage.py).
 """
 
 from typing import Any, NamedTuple
@@ -208,7 +208,12 @@ def forward(query, key, value, out, call, features, grid, chunk, splits, stage, 
     if tile.has_features and is_idle(place, sequence, chunk, tile):
         return
     queries, kv_head = query_rows(query, sequence, place.head), place.head // call.group
-    matrices = queries, key_rows(key, sequence, kv_head), key_rows(value, sequence, kv_head), stage if tile.stage_side else 0
+    matrices = (
+        queries,
+        key_rows(key, sequence, kv_head),
+        key_rows(value, sequence, kv_head),
+        stage if tile.stage_side else 0,
+    )
     q = load(queries, place.first_row, 0, tile.rows, tile.columns)
 
     late_scale, to_base_2 = _late_scales(call, tile)

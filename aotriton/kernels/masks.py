@@ -31,17 +31,39 @@ class Route(NamedTuple):
 
 
 @triton.jit
-def read_mask(mask, call, batch, head, first_query, first_key, queries: tl.constexpr, keys: tl.constexpr):
+def _load(addresses, by_lane: tl.constexpr):
+    """`by_lane`, each lane reads its own scores' entries. `tl.load` would pass them through shared memory, and draw the
+    softmax into its own layout."""
+    dtype: tl.constexpr = addresses.dtype.element_ty
+    if not by_lane:
+        return tl.load(addresses)
+    elif dtype == tl.int8:
+        return tl.inline_asm_elementwise("ld.global.nc.u8 $0, [$1];", "=r,l", [addresses], tl.int32, True, 1)
+    elif dtype == tl.float32:
+        return tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [addresses], tl.float32, True, 1)
+    else:
+        return tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [addresses], tl.int16, True, 1).to(
+            dtype, bitcast=True
+        )
+
+
+@triton.jit
+def read_mask(
+    mask, call, batch, head, first_query, first_key, queries: tl.constexpr, keys: tl.constexpr, by_lane: tl.constexpr
+):
     """What to add to a block of scores. Past the last query or key it repeats that one."""
     query = tl.minimum(first_query + tl.arange(0, queries), call.queries - 1)
     rows = (batch * mask.batch_stride + head * mask.head_stride + query * mask.query_stride)[:, None]
-    key = tl.minimum(first_key + tl.arange(0, keys), (call.keys - 1) * mask.key_stride)[None, :]
+    # The hint has neighbouring lanes read neighbouring keys. No alignment is known, so nothing is read as a vector.
+    key = tl.max_contiguous(tl.minimum(first_key + tl.arange(0, keys), (call.keys - 1) * mask.key_stride), keys)[
+        None, :
+    ]
     if is_given(mask.bools):
-        values = tl.where(tl.load(mask.bools + rows + key) != 0, 0.0, -INFINITY)
+        values = tl.where(_load(mask.bools + rows + key, by_lane) != 0, 0.0, -INFINITY)
     elif is_given(mask.floats):
-        values = tl.load(mask.floats + rows + key)
+        values = _load(mask.floats + rows + key, by_lane)
     else:
-        values = tl.load(mask.elements + rows + key).to(tl.float32)
+        values = _load(mask.elements + rows + key, by_lane).to(tl.float32)
     return values
 
 
@@ -55,7 +77,9 @@ def _classify_cell(cell, call, features):
         (line % table.query_cells).to(tl.int32) * _CELL,
         (cell % table.key_cells).to(tl.int32) * _CELL,
     )
-    values = read_mask(mask, call, plane // table.heads, plane % table.heads, first_query, first_key, _CELL, _CELL)
+    values = read_mask(
+        mask, call, plane // table.heads, plane % table.heads, first_query, first_key, _CELL, _CELL, False
+    )
     covers = tl.where(values == 0, _WHOLE, tl.where(values <= DEEP, _DEEP, MIXED))
     covers = tl.where(values == -INFINITY, EMPTY, tl.where(values == table.lowest, _LOWEST, covers))
     top = tl.max(covers)

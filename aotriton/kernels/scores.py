@@ -54,10 +54,11 @@ def _bias_and_mask(scores, block, call, features, tile: tl.constexpr):
         along = (corner + tl.arange(0, tile.step)).to(tl.float32)
         scores = tl.fma(tl.abs(along[None, :] - tl.arange(0, tile.rows).to(tl.float32)[:, None]), -slope, scores)
     if block.cover == MIXED:
+        mask, batch, head = features.mask, sequence.batch, block.head
         if tile.owns_queries:
-            bias = read_mask(features.mask, call, sequence.batch, block.head, first_row, first, tile.rows, tile.step)
+            bias = read_mask(mask, call, batch, head, first_row, first, tile.rows, tile.step, tile.has_ptx)
         else:
-            bias = read_mask(features.mask, call, sequence.batch, block.head, first, first_row, tile.step, tile.rows).T
+            bias = read_mask(mask, call, batch, head, first, first_row, tile.step, tile.rows, tile.has_ptx).T
         scores = tl.where(bias == -INFINITY, bias, scores + bias)  # a hidden score may have overflowed
     if _is_on_edge(block, tile):
         scores = tl.where(in_band(first_row, first, sequence, tile), scores, -INFINITY)
@@ -105,5 +106,8 @@ def differentiate(scores, grad_weights, offset, bias, delta, block, call, featur
         grad_scores *= tl.fma(-tanh, tanh, 1.0)
     if tile.owns_queries:  # noqa: SIM102 (only this test is made while compiling)
         if (block.cover == MIXED) | _is_on_edge(block, tile):  # a hidden key's other factors may have overflowed
-            grad_scores, grad_biases = tl.where(weights == 0, 0.0, grad_scores), tl.where(weights == 0, 0.0, grad_biases)
+            grad_scores, grad_biases = (
+                tl.where(weights == 0, 0.0, grad_scores),
+                tl.where(weights == 0, 0.0, grad_biases),
+            )
     return kept_weights, grad_scores, grad_biases

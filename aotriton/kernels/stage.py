@@ -1,7 +1,7 @@
-"""The stage: a box of the scores in memory, as square tiles, for fp32 heads too wide for one program's sums.
+"""The stage: a box of the scores in memory, as square tiles, for fp32 calls.
 
-Programs that share out a head's columns would each compute all of its scores. An fp32 score takes so much arithmetic
-that a trip to memory costs far less. So staged.py computes each once, a box at a time.
+Backward's fused kernels each compute the scores, and so does every program that shares a wide head's columns. An fp32
+score takes so much arithmetic that a trip to memory costs less. So staged.py computes each once, a box at a time.
 """
 
 import triton

@@ -73,7 +73,7 @@ struct Arguments {
     int gathered;     // carries, by a launch that only adds them up
     int64_t carry_stride;
   } splits;
-  struct {  // see aotriton/kernels/stage.py
+  struct {                                      // see aotriton/kernels/stage.py
     float *scores, *grad_scores, *grad_biases;  // Q K^T, or else P and two gradients, which only a softcap sets apart
     uint8_t* is_written;                        // for each tile
     int first_head, heads;                      // across the batch

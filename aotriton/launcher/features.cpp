@@ -133,6 +133,21 @@ void clear_mask_gradient(const MaskView& grad_mask, Arguments& arguments, const 
   if (!launch.is_rehearsal()) driver::clear(grad_mask.data, entries * sizeof(float), launch.stream);
 }
 
+bool take_mask_gradient_from_scores(const BackwardParams& params, Arguments& arguments, const Launch& launch) {
+  const MaskView& mask = params.grad_mask;
+  const ForwardParams& forward = params.forward;
+  const bool is_fp32 = mask.type == MaskType::Float32 || forward.element == ElementType::Float32;
+  const bool is_whole =
+      planes_of(arguments_of(mask), arguments) == int64_t(forward.query.batch) * forward.query.heads &&
+      mask.query_stride != 0 && mask.key_stride != 0;
+  if (!is_fp32 || !is_whole || forward.features.softcap != 0.f) return false;
+  if (!forward.band.is_full() || arguments.features.table.covers != nullptr)
+    clear_mask_gradient(mask, arguments, launch);
+  arguments.grad_mask = arguments_of(mask);
+  arguments.grad_mask.floats = mask.data;
+  return true;
+}
+
 void add_staged_mask_gradient(const ImageSet& image_set, Arguments& arguments, const Launch& launch) {
   const MaskArguments& mask = arguments.grad_mask;
   const auto& stage = arguments.stage;

@@ -13,6 +13,9 @@ void prepare_features(const ImageSet& image_set, const ForwardParams& params, Ar
 // Turns the mask's table, if there is one, to the kernels that own keys. The lists by queries are lost.
 void list_mask_by_keys(const ImageSet& image_set, Arguments& arguments, const Launch& launch);
 
+// Has `query_gradient` store its dS as the mask's gradient, if that is all there is to it. Returns whether it will.
+bool take_mask_gradient_from_scores(const BackwardParams& params, Arguments& arguments, const Launch& launch);
+
 // Needs the deltas of `query_gradient`.
 void fill_mask_gradient(const ImageSet& image_set, const MaskView& grad_mask, Arguments& arguments,
                         const Launch& launch);

@@ -75,18 +75,18 @@ void Image::launch(Arguments& arguments, int64_t programs, const Launch& launch,
   }
 }
 
-const Image* ImageSet::find(std::string_view kernel) const {
+const Image* ImageSet::find(std::string_view kernel, int columns) const {
   const auto fits = [](int size, int most) { return most == 0 || size <= most; };
   for (const Image* image : images) {
     if (image->kernel == kernel && fits(width, image->most_width) && fits(queries, image->most_queries) &&
-        fits(keys, image->most_keys))
+        fits(keys, image->most_keys) && (columns == 0 || columns == image->columns))
       return image;
   }
   return nullptr;
 }
 
-const Image& ImageSet::at(std::string_view kernel) const {
-  if (const Image* image = find(kernel)) return *image;
+const Image& ImageSet::at(std::string_view kernel, int columns) const {
+  if (const Image* image = find(kernel, columns)) return *image;
   throw std::runtime_error("attnmux: the manifest lists no image of " + std::string(kernel) + "; reinstall attnmux");
 }
 

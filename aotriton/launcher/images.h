@@ -45,8 +45,9 @@ struct ImageSet {
   int width, queries, keys;
   bool is_for_hopper;
 
-  const Image* find(std::string_view kernel) const;  // or null
-  const Image& at(std::string_view kernel) const;    // or throws
+  // The first that fits the call, and has these `columns` if they are given.
+  const Image* find(std::string_view kernel, int columns = 0) const;  // or null
+  const Image& at(std::string_view kernel, int columns = 0) const;    // or throws
 };
 
 // The narrowest image set that holds the call's head dims, among the plain ones or those with features.

@@ -32,6 +32,7 @@ constexpr int kResidentThreads = 256;  // that a multiprocessor holds, at these 
 // Splits begin on whole steps and whole cells of a mask. The fewest terms of one take longer than the merge's launch.
 constexpr int kSplitAlignment = 128, kMostSplits = 128, kMostQuerySplits = 32;
 int fewest_split_terms(ElementType element) { return element == ElementType::Float32 ? 128 : 512; }
+constexpr int kMergedRows = 16384;  // in the time that those terms take
 
 bool has_features(const ForwardParams& params) { return params.features.feature_set() != FeatureSet::Plain; }
 
@@ -62,7 +63,8 @@ class Pass {
  public:
   Pass(const Image& image, const ForwardParams& params)
       : image_(image), longest_(image.kernel == "staged_forward" ? kLongestStagedSum : longest_sum(params.element)) {
-    const bool is_forward = image.kernel.ends_with("forward") || image.kernel == "merge_splits" || image.kernel == "jvp";
+    const bool is_forward =
+        image.kernel.ends_with("forward") || image.kernel == "merge_splits" || image.kernel == "jvp";
     const bool owns_queries = is_forward || image.kernel == "query_gradient";
     const Band& band = params.band;
     const int head_dim = params.query.width, value_dim = params.value.width;
@@ -80,6 +82,7 @@ class Pass {
     bytes_per_head_ = int64_t(members_) * length_ * (head_dim + value_dim) * element_bytes;
     grid_.heads_together = heads_together(heads, bytes_per_head_);
     programs_ = heads * grid_.tiles * grid_.parts;
+    merged_rows_ = heads * owned * grid_.parts;
 
     const int64_t reach =
         is_packed ? int64_t(packing.window.left) + packing.window.right : int64_t(band.highest) - band.lowest;
@@ -99,6 +102,8 @@ class Pass {
     if (most < 2) return false;
     const int wanted = std::min<int64_t>(resident_programs(device) / programs_, most);
     if (wanted < 2) return false;
+    const int64_t spared = int64_t(end - first) * (wanted - 1) / wanted;
+    if (merged_rows_ * fewest_split_terms(params.element) > spared * kMergedRows) return false;
     const int share = ceil_div(ceil_div(end - first, wanted), kSplitAlignment) * kSplitAlignment;
     splits_.length = std::min(share, longest_);
     splits_.count = std::min(ceil_div(end - first, splits_.length), wanted);
@@ -165,8 +170,12 @@ class Pass {
  private:
   void launch_box(Arguments& arguments, const Launch& launch) const {
     const auto& box = arguments.stage;
-    arguments.grid = {
-        0, box.query_tiles, grid_.parts, heads_together(box.heads, bytes_per_head_), box.first_head, box.first_query_tile};
+    arguments.grid = {0,
+                      box.query_tiles,
+                      grid_.parts,
+                      heads_together(box.heads, bytes_per_head_),
+                      box.first_head,
+                      box.first_query_tile};
     image_.launch(arguments, int64_t(box.heads) * box.query_tiles * grid_.parts, launch, splits_.count);
   }
 
@@ -179,7 +188,7 @@ class Pass {
   const Image& image_;
   const int longest_;  // sum
   decltype(Arguments::grid) grid_{};
-  int64_t programs_, bytes_per_head_;
+  int64_t programs_, merged_rows_, bytes_per_head_;
   int first_ = 0, length_, members_;  // a program sums from the first position up to the length, in that many heads
   int terms_;                         // of a row, in a head
   int positions_at_once_, members_at_once_;
@@ -218,15 +227,16 @@ void run_forward(const ForwardParams& params, const Launch& launch) {
   driver::bind_thread(launch.device);
   const ImageSet image_set = find_image_set(params, has_features(params), launch.device);
   Arguments arguments = arguments_of(params);
-  const Image* scores = params.value.width > image_set.at("forward").columns ? find_stage_scores(image_set, params) : nullptr;
-  Pass forward(image_set.at(scores != nullptr ? "staged_forward" : "forward"), params);
+  const Image* scores = forward_stage_scores(image_set, params, launch.device);
+  const Image& image = image_set.at(scores != nullptr ? "staged_forward" : "forward");
+  Pass forward(image, params);
   const bool is_split = forward.split_keys(params, launch.device);
   allocate_carry({forward.carry_bytes()}, arguments, launch);
   std::optional<ForwardStage> stage;
   if (scores != nullptr) stage.emplace(*scores, params, forward.most_positions(), arguments, launch);
   prepare_features(image_set, params, arguments, launch);
   forward.run(arguments, launch, stage ? &*stage : nullptr);
-  if (is_split) Pass(image_set.at("merge_splits"), params).merge(forward, arguments, launch);
+  if (is_split) Pass(image_set.at("merge_splits", image.columns), params).merge(forward, arguments, launch);
 }
 
 void run_jvp(const JvpParams& params, const Launch& launch) {
@@ -254,8 +264,9 @@ void run_backward(const BackwardParams& params, const Launch& launch) {
   arguments.grad_value = params.grad_value;
   arguments.call.grad_lse = params.grad_lse;
   allocate_handover(params, arguments, launch);
-  if (find_stage_scores(image_set, params.forward) != nullptr)
-    return run_staged_backward(image_set, find_image_set(params.forward, false, launch.device), params, arguments, launch);
+  if (has_staged_backward(image_set, params.forward))
+    return run_staged_backward(image_set, find_image_set(params.forward, false, launch.device), params, arguments,
+                               launch);
 
   const Image* both = image_set.find("key_value_gradients");
   const Pass queries(image_set.at("query_gradient"), params.forward);
@@ -264,8 +275,10 @@ void run_backward(const BackwardParams& params, const Launch& launch) {
   for (Pass* pass : {&keys, &values}) pass->split_queries(params.forward, launch.device);
   allocate_carry({queries.carry_bytes(), keys.carry_bytes(), values.carry_bytes()}, arguments, launch);
   prepare_features(image_set, params.forward, arguments, launch);
+  const bool sums_mask_gradient =
+      params.grad_mask.data != nullptr && !take_mask_gradient_from_scores(params, arguments, launch);
   queries.run(arguments, launch);
-  if (params.grad_mask.data != nullptr) fill_mask_gradient(image_set, params.grad_mask, arguments, launch);
+  if (sums_mask_gradient) fill_mask_gradient(image_set, params.grad_mask, arguments, launch);
 
   list_mask_by_keys(image_set, arguments, launch);
   keys.run(arguments, launch);

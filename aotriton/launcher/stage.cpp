@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/masks/mask_table.h"
+#include "driver.h"
 #include "features.h"
 
 namespace attnmux::aotriton {
@@ -56,8 +58,19 @@ void launch_products(const Image& products, Arguments& arguments, const Launch& 
 
 }  // namespace
 
-const Image* find_stage_scores(const ImageSet& image_set, const ForwardParams& params) {
-  return params.features.is_packed() ? nullptr : image_set.find("stage_scores");
+bool has_staged_backward(const ImageSet& image_set, const ForwardParams& params) {
+  const Image* fused = image_set.find("query_gradient");
+  const bool has_own_tiles = fused != nullptr && fused->most_width > 0;
+  return !params.features.is_packed() && !has_own_tiles && image_set.find("stage_scores") != nullptr;
+}
+
+const Image* forward_stage_scores(const ImageSet& image_set, const ForwardParams& params, int device) {
+  if (params.features.is_packed() || image_set.find("staged_forward") == nullptr) return nullptr;
+  const Image &fused = image_set.at("forward"), &scores = image_set.at("stage_scores");
+  // A small call takes as long as one program does, whose scores a stage computes side by side.
+  const bool is_small = fused.rows == scores.rows && params.band.keys > scores.step &&
+                        count_steps(params, scores.rows, scores.step) <= 4 * driver::multiprocessors(device);
+  return params.value.width > fused.columns || is_small ? &scores : nullptr;
 }
 
 ForwardStage::ForwardStage(const Image& scores, const ForwardParams& params, int most_keys, Arguments& arguments,
@@ -65,7 +78,9 @@ ForwardStage::ForwardStage(const Image& scores, const ForwardParams& params, int
     : scores_(scores), band_(params.band), heads_(params.query.batch * params.query.heads) {
   const int side = scores.rows, query_tiles = ceil_div(band_.queries, side);
   const int64_t most_tiles = kStageBytes / tile_bytes(scores), reach = int64_t(band_.highest) - band_.lowest;
-  const auto key_tiles = [&](int64_t rows) { return std::min(ceil_div(most_keys, side) + 0L, rows + reach / side + 2); };
+  const auto key_tiles = [&](int64_t rows) {
+    return std::min(ceil_div(most_keys, side) + 0L, rows + reach / side + 2);
+  };
   int rows = std::max<int64_t>(kShortLine, most_tiles / heads_ / key_tiles(query_tiles));
   box_query_tiles_ = piece_size(query_tiles, std::min<int64_t>(rows, most_tiles / key_tiles(rows)));
   const int64_t per_head = box_query_tiles_ * key_tiles(box_query_tiles_);
@@ -99,7 +114,8 @@ void run_staged_backward(const ImageSet& image_set, const ImageSet& plain, const
   const int side = scores.rows, group = arguments.call.group, heads = forward.query.batch * forward.query.heads;
   const int query_tiles = ceil_div(forward.band.queries, side), key_tiles = ceil_div(forward.band.keys, side);
   const bool has_grad_mask = params.grad_mask.data != nullptr;
-  const int planes = has_grad_mask && forward.features.softcap != 0.f ? 3 : 2;  // a softcap sets dS apart from the mask's
+  const int planes =
+      has_grad_mask && forward.features.softcap != 0.f ? 3 : 2;  // a softcap sets dS apart from the mask's
   const Box box = Box::of(heads / group, group, query_tiles, key_tiles, kStageBytes / tile_bytes(scores) / planes);
 
   auto& stage = arguments.stage;

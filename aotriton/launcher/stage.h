@@ -7,9 +7,11 @@
 
 namespace attnmux::aotriton {
 
-// The image that fills the stage, or null if the call has no use for one. A box of packed sequences cannot be bounded
-// on the host, which does not know their lengths.
-const Image* find_stage_scores(const ImageSet& image_set, const ForwardParams& params);
+// Packed sequences never use a stage: the host does not know their lengths, and so could not bound a box.
+bool has_staged_backward(const ImageSet& image_set, const ForwardParams& params);
+
+// The image that fills forward's stage, or null if the call is better without one.
+const Image* forward_stage_scores(const ImageSet& image_set, const ForwardParams& params, int device);
 
 class ForwardStage {
  public:
@@ -27,7 +29,8 @@ class ForwardStage {
   int box_heads_, box_query_tiles_;
 };
 
-// `image_set` is the call's, and `plain` has the products. Needs `arguments.handover`, and runs the features' pre-passes.
+// `image_set` is the call's, and `plain` has the products. Needs `arguments.handover`, and runs the features'
+// pre-passes.
 void run_staged_backward(const ImageSet& image_set, const ImageSet& plain, const BackwardParams& params,
                          Arguments& arguments, const Launch& launch);
 

@@ -215,10 +215,9 @@ def test_flags_remove_images(read):
         return {each.name: [tile.kernel for tile in each.tiles] for each in images.kept_image_sets("sm_90", library)}
 
     forward = ["forward", "merge_splits"]
-    assert kept("all") == {
-        "bfloat16_128": forward,
-        "float32_512": [*forward, "forward", *forward],
-    }  # some for few queries
+    bare = kept("all")
+    assert bare.keys() == {"bfloat16_128", "float32_512"} and bare["bfloat16_128"] == forward
+    assert {*bare["float32_512"]} == {*forward, "stage_scores", "staged_forward"}
     assert kept("backward")["float16_128"] == [*forward, "jvp"]
     assert kept("backward varlen")["features_float16_128"] == [*forward, "classify_tiles", "list_by_queries"]
     assert "mask_gradient" not in kept("bias")["features_float16_128"]

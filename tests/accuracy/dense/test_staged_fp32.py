@@ -1,4 +1,4 @@
-"""Wide fp32 heads on `aotriton`, whose scores pass through memory a box at a time."""
+"""fp32 calls on `aotriton`, whose scores pass through memory a box at a time."""
 
 import math
 from dataclasses import replace
@@ -12,6 +12,7 @@ from targets import on_wide_targets
 from variants import FEATURES, Variant, check_variants
 
 from attnmux._accuracy import Sample
+from tests.accuracy.dense import test_few_keys as few_keys
 from tests.accuracy.dense.test_row_independence import check_rows_stay, in_two_spreads
 
 pytestmark = on_wide_targets
@@ -32,7 +33,7 @@ THIN_CALLS = {
 @pytest.mark.memcheck
 @pytest.mark.parametrize("feature", FEATURES)
 def test_feature(target, feature):
-    check_variants(target, replace(FEATURES[feature], head_dim=200, dtype=torch.float32))
+    check_variants(target, *(replace(FEATURES[feature], head_dim=dim, dtype=torch.float32) for dim in (56, 200)))
 
 
 @pytest.mark.memcheck
@@ -65,6 +66,20 @@ def test_a_bias_gradient_over_boxes_that_straddle_batch_entries(target, axes):
     call = replace(SMALL, batch=5, heads=6, kv_heads=3, queries=1100, keys=1300, value_dim=136, score_std=PEAKED)
     biased = replace(call, mask=replace(_BIAS, axes=axes))
     check_variants(target, biased, replace(biased, **_EVERYTHING, window=(200, 50)))
+
+
+@pytest.mark.parametrize("head_dim", [24, 56, 104, 176, 200])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 700), (130, 200), (900, 900)])
+def test_backward_finds_the_huge_scores_of_forward_by_any_route(target, head_dim, queries, keys):
+    for arguments in ({}, {"attn_mask": torch.ones(1, 1, dtype=torch.bool)}):
+        few_keys.test_fp32_backward_finds_the_huge_scores_of_forward(target, head_dim, queries, keys, arguments)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("band", [{}, {"is_causal": True}], ids=["full", "causal"])
+def test_a_bias_with_an_entry_for_every_score_gets_its_gradient_from_the_fused_kernel(target, band):
+    call = Variant(head_dim=24, queries=150, keys=700, dtype=torch.float32, mask=_BIAS, dropout_p=0.2, **band)
+    check_variants(target, call, replace(call, batch=9, heads=5), replace(call, keys=50), replace(call, softcap=9.0))
 
 
 def test_a_key_that_only_padding_queries_would_see_changes_no_value_gradient(target):

@@ -128,8 +128,8 @@ def test_a_paged_call_that_hopper_refuses_costs_later_calls_no_host_time(h100):
         ({"dim": 384, "dtype": torch.bfloat16, "grad": True}, {}, "aotriton"),
         ({"dim": 384, "dtype": torch.bfloat16}, {"window": (3, 3)}, "aotriton"),
         ({"dim": 256, "dtype": torch.bfloat16}, {}, "hopper"),
-        ({"dim": 136}, {}, "torch"),
-        ({"dim": 128}, {}, "aotriton"),
+        ({"dim": 136}, {}, "aotriton"),
+        ({"dim": 136, "queries": 1, "keys": 256}, {}, "aotriton"),
         ({"dim": 64, "queries": 1, "keys": 256}, {}, "torch"),
     ],
     ids=str,
@@ -166,7 +166,7 @@ def test_doctor_and_run_say_what_is_timed_beside_hopper(h100, capsys):
     assert "Timing chooses among these, for the calls that hopper refuses\n" in capsys.readouterr().out
     problem = Problem(CPU, torch.float32, 64, 64)
     assert _run._passed_over("torch", problem)[:2] == ["hopper: cannot", "aotriton: accepts, but was slower"]
-    assert _run._passed_over("torch", problem._replace(head_dim=512)) == ["hopper: cannot"]
+    assert _run._passed_over("torch", problem._replace(decoding=True)) == ["hopper: cannot"]
 
 
 def test_a_call_that_one_backend_accepts_is_not_timed(gpu):
@@ -472,4 +472,4 @@ def test_a_real_call_that_hopper_refuses_is_timed(unmeasured_gpu, dtype, dim):
     tensors = qkv(unmeasured_gpu, 512, 512, dim=dim, dtype=dtype)
     assert_same([sdpa(*tensors)], [sdpa(*tensors, backend="math")])
     ((_, times),) = timing_file.read(unmeasured_gpu)
-    assert [*times] == ["torch", "aotriton"]
+    assert [*times] == ["aotriton", "torch"]

@@ -65,8 +65,12 @@ def test_training_with_ragged_lengths_and_grouped_heads(gpu, image_set):
     sizes = {"keys": keys, "kv_heads": 1, "dtype": getattr(torch, image_set.dtype), "score_std": PEAKED}
     qkv = make_qkv(AOTRITON, (1, 2, queries, image_set.head_dim), **sizes)
     check(AOTRITON, *qkv, is_causal=True, causal_align="bottom_right", enable_gqa=True, return_lse=True)
-    assert launched(gpu)[:2] == ["forward", "query_gradient"]
-    assert len(gpu.launches) == sum(tile.kernel not in ("jvp", "merge_splits") for tile in image_set.tiles)
+    kernels = {tile.kernel for tile in image_set.tiles}
+    if "stage_scores" in kernels:
+        assert launched(gpu) == ["stage_scores", "forward", "row_deltas", "stage_scores", "stage_products"]
+    else:
+        assert launched(gpu)[:2] == ["forward", "query_gradient"]
+        assert len(gpu.launches) == len(kernels - {"jvp", "merge_splits"})
 
 
 def test_a_window_with_an_edge_on_each_side_and_rows_with_no_key(gpu):
@@ -152,7 +156,7 @@ def test_forward_carries_its_sums_between_launches(aotriton_backend, install, ar
 )
 def test_few_tiles_split_their_keys(gpu, dtype, head_dim, keys):
     check_variants(AOTRITON, *long_calls.few_tiles(dtype, head_dim, keys))
-    assert launched(gpu)[-4:] == 2 * ["forward", "merge_splits"]
+    assert [name for name in launched(gpu) if name != "stage_scores"][-4:] == 2 * ["forward", "merge_splits"]
 
 
 @on_one_target
@@ -177,7 +181,7 @@ def test_more_queries_than_one_sum_may_hold(aotriton_backend, install, architect
 
 @pytest.mark.parametrize(
     ("architecture", "dtype", "head_dim", "queries"),
-    [("gfx942", torch.float32, 136, 300), ("gfx1100", torch.float32, 16, 300), ("gfx1100", torch.bfloat16, 64, 1100)],
+    [("gfx942", torch.float32, 16, 300), ("gfx942", torch.bfloat16, 264, 1100), ("gfx1100", torch.bfloat16, 64, 1100)],
     ids=str,
 )
 def test_few_tiles_of_keys_split_their_queries(gpu, dtype, head_dim, queries):
