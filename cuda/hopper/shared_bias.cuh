@@ -68,24 +68,20 @@ class BiasFragment {
   __device__ __forceinline__ void load(const SharedBias& bias, int tile_or_half) {
     const uint4* first = Layout::template own<kVectors>(bias.values, tile_or_half, thread());
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) vectors_[i] = __ldcg(first + i * Layout::kThreads);
+    for (int i = 0; i < kVectors; ++i) {
+      const uint4 vector = __ldcg(first + i * Layout::kThreads);
+      pairs_[4 * i] = vector.x, pairs_[4 * i + 1] = vector.y, pairs_[4 * i + 2] = vector.z,
+                 pairs_[4 * i + 3] = vector.w;
+    }
   }
 
-  // See `bias_in_place`. `rows` are at the lane's first key, from which they have `keys` more.
-  __device__ __forceinline__ void load_in_place(const uint16_t* const (&rows)[2], int keys) {
-    using Map = typename Layout::Map;
-    const auto pair = [&](int i) {
-      const auto* own = reinterpret_cast<const uint32_t*>(rows[Map::query_slot(i)] + Map::key_offset(i));
-      return Map::key_offset(i) < keys ? __ldg(own) : 0;
-    };
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) vectors_[i] = {pair(8 * i), pair(8 * i + 2), pair(8 * i + 4), pair(8 * i + 6)};
-  }
+  // Pair j is for values 2j and 2j + 1.
+  __device__ __forceinline__ auto& pairs() { return pairs_; }
 
   __device__ __forceinline__ void add_to(float (&scores)[kValues], float factor = 1.f) const {
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) {
-      const float2 pair = arch::unpack<Element>(word(i));
+      const float2 pair = arch::unpack<Element>(pairs_[i]);
       scores[2 * i] = fmaf(scores[2 * i], factor, pair.x), scores[2 * i + 1] = fmaf(scores[2 * i + 1], factor, pair.y);
     }
   }
@@ -94,7 +90,7 @@ class BiasFragment {
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) {
       float& score = scores[half * kValues / 2 + i];
-      score = fmaf(score, factor, __uint_as_float(word(i)));
+      score = fmaf(score, factor, __uint_as_float(pairs_[i]));
     }
   }
 
@@ -110,18 +106,13 @@ class BiasFragment {
   }
 
  private:
-  __device__ __forceinline__ uint32_t word(int i) const {
-    const uint4& vector = vectors_[i / 4];
-    return i % 4 == 0 ? vector.x : i % 4 == 1 ? vector.y : i % 4 == 2 ? vector.z : vector.w;
-  }
-
   // The loaders' warpgroup, if there is one, comes first.
   static __device__ __forceinline__ int thread() {
     const unsigned own = arch::not_hoisted(threadIdx.x);
     return Layout::kThreads == arch::kWarpgroupSize ? own % arch::kWarpgroupSize : own - arch::kWarpgroupSize;
   }
 
-  uint4 vectors_[kVectors];
+  uint32_t pairs_[kValues / 2];  // or half of an fp32 tile
 };
 
 // For a whole block of a pass: whether the table of a mask that all heads share has its tile as biased.
@@ -246,12 +237,16 @@ SharedBias copy_shared_bias(const ForwardParams& params, const MaskTable& table,
   return bias;
 }
 
-// With no copy, forward can still load a 16-bit mask early, if its rows are whole aligned pairs.
-inline SharedBias bias_in_place(const ForwardParams& params) {
-  const MaskView& mask = params.features.mask;
-  const int64_t counts = reinterpret_cast<uintptr_t>(mask.data) / sizeof(uint16_t) | mask.batch_stride |
-                         mask.head_stride | mask.query_stride | params.band.keys;
-  if (mask.type != MaskType::Element || !mask.key_stride || counts % 2 || params.features.slopes.data) return {};
+// Whether a float mask's rows start on aligned pairs of entries.
+inline bool has_aligned_pairs(const MaskView& mask) {
+  const size_t entry_bytes = mask.type == MaskType::Float32 ? 4 : 2;
+  const int64_t first = reinterpret_cast<uintptr_t>(mask.data) / entry_bytes;
+  return mask.key_stride != 0 && (first | mask.batch_stride | mask.head_stride | mask.query_stride) % 2 == 0;
+}
+
+// With no copy, forward can still read a 16-bit mask's pairs into the same registers.
+inline SharedBias bias_in_place(const MaskView& mask) {
+  if (mask.type != MaskType::Element || !has_aligned_pairs(mask)) return {};
   return {.values = static_cast<uint4*>(mask.data), .is_in_place = true};
 }
 

@@ -91,7 +91,8 @@ class StepMetadata {
   // `block` is the whole tile of scores. `index` is forward's key block, or backward's tile of a shared bias.
   __device__ __forceinline__ StepMetadata(const ScoreChanges& changes, const SharedBias& bias, const Band& band,
                                           const ScoreBlock& block, Cover cover, int index) {
-    const bool adds_shared_bias = cover == Cover::Biased && bias.values != nullptr;
+    const bool adds_shared_bias =
+        cover == Cover::Biased && bias.values != nullptr && !(bias.is_in_place && block.splits_last_pair(band));
     if (adds_shared_bias) cover = Cover::Whole;
     word_ = index << 4 | adds_shared_bias << 3 | int(cover) << 1 |
             (cover != Cover::Whole || changes.biases_every_tile || block.needs_mask(band));

@@ -35,6 +35,7 @@ struct ForwardTiles : Instance<kQK, kV, kBuilt> {
   // Whether the exponentials start before P*V ends. That takes a copy of the weights, which elsewhere costs more.
   static constexpr bool kExponentiatesEarly = kWarpgroups == 2 && kQK > 64 && kQK <= 128 && kBuilt != FeatureSet::Full;
   static constexpr bool kMayBias = kBuilt != FeatureSet::Plain, kAlwaysCaps = false, kRunsStraight = false;
+  static constexpr bool kIsCompact = kQK <= 128 && (kBuilt == FeatureSet::Full || (kMayBias && kWarpgroups > 1));
   static constexpr int kSlack = 10;  // see OnlineSoftmax
   static constexpr int kHeldColumns = 0;
   static constexpr bool kIsPaged = false, kSplitsColumns = false, kValueIsKey = false;
@@ -48,12 +49,16 @@ struct WithMaxLogit : Tiles {
   static constexpr bool kFindsMaxLogit = true, kMayFindMaxLogit = true;
 };
 
-// Code that is only jumped over costs forward up to 9%, so common calls have kernels with less of it. This is for those
-// that add nothing to their scores.
+// Code that is only jumped over costs a long forward up to 9% and a short one far more, so common calls have kernels
+// with less of it. This is for those that only hide or drop scores.
 template <typename Tiles>
 struct Unbiased : Tiles {
-  static constexpr bool kMayBias = false;
+  static constexpr bool kMayBias = false, kMayFindMaxLogit = false;
+  static constexpr bool kIsCompact = Tiles::kFeatureSet == FeatureSet::Full;
 };
+
+template <typename Tiles>
+constexpr bool kHasUnbiasedTwin = Tiles::kHasFeatures && (Tiles::kHeadDim == 64 || Tiles::kHeadDim == 128);
 
 // Plain tiles, for a call whose only feature is softcap.
 template <typename Tiles>
@@ -65,6 +70,12 @@ struct WithSoftcap : Tiles {
 template <typename Tiles>
 struct Straight : Tiles {
   static constexpr bool kRunsStraight = true;
+};
+
+// For one warpgroup, on keys that would take it two steps. Only head dim 96 gains much.
+template <typename Tiles>
+struct OneStep : Tiles {
+  static constexpr int kKeys = 128, kKeyStages = 1;
 };
 
 // No accumulator holds 512 columns. A tile then has 64 rows, and each warpgroup sums half of O.
@@ -103,7 +114,7 @@ struct PrefillTiles : Instance<kQK, kV, FeatureSet::Full> {
   static constexpr bool kWidensLate = kIsFp8 && kKeyStages > 2;
   // Whether a brief stream has one block of K in flight. Smaller stages need all of theirs.
   static constexpr bool kHoldsBackBrief = !kIsFp8 && kKeyStages == 2;
-  static constexpr bool kExponentiatesEarly = false, kRunsStraight = false;
+  static constexpr bool kExponentiatesEarly = false, kRunsStraight = false, kIsCompact = !kSplitsColumns;
 };
 
 // Of backward/few_keys.cuh.

@@ -17,6 +17,7 @@ struct ScoreBlock {
     return built::kLocal && first_key - first_query - queries + 1 < band.lowest;
   }
   __device__ bool crosses_end(const Band& band) const { return first_key + keys > band.keys; }
+  __device__ bool splits_last_pair(const Band& band) const { return band.keys % 2 != 0 && crosses_end(band); }
   __device__ bool needs_mask(const Band& band) const {
     return crosses_right_edge(band) | crosses_left_edge(band) | crosses_end(band);
   }

@@ -80,10 +80,12 @@ class IntervalHead {
     return ((row.first.begin <= key) & (key < row.first.end)) | ((row.second.begin <= key) & (key < row.second.end));
   }
 
-  __device__ __forceinline__ uint32_t word(int query, int index) const {
+  __device__ __forceinline__ uint32_t bits_from(int query, int first_key) const {
     const Row row = rows_[query];
-    return bits_within(row.first, index * 32) | bits_within(row.second, index * 32);
+    return bits_within(row.first, first_key) | bits_within(row.second, first_key);
   }
+
+  __device__ __forceinline__ uint32_t word(int query, int index) const { return bits_from(query, index * 32); }
 
  private:
   struct Row {

@@ -134,10 +134,11 @@ __device__ __forceinline__ void hide_unless_kept(float (&scores)[Map::kValues], 
   }
 }
 
+// A function of a span and of an offset from the lane's first row, to the word that `hide_unless_kept` wants.
 // `block.first_key` is a multiple of kKeyAlignment, and its queries lie in one row of a TileMask's tiles.
 template <typename Map, int kKeyAlignment>
-__device__ __forceinline__ void hide_by_bits(float (&scores)[Map::kValues], const ScoreChanges& changes,
-                                             const ScoredHead& at, const ScoreBlock& block) {
+__device__ __forceinline__ auto find_kept_bits(const ScoreChanges& changes, const ScoredHead& at,
+                                               const ScoreBlock& block) {
   constexpr int kLastOffset = Map::key_offset(Map::kValues - 1), kSpans = kLastOffset / 32 + 1;
   constexpr bool kStraddles = kKeyAlignment % 32 != 0 && !(kKeyAlignment % 16 == 0 && kLastOffset < 16);
   const MaskBits& bits = changes.table.bits;
@@ -157,18 +158,20 @@ __device__ __forceinline__ void hide_by_bits(float (&scores)[Map::kValues], cons
     first = tiles.words(query, key / 32, at.band.queries);
     if (kMayTurn) jump = tiles.words(query, key / 32 + turn, at.band.queries) - first - turn * TileBits::kSide;
   }
-  const auto column = [&](int span) { return first + span * int64_t(bits.word_stride) + (span >= turn ? jump : 0); };
-  const auto hide = [&](auto row_of_slot) {
-    hide_unless_kept<Map>(scores, [&](int span, int slot) {
-      const int row = row_of_slot(slot);
-      const uint32_t word = column(span)[row];
-      return kStraddles ? uint32_t((uint64_t(column(span + 1)[row]) << 32 | word) >> key % 32) : word >> key % 32;
-    });
+  return [=, stride = int64_t(bits.word_stride)](int span, int row) {
+    const auto word = [&](int span) { return (first + span * stride + (span >= turn ? jump : 0))[row]; };
+    return kStraddles ? uint32_t((uint64_t(word(span + 1)) << 32 | word(span)) >> key % 32) : word(span) >> key % 32;
   };
-  if (bits.query_stride == 0) {
-    hide([](int) { return 0; });
+}
+
+template <typename Map, int kKeyAlignment>
+__device__ __forceinline__ void hide_by_bits(float (&scores)[Map::kValues], const ScoreChanges& changes,
+                                             const ScoredHead& at, const ScoreBlock& block) {
+  const auto word = find_kept_bits<Map, kKeyAlignment>(changes, at, block);
+  if (changes.table.bits.query_stride == 0) {
+    hide_unless_kept<Map>(scores, [&](int span, int) { return word(span, 0); });
   } else {
-    hide([](int slot) { return Map::query_offset(slot); });
+    hide_unless_kept<Map>(scores, [&](int span, int slot) { return word(span, Map::query_offset(slot)); });
   }
 }
 
@@ -191,27 +194,33 @@ __device__ __forceinline__ void hide_by_intervals(float (&scores)[Map::kValues],
   }
 }
 
-// All that follows `scale_and_cap`, the band included. Without a mask, `cover` is Whole.
-template <FeatureSet kFeatureSet, typename Element, typename Map, int kKeyAlignment, bool kMayBias = true>
-__device__ __forceinline__ void bias_and_mask(float (&scores)[Map::kValues], const ScoreChanges& changes,
-                                              const ScoredHead& at, const ScoreBlock& block, Cover cover) {
-  constexpr bool kBiases = kMayBias && built::kBias;
-  if (const HeadValues& slopes = changes.slopes; kMayBias && built::kAlibi && slopes.data != nullptr) {
+// ALiBi, and a bias by distance.
+template <FeatureSet kFeatureSet, typename Map>
+__device__ __forceinline__ void bias_by_position(float (&scores)[Map::kValues], const ScoreChanges& changes,
+                                                 const ScoredHead& at, const ScoreBlock& block) {
+  if (const HeadValues& slopes = changes.slopes; built::kAlibi && slopes.data != nullptr) {
     const float slope = slopes.data[larger(at.batch, 0) * slopes.batch_stride + at.head * slopes.head_stride];
     add_alibi<Map>(scores, slope, at.band, block);
   }
-  if (const DistanceBias& bias = changes.distances; kFeatureSet == FeatureSet::Full && kBiases && bias.data) {
+  if (const DistanceBias& bias = changes.distances; kFeatureSet == FeatureSet::Full && built::kBias && bias.data) {
     const float* head_bias = bias.data + int64_t(at.batch) * bias.batch_stride + at.head * bias.head_stride;
     add_distance_bias<Map>(scores, head_bias, at.band, block);
   }
+}
+
+// All that follows `scale_and_cap`, the band included. Without a mask, `cover` is Whole.
+template <FeatureSet kFeatureSet, typename Element, typename Map, int kKeyAlignment>
+__device__ __forceinline__ void bias_and_mask(float (&scores)[Map::kValues], const ScoreChanges& changes,
+                                              const ScoredHead& at, const ScoreBlock& block, Cover cover) {
+  bias_by_position<kFeatureSet, Map>(scores, changes, at, block);
   const MaskView& mask = changes.mask;
   if ((built::kMask || built::kBias) && cover == Cover::Bits) {
     hide_by_bits<Map, kKeyAlignment>(scores, changes, at, block);
   } else if (built::kMask && cover == Cover::Biased && mask.type == MaskType::Intervals) {
     hide_by_intervals<Map>(scores, IntervalHead(mask, {}, at.batch, at.head), at.band, block);
-  } else if (kBiases && cover == Cover::Biased && mask.type == MaskType::Float32) {
+  } else if (built::kBias && cover == Cover::Biased && mask.type == MaskType::Float32) {
     add_bias<float, Map>(scores, mask.of_head<const float>(at.batch, at.head), mask, at.band, block);
-  } else if (kBiases && cover == Cover::Biased && mask.type == MaskType::Element) {
+  } else if (built::kBias && cover == Cover::Biased && mask.type == MaskType::Element) {
     add_bias<Element, Map>(scores, mask.of_head<const uint16_t>(at.batch, at.head), mask, at.band, block);
   }
   Band band = at.band;

@@ -99,9 +99,18 @@ class OnlineSoftmax {
     exponentiate(scores, scale, [] {});
   }
 
+  // The same where it may be the first block since `reset`, which is then as `start`.
+  __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], const ScoreScale& scale, bool is_first,
+                                               bool remembers) {
+    const int before = remembers ? unsettled_ : 0;
+    const bool is_huge = exponentiate(scores, scale, [] {});
+    if (is_first) has_moved_ = false, unsettled_ = larger(is_huge, before);
+  }
+
   // A loop whose output is at rest can `rescale` in `when_moved`; no branch then parts the weights from their MMA.
+  // Returns whether a row_max is too huge to fold.
   template <typename Action>
-  __device__ __forceinline__ void exponentiate(float (&scores)[Map::kValues], const ScoreScale& scale,
+  __device__ __forceinline__ bool exponentiate(float (&scores)[Map::kValues], const ScoreScale& scale,
                                                Action when_moved) {
     float block_max[kQueries], offset[kQueries];
     reduce_rows<Map>(scores, block_max, [](float a, float b) { return fmaxf(a, b); });
@@ -114,15 +123,17 @@ class OnlineSoftmax {
     }
     has_moved_ = arch::any_lane(is_unusual);
     unsettled_ = has_moved_ ? kUnsettledBlocks : unsettled_ - 1;
+    bool is_any_huge = false;
     if (has_moved_) {
       raise_maxima(block_max, scale);
-      find_offsets(scores, offset, scale);
+      is_any_huge = find_offsets(scores, offset, scale);
       when_moved();
     }
     float block_sum[kQueries];
     exp_and_sum(scores, offset, block_sum, scale);
 #pragma unroll
     for (int q = 0; q < kQueries; ++q) row_sum_[q] += block_sum[q];
+    return is_any_huge;
   }
 
   // The same with no branch on whether a row_max moves, which is faster where one often does. Call `always_rescale`.

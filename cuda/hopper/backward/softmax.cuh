@@ -119,6 +119,22 @@ class StepSoftmax {
     return kept;
   }
 
+  // Few registers are free for a float mask's loads, so they would wait for memory one batch after another.
+  __device__ __forceinline__ void prefetch_mask(const ScoredHead& at, const ScoreBlock& block) const {
+    const MaskView& mask = args_.changes.mask;
+    if (!mask.is_float()) return;
+    const int thread = arch::not_hoisted(threadIdx.x) % arch::kWarpgroupSize;
+    const unsigned query = smaller(block.first_query + thread, at.band.queries - 1);  // which may be the next step's
+    const int64_t row =
+        at.batch * mask.batch_stride + at.head * mask.head_stride + uint64_t(query) * unsigned(mask.query_stride);
+#pragma unroll
+    for (int part = 0; part <= 2; ++part) {
+      const int key = smaller(block.first_key + part * (block.keys - 1) / 2, at.band.keys - 1) * mask.key_stride;
+      arch::prefetch_line(static_cast<const char*>(mask.data) +
+                          ((row + key) << (mask.type == MaskType::Float32 ? 2 : 1)));
+    }
+  }
+
   __device__ __forceinline__ void finish_scores(float (&scores)[Map::kValues]) {
     StepMetadata& metadata = step_.metadata;
     metadata.make_uniform();
@@ -128,8 +144,10 @@ class StepSoftmax {
     if (metadata.needs_bias_or_mask()) {
       ScoreBlock position = step_.position();
       position.first_query = arch::uniform(position.first_query);
-      bias_and_mask<Tiles::kFeatureSet, Element, Map, Step::kKeyAlignment>(scores, args_.changes, step_.scored(),
-                                                                           position, metadata.cover());
+      const ScoredHead at = step_.scored();
+      if (built::kBias && metadata.cover() == Cover::Biased) prefetch_mask(at, position);
+      bias_and_mask<Tiles::kFeatureSet, Element, Map, Step::kKeyAlignment>(scores, args_.changes, at, position,
+                                                                           metadata.cover());
     }
     step_.centre_scores(scores);
   }

@@ -15,6 +15,8 @@ class ForwardConsumer {
   using Storage = typename Rows::Storage;
   using Work = typename Storage::Work;
   static constexpr int kLongestSumBlocks = Fragments::kLongestSumBlocks;
+  static constexpr bool kRemembers =
+      Tiles::kValueDim <= 128;  // see OnlineSoftmax::start; wider heads lack the register
 
  public:
   __device__ __forceinline__ ForwardConsumer(const typename Rows::Arguments& args, Storage& shared, int warp)
@@ -35,7 +37,7 @@ class ForwardConsumer {
       rows_.enter(work);
       accept_scores(work, top);
       rows_.meet_scores(scores_);
-      softmax_.start(scores_, rows_.scale(work), Tiles::kValueDim <= 128);  // wider heads lack the register
+      softmax_.start(scores_, rows_.scale(work), kRemembers);
       round_weights(work, weights_);
       rows_.release_output();
 
@@ -48,8 +50,7 @@ class ForwardConsumer {
       // The last O += P V, if possible with the next tile's first S = Q K^T behind it, and O /= row_sum
       const bool has_output = top > work.key_blocks.begin;
       const Work next = shared_.work.take_as_warp(work_at_);
-      const bool has_next = next.key_blocks.size() > 0;
-      if (kHasSpareQuery<Tiles> && has_next && rows_.top_block(next) == next.key_blocks.end - 1) {
+      if (follows_at_once(next)) {
         start_output(has_output);
         start_first_scores(next);
         arch::wait_for_mmas<1>(out_);
@@ -59,7 +60,7 @@ class ForwardConsumer {
         start_output(has_output);
         arch::wait_for_mmas<0>(out_);
         close_tile(work);
-        if (!has_next) break;
+        if (next.key_blocks.size() <= 0) break;
         open_tile(next);
       }
       work = next;
@@ -70,19 +71,24 @@ class ForwardConsumer {
  protected:
   enum class Step { Any, Betting, Tracking };  // the last two need no mask
 
-  template <Step kStep>
-  __device__ __forceinline__ void run_step(const Work& work, int top, int summed) {
-    // S = Q K^T for this block, and O += P V for the one before
+  // S = Q K^T for a block, and O += P V for the one before. Returns once S has landed.
+  template <bool kMayChange>
+  __device__ __forceinline__ void start_step(const Work& work, bool has_output) {
     shared_.key_pipe.wait_until_full(key_at_);
-    if constexpr (kStep == Step::Any) rows_.meet_keys(work, key_at_.stage(), false);
+    if constexpr (kMayChange) rows_.meet_keys(work, key_at_.stage(), false);
     turn_.wait();
     start_scores();
-    start_output(summed > 1);
+    start_output(has_output);
     turn_.pass();
-    if constexpr (kStep == Step::Any) rows_.await_scores(work);
+    if constexpr (kMayChange) rows_.await_scores(work, false);
+    arch::wait_for_mmas<1>(scores_);
+  }
+
+  template <Step kStep>
+  __device__ __forceinline__ void run_step(const Work& work, int top, int summed) {
+    start_step<kStep == Step::Any>(work, summed > 1);
 
     // P = exp(S - row_max), at first on the bet that row_max holds, unless it is tracked
-    arch::wait_for_mmas<1>(scores_);
     release_operands(work, top - summed);
     if constexpr (kStep == Step::Any) rows_.change_scores(scores_, work, top - summed);
     if constexpr (kStep == Step::Tracking) {
@@ -153,14 +159,24 @@ class ForwardConsumer {
         keys_from(kPanel), kHeld > 0);
   }
 
-  __device__ __forceinline__ void start_first_scores(const Work& work) {
-    wait_until_both_full(shared_.query_pipe, query_at_, shared_.key_pipe, key_at_);
-    rows_.meet_keys(work, key_at_.stage(), true);
-    meet_queries(work);
-    turn_.wait();
+  // Whether a tile's first S = Q K^T can start before the last tile is written.
+  __device__ __forceinline__ bool follows_at_once(const Work& next) const {
+    return kHasSpareQuery<Tiles> && next.key_blocks.size() > 0 && rows_.top_block(next) == next.key_blocks.end - 1;
+  }
+
+  // Unwanted, the MMA still runs, on whatever the stages hold. Under a condition, ptxas would serialise all MMAs.
+  __device__ __forceinline__ void start_first_scores(const Work& work, bool is_wanted = true) {
+    if (is_wanted) {
+      wait_until_both_full(shared_.query_pipe, query_at_, shared_.key_pipe, key_at_);
+      rows_.meet_keys(work, key_at_.stage(), true);
+      meet_queries(work);
+      turn_.wait();
+    }
     start_scores();
-    turn_.pass();
-    rows_.await_scores(work);
+    if (is_wanted) {
+      turn_.pass();
+      rows_.await_scores(work, true);
+    }
   }
 
   __device__ __forceinline__ void start_output(bool accumulate) {
@@ -180,9 +196,9 @@ class ForwardConsumer {
     });
   }
 
-  __device__ __forceinline__ void exponentiate(const Work& work) {
+  __device__ __forceinline__ void exponentiate(const Work& work, bool is_first) {
     rows_.meet_scores(scores_);
-    softmax_.exponentiate(scores_, rows_.scale(work));
+    softmax_.exponentiate(scores_, rows_.scale(work), is_first, kRemembers);
   }
 
   __device__ __forceinline__ void round_weights(const Work& work, Weights& weights) {
@@ -190,29 +206,33 @@ class ForwardConsumer {
     rows_.drop_weights(work, weights);
   }
 
-  __device__ __forceinline__ void finish_output() {
+  __device__ __forceinline__ void finish_output(bool is_first = false) {
     arch::wait_for_mmas<0>(out_);
-    shared_.value_pipe.release(value_at_);
+    if constexpr (Tiles::kIsCompact) arch::pin(weights_);  // see CompactConsumer::reset
+    if (!is_first) shared_.value_pipe.release(value_at_);
   }
 
   // The running MMA reads the weights, so new ones can be rounded under it only into registers of their own. ptxas
   // moves a wait to the top of its basic block, so the branches must meet between it and the work that it follows.
-  __device__ __forceinline__ void exponentiate_and_finish_output(const Work& work) {
+  // Only the compact loop brings a tile's first block here, which has no MMA running.
+  __device__ __forceinline__ void exponentiate_and_finish_output(const Work& work, bool is_first = false) {
     if constexpr (Tiles::kExponentiatesEarly) {
       Weights next;
-      if (!try_exponentiate(work, next)) {
-        exponentiate(work);
+      if (is_first || !try_exponentiate(work, next)) {
+        exponentiate(work, is_first);
         round_weights(work, next);
+        if (is_first) rows_.release_output();
       }
-      finish_output();
+      finish_output(is_first);
       arch::replace_operand(weights_, next);
       softmax_.template rescale<typename Fragments::OutMap>(out_);
     } else {
-      finish_output();
-      if (try_exponentiate(work, weights_)) return;
-      exponentiate(work);
+      finish_output(is_first);
+      if (!is_first && try_exponentiate(work, weights_)) return;
+      exponentiate(work, is_first);
       softmax_.template rescale<typename Fragments::OutMap>(out_);
       round_weights(work, weights_);
+      if (is_first) rows_.release_output();
     }
   }
 

@@ -6,6 +6,7 @@
 #include "hopper/forward/fragments.cuh"
 #include "hopper/forward/mask_in_place.cuh"
 #include "hopper/forward/tma_loader.cuh"
+#include "hopper/tiles.h"
 
 namespace attnmux::hopper {
 
@@ -20,6 +21,7 @@ class HeadRows {
   using Storage = ForwardStorage<Tiles>;
   // O then leaves by TMA, through the rows that held its Q.
   static constexpr bool kWritesThroughQuery = kHasSpareQuery<Tiles>;
+  static constexpr bool kReadsBools = !(Tiles::kMayBias && kHasUnbiasedTwin<Tiles>);  // with no pass
   static constexpr bool kLoadsBiasEarly =
       kFeatureSet == FeatureSet::Masked && Tiles::kMayBias && Tiles::kValueDim <= 64;  // registers allow
 
@@ -70,30 +72,36 @@ class HeadRows {
   }
 
   // Once S has started, so that this delays no MMA.
-  __device__ __forceinline__ void await_scores(const ForwardWork& work) {
+  __device__ __forceinline__ void await_scores(const ForwardWork& work, bool is_first) {
     if constexpr (kLoadsBiasEarly) {
-      load_bias(work);
-      if (args_.bias.is_in_place && metadata_.adds_shared_bias()) load_bias_in_place(work);
+      bias_ = {};  // or its registers would stay reserved through the softmax
+      if (!metadata_.adds_shared_bias()) return;
+      holds_bias_ = !(is_first && args_.bias.is_in_place);  // that code is too long for more copies
+      if (holds_bias_) is_first ? load_bias_copy(work, 0) : load_bias(work);
     }
   }
 
   __device__ __forceinline__ void change_scores(typename Fragments::Scores& scores, const ForwardWork& work,
                                                 int block) {
     if constexpr (Tiles::kHasFeatures) {
-      if constexpr (Tiles::kMayBias) {
-        scale_and_add_shared_bias(scores, work);
-      } else if (kFeatureSet == FeatureSet::Full && args_.changes.softcap.is_on()) {
-        args_.changes.softcap.apply(scores);
-      }
+      const ScoreBlock own = score_block(work, metadata_.index());
+      if constexpr (Tiles::kMayBias) scale_and_bias(scores, work, own);
       if (!metadata_.needs_bias_or_mask()) return;
       const MaskView& mask = args_.changes.mask;
       const ScoredHead at = scored_head(sequence(work), work.head);
-      const ScoreBlock own = score_block(work, metadata_.index());
-      const bool is_in_place = (built::kMask || built::kBias) && metadata_.cover() == Cover::Biased;
-      bias_and_mask<kFeatureSet, Element, ScoreMap, Tiles::kKeys, Tiles::kMayBias>(scores, args_.changes, at, own,
-                                                                                   metadata_.cover());
-      if (built::kMask && is_in_place && mask.type == MaskType::Bool) hide_by_bools<ScoreMap>(scores, mask, at, own);
-      if (is_in_place) prefetch_mask_below<ScoreMap>(mask, at, own);
+      Cover cover = metadata_.cover();
+      if (cover == Cover::Biased) prefetch_mask_below<ScoreMap>(mask, at, own);
+      if (Tiles::kMayBias && built::kBias && cover == Cover::Biased && mask.is_float()) {
+        if (mask.type != MaskType::Float32) {
+          add_mask_singly<Element, ScoreMap>(scores, mask, at, own);
+        } else if (args_.has_mask_pairs && !own.splits_last_pair(at.band)) {
+          add_float32_pairs<ScoreMap>(scores, mask, at, own);
+        } else {
+          add_mask_singly<float, ScoreMap>(scores, mask, at, own);
+        }
+        cover = Cover::Whole;
+      }
+      hide_scores<ScoreMap, Tiles::kKeys, kReadsBools>(scores, args_.changes, at, own, cover);
     } else if constexpr (Tiles::kAlwaysCaps) {
       args_.changes.softcap.apply(scores);
       const ScoreBlock own = score_block(work, block);
@@ -181,38 +189,45 @@ class HeadRows {
     return {first_query(work), 64, block * Tiles::kKeys, Tiles::kKeys};
   }
 
-  __device__ __forceinline__ void scale_and_add_shared_bias(typename Fragments::Scores& scores,
-                                                            const ForwardWork& work) {
-    const bool scales_with_bias =
-        kFeatureSet == FeatureSet::Masked && metadata_.adds_shared_bias() && args_.has_exact_scale;
-    if (!scales_with_bias) scale_and_cap<kFeatureSet>(scores, args_.scale, args_.changes);
-    if (!metadata_.adds_shared_bias()) return;
-    if constexpr (!kLoadsBiasEarly) load_bias(work);
+  // All but a float mask that `bias_` cannot hold.
+  __device__ __forceinline__ void scale_and_bias(typename Fragments::Scores& scores, const ForwardWork& work,
+                                                 const ScoreBlock& own) {
+    const bool has_bias = built::kBias && metadata_.adds_shared_bias();
+    const bool scales_with_bias = kFeatureSet == FeatureSet::Masked && has_bias && args_.scales_with_bias;
+    if (!scales_with_bias) {
+      scale_and_cap<kFeatureSet>(scores, args_.scale, args_.changes);
+      if (args_.changes.biases_every_tile)
+        bias_by_position<kFeatureSet, ScoreMap>(scores, args_.changes, scored_head(sequence(work), work.head), own);
+    }
+    if (!has_bias) return;
+    if (!kLoadsBiasEarly) {
+      load_bias(work);
+    } else if (!holds_bias_) {
+      read_mask_pairs<ScoreMap>(bias_.pairs(), args_.changes.mask, masked_head(work), own);
+    }
+    if (args_.bias.is_in_place) prefetch_mask_below<ScoreMap>(args_.changes.mask, masked_head(work), own);
     const float factor = scales_with_bias ? args_.scale.early : 1.f;
     if (!kLoadsBiasEarly || !args_.bias.is_float32) return bias_.add_to(scores, factor);
     bias_.add_half_to(scores, 0, factor);
-    load_bias(work, 1);
+    load_bias_copy(work, 1);
     bias_.add_half_to(scores, 1, factor);
   }
 
-  __device__ __forceinline__ void load_bias(const ForwardWork& work, int half = 0) {
-    bias_ = {};  // or its registers would stay reserved through the softmax
-    if (!metadata_.adds_shared_bias() || (kLoadsBiasEarly && half == 0 && args_.bias.is_in_place)) return;
+  // A call with a mask is never packed.
+  __device__ __forceinline__ ScoredHead masked_head(const ForwardWork& work) const {
+    return {batch_, work.head, args_.tiles.band};
+  }
+
+  __device__ __forceinline__ void load_bias(const ForwardWork& work) {
+    if (!args_.bias.is_in_place) return load_bias_copy(work, 0);
+    const ScoreBlock own = score_block(work, metadata_.index());
+    read_mask_pairs<ScoreMap>(bias_.pairs(), args_.changes.mask, masked_head(work), own);
+  }
+
+  __device__ __forceinline__ void load_bias_copy(const ForwardWork& work, int half) {
     const unsigned query_tile = unsigned(work.first_query) / Storage::kQueries;
     const int tile = args_.bias.tile(batch_, work.head, query_tile, metadata_.index());
     bias_.load(args_.bias, kLoadsBiasEarly ? (tile << args_.bias.is_float32) + half : tile);
-  }
-
-  __device__ __forceinline__ void load_bias_in_place(const ForwardWork& work) {
-    const MaskView& mask = args_.changes.mask;
-    const ScoredHead at{batch_, work.head, args_.tiles.band};
-    const ScoreBlock own = score_block(work, metadata_.index());
-    const int key = own.first_key + arch::not_hoisted(ScoreMap::lane_key());
-    const uint16_t* first = static_cast<const uint16_t*>(mask.data) + key;
-    bias_.load_in_place(
-        {first + mask_row_start<ScoreMap>(mask, at, own, 0), first + mask_row_start<ScoreMap>(mask, at, own, 1)},
-        at.band.keys - key);
-    prefetch_mask_below<ScoreMap>(mask, at, own);
   }
 
   const Arguments& args_;
@@ -220,7 +235,7 @@ class HeadRows {
   const int warp_, index_;  // among the warps that share out the tile's rows, and their warpgroups
   const int first_column_;
   Cursor<Tiles::kQueryStages> output_at_;
-  bool holds_output_ = false;
+  bool holds_output_ = false, holds_bias_ = false;
   StepMetadata metadata_;
   int batch_;  // Sequence::index
   BiasFragment<Element, ForwardBiasLayout<Tiles>> bias_;

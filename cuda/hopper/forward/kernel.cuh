@@ -65,7 +65,8 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   if (kHasSpareQuery<Tiles>) args.out_map = tensor_map(params.out, 16, features.is_packed());
   args.scale = score_scale(params);
   int exponent;
-  args.has_exact_scale = std::frexp(params.scale, &exponent) == 0.5f;
+  args.scales_with_bias = std::frexp(params.scale, &exponent) == 0.5f && features.slopes.data == nullptr;
+  args.has_mask_pairs = has_aligned_pairs(features.mask);
   args.dropout = features.dropout;
   args.finds_max_logit = features.finds_max_logit;
   if (args.finds_max_logit && !Tiles::kMayFindMaxLogit)
@@ -76,14 +77,15 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   if constexpr (Tiles::kHasFeatures) {
     const int64_t waves = ceil_div(args.tiles.most_tiles(), shape.blocks);
     const int64_t steps = waves * ceil_div(params.band.keys, Tiles::kKeys);
-    if (pays_for_pass(features.mask, steps, true)) {
+    constexpr bool kLoadsEarly = HeadRows<Element, Tiles>::kLoadsBiasEarly;
+    const SharedBias in_place = bias_in_place(features.mask);
+    // Loaded under the first MMA, a mask costs little where it lies. One wave would not end sooner for skipped tiles.
+    const bool stays_in_place = kLoadsEarly && in_place.values != nullptr && steps <= (waves == 1 ? 24 : 16);
+    if (!stays_in_place && pays_for_pass(features.mask, steps, HeadRows<Element, Tiles>::kReadsBools)) {
       args.changes.table = forward_mask_table(params, kTileQueries<Tiles>, Tiles::kKeys, launch);
       rank_query_tiles(args.changes.table, params, launch);
     }
-    constexpr bool kLoadsEarly = HeadRows<Element, Tiles>::kLoadsBiasEarly;
-    const SharedBias in_place = kLoadsEarly ? bias_in_place(params) : SharedBias{};
-    const int most_steps_uncopied = in_place.values != nullptr ? 16 : 4;
-    if (steps > most_steps_uncopied) {
+    if (!stays_in_place && steps > 4) {
       args.bias =
           copy_shared_bias<Element, ForwardBiasLayout<Tiles>, kLoadsEarly>(params, args.changes.table, nullptr, launch);
     }
@@ -93,10 +95,9 @@ void launch_forward_tiled(const ForwardParams& params, const Launch& launch) {
   launch_kernel<forward_kernel<Element, Tiles, TmaLoader, HeadRows>>(shape, launch, args);
 }
 
-// Whether the scores are only capped, hidden or dropped.
+// Whether the scores are only hidden or dropped.
 inline bool is_unbiased(const ForwardParams& params) {
-  const Features& features = params.features;
-  return !features.biases_scores() && (features.softcap != 0.f || !ScoreScale::of(params.scale).is_early);
+  return !score_scale(params).is_early && !params.features.finds_max_logit;
 }
 
 inline bool has_only_softcap(const ForwardParams& params) {
@@ -109,20 +110,21 @@ inline bool has_long_runs(const ForwardParams& params) {
   constexpr int kFewestKeys = 1536;
   const Band band = typical_band(params);
   return band.keys_seen_by(band.queries / 2, 1).size() >= kFewestKeys && params.features.mask.data == nullptr &&
-         is_unbiased(params);
+         !score_scale(params).is_early;
 }
 
-// Picks among the kernels that share these tiles, which give the same bits. Each adds about 4 s to the build, so only
+// Picks among the kernels that share these tiles, which give the same bits. Each adds about 3 s to the build, so only
 // the commonest calls have a choice.
 template <typename Element, typename Tiles>
 void launch_leanest(const ForwardParams& params, const Launch& launch) {
   constexpr FeatureSet kSet = Tiles::kFeatureSet;
-  constexpr bool kIsBf16 = std::is_same_v<Element, BFloat16>;
-  constexpr bool kIs64 = Tiles::kHeadDim == 64, kIs128 = Tiles::kHeadDim == 128;
-  if constexpr (Tiles::kMayBias && (kSet == FeatureSet::Masked ? kIs64 || kIs128 : kIsBf16 && kIs64)) {
+  constexpr bool kIs128 = Tiles::kHeadDim == 128, kIsCommon = kIs128 || Tiles::kHeadDim == 64;
+  if constexpr (Tiles::kMayBias && kHasUnbiasedTwin<Tiles>) {
     if (is_unbiased(params)) return launch_leanest<Element, Unbiased<Tiles>>(params, launch);
   }
-  if constexpr (!Tiles::kMayBias && (kSet == FeatureSet::Plain ? kIs64 || kIs128 : kIsBf16 && kIs128)) {
+  constexpr bool kIsCommonMasked = kSet == FeatureSet::Masked && kIs128 && std::is_same_v<Element, BFloat16>;
+  if constexpr (!Tiles::kMayBias && Tiles::kWarpgroups > 1 &&
+                (kSet == FeatureSet::Plain ? kIsCommon : kIsCommonMasked)) {
     if (has_long_runs(params)) return launch_forward_tiled<Element, Straight<Tiles>>(params, launch);
   }
   launch_forward_tiled<Element, Tiles>(params, launch);
@@ -137,11 +139,16 @@ inline bool prefers_two_warpgroups(const TensorView& query, int kv_heads, int wo
          9 * ceil_div<int64_t>(heads * ceil_div<int64_t>(shares, 3), workers);
 }
 
-// Short sequences pad smaller tiles less. But one larger step is faster if it is whole, or has a float mask to read.
-inline bool prefers_one_warpgroup(const ForwardParams& params) {
-  const int keys = params.key.length;
-  const bool is_short = larger(params.query.length, keys) <= 3 * kFewKeys && !params.features.is_packed();
-  return has_few_keys(params) || (is_short && (keys > 128 || (keys < 128 && !params.features.mask.is_float())));
+// Short sequences pad smaller tiles less. But larger steps are faster where they are nearly whole, or on narrow heads
+// where many of them have a float mask to read.
+template <typename Tiles>
+bool prefers_one_warpgroup(const ForwardParams& params, int workers) {
+  const TensorView& query = params.query;
+  const int keys = params.key.length, longest = Tiles::kHeadDim <= 64 || Tiles::kHasFeatures ? 3 * kFewKeys : 192;
+  if (has_few_keys(params)) return true;
+  if (larger(query.length, keys) > longest || params.features.is_packed() || keys == 128) return false;
+  const bool are_many = query.length > 64 && int64_t(query.batch) * query.heads > workers;
+  return !(keys < 128 && are_many && Tiles::kHeadDim <= 64 && params.features.mask.is_float());
 }
 
 template <typename Element, int kHeadDim, int kValueDim, FeatureSet kFeatureSet>
@@ -157,12 +164,23 @@ void launch_forward(const ForwardParams& params, const Launch& launch) {
     using Capped = WithSoftcap<ForwardTiles<kHeadDim, kValueDim, FeatureSet::Plain>>;
     if (has_only_softcap(params)) return launch_forward_tiled<Element, Capped>(params, launch);
   }
-  if constexpr (kHeadDim <= (kFeatureSet == FeatureSet::Full ? 64 : 128)) {
-    if (prefers_one_warpgroup(params))
-      return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 1>>(params, launch);
+  const int workers = device_facts(launch.device).multiprocessors;
+  if constexpr (kHeadDim <= 128) {
+    using Small = ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 1>;
+    if constexpr (kHeadDim == 96) {
+      const int keys = params.key.length;
+      if (kFewKeys < keys && keys < 128) return launch_forward_tiled<Element, OneStep<Small>>(params, launch);
+    }
+    if (prefers_one_warpgroup<Tiles>(params, workers)) {
+      if constexpr (kFeatureSet != FeatureSet::Full || kHeadDim == 64) {
+        return launch_leanest<Element, Small>(params, launch);
+      } else if (is_unbiased(params)) {
+        return launch_forward_tiled<Element, Unbiased<Small>>(params, launch);
+      }
+    }
   }
   if constexpr (Tiles::kWarpgroups == 3) {
-    if (prefers_two_warpgroups(params.query, params.key.heads, device_facts(launch.device).multiprocessors)) {
+    if (prefers_two_warpgroups(params.query, params.key.heads, workers)) {
       return launch_forward_tiled<Element, ForwardTiles<kHeadDim, kValueDim, kFeatureSet, 2>>(params, launch);
     }
   }

@@ -9,7 +9,7 @@
 //   the first warpgroup    is the Loader's
 //   consumer warpgroups    start S = Q K^T for block j together with O += P V for block j-1, then take the softmax of
 //                          block j. They take turns to start MMAs, so that one's softmax runs under another's MMAs.
-//                          That is consumer.cuh, or for a wide O wide_consumer.cuh.
+//                          That is consumer.cuh, or compact_consumer.cuh, or for a wide O wide_consumer.cuh.
 //
 // Shared memory: rings.cuh, and what the parts add.
 //
@@ -20,12 +20,18 @@
 // Key blocks run from last to first, which puts a causal tile's skipped and masked blocks at its start.
 #pragma once
 
+#include "hopper/forward/compact_consumer.cuh"
 #include "hopper/forward/wide_consumer.cuh"
 
 namespace attnmux::hopper {
 
 template <typename Tiles>
 constexpr int kForwardThreads = (Tiles::kWarpgroups + 1) * arch::kWarpgroupSize;
+
+template <typename Element, typename Tiles, typename Rows>
+using Consumer = std::conditional_t<Tiles::kSplitsColumns, WideConsumer<Element, Tiles, Rows>,
+                                    std::conditional_t<Tiles::kIsCompact, CompactConsumer<Element, Tiles, Rows>,
+                                                       ForwardConsumer<Element, Tiles, Rows>>>;
 
 template <typename Element, typename Tiles, template <typename, typename> class Loader,
           template <typename, typename> class Rows>
@@ -35,20 +41,18 @@ __global__ void __launch_bounds__(kForwardThreads<Tiles>, Tiles::kBlocks)
   Loader<Element, Tiles>::set_up(args, shared);
   const int warp = arch::warp_index();
   // A paged call's blocks also finish it, with or without a tile of their own.
-  if (warp < arch::kWarpgroupWarps) {
+  if (warp >= arch::kWarpgroupWarps) {
+    const bool has_tile = Loader<Element, Tiles>::template has_first_tile<false>(args, shared);
+    if (!has_tile && !Tiles::kIsPaged) return;
+    arch::grow_registers<Tiles::kConsumerRegisters>();
+    if (has_tile) Consumer<Element, Tiles, Rows<Element, Tiles>>(args, shared, warp - arch::kWarpgroupWarps).run();
+    if constexpr (Tiles::kIsPaged) Loader<Element, Tiles>::finish(args, shared);
+  } else {  // ptxas puts this branch first, among the code that a launch prefetches
     const bool has_tile = Loader<Element, Tiles>::template has_first_tile<true>(args, shared);
     if (!has_tile && !Tiles::kIsPaged) return;
     arch::shrink_registers<Tiles::kLoaderRegisters>();
     if (has_tile) Loader<Element, Tiles>::run(args, shared, warp);
     if constexpr (Tiles::kIsPaged) Loader<Element, Tiles>::leave();
-  } else {
-    const bool has_tile = Loader<Element, Tiles>::template has_first_tile<false>(args, shared);
-    if (!has_tile && !Tiles::kIsPaged) return;
-    arch::grow_registers<Tiles::kConsumerRegisters>();
-    using Consumer = std::conditional_t<Tiles::kSplitsColumns, WideConsumer<Element, Tiles, Rows<Element, Tiles>>,
-                                        ForwardConsumer<Element, Tiles, Rows<Element, Tiles>>>;
-    if (has_tile) Consumer(args, shared, warp - arch::kWarpgroupWarps).run();
-    if constexpr (Tiles::kIsPaged) Loader<Element, Tiles>::finish(args, shared);
   }
 }
 

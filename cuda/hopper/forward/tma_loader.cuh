@@ -28,7 +28,8 @@ struct ForwardArguments {
   Dropout dropout;
   const float* sinks;
   bool finds_max_logit;
-  bool has_exact_scale;  // a power of two, with which one FMA rounds a biased score as backward's two steps do
+  bool has_mask_pairs;    // see `has_aligned_pairs`
+  bool scales_with_bias;  // in one FMA, which with a power of two rounds a score as backward's two steps do
 };
 
 template <typename Tiles>

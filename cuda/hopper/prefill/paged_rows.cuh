@@ -87,7 +87,7 @@ class PagedRows {
   // Nothing is dropped, and O leaves from registers.
   __device__ __forceinline__ void enter(const PagedWork&) {}
   __device__ __forceinline__ void meet_keys(const PagedWork&, int, bool) {}
-  __device__ __forceinline__ void await_scores(const PagedWork&) {}
+  __device__ __forceinline__ void await_scores(const PagedWork&, bool) {}
   __device__ __forceinline__ void meet_scores(const typename Fragments::Scores&) const {}
   __device__ __forceinline__ bool has_dropout() const { return false; }
   __device__ __forceinline__ void drop_weights(const PagedWork&, typename Fragments::Weights&) {}

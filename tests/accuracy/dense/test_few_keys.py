@@ -100,7 +100,7 @@ def test_random_combinations(target, seed):
 
 @on_fused_targets
 @pytest.mark.parametrize("head_dim", [64, 96])
-@pytest.mark.parametrize("keys", [67, 170])
+@pytest.mark.parametrize("keys", [67, 100, 170])
 def test_each_block_takes_many_heads_and_many_steps(target, head_dim, keys):
     many = Variant(batch=70, heads=16, kv_heads=8, queries=150, keys=keys, head_dim=head_dim)
     check_variants(
@@ -136,4 +136,6 @@ def test_tiny_calls(target):
         replace(tiny, mask=Mask("random"), dropout_p=0.2, head_dim=128),
         replace(tiny, mask=Mask("random"), keys=80),
         replace(tiny, mask=Mask("all", "bias", "qk"), keys=161),
+        replace(tiny, head_dim=72, keys=127),
+        replace(tiny, head_dim=96, queries=300, keys=81, window=(40, 5)),
     )

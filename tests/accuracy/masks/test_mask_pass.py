@@ -1,13 +1,15 @@
 """Masks that the pass before the kernels could misread. tests/rocm runs the same checks under emulation."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from checks import check
-from inputs import make_qkv, normal
+from inputs import PEAKED, make_qkv, normal
 from masks import Mask
 from targets import on_fused_targets
+from variants import Variant, check_variants
 
 from attnmux._accuracy import Sample
 
@@ -71,14 +73,23 @@ def test_rows_at_every_alignment(target, dtype, keys):
 
 @on_fused_targets
 @pytest.mark.memcheck
-@pytest.mark.parametrize("keys", [2, 78, 130, 256, 2200])
+@pytest.mark.parametrize("keys", [2, 77, 78, 130, 256, 257, 2200])
 @pytest.mark.parametrize("rows", [1, 131])
 def test_a_bias_of_aligned_pairs_that_is_read_where_it_lies(target, keys, rows):
     """The gaps between its rows hold NaN, and the last row ends with the memory."""
-    qkv = make_qkv(target, (1, 2, 131, 64), keys=keys)
-    storage = torch.full((2 * rows * (keys + 2) - 2,), math.nan, dtype=torch.bfloat16, device=target.device)
-    bias = storage.as_strided((2, rows, keys), (rows * (keys + 2), keys + 2, 1))
-    check(target, *qkv, attn_mask=bias.copy_(normal(2, rows, keys)), frozen=("attn_mask",))
+    pitch = keys // 2 * 2 + 2
+    for head_dim, dtype in [(64, torch.bfloat16), (128, torch.bfloat16), (64, torch.float32)]:
+        qkv = make_qkv(target, (1, 2, 131, head_dim), keys=keys)
+        storage = torch.full(((2 * rows - 1) * pitch + keys,), math.nan, dtype=dtype, device=target.device)
+        bias = storage.as_strided((2, rows, keys), (rows * pitch, pitch, 1))
+        check(target, *qkv, attn_mask=bias.copy_(normal(2, rows, keys)), frozen=("attn_mask",))
+
+
+@on_fused_targets
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_alibi_beside_a_small_mask(target, head_dim):
+    call = Variant(head_dim=head_dim, keys=384, alibi="bh", score_std=PEAKED)
+    check_variants(target, replace(call, mask=Mask("all", "bias")), replace(call, mask=Mask("random")))
 
 
 @on_fused_targets
