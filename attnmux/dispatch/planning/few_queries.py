@@ -17,8 +17,8 @@ _DECODED_ROWS = 16
 # The forward kernel is as fast on the keys of its short step, unless it has a mask to classify or a group of heads to
 # take one by one. Packed sequences cost the decode kernel a launch more, and need more keys to pay for it.
 _DECODED_KEYS, _DECODED_PACKED_KEYS = 81, 256
-# Under a mask, a group with so many rows needs more keys, if the forward kernel's tiles would all run at once.
-_MANY_ROWS, _MANY_ROWS_KEYS = 65, 257
+# A group with so many rows needs more keys, if the forward kernel's tiles would all run at once.
+_MANY_ROWS, _MANY_ROWS_KEYS = 25, 513
 # Splitting costs as much as 896 keys (cuda/portable/prefill/plan.h), and is chosen only where it spares half of them.
 # Tiles that fill over a sixth of the GPU as they are have less to gain, and need more.
 _SPLIT_KEYS, _CROWDED_KEYS = 2048, 5120
@@ -74,7 +74,8 @@ def bounds(geometry: Geometry, packed: int, has_mask: bool, multiprocessors: int
     split_decoded = 0 if packed > 0 else _DECODED_ROWS * multiprocessors // lines
     if not has_mask:  # the prefill kernels, which here take none, are faster on more than one tile of rows
         split_decoded = min(split_decoded, _TILE_ROWS // group)
-    many_rows = -(-_MANY_ROWS // group) if has_mask and lines <= multiprocessors else _TOO_MANY_ROWS
+    fits_one_wave = lines <= multiprocessors and packed <= 0 and (has_mask or not _is_wide(geometry))
+    many_rows = -(-_MANY_ROWS // group) if fits_one_wave else _TOO_MANY_ROWS
     splits = _SPLIT_KEYS * sequences, split, too_many(split_decoded), _CROWDED_KEYS * sequences, crowded
     return Bounds(*decoded, *splits, many_rows, wide_decoded_keys=_TOO_MANY_KEYS if has_mask else 1)
 

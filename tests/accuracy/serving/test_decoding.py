@@ -23,7 +23,7 @@ def server(request, monkeypatch):
 def test_the_dense_call_takes_the_decode_kernel_by_itself(server, queries, head_dim, keywords):
     query, key, value = (
         normal(2, length, heads, head_dim, dtype=torch.float16, device=server.device, seed=seed, std=2)
-        for seed, (length, heads) in enumerate([(queries, 6), (333, 2), (333, 2)])
+        for seed, (length, heads) in enumerate([(queries, 6), (533, 2), (533, 2)])
     )
     keywords = {"is_causal": False, "causal_align": "top_left"} | keywords
     if "softcap" in keywords:

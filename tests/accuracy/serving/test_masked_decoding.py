@@ -65,7 +65,7 @@ def test_masks_at_other_head_dims(target, head_dim, value_dim, queries):
 
 @pytest.mark.parametrize(("queries", "group"), [(1, 16), (3, 7), (16, 1), (16, 9)])
 def test_masks_on_rows_that_fill_several_warps_and_tiles(target, queries, group):
-    check_masked(target, (1, group, queries, 64), Mask("random", "bias"), kv_heads=1)
+    check_masked(target, (1, group, queries, 64), Mask("random", "bias"), keys=520, kv_heads=1)
 
 
 @pytest.mark.parametrize("queries", [2, 7])

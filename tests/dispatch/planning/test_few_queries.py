@@ -44,9 +44,11 @@ def request(batch, heads, kv_heads, queries, keys, *, dim=128, mask=False, packe
         ((16, 32, 8, 1, 4096), {"mask": True}, MASKED),
         ((16, 32, 32, 16, 5), {"mask": True}, MASKED),
         ((16, 32, 32, 17, 2047), {"mask": True}, FORWARD),
-        ((4, 28, 4, 9, 256), {"mask": True}, MASKED),  # 63 rows for each key
+        ((4, 24, 4, 4, 256), {"mask": True}, MASKED),  # 24 rows for each key
         ((4, 28, 4, 10, 256), {"mask": True}, FORWARD),
-        ((4, 28, 4, 10, 257), {"mask": True}, MASKED),
+        ((4, 20, 4, 5, 512), {}, FORWARD),  # 25 rows
+        ((4, 20, 4, 5, 513), {}, DECODE),
+        ((4, 28, 4, 10, 513), {"mask": True}, MASKED),
         ((5, 28, 4, 10, 256), {"mask": True}, MASKED),  # 140 tiles
         ((16, 32, 8, 1, 5), {}, DECODE),
         ((16, 32, 32, 1, 80), {}, FORWARD),
