@@ -126,7 +126,7 @@ void run_staged_backward(const ImageSet& image_set, const ImageSet& plain, const
   stage.keep_scale = forward.features.dropout.state != nullptr ? forward.features.dropout.keep_scale : 1.f;
   prepare_features(image_set, forward, arguments, launch);
   if (has_grad_mask) clear_mask_gradient(params.grad_mask, arguments, launch);
-  arguments.grid = {0, ceil_div(forward.band.queries, deltas.rows), 1, 1};
+  arguments.grid = {0, ceil_div(forward.band.queries, deltas.rows), 1, 1, 0, 0};
   deltas.launch(arguments, int64_t(heads) * arguments.grid.tiles, launch);
 
   for (stage.first_head = 0; stage.first_head < heads; stage.first_head += stage.heads) {
