@@ -60,12 +60,17 @@ def test_every_feature_at_once(gpu, image_set):
 
 @on_one_target
 @pytest.mark.parametrize(
-    ("dtype", "count"), [(torch.bfloat16, 2), pytest.param(torch.float32, 5, marks=pytest.mark.exhaustive)], ids=str
+    ("dtype", "count"), [(torch.bfloat16, 3), pytest.param(torch.float32, 5, marks=pytest.mark.exhaustive)], ids=str
 )
 def test_a_bias_that_a_large_batch_shares(gpu, dtype, count):
     for variant in shared_by_a_large_batch(dtype=dtype)[:count]:
+        before = len(gpu.launches)
         check_variants(AOTRITON, variant)
-        assert [launch for launch in gpu.launches if "mask_gradient" in launch.name][-1].grid[0] % variant.batch == 0
+        grids = [launch.grid[0] for launch in gpu.launches[before:] if "mask_gradient" in launch.name]
+        if variant.softcap or "q" not in variant.mask.axes:
+            assert grids[-1] % variant.batch == 0
+        else:  # each part is then just dS, which the kernel for dQ stores
+            assert grids == []
 
 
 @on_each_wave_size
